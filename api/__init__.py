@@ -1,0 +1,7 @@
+"""What a user writes and reads. Nothing here does I/O."""
+
+from typing import Any
+
+VERSION = "0.1.0"
+
+Json = dict[str, Any]

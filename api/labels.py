@@ -1,0 +1,102 @@
+"""Every label, annotation, taint and object name. Users' clusters hold these, so none may change."""
+
+import hashlib
+from dataclasses import dataclass
+from functools import cached_property
+
+OPERATOR = "kmod-operator"
+PREFIX = "kmod.intel.com/"
+
+MANAGED_BY = "app.kubernetes.io/managed-by"
+POLICY = PREFIX + "policy"
+COMPONENT = PREFIX + "component"
+DRIVER = PREFIX + "driver"
+APPLIED = PREFIX + "applied"
+CONFIG_HASH = PREFIX + "config-hash"
+RECORD = PREFIX + "record"
+PERMITTED = PREFIX + "permitted"
+
+FINALIZER = PREFIX + "unload"
+INTEL_FINALIZER = "gpu.intel.com/clusterpolicy-protection"
+RETRY = PREFIX + "retry"
+ALLOW_RECREATE = PREFIX + "allow-recreate"
+KEEP_DRIVERS = PREFIX + "keep-drivers"
+
+UPGRADING_TAINT = PREFIX + "upgrading"
+STARTUP_TAINT = PREFIX + "not-ready"
+KVM = PREFIX + "kvm"
+KVM_BOOT = PREFIX + "kvm-boot"
+STATE_SUFFIX = ".state"
+NFD_GPU = "intel.feature.node.kubernetes.io/gpu"
+
+KMM_PREFIX = "kmm.node.kubernetes.io/"
+# KMM builds label names from a Module's name and namespace, so its webhook limits their sum.
+KMM_NAME_LIMIT = 40
+NAMESPACE_LIMIT = 30
+
+
+def short_hash(text: str, length: int = 8) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:length]
+
+
+def _shorten(name: str, limit: int, separator: str = "-") -> str:
+    prefix = name.replace(".", "-")[: max(limit - 9, 0)].rstrip("-")
+    return prefix + separator + short_hash(name) if prefix else short_hash(name)
+
+
+@dataclass(frozen=True)
+class Names:
+    """The names that belong to one policy."""
+
+    policy: str
+    namespace: str
+
+    @cached_property
+    def id(self) -> str:
+        # No policy name holds "_", so a shortened id cannot equal another policy's name.
+        fits = len(self.policy) <= 57 and "." not in self.policy
+        return self.policy if fits else _shorten(self.policy, 40, "_")
+
+    def child(self, suffix: str) -> str:
+        return f"{self.policy if len(self.policy) <= 200 else _shorten(self.policy, 40)}-{suffix}"
+
+    @cached_property
+    def module(self) -> str:
+        name, limit = f"{self.policy}-gpu", KMM_NAME_LIMIT - len(self.namespace)
+        return name if len(name) <= limit and "." not in name else _shorten(name, limit)
+
+    @cached_property
+    def ready(self) -> str:
+        return f"{PREFIX}{self.id}.ready"
+
+    @cached_property
+    def state(self) -> str:
+        return f"{PREFIX}{self.id}{STATE_SUFFIX}"
+
+    @cached_property
+    def load(self) -> str:
+        return f"{PREFIX}{self.id}.load"
+
+    @cached_property
+    def kmm(self) -> str:
+        return f"{PREFIX}{self.id}.kmm"
+
+    @cached_property
+    def plugin(self) -> str:
+        return f"{PREFIX}{self.id}.gpu"
+
+    @cached_property
+    def monitor(self) -> str:
+        return f"{PREFIX}{self.id}.xpu"
+
+    @cached_property
+    def passthrough(self) -> str:
+        return f"{PREFIX}{self.id}.vfio"
+
+    @cached_property
+    def kmm_version(self) -> str:
+        return f"{KMM_PREFIX}version-module.{self.namespace}.{self.module}"
+
+    @cached_property
+    def kmm_worker_version(self) -> str:
+        return f"beta.{KMM_PREFIX}version-worker-pod.{self.namespace}.{self.module}"

@@ -1,0 +1,203 @@
+"""spec.kernelModule."""
+
+from typing import Annotated, Literal
+
+import re2
+from pydantic import AfterValidator, Field
+
+from api.v1alpha1.base import Model, Rule, Text, compile_re2, distinct, is_set
+from api.v1alpha1.common import LabelValue, OptionalName, Reference
+from api.v1alpha1.upgrade import UpgradePolicy
+
+_KERNEL_VARIABLES = "KERNEL_(FULL_VERSION|VERSION|XYZ|X|Y|Z)"
+_KERNEL_VARIABLE_NAMES = "KERNEL_FULL_VERSION, KERNEL_VERSION, KERNEL_XYZ, KERNEL_X, KERNEL_Y, KERNEL_Z"
+_SEGMENT = r"\.?[A-Za-z0-9_+][-A-Za-z0-9_.+]*"
+_SIGNED_SEGMENT = rf"(\.?([-A-Za-z0-9_+*?]|\$\{{{_KERNEL_VARIABLES}\}}|\${_KERNEL_VARIABLES}\b))+"
+
+
+def _image(variables: str, names: str) -> Text:
+    return Text(
+        512,
+        (
+            ("^([a-zA-Z0-9$][-a-zA-Z0-9._:/@${}]*)?$", "is not an image reference"),
+            (
+                rf"^([^${{}}]|\$\{{({variables})\}}|\$({variables})\b)*$",
+                f"has an unknown template variable; the known ones are {names}",
+            ),
+            ("^$|:[^/:@]+$", "must end in a tag or digest; a registry port is not a tag"),
+        ),
+    )
+
+
+def _valid_re2(pattern: str) -> str:
+    try:
+        compile_re2(pattern)
+    except re2.error as error:
+        raise ValueError(f"is not an RE2 pattern: {error.args[0].decode(errors='replace')}") from None
+    if r"\C" in pattern.replace("\\\\", ""):
+        raise ValueError(r"is not a pattern that KMM accepts: \C")
+    return pattern
+
+
+Image = Annotated[
+    str, _image(f"{_KERNEL_VARIABLES}|MOD_NAME(SPACE)?", f"{_KERNEL_VARIABLE_NAMES}, MOD_NAME, MOD_NAMESPACE")
+]
+ModuleName = Annotated[str, Text(55, (("^[A-Za-z0-9_][-A-Za-z0-9_]*$", "is not a kernel module name"),), cel=False)]
+ModuleNames = Annotated[list[ModuleName], Field(max_length=64)]
+Parameter = Annotated[
+    str,
+    Text(
+        1024,
+        (
+            (
+                "^[A-Za-z0-9_][-A-Za-z0-9_]*(=[-A-Za-z0-9_.,:/+=@%!*]*)?$",
+                "must be name or name=value, with no spaces, quotes or shell characters",
+            ),
+        ),
+    ),
+]
+SignedFile = Annotated[
+    str,
+    Text(512, ((f"^/opt(/{_SIGNED_SEGMENT})+$", "must be a plain path under /opt, with known variables"),), cel=False),
+]
+
+
+class RegistryTLS(Model):
+    insecure: bool = False
+    """Let KMM reach the registry over plain HTTP."""
+    insecure_skip_tls_verify: bool = Field(False, alias="insecureSkipTLSVerify")
+    """Let KMM accept any certificate from the registry."""
+
+
+class BuildArg(Model):
+    name: Annotated[str, Text(256, (("^[A-Za-z_][-A-Za-z0-9_.]*$", "is not a build argument name"),), cel=False)]
+    """Name of the Dockerfile's ARG."""
+    value: Annotated[str, Text(4096)]
+    """Its value."""
+
+
+class Build(Model):
+    dockerfile_config_map: Reference
+    """ConfigMap whose key "dockerfile" holds the Dockerfile."""
+    build_args: Annotated[list[BuildArg], Field(max_length=64)] = []
+    """Arguments for the build."""
+    secrets: Annotated[list[Reference], Field(max_length=32)] = []
+    """Secrets mounted during the build."""
+    base_image_registry_tls: RegistryTLS | None = Field(None, alias="baseImageRegistryTLS")
+    """TLS settings for the registries of the Dockerfile's base images."""
+
+
+class Sign(Model):
+    key_secret: Reference
+    """Secret with the private key."""
+    cert_secret: Reference
+    """Secret with the certificate."""
+    files_to_sign: Annotated[list[SignedFile], Field(min_length=1, max_length=64)]
+    """Module files in the image, under /opt."""
+    unsigned_image: Annotated[str, _image(_KERNEL_VARIABLES, _KERNEL_VARIABLE_NAMES)] = ""
+    """Image to sign, where the mapping has no build."""
+
+
+class KernelMapping(Model):
+    regexp: Annotated[str, Text(1024), AfterValidator(_valid_re2)] = Field(
+        "", json_schema_extra={"x-kubernetes-validations": [{"rule": "''.find(self) == ''"}]}
+    )
+    """Unanchored RE2 pattern for the node's kernel version."""
+    literal: Annotated[str, Text(128)] = ""
+    """Exact kernel version, with no trailing "+"."""
+    container_image: Image = ""
+    """Driver image for these kernels. Defaults to kernelModule.image."""
+    in_tree_modules_to_remove: ModuleNames | None = None
+    """Overrides kernelModule.inTreeModulesToRemove."""
+    registry_tls: RegistryTLS | None = Field(None, alias="registryTLS")
+    """Overrides kernelModule.registryTLS."""
+    build: Build | None = None
+    """Have KMM build the image if the registry lacks it."""
+    sign: Sign | None = None
+    """Have KMM sign the modules if the registry lacks the image."""
+
+    rules = (
+        Rule(
+            "regexp",
+            "set exactly one of regexp and literal",
+            f"{is_set('self.regexp')} != {is_set('self.literal')}",
+            lambda m: bool(m.regexp) != bool(m.literal),
+        ),
+    )
+
+
+class KernelModule(Model):
+    module_name: ModuleName = "xe"
+    """The module to load."""
+    loader: Literal["Auto", "KMM", "DaemonSet"] = "Auto"
+    """Who loads it. Auto uses KMM where that is working, and otherwise the operator's DaemonSets."""
+    image: Image = ""
+    """Driver image for mappings that name none; with no mappings, for every kernel. May hold ${KERNEL_FULL_VERSION}."""
+    image_pull_policy: Literal["Always", "IfNotPresent", "Never"] = "IfNotPresent"
+    """Pull policy for driver images."""
+    kernel_mappings: Annotated[list[KernelMapping], Field(max_length=256)] = []
+    """Which image serves which kernel. The first match wins."""
+    in_tree_modules_to_remove: ModuleNames = []
+    """Modules to unload first, in this order. moduleName goes first unless this list places it."""
+    modules_loading_order: ModuleNames = []
+    """A chain of modules that begins with moduleName. The last entry loads first."""
+    parameters: Annotated[list[Parameter], Field(max_length=64)] = []
+    """Parameters for moduleName, as name=value."""
+    firmware_path: Annotated[
+        str, Text(256, ((f"^((/{_SEGMENT})+/?)?$", "must be an absolute path of letters, digits and _ - . +"),))
+    ] = ""
+    """Folder in the image whose contents the kernel must find as firmware."""
+    skip_tls_verify: bool = Field(False, alias="skipTLSVerify")
+    """The same as registryTLS.insecureSkipTLSVerify."""
+    registry_tls: RegistryTLS | None = Field(None, alias="registryTLS")
+    """TLS settings for KMM's builds and signing. Nodes pull with their container runtime's own settings."""
+    service_account_name: OptionalName = ""
+    """ServiceAccount of the loading pods. By default the operator makes one, with no rights."""
+    version: LabelValue = ""
+    """With no upgradePolicy, a node moves only once an admin sets KMM's version label on it to this value."""
+    upgrade_policy: UpgradePolicy | None = None
+    """How nodes move to a changed driver. Its defaults apply when it is omitted."""
+
+    rules = (
+        Rule(
+            "image",
+            "is required unless there are kernelMappings and each has a containerImage",
+            f"{is_set('self.image')} || ({is_set('self.kernelMappings')}"
+            f" && self.kernelMappings.all(m, {is_set('m.containerImage')}))",
+            lambda k: k.image or (k.kernel_mappings and all(m.container_image for m in k.kernel_mappings)),
+        ),
+        Rule(
+            "modulesLoadingOrder",
+            "must have two or more distinct entries and begin with moduleName",
+            f"!{is_set('self.modulesLoadingOrder')} || (size(self.modulesLoadingOrder) > 1"
+            " && self.modulesLoadingOrder[0] == self.moduleName"
+            " && self.modulesLoadingOrder.all(a, self.modulesLoadingOrder.exists_one(b, a == b)))",
+            lambda k: not (order := k.modules_loading_order)
+            or (len(order) > 1 and order[0] == k.module_name and distinct(order)),
+        ),
+    )
+
+    @property
+    def manual(self) -> bool:
+        """Whether the admin's labels, and not the operator, decide when a node moves."""
+        return bool(self.version) and self.upgrade_policy is None
+
+    @property
+    def mappings(self) -> list[KernelMapping]:
+        return self.kernel_mappings or [KernelMapping.model_validate({"regexp": "^.+$", "containerImage": self.image})]
+
+    @property
+    def tls(self) -> RegistryTLS:
+        tls = self.registry_tls or RegistryTLS.model_validate({})
+        return tls.model_copy(update={"insecure_skip_tls_verify": True}) if self.skip_tls_verify else tls
+
+    def removal_order(self, mapping: KernelMapping | None = None) -> list[str]:
+        own = mapping.in_tree_modules_to_remove if mapping else None
+        listed = list(dict.fromkeys(self.in_tree_modules_to_remove if own is None else own))
+        placed = canonical(self.module_name) in map(canonical, listed)
+        return listed if placed else [self.module_name, *listed]
+
+
+def canonical(module: str) -> str:
+    """The kernel does not tell "-" from "_" in a module's name."""
+    return module.replace("-", "_")

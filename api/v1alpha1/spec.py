@@ -1,0 +1,96 @@
+"""spec."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, ValidationError
+
+from api import labels
+from api.v1alpha1.base import Model, Rule
+from api.v1alpha1.common import Labels, LogLevel, Reference, Toleration, label_keys
+from api.v1alpha1.kernel_module import KernelModule
+from api.v1alpha1.operands import DRA, DevicePlugin, Health, Kueue, XPUManager
+from api.v1alpha1.upgrade import UpgradePolicy
+from api.v1alpha1.virtualization import Virtualization
+
+_DEFAULT_UPGRADE = UpgradePolicy()
+
+
+class Spec(Model):
+    resource_registration: Literal["dp", "dra"] | None = None
+    """How GPUs are offered to pods: device plugin or Dynamic Resource Allocation. Omit it for no GPU operands."""
+    operands_managed_by: Literal["Operator", "KMM"] = "Operator"
+    """Who runs the device plugin or DRA plugin."""
+    node_selector: Labels = {}
+    """Labels that a node must have. Only Linux nodes count, and with GPU operands only amd64 unless this says otherwise."""
+    tolerations: Annotated[list[Toleration], Field(max_length=64)] = []
+    """Taints that do not keep the policy from taking on a node. A taint never unloads a driver."""
+    pull_secret: Reference | None = None
+    """Pull secret for every image of the policy."""
+    log_level: LogLevel = 0
+    """Least verbosity of every operand."""
+    kernel_module: KernelModule | None = None
+    """An out-of-tree driver. Omit it for the in-tree one."""
+    dp: DevicePlugin = DevicePlugin.model_validate({})
+    """The device plugin."""
+    dra: DRA = DRA()
+    """The DRA kubelet plugin."""
+    resource_monitoring: bool = False
+    """Run XPU Manager. Needs resourceRegistration."""
+    xpu: XPUManager = XPUManager()
+    """XPU Manager."""
+    health: Health | None = None
+    """GPU health limits, which XPU Manager checks and the plugins act on."""
+    use_nfd_labeling: bool = Field(False, alias="useNFDLabeling")
+    """Have Node Feature Discovery label the nodes with an Intel GPU, and select only those."""
+    prometheus_integration: bool = False
+    """Give XPU Manager a Service and a ServiceMonitor."""
+    enable_kueue: bool = False
+    """Create the queues of spec.kueue."""
+    kueue: Kueue | None = None
+    """Kueue queues."""
+    virtualization: Virtualization | None = None
+    """Ready the nodes for virtual machines."""
+
+    rules = (
+        label_keys("nodeSelector", "node_selector"),
+        Rule(
+            "operandsManagedBy",
+            "cannot be KMM when kernelModule.loader is DaemonSet",
+            "self.operandsManagedBy != 'KMM' || !has(self.kernelModule) || self.kernelModule.loader != 'DaemonSet'",
+            lambda s: s.operands_managed_by != "KMM" or not s.kernel_module or s.kernel_module.loader != "DaemonSet",
+        ),
+        Rule(
+            "resourceMonitoring",
+            "needs resourceRegistration",
+            "!has(self.resourceMonitoring) || !self.resourceMonitoring || has(self.resourceRegistration)",
+            lambda s: not s.resource_monitoring or s.resource_registration,
+        ),
+    )
+
+    @property
+    def upgrade(self) -> UpgradePolicy:
+        return (self.kernel_module and self.kernel_module.upgrade_policy) or _DEFAULT_UPGRADE
+
+    @property
+    def selector(self) -> dict[str, str]:
+        return {
+            **({"kubernetes.io/arch": "amd64"} if self.resource_registration else {}),
+            **self.node_selector,
+            **({labels.NFD_GPU: "true"} if self.use_nfd_labeling else {}),
+            "kubernetes.io/os": "linux",
+        }
+
+
+def describe_errors(error: ValidationError) -> list[str]:
+    """One "field: cause" line for each fault in a spec."""
+    lines = []
+    for fault in error.errors(include_url=False):
+        path = [*fault["loc"], *filter(None, [fault.get("ctx", {}).get("field")])]
+        field = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path)
+        cause = {
+            "extra_forbidden": "unknown field",
+            "model_type": "must be a mapping",
+            "string_type": "must be a string; quote it",
+        }.get(fault["type"], fault["msg"].removeprefix("Value error, "))
+        lines.append(f"spec{field}: {cause[:300]}")
+    return lines

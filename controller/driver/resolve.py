@@ -1,0 +1,82 @@
+"""From a kernel version to a driver, exactly as KMM would choose it."""
+
+import re
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+import orjson
+
+from api import labels
+from api.v1alpha1.base import compile_re2
+from api.v1alpha1.kernel_module import KernelMapping, KernelModule
+from controller.view.problem import Problem
+
+_compile = lru_cache(maxsize=1024)(compile_re2)
+
+
+@dataclass(frozen=True)
+class Driver:
+    kernel: str
+    image: str
+    module: str
+    remove: tuple[str, ...] = ()
+    order: tuple[str, ...] = ()
+    parameters: tuple[str, ...] = ()
+    firmware: str = ""
+    # These say how the image is got and not what is loaded, so they stay out of the digest.
+    pull_policy: str = "IfNotPresent"
+    insecure: bool = False
+    built: bool = False
+
+    @cached_property
+    def digest(self) -> str:
+        """Stored on nodes: a change to this formula would reload every driver."""
+        identity = (self.kernel, self.image, self.module, sorted(self.remove), self.order, self.parameters, self.firmware)
+        return labels.short_hash(orjson.dumps(identity).decode(), 12)
+
+
+def trimmed(kernel: str) -> str:
+    return kernel.removesuffix("+")
+
+
+def find_mapping(spec: KernelModule, kernel: str) -> KernelMapping | None:
+    kernel = trimmed(kernel)
+    for mapping in spec.mappings:
+        if mapping.literal == kernel if mapping.literal else _compile(mapping.regexp).search(kernel):
+            return mapping
+    return None
+
+
+def resolve(spec: KernelModule, kernel: str, names: labels.Names) -> Driver | None:
+    mapping = find_mapping(spec, kernel)
+    version = re.sub(r"[^A-Za-z0-9._-]", "_", trimmed(kernel))
+    parts = re.split(r"[.-]", version)
+    if mapping is None or len(parts) < 3:
+        return None
+    variables = {
+        "KERNEL_FULL_VERSION": version,
+        "KERNEL_VERSION": version,
+        "KERNEL_XYZ": ".".join(parts[:3]),
+        "KERNEL_X": parts[0],
+        "KERNEL_Y": parts[1],
+        "KERNEL_Z": parts[2],
+        "MOD_NAME": names.module,
+        "MOD_NAMESPACE": names.namespace,
+    }
+    tls = mapping.registry_tls or spec.tls
+    return Driver(
+        kernel=kernel,
+        image=re.sub(r"\$\{(\w+)\}|\$(\w+)", lambda m: variables[m[1] or m[2]], mapping.container_image or spec.image),
+        module=spec.module_name,
+        remove=tuple(spec.removal_order(mapping)),
+        order=tuple(spec.modules_loading_order),
+        parameters=tuple(spec.parameters),
+        firmware=spec.firmware_path,
+        pull_policy=spec.image_pull_policy,
+        insecure=tls.insecure or tls.insecure_skip_tls_verify,
+        built=bool(mapping.build or mapping.sign),
+    )
+
+
+def unmapped(kernel: str) -> Problem:
+    return Problem("NoKernelMapping", f"No kernel mapping matches {kernel}.")

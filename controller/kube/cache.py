@@ -1,0 +1,168 @@
+"""A watched copy of one kind, which also shows the operator's own writes at once."""
+
+import logging
+import random
+import threading
+import time
+from collections.abc import Callable
+from typing import Generic, NoReturn, TypeVar
+
+from api import Json
+from api.kinds import Kind
+from controller.kube.backoff import Backoff
+from controller.kube.client import METADATA_LIST, ApiError, Client
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+
+class Cache(Generic[T]):
+    """Holds trim(object) by key. A change that trimming hides, such as a heartbeat, notifies nobody."""
+
+    def __init__(
+        self,
+        client: Client,
+        kind: Kind,
+        trim: Callable[[Json], T],
+        *,
+        namespace: str = "",
+        metadata_only: bool = False,
+        **query: str,
+    ) -> None:
+        self.kind = kind
+        self.notify: Callable[[], None] = lambda: None
+        # True or False once the server has said; None before that, and while it cannot be read.
+        self.served: bool | None = None
+        self.served_since = 0.0
+        self.error = ""
+        self.answered = threading.Event()
+        self._client, self._trim, self._query = client, trim, query
+        self._path = kind.path(namespace)
+        self._accept = METADATA_LIST if metadata_only else "application/json"
+        self._qualified = kind.namespaced and not namespace
+        self._lock = threading.Lock()
+        self._items: dict[str, T] = {}
+        self._versions: dict[str, int] = {}
+        self._written: set[str] = set()
+        self._cursor = 0
+        self._nudged = threading.Event()
+
+    def key(self, obj: Json) -> str:
+        metadata = obj["metadata"]
+        return f"{metadata['namespace']}/{metadata['name']}" if self._qualified else str(metadata["name"])
+
+    def snapshot(self) -> dict[str, T]:
+        with self._lock:
+            return self._items.copy()
+
+    def get(self, key: str) -> T | None:
+        return self._items.get(key)
+
+    def version_if_unchanged(self, key: str, seen: T) -> str | None:
+        """The resourceVersion with which to write a decision that was made from `seen`."""
+        with self._lock:
+            return str(self._versions[key]) if self._items.get(key) is seen else None
+
+    def absorb(self, obj: Json) -> None:
+        """Takes in the reply to a write, unless the watch is already past it."""
+        key, version, item = self.key(obj), int(obj["metadata"]["resourceVersion"]), self._trimmed(obj)
+        with self._lock:
+            changed = version > self._cursor and self._put(key, version, item)
+            self._written.add(key)
+        if changed:
+            self.notify()
+
+    def nudge(self) -> None:
+        """Cuts a wait short, because the API may have arrived."""
+        self._nudged.set()
+
+    def _trimmed(self, obj: Json) -> T:
+        # The items of a list of built-in objects come without these.
+        obj["apiVersion"], obj["kind"] = self.kind.api_version, self.kind.name
+        return self._trim(obj)
+
+    def _put(self, key: str, version: int, item: T) -> bool:
+        if version <= self._versions.get(key, 0):
+            return False
+        self._versions[key] = version
+        if key in self._items and self._items[key] == item:
+            return False
+        self._items[key] = item
+        return True
+
+    def _set_served(self, served: bool | None, error: str = "") -> None:
+        changed, self.error = served != self.served or not self.answered.is_set(), error
+        if changed:
+            self.served_since, self.served = time.time(), served
+            self.answered.set()
+            self.notify()
+
+    def list(self) -> None:
+        with self._lock:
+            self._written.clear()
+        items, versions, cursor = {}, {}, 0
+        for page in self._client.pages(self._path, self._accept, **self._query):
+            cursor = int(page["metadata"]["resourceVersion"])
+            for obj in page.pop("items") or ():
+                key, item = self.key(obj), self._trimmed(obj)
+                # Sharing what has not changed keeps a relist from doubling the memory.
+                known = self._items.get(key)
+                items[key] = known if known is not None and known == item else item
+                versions[key] = int(obj["metadata"]["resourceVersion"])
+        with self._lock:
+            for key in self._written:
+                if self._versions.get(key, 0) > cursor:
+                    items[key], versions[key] = self._items[key], self._versions[key]
+            self._items, self._versions, self._cursor = items, versions, cursor
+        self._set_served(True)
+        self.notify()
+
+    def fail(self, error: ApiError) -> None:
+        if error.status == 404:
+            with self._lock:
+                self._items, self._versions = {}, {}
+        self._set_served(False if error.status == 404 else None, str(error))
+
+    def _watch(self, seconds: int) -> None:
+        for event in self._client.watch(self._path, str(self._cursor), seconds, self._accept, **self._query):
+            obj = event["object"]
+            if event["type"] == "ERROR":
+                raise ApiError(obj.get("code", 500), obj.get("message", "watch failed"))
+            version, changed = int(obj["metadata"]["resourceVersion"]), False
+            item = self._trimmed(obj) if event["type"] in ("ADDED", "MODIFIED") else None
+            with self._lock:
+                self._cursor = version
+                if item is not None:
+                    changed = self._put(self.key(obj), version, item)
+                elif event["type"] == "DELETED" and version >= self._versions.get(key := self.key(obj), 0):
+                    self._versions.pop(key, None)
+                    self._written.discard(key)
+                    changed = self._items.pop(key, None) is not None
+            if changed:
+                self.notify()
+
+    def run(self, watch_seconds: int) -> NoReturn:
+        """Any fault ends in a fresh list: it costs little, and nothing is decided from a doubtful copy."""
+        backoff = Backoff(0.2, 8)
+        while True:
+            try:
+                self.list()
+                while True:
+                    started = time.monotonic()
+                    self._watch(max(1, round(watch_seconds * random.uniform(0.75, 1.25))))
+                    if time.monotonic() - started < 0.9:
+                        time.sleep(backoff.next())
+                    else:
+                        backoff.reset()
+            except ApiError as error:
+                # An expired version is routine on a quiet kind, and says nothing against the copy so far.
+                if error.status != 410:
+                    if error.status != 404:
+                        log.warning("cannot watch", extra={"kind": self.kind.name, "error": str(error)})
+                    self.fail(error)
+            except Exception as error:
+                log.exception("cannot read", extra={"kind": self.kind.name})
+                self.fail(ApiError(0, repr(error)))
+            if self._nudged.wait(backoff.next()) and self.served is False:
+                backoff.reset()
+            self._nudged.clear()

@@ -1,0 +1,193 @@
+"""Requests to the API server. The kubernetes package gives login, token refresh and transport; objects stay dicts."""
+
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+from urllib.parse import urlencode
+
+import orjson
+import urllib3
+from kubernetes import config
+from kubernetes.client import Configuration
+from kubernetes.client.rest import RESTClientObject
+
+from api import VERSION, Json, kinds, labels
+
+MERGE = "application/merge-patch+json"
+JSON_PATCH = "application/json-patch+json"
+APPLY = "application/apply-patch+yaml"
+_JSON = "application/json"
+METADATA_LIST = f"{_JSON};as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
+
+_TIMEOUT = 15.0
+_THROTTLED_ATTEMPTS = 3
+_LONGEST_RETRY_AFTER = 10
+
+
+class ApiError(Exception):
+    """A refusal, or with status 0 a request whose outcome is unknown."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def kind_of(obj: Json) -> kinds.Kind:
+    return kinds.BY_NAME[obj["apiVersion"], obj["kind"]]
+
+
+def path_of(obj: Json) -> str:
+    return kind_of(obj).path(obj["metadata"].get("namespace", ""), obj["metadata"]["name"])
+
+
+class Client:
+    def __init__(self, configuration: Any) -> None:
+        configuration.retries = False
+        configuration.keep_alive = True
+        configuration.connection_pool_maxsize = 64
+        self._configuration = configuration
+        self._pool = RESTClientObject(configuration).pool_manager
+        self.may_write: Callable[[], bool] = lambda: True
+        self.on_response: Callable[[str, int, float], None] = lambda method, status, seconds: None
+
+    @classmethod
+    def from_kubeconfig(cls, path: str | None, context: str | None = None) -> "Client":
+        configuration = Configuration()
+        config.load_kube_config(path, context, client_configuration=configuration, persist_config=False)
+        return cls(configuration)
+
+    @classmethod
+    def in_cluster(cls) -> "Client":
+        configuration = Configuration()
+        config.load_incluster_config(client_configuration=configuration)
+        return cls(configuration)
+
+    def sibling(self) -> "Client":
+        """The same login, with connections and hooks of its own."""
+        return Client(self._configuration)
+
+    def _send(
+        self, method: str, path: str, query: Json, body: object, headers: dict[str, str], timeout: float
+    ) -> urllib3.BaseHTTPResponse:
+        if method != "GET" and not self.may_write():
+            raise ApiError(0, "not the leader")
+        headers = {"Accept": _JSON, "User-Agent": f"{labels.OPERATOR}/{VERSION}", **headers}
+        for login in self._configuration.auth_settings().values():
+            if login["value"]:
+                headers[login["key"]] = login["value"]
+        parameters = urlencode({key: value for key, value in query.items() if value})
+        started, status = time.monotonic(), 0
+        try:
+            response: urllib3.BaseHTTPResponse = self._pool.urlopen(
+                method,
+                f"{self._configuration.host}{path}{parameters and '?'}{parameters}",
+                body=None if body is None else orjson.dumps(body),
+                headers=headers,
+                timeout=urllib3.Timeout(connect=min(timeout, 5), read=timeout),
+                preload_content="watch" not in query,
+                redirect=False,
+            )
+            status = response.status
+        except urllib3.exceptions.HTTPError as error:
+            raise ApiError(0, f"cannot reach {self._configuration.host}: {type(error).__name__}") from error
+        finally:
+            self.on_response("WATCH" if "watch" in query else method, status, time.monotonic() - started)
+        return response
+
+    def request(
+        self,
+        method: str,
+        path: str,
+        body: object = None,
+        *,
+        query: Json | None = None,
+        content_type: str = _JSON,
+        accept: str = _JSON,
+        timeout: float = _TIMEOUT,
+        attempts: int = _THROTTLED_ATTEMPTS,
+    ) -> Json:
+        """Retries only when told to by Retry-After; anything else is for the caller's next pass."""
+        while True:
+            headers = {"Content-Type": content_type, "Accept": accept}
+            response = self._send(method, path, query or {}, body, headers, timeout)
+            if response.status < 300:
+                return _decode(response.data)
+            attempts -= 1
+            delay = response.headers.get("Retry-After", "")
+            if not attempts or not delay.isdigit():
+                raise _refusal(response)
+            time.sleep(min(int(delay), _LONGEST_RETRY_AFTER))
+
+    def get(self, path: str) -> Json | None:
+        try:
+            return self.request("GET", path)
+        except ApiError as error:
+            if error.status == 404:
+                return None
+            raise
+
+    def pages(self, path: str, accept: str = _JSON, **query: str) -> Iterator[Json]:
+        token = ""
+        while True:
+            page = self.request("GET", path, query={**query, "limit": 100, "continue": token}, accept=accept)
+            yield page
+            if not (token := page["metadata"].get("continue", "")):
+                return
+
+    def items(self, path: str, **query: str) -> Iterator[Json]:
+        for page in self.pages(path, **query):
+            yield from page["items"] or ()
+
+    def watch(self, path: str, version: str, seconds: int, accept: str = _JSON, **query: str) -> Iterator[Json]:
+        """A connection silent past the server's own deadline raises."""
+        options = {"watch": "1", "resourceVersion": version, "timeoutSeconds": seconds, "allowWatchBookmarks": "true"}
+        headers = {"Accept": accept.replace("MetadataList", "Metadata")}
+        response = self._send("GET", path, query | options, None, headers, seconds * 1.2 + 1)
+        try:
+            if response.status != 200:
+                raise _refusal(response)
+            rest = b""
+            for chunk in response.stream(1 << 16):
+                *lines, rest = (rest + chunk).split(b"\n")
+                yield from map(_decode, filter(None, lines))
+            if rest:
+                raise ApiError(0, "watch cut in mid-line")
+        except urllib3.exceptions.HTTPError as error:
+            raise ApiError(0, f"watch broken: {type(error).__name__}") from error
+        finally:
+            response.close()
+            response.release_conn()
+
+    def create(self, obj: Json) -> Json:
+        return self.request("POST", kind_of(obj).path(obj["metadata"].get("namespace", "")), obj)
+
+    def patch(self, path: str, body: object, content_type: str = MERGE) -> Json:
+        return self.request("PATCH", path, body, content_type=content_type)
+
+    def apply(self, obj: Json, manager: str = labels.OPERATOR) -> Json:
+        query = {"fieldManager": manager, "force": "true"}
+        return self.request("PATCH", path_of(obj), obj, content_type=APPLY, query=query)
+
+    def delete(self, path: str, uid: str = "", **options: object) -> Json | None:
+        """With a uid, a newer object of the same name is left alone."""
+        try:
+            return self.request("DELETE", path, {**options, "preconditions": {"uid": uid} if uid else None})
+        except ApiError as error:
+            if error.status in (404, 409):
+                return None
+            raise
+
+
+def _decode(data: bytes) -> Json:
+    try:
+        decoded: Json = orjson.loads(data)
+    except orjson.JSONDecodeError as error:
+        raise ApiError(0, "the API server's reply is not JSON") from error
+    return decoded
+
+
+def _refusal(response: urllib3.BaseHTTPResponse) -> ApiError:
+    try:
+        return ApiError(response.status, orjson.loads(response.data)["message"])
+    except (orjson.JSONDecodeError, KeyError, TypeError):
+        return ApiError(response.status, f"HTTP {response.status} {response.reason}")

@@ -1,0 +1,75 @@
+"""Leader election on a Lease. Expiry is judged by this process's monotonic clock, never by the times in the record."""
+
+import logging
+import socket
+import threading
+import time
+import uuid
+from datetime import UTC, datetime
+
+from api import Json, kinds
+from controller.kube.client import ApiError, Client
+
+log = logging.getLogger(__name__)
+
+
+class Elector:
+    def __init__(self, client: Client, namespace: str, name: str, duration: int) -> None:
+        self.identity = f"{socket.gethostname()}_{uuid.uuid4()}"
+        self._client, self._namespace, self._name, self._duration = client, namespace, name, duration
+        self._seen: Json = {}
+        self._seen_at = self._leads_until = 0.0
+
+    def leads(self) -> bool:
+        """False a third of the lease before anyone else may take it, also in a process that was frozen."""
+        return time.monotonic() < self._leads_until
+
+    def _request(self, method: str, lease: Json | None = None) -> Json:
+        path = kinds.LEASE.path(self._namespace, "" if method == "POST" else self._name)
+        return self._client.request(method, path, lease, timeout=self._duration / 5, attempts=1)
+
+    def _claim(self) -> None:
+        started = time.monotonic()
+        try:
+            try:
+                lease, method = self._request("GET"), "PUT"
+            except ApiError as error:
+                if error.status != 404:
+                    raise
+                lease, method = {"metadata": {"name": self._name}}, "POST"
+            record = lease.get("spec", {})
+            if record != self._seen:
+                self._seen, self._seen_at = record, time.monotonic()
+            holder, now = record.get("holderIdentity"), datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+            if holder != self.identity:
+                self._leads_until = 0
+                if holder and time.monotonic() < self._seen_at + record.get("leaseDurationSeconds", self._duration):
+                    return
+                record = {"acquireTime": now, "leaseTransitions": record.get("leaseTransitions", -1) + 1}
+            claim = {"holderIdentity": self.identity, "leaseDurationSeconds": self._duration, "renewTime": now}
+            self._request(method, lease | {"spec": record | claim})
+            self._leads_until = started + self._duration * 2 / 3
+        except ApiError as error:
+            log.warning("cannot claim the lease", extra={"error": str(error)})
+
+    def acquire(self, stop: threading.Event) -> bool:
+        while not stop.is_set():
+            self._claim()
+            if self.leads():
+                return True
+            stop.wait(self._duration / 20)
+        return False
+
+    def hold(self, stop: threading.Event) -> None:
+        """Returns when told to stop, or when the lease is lost."""
+        while not stop.wait(self._duration / 7) and self.leads():
+            self._claim()
+
+    def release(self) -> None:
+        self._leads_until = 0
+        try:
+            lease = self._request("GET")
+            if lease["spec"].get("holderIdentity") == self.identity:
+                self._request("PUT", lease | {"spec": lease["spec"] | {"holderIdentity": ""}})
+        except ApiError as error:
+            log.warning("cannot release the lease", extra={"error": str(error)})

@@ -1,0 +1,1 @@
+"""What the operator keeps of the cluster: small, immutable and comparable."""

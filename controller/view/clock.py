@@ -1,0 +1,31 @@
+"""Time as planning sees it."""
+
+import math
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+
+def parse_time(text: str | None) -> float:
+    return datetime.fromisoformat(text).timestamp() if text else 0.0
+
+
+def format_time(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+@dataclass
+class Clock:
+    """One instant. It remembers the next deadline that it was asked about, which is when to plan again."""
+
+    now: float
+    # Time in which the operator could not see the cluster counts against no node.
+    watching_since: float = 0.0
+    next_deadline: float = math.inf
+
+    def passed(self, deadline: float) -> bool:
+        if self.now < deadline:
+            self.next_deadline = min(self.next_deadline, deadline)
+        return self.now >= deadline
+
+    def overdue(self, since: float, seconds: float) -> bool:
+        return self.passed(max(since, self.watching_since) + seconds)

@@ -1,0 +1,83 @@
+from dataclasses import dataclass, field
+from sys import intern
+from typing import NamedTuple
+
+from api import Json, labels
+from controller.view import state
+from controller.view.clock import parse_time
+
+
+class Taint(NamedTuple):
+    key: str
+    value: str
+    effect: str
+    added: str = ""
+
+    def dump(self) -> Json:
+        fields = {"key": self.key, "value": self.value, "effect": self.effect, "timeAdded": self.added}
+        return {name: value for name, value in fields.items() if value}
+
+
+UPGRADING = Taint(labels.UPGRADING_TAINT, "", "NoSchedule")
+
+
+class Node(NamedTuple):
+    name: str
+    kernel: str
+    boot: str
+    labels: dict[str, str]
+    up: bool = True
+    down_since: float = 0.0
+    taints: tuple[Taint, ...] = ()
+    states: dict[str, state.State | None] = {}  # noqa: RUF012 (never changed)
+    kvm_boot: str = ""
+    allocatable: tuple[tuple[str, str], ...] = ()
+
+    def has_taint(self, key: str) -> bool:
+        return any(taint.key == key for taint in self.taints)
+
+
+def trim_node(obj: Json) -> Node:
+    metadata, status = obj["metadata"], obj.get("status", {})
+    info, annotations = status.get("nodeInfo", {}), metadata.get("annotations", {})
+    ready: Json = next((c for c in status.get("conditions", ()) if c["type"] == "Ready"), {})
+    up = ready.get("status") == "True" and bool(info.get("kernelVersion"))
+    return Node(
+        name=intern(metadata["name"]),
+        kernel=intern(info.get("kernelVersion", "")),
+        boot=intern(info.get("bootID", "")),
+        labels={intern(key): intern(value) for key, value in metadata.get("labels", {}).items()},
+        up=up,
+        down_since=0.0 if up else parse_time(ready.get("lastTransitionTime")),
+        taints=tuple(
+            Taint(t["key"], t.get("value", ""), t["effect"], t.get("timeAdded") or "")
+            for t in obj.get("spec", {}).get("taints", ())
+        ),
+        states={
+            intern(key): state.decode(value)
+            for key, value in annotations.items()
+            if key.endswith(labels.STATE_SUFFIX) and key.startswith(labels.PREFIX)
+        },
+        kvm_boot=annotations.get(labels.KVM_BOOT, ""),
+        allocatable=tuple(
+            (intern(name), intern(amount))
+            for name, amount in status.get("allocatable", {}).items()
+            if "/" in name or name in ("cpu", "memory")
+        ),
+    )
+
+
+@dataclass
+class NodeEdit:
+    """All that one pass changes on one node. None removes a key."""
+
+    labels: dict[str, str | None] = field(default_factory=dict)
+    annotations: dict[str, str | None] = field(default_factory=dict)
+    taints: tuple[Taint, ...] | None = None
+
+    def patch(self, resource_version: str) -> Json:
+        # The version makes the write fail, and not act on a node that has changed since it was planned.
+        metadata = {"resourceVersion": resource_version, "labels": self.labels, "annotations": self.annotations}
+        if self.taints is None:
+            return {"metadata": metadata}
+        return {"metadata": metadata, "spec": {"taints": [taint.dump() for taint in self.taints]}}

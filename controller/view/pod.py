@@ -1,0 +1,145 @@
+"""Pods in the operator's namespace: the loaders', KMM's and the operands'."""
+
+from sys import intern
+from typing import NamedTuple
+
+import orjson
+
+from api import Json, labels
+from controller.view.clock import parse_time
+from controller.view.problem import Problem
+
+LOADER, CHECK, UNLOAD = "loader", "check", "unload"
+DEVICE_PLUGIN, DRA_PLUGIN, MONITOR = "device-plugin", "gpu-dra", "xpu-manager"
+KVM, PASSTHROUGH, UNDO_PASSTHROUGH = "kvm", "passthrough", "undo-passthrough"
+KMM_LOAD, KMM_UNLOAD, KMM_PULL, KMM_PLUGIN = "kmm-Load", "kmm-Unload", "kmm-pull", "kmm-plugin"
+
+SUCCEEDED = "Succeeded"
+UNREADABLE = "UnreadableReport"
+_PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
+
+
+class Report(NamedTuple):
+    """The agent's termination message."""
+
+    boot: str
+    reason: str
+    message: str
+    details: Json | None = None
+
+
+class Pod(NamedTuple):
+    name: str
+    uid: str
+    node: str
+    role: str
+    owner: str  # a policy's id, a Module's name, or for an operand its DaemonSet's name
+    driver: str  # our hash of what it applies, KMM's version, or for a pull pod its image
+    created: float
+    terminating: bool = False
+    ready: bool = False
+    report: Report | None = None
+    agent_done: bool = False
+    waiting: Problem | None = None
+    crash: str = ""
+    unready_since: float | None = None
+
+
+def _role(metadata: Json, spec: Json) -> tuple[str, str, str]:
+    found = metadata.get("labels", {})
+    for owner in metadata.get("ownerReferences", ()):
+        # By owner and not by label, since pods that Intel's operator started count too.
+        for role in (DEVICE_PLUGIN, DRA_PLUGIN, MONITOR):
+            if owner["kind"] == "DaemonSet" and owner["name"].endswith(f"-{role}"):
+                return role, owner["name"], ""
+    if labels.COMPONENT in found:
+        return found[labels.COMPONENT], found.get(labels.POLICY, ""), found.get(labels.DRIVER, "")
+    module = found.get(labels.KMM_PREFIX + "module.name", "")
+    if action := found.get(labels.KMM_PREFIX + "worker-action"):
+        return f"kmm-{action}", module, ""
+    if found.get(labels.KMM_PREFIX + "role") in ("device-plugin", "dra"):
+        return KMM_PLUGIN, module, ""
+    if labels.KMM_PREFIX + "pull-pod-type" in found:
+        return KMM_PULL, found.get(labels.KMM_PREFIX + "image-owner", ""), spec["containers"][0]["image"]
+    return "", "", ""
+
+
+def _node(spec: Json) -> str:
+    """A DaemonSet's pod names its node in its affinity until it is scheduled."""
+    try:
+        if "nodeName" in spec:
+            return str(spec["nodeName"])
+        required = spec["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]
+        return str(required["nodeSelectorTerms"][0]["matchFields"][0]["values"][0])
+    except LookupError:
+        return ""
+
+
+def _report(message: str) -> Report:
+    try:
+        sent = orjson.loads(message)
+        boot, reason, text = sent["bootID"], sent["reason"], sent.get("message", "")
+        if isinstance(boot, str) and isinstance(text, str) and reason.isalnum() and len(reason) <= 64:
+            details = sent.get("details")
+            return Report(intern(boot), intern(reason), intern(text[:1000]), details if isinstance(details, dict) else None)
+    except (orjson.JSONDecodeError, LookupError, TypeError, AttributeError):
+        pass
+    return Report("", UNREADABLE, f"The agent's report is not readable: {message[-200:]!r}")
+
+
+def _last_exit(container: Json) -> Json:
+    ended: Json = container.get("state", {}).get("terminated") or container.get("lastState", {}).get("terminated") or {}
+    return ended
+
+
+def _waiting(spec: Json, status: Json, containers: list[Json]) -> Problem | None:
+    for container in containers:
+        waiting = container.get("state", {}).get("waiting", {})
+        if waiting.get("reason") in _PULL_FAILURES:
+            declared = (*spec.get("initContainers", ()), *spec["containers"])
+            image = next((c["image"] for c in declared if c["name"] == container["name"]), container.get("image"))
+            # The kubelet's own message changes on every retry, and status must not.
+            return Problem("ImagePullFailed", f"Image {image} cannot be pulled.")
+        if waiting.get("reason", "").startswith("CreateContainer"):
+            return Problem("PodCannotStart", waiting.get("message", waiting["reason"])[:300])
+    for condition in status.get("conditions", ()):
+        if condition.get("reason") == "Unschedulable":
+            return Problem("PodCannotStart", "The scheduler cannot place the pod on its node.")
+    if status.get("phase") == "Failed" and status.get("reason"):
+        return Problem("PodCannotStart", f"The kubelet refused the pod: {status['reason']}.")
+    return None
+
+
+def trim_pod(obj: Json) -> Pod:
+    metadata, spec, status = obj["metadata"], obj["spec"], obj.get("status", {})
+    role, owner, driver = map(intern, _role(metadata, spec))
+    inits, mains = status.get("initContainerStatuses", []), status.get("containerStatuses", [])
+    conditions = {condition["type"]: condition for condition in status.get("conditions", ())}
+    agent_name = spec["initContainers"][-1]["name"] if spec.get("initContainers") else ""
+    agent: Json = next((c for c in inits if c["name"] == agent_name and not role.startswith("kmm-")), {})
+    ended = _last_exit(agent)
+    crashes = [
+        f"Container {c['name']} exited with code {last['exitCode']}. {last.get('message', '')[-300:]}".strip()
+        for c in (*inits, *mains)
+        if c is not agent and (last := _last_exit(c)).get("exitCode") and not c.get("ready")
+    ]
+    unready_since = None
+    if mains and "running" in mains[0].get("state", {}) and not mains[0].get("ready"):
+        changed = (conditions.get("ContainersReady") or conditions.get("Ready", {})).get("lastTransitionTime")
+        unready_since = max(parse_time(changed), parse_time(mains[0]["state"]["running"].get("startedAt")))
+    return Pod(
+        name=metadata["name"],
+        uid=metadata["uid"],
+        node=intern(_node(spec)),
+        role=role,
+        owner=owner,
+        driver=driver,
+        created=parse_time(metadata["creationTimestamp"]),
+        terminating="deletionTimestamp" in metadata,
+        ready=conditions.get("Ready", {}).get("status") == "True",
+        report=_report(ended.get("message", "")) if ended else None,
+        agent_done=agent.get("state", {}).get("terminated", {}).get("exitCode") == 0,
+        waiting=_waiting(spec, status, inits + mains),
+        crash=crashes[0] if crashes else "",
+        unready_since=unready_since,
+    )

@@ -1,0 +1,6 @@
+from typing import NamedTuple
+
+
+class Problem(NamedTuple):
+    reason: str
+    message: str

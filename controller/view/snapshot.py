@@ -1,0 +1,72 @@
+"""Everything that one pass plans from."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+from api import Json, kinds
+from api.kinds import Kind
+from controller.view.kmm import NodeModules
+from controller.view.node import Node
+from controller.view.pod import Pod
+from controller.view.policy import Policy
+from controller.view.workload import GPU_DRIVER, Workload
+
+
+class Settings(NamedTuple):
+    namespace: str
+    agent_image: str
+    operand_images: Mapping[str, str] = {}
+
+
+class Slice(NamedTuple):
+    node: str
+    gpus: int
+
+
+def trim_slice(obj: Json) -> Slice:
+    spec = obj["spec"]
+    return Slice(spec.get("nodeName", ""), len(spec.get("devices") or ()) if spec["driver"] == GPU_DRIVER else 0)
+
+
+@dataclass
+class Snapshot:
+    settings: Settings
+    policies: dict[str, Policy] = field(default_factory=dict)
+    nodes: dict[str, Node] = field(default_factory=dict)
+    pods: dict[str, Pod] = field(default_factory=dict)
+    node_modules: dict[str, NodeModules] = field(default_factory=dict)
+    image_states: dict[str, dict[str, str]] = field(default_factory=dict)
+    slices: dict[str, Slice] = field(default_factory=dict)
+    objects: dict[Kind, dict[str, Json]] = field(default_factory=dict)
+    # True: served. False: absent. None: cannot be read, which must change nothing.
+    served: dict[Kind, bool | None] = field(default_factory=dict)
+    read_errors: dict[Kind, str] = field(default_factory=dict)
+    kmm_supports_dra: bool = False
+    # Only for the nodes that a plan asked about.
+    workloads: dict[str, list[Workload]] = field(default_factory=dict)
+    # The API server's words on each write that it last refused, by policy and then by what was written.
+    refusals: dict[str, dict[str, str]] = field(default_factory=dict)
+
+    def get(self, kind: Kind, name: str) -> Json | None:
+        return self.objects.get(kind, {}).get(name)
+
+    @cached_property
+    def kmm(self) -> bool | None:
+        answers = {self.served.get(k, False) for k in (kinds.MODULE, kinds.NODE_MODULES, kinds.MODULE_IMAGES)}
+        return None if None in answers else all(answers)
+
+    @cached_property
+    def _pods_by_owner(self) -> dict[tuple[str, str], dict[str, list[Pod]]]:
+        index: dict[tuple[str, str], dict[str, list[Pod]]] = defaultdict(dict)
+        for pod in self.pods.values():
+            index[pod.role, pod.owner].setdefault(pod.node, []).append(pod)
+        return index
+
+    def pods_by_node(self, role: str, owner: str) -> dict[str, list[Pod]]:
+        return self._pods_by_owner.get((role, owner), {})
+
+    def pods_of(self, role: str, owner: str) -> list[Pod]:
+        return [pod for pods in self.pods_by_node(role, owner).values() for pod in pods]
