@@ -82,4 +82,6 @@ class Toleration(Model):
     )
 
     def tolerates(self, key: str, value: str, effect: str) -> bool:
-        return self.effect in ("", effect) and self.key in ("", key) and (self.operator == "Exists" or self.value == value)
+        return (
+            self.effect in ("", effect) and self.key in ("", key) and (self.operator == "Exists" or self.value == value)
+        )

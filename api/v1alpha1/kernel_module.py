@@ -172,8 +172,10 @@ class KernelModule(Model):
             f"!{is_set('self.modulesLoadingOrder')} || (size(self.modulesLoadingOrder) > 1"
             " && self.modulesLoadingOrder[0] == self.moduleName"
             " && self.modulesLoadingOrder.all(a, self.modulesLoadingOrder.exists_one(b, a == b)))",
-            lambda k: not (order := k.modules_loading_order)
-            or (len(order) > 1 and order[0] == k.module_name and distinct(order)),
+            lambda k: (
+                not (order := k.modules_loading_order)
+                or (len(order) > 1 and order[0] == k.module_name and distinct(order))
+            ),
         ),
     )
 

@@ -21,7 +21,7 @@ class Spec(Model):
     operands_managed_by: Literal["Operator", "KMM"] = "Operator"
     """Who runs the device plugin or DRA plugin."""
     node_selector: Labels = {}
-    """Labels that a node must have. Only Linux nodes count, and with GPU operands only amd64 unless this says otherwise."""
+    """Labels that a node must have. Only Linux nodes count, and with GPU operands by default only amd64."""
     tolerations: Annotated[list[Toleration], Field(max_length=64)] = []
     """Taints that do not keep the policy from taking on a node. A taint never unloads a driver."""
     pull_secret: Reference | None = None

@@ -78,7 +78,9 @@ class UpgradePolicy(Model):
             "must be a count of at least 1, or a percentage from 1% to 100%",
             f"type(self.maxUnavailable) == int ? self.maxUnavailable >= 1 : self.maxUnavailable.matches('{_PERCENT}')",
             lambda u: (
-                u.max_unavailable >= 1 if isinstance(u.max_unavailable, int) else re.fullmatch(_PERCENT, u.max_unavailable)
+                u.max_unavailable >= 1
+                if isinstance(u.max_unavailable, int)
+                else re.fullmatch(_PERCENT, u.max_unavailable)
             ),
         ),
     )

@@ -6,7 +6,7 @@ from controller.driver.member import Member, Observer
 from controller.driver.resolve import unmapped
 from controller.view.clock import Clock
 from controller.view.problem import Problem
-from controller.view.state import DRAINING, KMM, LOADING, RESTORING, STEADY, STOPPING, UNLOADING, State
+from controller.view.state import DRAINING, EMPTY, KMM, LOADING, RESTORING, STEADY, STOPPING, UNLOADING, State
 
 
 def bar(state: State, goal: Goal) -> str:
@@ -34,7 +34,7 @@ class Aimer:
             member.evidence = self._observer.evidence(node, state)
             if state.ready and member.evidence.lost:
                 state = state._replace(ready=False, phase=LOADING, since=self._clock.now)
-        if member.selected == bool(state.left):
+        if member.selected == bool(state.left) and state != EMPTY:
             state = state._replace(left=0.0 if member.selected else self._clock.now)
         member.state = state
         self._choose(member, target)

@@ -43,7 +43,7 @@ class Goal:
 
     def target(self, kernel: str) -> Target | None:
         driver = self.revision.driver(kernel)
-        return driver and Target(self.revision.loader, driver, self.version)
+        return Target(self.revision.loader, driver, self.version) if driver else None
 
     def can_fall_back(self, target: Target) -> bool:
         previous = self.last_good and self.last_good.driver(target.driver.kernel)
@@ -53,7 +53,8 @@ class Goal:
 def choose(history: History, upgrade: UpgradePolicy, attempt: str) -> Goal:
     """The latest revision, or the last good one once that has failed."""
     latest, good = history.records[-1], history.last_good
-    rolled_back = good if latest.failure and upgrade.auto_rollback else None
+    # The way back never waits for an admin's label.
+    rolled_back = good and latest.failure and upgrade.auto_rollback and Revision(good.names, good.spec, good.loader)
     return Goal(
         revision=rolled_back or latest.revision,
         upgrade=upgrade,

@@ -44,7 +44,7 @@ class Revision:
 
     def driver(self, kernel: str) -> Driver | None:
         if kernel not in self._drivers:
-            self._drivers[kernel] = self.spec and resolve(self.spec, kernel, self.names)
+            self._drivers[kernel] = resolve(self.spec, kernel, self.names) if self.spec else None
         return self._drivers[kernel]
 
 

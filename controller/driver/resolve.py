@@ -31,7 +31,15 @@ class Driver:
     @cached_property
     def digest(self) -> str:
         """Stored on nodes: a change to this formula would reload every driver."""
-        identity = (self.kernel, self.image, self.module, sorted(self.remove), self.order, self.parameters, self.firmware)
+        identity = (
+            self.kernel,
+            self.image,
+            self.module,
+            sorted(self.remove),
+            self.order,
+            self.parameters,
+            self.firmware,
+        )
         return labels.short_hash(orjson.dumps(identity).decode(), 12)
 
 

@@ -48,7 +48,9 @@ class _Rollout:
         aimer = Aimer(goal, self._observer, self._clock)
         for member in self._members:
             aimer.aim(member)
-        self._proven = {f"{loader}/{driver}" for loader, driver in {m.state[:2] for m in self._members if m.state.ready}}
+        self._proven = {
+            f"{loader}/{driver}" for loader, driver in {m.state[:2] for m in self._members if m.state.ready}
+        }
         for member in self._members:
             member.state = steps.advance(member)
 
@@ -82,7 +84,9 @@ class _Rollout:
 
     def _load_one_canary(self, busy: list[Member]) -> None:
         """After a second edit several nodes can be out at once; still only one of them tries a new driver."""
-        if self._waiting_to_load and not any(m.state.phase == LOADING and _key(m.state) not in self._proven for m in busy):
+        if self._waiting_to_load and not any(
+            m.state.phase == LOADING and _key(m.state) not in self._proven for m in busy
+        ):
             self._canary = self._waiting_to_load[0][0]
             self._canary.state = self._steps.advance(self._canary)
 

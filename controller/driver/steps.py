@@ -39,7 +39,9 @@ def heading(member: Member) -> str:
 class Steps:
     """Gives each node's next state, and gathers what the fleet as a whole must decide."""
 
-    def __init__(self, goal: Goal, observer: Observer, clock: Clock, may_load: Callable[[Member, Target], bool]) -> None:
+    def __init__(
+        self, goal: Goal, observer: Observer, clock: Clock, may_load: Callable[[Member, Target], bool]
+    ) -> None:
         self._goal, self._observer, self._clock, self._may_load = goal, observer, clock, may_load
         self._load_timeout = seconds(goal.upgrade.load_timeout)
         self.queue: list[Member] = []
@@ -87,7 +89,9 @@ class Steps:
         return self._judge(member) if state.phase == LOADING and not member.differs else state
 
     def _resume(self, state: State) -> State:
-        return self.enter(state._replace(slot=False, heading=""), LOADING if state.loader and not state.ready else STEADY)
+        return self.enter(
+            state._replace(slot=False, heading=""), LOADING if state.loader and not state.ready else STEADY
+        )
 
     def _steady(self, member: Member) -> State:
         state = member.state
@@ -162,7 +166,7 @@ class Steps:
 
     def _unloading(self, member: Member) -> State:
         state, evidence, target = member.state, member.evidence, member.target
-        wanted_again = not member.differs and state.loader == DAEMON_SET and evidence.failure
+        wanted_again = target and not member.differs and state.loader == DAEMON_SET and evidence.failure
         if not evidence.released and not wanted_again:
             member.problem = evidence.failure or member.problem
             stuck = Problem("UnloadStuck", f"The {state.loader} loader has not finished unloading {state.module}.")

@@ -41,7 +41,8 @@ def _foreign(live: Json) -> list[Json]:
     return [
         entry
         for entry in live["metadata"].get("managedFields", ())
-        if "f:spec" in entry.get("fieldsV1", {}) and (entry["manager"], entry["operation"]) != (labels.OPERATOR, "Apply")
+        if "f:spec" in entry.get("fieldsV1", {})
+        and (entry["manager"], entry["operation"]) != (labels.OPERATOR, "Apply")
     ]
 
 

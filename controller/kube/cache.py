@@ -5,7 +5,7 @@ import random
 import threading
 import time
 from collections.abc import Callable
-from typing import Generic, NoReturn, TypeVar
+from typing import Generic, TypeVar
 
 from api import Json
 from api.kinds import Kind
@@ -141,13 +141,13 @@ class Cache(Generic[T]):
             if changed:
                 self.notify()
 
-    def run(self, watch_seconds: int) -> NoReturn:
+    def run(self, watch_seconds: int, stop: threading.Event | None = None) -> None:
         """Any fault ends in a fresh list: it costs little, and nothing is decided from a doubtful copy."""
-        backoff = Backoff(0.2, 8)
-        while True:
+        backoff, stop = Backoff(0.2, 8), stop or threading.Event()
+        while not stop.is_set():
             try:
                 self.list()
-                while True:
+                while not stop.is_set():
                     started = time.monotonic()
                     self._watch(max(1, round(watch_seconds * random.uniform(0.75, 1.25))))
                     if time.monotonic() - started < 0.9:
@@ -157,7 +157,7 @@ class Cache(Generic[T]):
             except ApiError as error:
                 # An expired version is routine on a quiet kind, and says nothing against the copy so far.
                 if error.status != 410:
-                    if error.status != 404:
+                    if error.status != 404 and not stop.is_set():
                         log.warning("cannot watch", extra={"kind": self.kind.name, "error": str(error)})
                     self.fail(error)
             except Exception as error:

@@ -1,0 +1,1 @@
+"""Pure builders for what runs beside the driver, and for the integrations."""

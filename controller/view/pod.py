@@ -12,7 +12,8 @@ from controller.view.problem import Problem
 LOADER, CHECK, UNLOAD = "loader", "check", "unload"
 DEVICE_PLUGIN, DRA_PLUGIN, MONITOR = "device-plugin", "gpu-dra", "xpu-manager"
 KVM, PASSTHROUGH, UNDO_PASSTHROUGH = "kvm", "passthrough", "undo-passthrough"
-KMM_LOAD, KMM_UNLOAD, KMM_PULL, KMM_PLUGIN = "kmm-Load", "kmm-Unload", "kmm-pull", "kmm-plugin"
+KMM_LOAD, KMM_UNLOAD = "kmm-Load", "kmm-Unload"
+KMM_PULL, KMM_BUILD, KMM_PLUGIN = "kmm-pull", "kmm-build", "kmm-plugin"
 
 SUCCEEDED = "Succeeded"
 UNREADABLE = "UnreadableReport"
@@ -36,6 +37,8 @@ class Pod(NamedTuple):
     owner: str  # a policy's id, a Module's name, or for an operand its DaemonSet's name
     driver: str  # our hash of what it applies, KMM's version, or for a pull pod its image
     created: float
+    template: str = ""
+    adoptable: bool = False  # it runs without a label of ours letting it
     terminating: bool = False
     ready: bool = False
     report: Report | None = None
@@ -59,6 +62,8 @@ def _role(metadata: Json, spec: Json) -> tuple[str, str, str]:
         return f"kmm-{action}", module, ""
     if found.get(labels.KMM_PREFIX + "role") in ("device-plugin", "dra"):
         return KMM_PLUGIN, module, ""
+    if labels.KMM_PREFIX + "resource-type" in found:
+        return KMM_BUILD, module, ""
     if labels.KMM_PREFIX + "pull-pod-type" in found:
         return KMM_PULL, found.get(labels.KMM_PREFIX + "image-owner", ""), spec["containers"][0]["image"]
     return "", "", ""
@@ -81,7 +86,9 @@ def _report(message: str) -> Report:
         boot, reason, text = sent["bootID"], sent["reason"], sent.get("message", "")
         if isinstance(boot, str) and isinstance(text, str) and reason.isalnum() and len(reason) <= 64:
             details = sent.get("details")
-            return Report(intern(boot), intern(reason), intern(text[:1000]), details if isinstance(details, dict) else None)
+            return Report(
+                intern(boot), intern(reason), intern(text[:1000]), details if isinstance(details, dict) else None
+            )
     except (orjson.JSONDecodeError, LookupError, TypeError, AttributeError):
         pass
     return Report("", UNREADABLE, f"The agent's report is not readable: {message[-200:]!r}")
@@ -135,6 +142,9 @@ def trim_pod(obj: Json) -> Pod:
         owner=owner,
         driver=driver,
         created=parse_time(metadata["creationTimestamp"]),
+        template=intern(metadata.get("annotations", {}).get(labels.CONFIG_HASH, "")),
+        adoptable="deletionTimestamp" not in metadata
+        and not any(key.startswith(labels.PREFIX) for key in spec.get("nodeSelector", ())),
         terminating="deletionTimestamp" in metadata,
         ready=conditions.get("Ready", {}).get("status") == "True",
         report=_report(ended.get("message", "")) if ended else None,

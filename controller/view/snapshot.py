@@ -55,7 +55,7 @@ class Snapshot:
 
     @cached_property
     def kmm(self) -> bool | None:
-        answers = {self.served.get(k, False) for k in (kinds.MODULE, kinds.NODE_MODULES, kinds.MODULE_IMAGES)}
+        answers = {self.served.get(k, False) for k in kinds.KMM}
         return None if None in answers else all(answers)
 
     @cached_property

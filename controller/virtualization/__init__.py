@@ -1,0 +1,1 @@
+"""KVM, SR-IOV passthrough and KubeVirt."""

@@ -1,0 +1,11 @@
+# The DRA plugin and XPU Manager, on the kernel's own driver.
+apiVersion: intel.com/v1alpha1
+kind: ClusterPolicy
+metadata:
+  name: gpu
+spec:
+  resourceRegistration: dra
+  resourceMonitoring: true
+  useNFDLabeling: true
+  health:
+    coreTemperatureThreshold: 95

@@ -1,0 +1,15 @@
+# An out-of-tree driver and nothing else.
+apiVersion: intel.com/v1alpha1
+kind: ClusterPolicy
+metadata:
+  name: driver
+spec:
+  nodeSelector:
+    example.com/accelerator: "true"
+  kernelModule:
+    moduleName: xe
+    image: registry.example.com/xe:1.0-${KERNEL_FULL_VERSION}
+    kernelMappings:
+    - regexp: '\.el9.*\.x86_64$'
+      containerImage: registry.example.com/xe-el9:1.0
+    - regexp: '^6\.8\..*-generic$'

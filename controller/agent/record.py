@@ -1,0 +1,74 @@
+"""What the agent has done on this node in this boot, kept on the host so that undoing it needs no driver image."""
+
+import json
+import shutil
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from controller.agent import kernel
+from controller.agent.kernel import STATE, Json
+
+_MODULES = STATE / "modules"
+
+
+def load_json(path: Path) -> Json:
+    """Empty unless it was written in this boot, since a reboot undoes everything."""
+    try:
+        stored: Json = json.loads(path.read_text())
+    except (OSError, ValueError):
+        return {}
+    return stored if stored.pop("boot", "") == kernel.boot_id() else {}
+
+
+def save_json(path: Path, content: Json) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_suffix(".new")
+    draft.write_text(json.dumps({"boot": kernel.boot_id(), **content}))
+    draft.replace(path)
+
+
+@dataclass
+class Record:
+    module: str
+    digest: str = ""
+    fingerprint: str = ""
+    parameters: list[str] = field(default_factory=list)
+    # The image's modules in loading order, each with its identity in the kernel.
+    loaded: dict[str, str] = field(default_factory=dict)
+    # The host's modules: those loaded as dependencies, and those unloaded to make room.
+    borrowed: list[str] = field(default_factory=list)
+    displaced: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, module: str) -> "Record":
+        stored = load_json(_MODULES / module / "record.json")
+        known: Json = {name: value for name, value in stored.items() if name in cls.__dataclass_fields__}
+        return cls(**known) if known else cls(module)
+
+    @classmethod
+    def all(cls) -> list["Record"]:
+        return [cls.of(folder.name) for folder in sorted(_MODULES.glob("*"))]
+
+    @property
+    def files(self) -> Path:
+        return _MODULES / self.module / (self.fingerprint or "none")
+
+    @property
+    def running(self) -> list[str]:
+        return [name for name, identity in self.loaded.items() if kernel.identity(name).hex() == identity]
+
+    @property
+    def intact(self) -> bool:
+        return self.module in self.loaded and self.running == list(self.loaded)
+
+    def save(self) -> None:
+        save_json(_MODULES / self.module / "record.json", asdict(self))
+
+    def tidy(self) -> None:
+        """Deletes the files of every other build, and the record itself once it says nothing."""
+        empty = not (self.loaded or self.displaced or self.borrowed)
+        for path in [_MODULES / self.module] if empty else (_MODULES / self.module).glob("*/"):
+            if path != self.files:
+                shutil.rmtree(path, ignore_errors=True)
+        if _MODULES.is_dir() and not any(_MODULES.iterdir()):
+            _MODULES.rmdir()

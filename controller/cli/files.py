@@ -1,0 +1,113 @@
+"""Reading the objects in a user's file, and writing YAML."""
+
+from collections.abc import Iterable
+from typing import Any, BinaryIO, ClassVar
+
+import click
+import re2
+import yaml
+
+from api import Json, kinds
+from api.kinds import Kind
+from api.v1alpha1.common import NAME_PATTERN
+from controller.view.policy import Policy, trim_policy
+
+_LARGEST_FILE = 4 * 2**20
+
+
+class BadInput(click.ClickException):
+    exit_code = 2
+
+
+class _Loader(yaml.SafeLoader):
+    """As kubectl reads YAML: a date stays a string, and a key given twice is an error."""
+
+    yaml_implicit_resolvers: ClassVar[Any] = {  # type: ignore[misc]
+        first: [(tag, pattern) for tag, pattern in resolvers if not tag.endswith((":timestamp", ":value"))]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"key {key.value} is given twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return {str(key): value for key, value in super().construct_mapping(node, deep).items()}
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: object) -> bool:
+        return True
+
+
+_Dumper.add_representer(
+    str, lambda dumper, text: dumper.represent_scalar("tag:yaml.org,2002:str", text, "|" if "\n" in text else None)
+)
+
+
+def to_yaml(objects: Iterable[object]) -> str:
+    return yaml.dump_all(objects, Dumper=_Dumper, sort_keys=False, width=120)
+
+
+def _count_values(root: object) -> None:
+    """Aliases can make a small file expand without bound."""
+    pending, seen = [root], 0
+    while pending:
+        value = pending.pop()
+        children = list(value.values()) if isinstance(value, dict) else value if isinstance(value, list) else []
+        pending += children
+        if (seen := seen + len(children)) > _LARGEST_FILE // 8:
+            raise ValueError("its aliases expand to too many values")
+        if not isinstance(value, dict | list | str | int | float | None) or (
+            isinstance(value, int) and abs(value) >= 2**63
+        ):
+            raise ValueError(f"{value!r:.40} has no JSON form")
+
+
+def read_objects(file: BinaryIO, kind: Kind) -> list[Json]:
+    """Objects of other kinds are passed over, and a List is opened."""
+    data = file.read(_LARGEST_FILE + 1)
+    if len(data) > _LARGEST_FILE:
+        raise BadInput(f"{file.name}: larger than the limit of 4 MiB")
+    try:
+        # JSON may be indented with tabs, which YAML allows nowhere else.
+        documents = list(yaml.load_all(data.replace(b"\t", b" ") if data.lstrip()[:1] == b"{" else data, _Loader))
+        _count_values(documents)
+    except yaml.MarkedYAMLError as error:
+        raise BadInput(
+            f"{file.name}:{error.problem_mark.line + 1 if error.problem_mark else 1}: {error.problem}"
+        ) from None
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        raise BadInput(f"{file.name}: not readable as YAML: {str(error).splitlines()[0]}") from None
+    listed = [d["items"] if isinstance(d, dict) and isinstance(d.get("items"), list) else [d] for d in documents]
+    found = [obj for items in listed for obj in items if isinstance(obj, dict) and obj.get("kind") == kind.name]
+    if not found:
+        raise BadInput(f"{file.name}: holds no {kind.name}")
+    for obj in found:
+        if obj.get("apiVersion") != kind.api_version:
+            raise BadInput(f"{file.name}: apiVersion: must be {kind.api_version}, not {obj.get('apiVersion')}")
+        name = obj["metadata"].get("name") if isinstance(obj.get("metadata"), dict) else None
+        if not isinstance(name, str) or len(name) > 253 or not re2.search(NAME_PATTERN, name):
+            raise BadInput(f"{file.name}: metadata.name: must be lower-case letters, digits, - and ., at most 253")
+        if unknown := obj.keys() - {"apiVersion", "kind", "metadata", "spec", "status"}:
+            raise BadInput(f"{file.name}: {min(unknown)}: unknown field")
+    return found
+
+
+def checked(obj: Json, source: str) -> Policy:
+    """What `kubectl get` added to the metadata belongs to another cluster or time, and is dropped."""
+    metadata = obj["metadata"]
+    annotations = metadata["annotations"] if isinstance(metadata.get("annotations"), dict) else {}
+    policy = trim_policy({"metadata": {"name": metadata["name"], "annotations": annotations}, "spec": obj.get("spec")})
+    if policy.faults:
+        raise BadInput(f"{source}: {policy.name}: {'; '.join(policy.faults)}")
+    return policy
+
+
+def read_policies(file: BinaryIO) -> list[Policy]:
+    policies = [checked(obj, file.name) for obj in read_objects(file, kinds.POLICY)]
+    names = [policy.name for policy in policies]
+    if repeated := next((name for name in names if names.count(name) > 1), None):
+        raise BadInput(f"{file.name}: policy {repeated} is given twice")
+    return policies

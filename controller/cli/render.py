@@ -1,0 +1,50 @@
+"""The render command."""
+
+from typing import BinaryIO
+
+import click
+
+from api import labels
+from controller.cli import options
+from controller.cli.files import read_policies, to_yaml
+from controller.driver.resolve import resolve, unmapped
+from controller.install.manifests import DEFAULT_NAMESPACE, PLACEHOLDER_IMAGE
+from controller.planning import offline
+from controller.planning.cluster import identity
+from controller.view.snapshot import Settings
+from controller.view.state import DAEMON_SET, KMM
+
+
+@click.command()
+@options.file
+@click.option("-n", "--namespace", default=DEFAULT_NAMESPACE, show_default=True, callback=options.valid_namespace)
+@click.option("--loader", type=click.Choice([KMM, DAEMON_SET]), help="Defaults to the policy's, and for Auto to KMM.")
+@options.kernels
+@click.option("--agent-image", default=PLACEHOLDER_IMAGE, callback=options.valid_image, help="The operator's image.")
+@options.output
+def render(
+    file: BinaryIO, namespace: str, loader: str | None, kernels: tuple[str, ...], agent_image: str, output: str | None
+) -> int:
+    """Print the objects that a policy gives. Needs no cluster.
+
+    The DaemonSet loader has one DaemonSet for each kernel, so name the kernels. Exits 1 if one has no mapping.
+    """
+    objects, uncovered = {}, []
+    for policy in read_policies(file):
+        driver, names = policy.spec.kernel_module, labels.Names(policy.name, namespace)
+        chosen = loader or (DAEMON_SET if driver and driver.loader == DAEMON_SET else KMM)
+        wanted = [*kernels] or [mapping.literal for mapping in (driver.mappings if driver else ()) if mapping.literal]
+        if driver and chosen == DAEMON_SET and not wanted:
+            click.echo(f"note: {policy.name}: pass --kernel to see the loader's DaemonSets", err=True)
+        uncovered += [
+            f"{policy.name}: {unmapped(k).message}" for k in kernels if driver and not resolve(driver, k, names)
+        ]
+        for obj in offline.render(policy, Settings(namespace, agent_image), chosen, wanted):
+            objects[identity(obj)] = obj
+    if output == "json":
+        options.print_data({"apiVersion": "v1", "kind": "List", "items": list(objects.values())}, output)
+    else:
+        click.echo(to_yaml(objects.values()), nl=False)
+    for line in uncovered:
+        click.echo(line, err=True)
+    return int(bool(uncovered))

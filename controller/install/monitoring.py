@@ -1,0 +1,77 @@
+"""The operator's own alerts and ServiceMonitor. They are made at run time, since a bundle cannot make them optional."""
+
+from typing import NamedTuple
+
+from api import Json, kinds
+from controller.install.manifests import NAME, SELECTOR
+from controller.objects import Builder
+
+
+class Alert(NamedTuple):
+    name: str
+    expression: str
+    duration: str
+    severity: str
+    summary: str
+
+
+ALERTS = (
+    Alert(
+        "KmodPolicyStalled",
+        'max by (policy, reason) (kmod_operator_condition{type="Stalled"}) == 1',
+        "5m",
+        "critical",
+        "Policy {{ $labels.policy }} is stalled: {{ $labels.reason }}.",
+    ),
+    Alert(
+        "KmodNodesNotReady",
+        'max by (policy) (kmod_operator_nodes{state="not_ready"}) > 0',
+        "30m",
+        "warning",
+        "{{ $value }} nodes of policy {{ $labels.policy }} have no driver.",
+    ),
+    Alert(
+        "KmodDrainBlocked",
+        "time() - min by (policy) (kmod_operator_drain_started_timestamp_seconds) > 1800",
+        "5m",
+        "warning",
+        "A drain for policy {{ $labels.policy }} has lasted over 30 minutes.",
+    ),
+    Alert(
+        "KmodRolledBack",
+        "sum by (policy) (increase(kmod_operator_rollbacks_total[1h])) > 0",
+        "1m",
+        "warning",
+        "A rollout of policy {{ $labels.policy }} failed and went back.",
+    ),
+    Alert(
+        "KmodReconcileErrors",
+        'sum(rate(kmod_operator_reconciles_total{result="error"}[10m]))'
+        " / sum(rate(kmod_operator_reconciles_total[10m])) > 0.5",
+        "15m",
+        "warning",
+        "Most of the operator's passes fail.",
+    ),
+    Alert("KmodNoLeader", "absent(kmod_operator_leader == 1)", "5m", "critical", "No replica of the operator leads."),
+)
+
+
+def rule_groups() -> Json:
+    rules = [
+        {
+            "alert": alert.name,
+            "expr": alert.expression,
+            "for": alert.duration,
+            "labels": {"severity": alert.severity},
+            "annotations": {"summary": alert.summary, "runbook": f"docs/troubleshooting.md#{alert.name.lower()}"},
+        }
+        for alert in ALERTS
+    ]
+    return {"groups": [{"name": NAME, "rules": rules}]}
+
+
+def add_to(builder: Builder) -> None:
+    scrape = {"selector": {"matchLabels": SELECTOR}, "endpoints": [{"port": "metrics"}]}
+    for kind, spec in ((kinds.SERVICE_MONITOR, scrape), (kinds.PROMETHEUS_RULE, rule_groups())):
+        if builder.snapshot.served.get(kind):
+            builder.add(builder.make(kind, NAME, shared=True, spec=spec))

@@ -1,0 +1,43 @@
+"""The operator's rights. It can read no Secret."""
+
+from collections import defaultdict
+
+from api import Json, kinds
+from controller.objects import rule
+
+_READ = "get list watch"
+_MANAGE = f"{_READ} create patch delete"
+
+
+def _for_children(*, namespaced: bool) -> list[Json]:
+    plurals = defaultdict(list)
+    for kind in kinds.CHILDREN:
+        # LocalQueues are made in their users' namespaces.
+        if (kind.namespaced and kind != kinds.LOCAL_QUEUE) == namespaced:
+            plurals[kind.group].append(kind.plural)
+    return [rule(group, " ".join(names), _MANAGE) for group, names in plurals.items()]
+
+
+CLUSTER_RULES = [
+    rule(kinds.POLICY.group, "clusterpolicies", f"{_READ} patch"),
+    rule(kinds.POLICY.group, "clusterpolicies/status", "patch"),
+    rule("", "nodes", f"{_READ} patch"),
+    rule("", "pods", "list"),
+    rule("", "pods/eviction events", "create"),
+    rule(kinds.CRD.group, kinds.CRD.plural, _READ),
+    rule(kinds.MODULE.group, kinds.NODE_MODULES.plural, "list watch"),
+    rule(kinds.CLAIM.group, kinds.CLAIM.plural, "get"),
+    rule(kinds.KUBEVIRT.group, kinds.KUBEVIRT.plural, "list watch patch"),
+    rule(kinds.HYPERCONVERGED.group, kinds.HYPERCONVERGED.plural, "list watch patch"),
+    *_for_children(namespaced=False),
+    # Kubernetes lets the operator grant its operands only what it holds itself.
+    rule(kinds.CLAIM.group, kinds.RESOURCE_SLICE.plural, f"{_MANAGE} update"),
+    rule(kinds.SCC.group, kinds.SCC.plural, "use"),
+]
+
+NAMESPACE_RULES = [
+    rule("", "pods", "list watch create delete"),
+    rule(kinds.MODULE.group, kinds.MODULE_IMAGES.plural, "list watch"),
+    rule(kinds.LEASE.group, kinds.LEASE.plural, "get create update"),
+    *_for_children(namespaced=True),
+]

@@ -1,0 +1,106 @@
+"""Whether a policy has a Module, and what may safely be written to it."""
+
+from api import Json, kinds
+from controller.driver.member import Member
+from controller.loaders import module
+from controller.loaders.observer import ClusterObserver
+from controller.objects import Builder
+from controller.operands.plan import kmm_has_plugin
+from controller.planning.course import Course, kmm_is_working, kmm_may_answer
+from controller.view.clock import Clock
+from controller.view.problem import Problem
+from controller.view.state import DAEMON_SET, KMM, RESTORING, UNLOADING
+
+
+def asks_for_kmm_plugin(builder: Builder, mode: str) -> bool:
+    snapshot = builder.snapshot
+    if not mode or builder.policy.spec.operands_managed_by != KMM or snapshot.kmm is None:
+        return False
+    if snapshot.kmm and (mode == "dp" or snapshot.kmm_supports_dra):
+        return True
+    cause = "this KMM is too old to run DRA drivers" if snapshot.kmm else "KMM is not installed"
+    builder.notes.append(
+        Problem("OperandFallback", f"operandsManagedBy is KMM, but {cause}; the operator runs the plugin.")
+    )
+    return False
+
+
+def kmm_takes_plugin(builder: Builder, course: Course, members: list[Member], mode: str, clock: Clock) -> bool:
+    """KMM's plugin reaches only the nodes that KMM serves, so ours runs until it serves all that have one."""
+    live = builder.snapshot.get(kinds.MODULE, builder.names.module)
+    if not kmm_is_working(live) and (any(m.state.plugin for m in members) and not kmm_has_plugin(live)):
+        return False
+    if not kmm_is_working(live) and not kmm_may_answer(builder, live, clock):
+        return False
+    if live and "deletionTimestamp" in live["metadata"]:
+        return False
+    goal, running = course.goal, kmm_has_plugin(live)
+    loader = goal.revision.loader
+    if loader == DAEMON_SET or (live and bool(module.container_of(live)) != (loader == KMM) and running):
+        return False
+    return all(
+        m.state.plugin == mode
+        and m.state.loader == loader
+        and (running or not loader or m.state.version == goal.version)
+        for m in members
+        if m.state.plugin and m.node.up
+    )
+
+
+def _holds(member: Member) -> bool:
+    state = member.state
+    let_go = state.phase == RESTORING or (state.phase == UNLOADING and member.evidence.released)
+    return state.loader == KMM and not let_go
+
+
+def _loader_section(builder: Builder, course: Course, holders: list[Member], observer: ClusterObserver) -> Json | None:
+    live, spec = builder.snapshot.get(kinds.MODULE, builder.names.module), builder.policy.spec.kernel_module
+    as_it_is: Json | None = live and live["spec"].get("moduleLoader")
+    revision = course.goal.revision
+    if revision.loader != KMM:
+        if holders or builder.policy.deleting or not spec or spec.loader == DAEMON_SET:
+            return as_it_is if holders else None
+        # With no node on it, the Module only shows whether KMM works.
+        revision = revision if revision.spec else course.wanted
+    if course.unversioned and holders and (course.goal.recreating or course.stalled):
+        return as_it_is
+    if course.stalled and not course.goal.available and as_it_is:
+        return as_it_is
+    assert revision.spec is not None
+    uncovered = {}
+    for member in holders:
+        if not revision.driver(kernel := member.node.kernel) and kernel == member.state.kernel:
+            held = observer.driver(member.state)
+            uncovered[kernel] = held.image if held else revision.spec.image or revision.spec.mappings[0].container_image
+    return module.module_loader(builder, revision.spec, revision.version, uncovered.items())
+
+
+def add_module(
+    builder: Builder, course: Course, members: list[Member], observer: ClusterObserver, plugin: Json, *, probe: bool
+) -> None:
+    """With `probe`, there is a Module even if it is empty, to see whether KMM takes it up."""
+    names, live = builder.names, builder.snapshot.get(kinds.MODULE, builder.names.module)
+    holders = [member for member in members if _holds(member)]
+    if live and "deletionTimestamp" in live["metadata"]:
+        if holders and not builder.policy.deleting:
+            message = (
+                f"Module {names.module} was deleted, so KMM is unloading every node. It is made again once it is gone."
+            )
+            builder.errors.append(Problem("ModuleRemoved", message))
+        return
+    if not builder.snapshot.kmm or (builder.policy.deleting and not live):
+        return
+    loader = _loader_section(builder, course, holders, observer)
+    if not (loader or plugin or probe):
+        return
+    old = module.container_of(live)
+    if loader and old and bool(old.get("version")) != bool(loader["container"].get("version")):
+        # KMM's webhook refuses that edit, so an empty Module is deleted and made again.
+        if holders and live:
+            builder.add(live, frozen=True)
+        return
+    if live and any(names.state not in member.node.states for member in holders):
+        # Our selector would unload the nodes that do not have our label yet.
+        builder.add(live, frozen=True)
+    else:
+        builder.add(module.module(builder, {**({"moduleLoader": loader} if loader else {}), **plugin}))

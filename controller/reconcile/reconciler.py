@@ -1,0 +1,156 @@
+"""One pass: snapshot, plan, writes, then one status write for each policy."""
+
+import logging
+import math
+import time
+from dataclasses import replace
+from typing import NamedTuple
+
+from api import Json, kinds, labels
+from controller import observe
+from controller.kube.client import JSON_PATCH, ApiError, Client
+from controller.metrics import Metrics
+from controller.observe import Cluster
+from controller.planning.cluster import Plan, plan_cluster
+from controller.reconcile import events
+from controller.reconcile.writer import NODE_WRITES_A_PASS, Writer
+from controller.status import build_status, unknown_status
+from controller.view.clock import Clock
+from controller.view.policy import Policy
+from controller.view.problem import Problem
+from controller.view.snapshot import Snapshot
+from controller.view.workload import Workload
+
+log = logging.getLogger(__name__)
+_POLL_SECONDS = 1.0
+_FINALIZERS = (labels.FINALIZER, labels.INTEL_FINALIZER)
+_BLIND_SECONDS = 5
+
+
+class Result(NamedTuple):
+    failed: bool = False
+    again_in: float = math.inf
+    # There is more to write, with nothing to wait for.
+    unfinished: bool = False
+
+
+class Reconciler:
+    def __init__(self, client: Client, cluster: Cluster, metrics: Metrics) -> None:
+        self._client, self._cluster, self._metrics = client, cluster, metrics
+        self._writer = Writer(client, cluster)
+        self._occupied: dict[str, tuple[float, list[Workload]]] = {}
+        self._blind_since = 0.0
+        self._failed = False
+
+    def reconcile(self) -> Result:
+        self._failed = False
+        if not self._cluster.answered:
+            return Result()
+        if blindness := self._cluster.blindness:
+            return self._report_blindness(blindness)
+        self._blind_since = 0.0
+        self._writer.settle_doubts()
+        unprotected = self._add_finalizers()
+        snapshot = self._cluster.snapshot()
+        snapshot.refusals = self._writer.refusals
+        for name, policy in snapshot.policies.items():
+            if not policy.deleting and labels.FINALIZER not in policy.finalizers and name not in unprotected:
+                return Result(again_in=0, unfinished=True)
+        snapshot.policies |= unprotected
+        plan, clock, polling = self._plan(snapshot)
+        self._writer.write(plan, snapshot)
+        snapshot.refusals = self._writer.refusals
+        self._report(plan, clock)
+        for policy in plan.finished:
+            self._set_finalizers(policy, [name for name in policy.finalizers if name not in _FINALIZERS])
+        again_in = min(clock.next_deadline - observe.now(), _POLL_SECONDS if polling else math.inf)
+        return Result(self._failed or self._writer.failed, again_in, len(plan.edits) > NODE_WRITES_A_PASS)
+
+    def _plan(self, snapshot: Snapshot) -> tuple[Plan, Clock, bool]:
+        """Plans twice if the first plan asks which pods are on a node."""
+        now = time.monotonic()
+        # That a node was in use a moment ago is safe to believe. That it was free is not.
+        self._occupied = {node: seen for node, seen in self._occupied.items() if now - seen[0] < _POLL_SECONDS / 2}
+        snapshot.workloads = {node: workloads for node, (_, workloads) in self._occupied.items()}
+        clock = Clock(observe.now(), self._cluster.watching_since)
+        plan = plan_cluster(snapshot, clock)
+        if unread := plan.unread:
+            del plan
+            snapshot.workloads |= self._cluster.read_workloads(unread, len(snapshot.nodes))
+            plan = plan_cluster(snapshot, clock)
+            occupied = set().union(*(each.occupied for each in plan.policies))
+            self._occupied |= {node: (time.monotonic(), snapshot.workloads[node]) for node in occupied & unread}
+        return plan, clock, bool(snapshot.workloads)
+
+    def _set_finalizers(self, policy: Policy, finalizers: list[str]) -> str:
+        """Returns why that was refused, if it was."""
+        if finalizers == policy.finalizers:
+            return ""
+        patch = [
+            {"op": "test", "path": "/metadata/uid", "value": policy.uid},
+            {"op": "test", "path": "/metadata/finalizers", "value": policy.finalizers or None},
+            {"op": "add", "path": "/metadata/finalizers", "value": finalizers},
+        ]
+        try:
+            self._cluster.policies.absorb(self._client.patch(kinds.POLICY.path(name=policy.name), patch, JSON_PATCH))
+        except ApiError as error:
+            if error.status != 404:
+                self._failed = True
+                log.warning("cannot set the finalizer", extra={"policy": policy.name, "error": str(error)})
+            return str(error)
+        return ""
+
+    def _add_finalizers(self) -> dict[str, Policy]:
+        """Ours replaces Intel's. A policy that cannot be given it is not acted on."""
+        unprotected = {}
+        for policy in self._cluster.policies.snapshot().values():
+            finalizers = [name for name in policy.finalizers if name != labels.INTEL_FINALIZER]
+            wanted = list(dict.fromkeys([*finalizers, labels.FINALIZER]))
+            if not policy.deleting and (error := self._set_finalizers(policy, wanted)):
+                unprotected[policy.name] = replace(policy, faults=[f"metadata.finalizers: {error}"])
+        return unprotected
+
+    def _report(self, plan: Plan, clock: Clock) -> None:
+        statuses = {}
+        for each in plan.policies:
+            policy = each.builder.policy
+            statuses[policy.name] = status = build_status(each.builder, each.findings, clock.now)
+            abandoned = each.findings.outcome.abandoned if each.findings else []
+            if abandoned:
+                message = f"These nodes are down, and may still hold the driver: {', '.join(abandoned)}."
+                events.record(self._client, policy, Problem("NodesAbandoned", message))
+            if policy not in plan.finished and self._write_status(policy, status):
+                if policy.status.get("observedGeneration") != policy.generation:
+                    for note in each.builder.notes:
+                        events.record(self._client, policy, note)
+                if each.findings and each.findings.outcome.failure and each.findings.goal.upgrade.auto_rollback:
+                    self._metrics.rollbacks.labels(policy.name).inc()
+        self._metrics.show({each.builder.policy.name: each.findings for each in plan.policies}, statuses)
+
+    def _write_status(self, policy: Policy, status: Json) -> bool:
+        if status == policy.status:
+            return False
+        patch = [
+            {"op": "test", "path": "/metadata/uid", "value": policy.uid},
+            {"op": "add", "path": "/status", "value": status},
+        ]
+        try:
+            written = self._client.patch(kinds.POLICY.path(name=policy.name) + "/status", patch, JSON_PATCH)
+        except ApiError as error:
+            self._failed |= error.status != 404
+            log.warning("cannot write status", extra={"policy": policy.name, "error": str(error)})
+            return False
+        self._cluster.policies.absorb(written)
+        for problem, warning in events.changes(policy.status, status):
+            events.record(self._client, policy, problem, warning=warning)
+        return True
+
+    def _report_blindness(self, cause: str) -> Result:
+        """A watch that is back within moments is not worth a status of Unknown."""
+        self._blind_since = self._blind_since or time.monotonic()
+        if (wait := self._blind_since + _BLIND_SECONDS - time.monotonic()) > 0:
+            return Result(again_in=wait)
+        problem = Problem("APIUnavailable", f"Nothing changes while {cause}")
+        for policy in self._cluster.policies.snapshot().values():
+            self._write_status(policy, unknown_status(policy, [problem], observe.now(), stalled=False))
+        return Result(failed=True)

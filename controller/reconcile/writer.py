@@ -1,0 +1,150 @@
+"""Makes the writes of one plan. One that fails is remembered for status, and stops no other policy."""
+
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+from api import kinds, labels
+from controller.kube.apply import Applier
+from controller.kube.client import ApiError, Client, path_of
+from controller.observe import Cluster
+from controller.planning.cluster import Plan, identity
+from controller.planning.policy import PolicyPlan
+from controller.reconcile import events
+from controller.view.node import UPGRADING
+from controller.view.problem import Problem
+from controller.view.snapshot import Snapshot
+
+log = logging.getLogger(__name__)
+# More would keep an edit to a policy waiting behind them.
+NODE_WRITES_A_PASS = 250
+_EVICTION_RETRY_SECONDS = 2
+
+
+class Writer:
+    def __init__(self, client: Client, cluster: Cluster) -> None:
+        self._client, self._cluster, self._applier = client, cluster, Applier(client)
+        self._pool = ThreadPoolExecutor(8, "write")
+        self._doubtful: set[str] = set()
+        self._evicted_at: dict[str, float] = {}
+        self.refusals: dict[str, dict[str, str]] = {}
+        self.failed = False
+
+    def settle_doubts(self) -> None:
+        """A node write that timed out may have been applied, and planning without it could overspend the budget."""
+        for name in sorted(self._doubtful):
+            if node := self._client.get(kinds.NODE.path(name=name)):
+                self._cluster.nodes.absorb(node)
+            self._doubtful.discard(name)
+
+    @contextmanager
+    def _attempt(self, policies: list[str], what: str) -> Iterator[None]:
+        try:
+            yield
+        except ApiError as error:
+            self.failed = True
+            log.warning("write failed", extra={"object": what, "status": error.status, "error": str(error)})
+            if error.status not in (0, 409, 429):
+                for policy in policies:
+                    self.refusals[policy][what] = str(error)
+
+    def write(self, plan: Plan, snapshot: Snapshot) -> None:
+        self.refusals, self.failed = defaultdict(dict), False
+        self._apply(plan, snapshot)
+        self._edit_nodes(plan, snapshot)
+        for each in plan.policies:
+            self._run_pods(each)
+            self._evict(each)
+        if plan.kubevirt_patch:
+            installation, patch = plan.kubevirt_patch
+            users = [each.builder.policy.name for each in plan.policies if each.builder.policy.spec.virtualization]
+            with self._attempt(users, installation.kind.name):
+                self._cluster.objects[installation.kind].absorb(self._client.patch(path_of(installation.obj), patch))
+
+    def _apply(self, plan: Plan, snapshot: Snapshot) -> None:
+        incomplete = set()
+        for each, (desired, frozen) in plan.children:
+            policy, (kind, key) = each.builder.policy, identity(desired)
+            live, what = snapshot.get(kind, key), f"{kind.name} {key}"
+            if live and (frozen or "deletionTimestamp" in live["metadata"]):
+                continue
+            incomplete.add((kind, key, each.builder.names.id))
+            with self._attempt([policy.name], what):
+                written, drift = self._applier.sync(desired, live, exclusive=kind == kinds.MODULE)
+                incomplete.remove((kind, key, each.builder.names.id))
+                if written:
+                    self._cluster.objects[kind].absorb(written)
+                    log.info("applied", extra={"policy": policy.name, "object": what})
+                if drift:
+                    events.record(self._client, policy, Problem("DriftRepaired", f"{what}: {'; '.join(drift)}"))
+        for obj in plan.prune:
+            kind, key = identity(obj)
+            owner = obj["metadata"].get("labels", {}).get(labels.POLICY)
+            # The old object may be all that there is until its successor is written.
+            if not any((kind, owner) == (failed, policy) for failed, _, policy in incomplete):
+                owners = [each.builder.policy.name for each in plan.policies if each.builder.names.id == owner]
+                with self._attempt(owners, f"{kind.name} {key}"):
+                    self._client.delete(path_of(obj), obj["metadata"]["uid"], propagationPolicy="Background")
+                    self._applier.forget(path_of(obj))
+
+    def _edit_nodes(self, plan: Plan, snapshot: Snapshot) -> None:
+        def edit_node(name: str) -> bool:
+            edit = plan.edits[name]
+            version = self._cluster.nodes.version_if_unchanged(name, snapshot.nodes[name])
+            if version:
+                self._doubtful.add(name)
+                with self._attempt([each.builder.policy.name for each in plan.policies if name in each.edits], "Node"):
+                    self._cluster.nodes.absorb(self._client.patch(kinds.NODE.path(name=name), edit.patch(version)))
+                    self._doubtful.discard(name)
+            return bool(version) and name not in self._doubtful
+
+        # The plan may spend a slot that it also frees, so nodes are tainted only once the others are untainted.
+        taking, freeing, others = list[str](), list[str](), list[str]()
+        for name, edit in sorted(plan.edits.items()):
+            takes = UPGRADING in (edit.taints or ()) and UPGRADING not in snapshot.nodes[name].taints
+            (others if edit.taints is None else taking if takes else freeing).append(name)
+        written = list(self._pool.map(edit_node, (freeing + others)[:NODE_WRITES_A_PASS]))
+        if sum(written[: len(freeing)]) == len(freeing):
+            list(self._pool.map(edit_node, taking[:NODE_WRITES_A_PASS]))
+
+    def _run_pods(self, plan: PolicyPlan) -> None:
+        builder, cache = plan.builder, self._cluster.pods
+        for pod in {pod.uid: pod for pod in builder.delete_pods}.values():
+            node = builder.snapshot.nodes.get(pod.node)
+            # No kubelet would ever confirm the end of a pod on a dead node.
+            force = {} if node and node.up else {"gracePeriodSeconds": 0}
+            with self._attempt([builder.policy.name], "Pod"):
+                if deleted := self._client.delete(kinds.POD.path(builder.names.namespace, pod.name), pod.uid, **force):
+                    cache.absorb(deleted)
+        for obj in builder.create_pods:
+            with self._attempt([builder.policy.name], "Pod"):
+                cache.absorb(self._client.create(obj))
+
+    def _evict(self, plan: PolicyPlan) -> None:
+        now = time.monotonic()
+        self._evicted_at = {uid: at for uid, at in self._evicted_at.items() if now - at < _EVICTION_RETRY_SECONDS}
+        for pod in plan.evictions:
+            if self._evicted_at.setdefault(pod.uid, now) != now:
+                continue
+            eviction = {
+                "apiVersion": "policy/v1",
+                "kind": "Eviction",
+                "metadata": {"name": pod.name, "namespace": pod.namespace},
+                "deleteOptions": {"preconditions": {"uid": pod.uid}},
+            }
+            fields = {"policy": plan.builder.policy.name, "pod": f"{pod.namespace}/{pod.name}"}
+            try:
+                self._client.request(
+                    "POST", kinds.POD.path(pod.namespace, pod.name) + "/eviction", eviction, attempts=1
+                )
+                log.info("evicted", extra=fields)
+            except ApiError as error:
+                # A disruption budget's refusal is a wait, which the drain's own timeout reports.
+                log.log(
+                    logging.DEBUG if error.status == 429 else logging.WARNING,
+                    "not evicted",
+                    extra=fields | {"error": str(error)},
+                )

@@ -1,0 +1,234 @@
+"""One simulated kubelet for every simulated node. No container runs: it writes the statuses that a real one would."""
+
+import json
+import time
+import uuid
+from collections import defaultdict
+
+import yaml
+
+from api import Json, kinds, labels
+from controller.kube.client import ApiError, Client, path_of
+from controller.view.clock import format_time
+from hack.lab.loop import Loop
+from hack.lab.machine import Machine
+
+_STRATEGIC = "application/strategic-merge-patch+json"
+# Failures after which the real agent exits 0, since trying again cannot help.
+_FINAL = ("Succeeded", "NoCPUSupport", "NoDevice")
+
+
+def _now() -> str:
+    return format_time(time.time())
+
+
+def _label(pod: Json, name: str) -> str:
+    return str(pod["metadata"].get("labels", {}).get(name, ""))
+
+
+def _is_dra_plugin(pod: Json) -> bool:
+    return "/kubelet-gpu-plugin" in pod["spec"]["containers"][0].get("command", ())
+
+
+def _is_workload(pod: Json) -> bool:
+    return _label(pod, "uses") == "gpu"
+
+
+class Kubelet(Loop):
+    def __init__(self, client: Client) -> None:
+        super().__init__(client)
+        self.machines: dict[str, Machine] = {}
+        self.pushed: set[str] = set()
+        # Things that must never happen, whatever the test.
+        self.violations: list[str] = []
+        self._pods = self.follow(kinds.POD)
+        self._seen: dict[str, Json] = {}
+        self._ran: dict[str, tuple[str, Json, Json | None]] = {}
+        self._touched: set[str] = set()
+        self._by_node: dict[str, list[Json]] = {}
+
+    def add_node(self, machine: Machine, node_labels: dict[str, str], taints: list[Json], status: Json) -> None:
+        self.machines[machine.name] = machine
+        standard = {"kubernetes.io/os": "linux", "kubernetes.io/arch": "amd64", "kubernetes.io/hostname": machine.name}
+        room = {"cpu": "64", "memory": "256Gi", "pods": "110", "gpu.intel.com/xe": "4", "gpu.intel.com/monitoring": "1"}
+        metadata = {"name": machine.name, "labels": standard | node_labels}
+        status = {**self._node_status(machine), "capacity": room, "allocatable": room, **status}
+        self.client.request(
+            "POST", kinds.NODE.path(), {"metadata": metadata, "spec": {"taints": taints}, "status": status}
+        )
+
+    def _node_status(self, machine: Machine) -> Json:
+        ready = {"type": "Ready", "status": "True" if machine.up else "Unknown", "lastTransitionTime": _now()}
+        return {"conditions": [ready], "nodeInfo": {"kernelVersion": machine.kernel, "bootID": machine.boot}}
+
+    def touch(self, *names: str) -> None:
+        """Has the pods of these nodes, or of all, looked at again; whatever had failed runs again."""
+        with self.lock:
+            self._touched |= set(names or self.machines)
+        self.wake.set()
+
+    def _report(self, machine: Machine) -> None:
+        self.client.patch(kinds.NODE.path(name=machine.name) + "/status", {"status": self._node_status(machine)})
+        self.touch(machine.name)
+
+    def set_up(self, name: str, up: bool) -> None:
+        with self.lock:
+            self.machines[name].up = up
+            self._report(self.machines[name])
+
+    def reboot(self, name: str, kernel: str = "", *, start_pods: bool = True) -> None:
+        """As on a real node, it never shows NotReady, and its pods' statuses stay stale until they start again."""
+        with self.lock:
+            machine = self.machines[name]
+            machine.boot, machine.kernel, machine.up = str(uuid.uuid4()), kernel or machine.kernel, True
+            machine.loaded, machine.bound = {}, {}
+            machine.journal.append("reboot")
+            self._report(machine)
+            machine.up = start_pods
+
+    def heartbeat(self, name: str) -> None:
+        beat = {"type": "Ready", "lastHeartbeatTime": format_time(time.time() + uuid.uuid4().int % 10**6)}
+        self.client.patch(kinds.NODE.path(name=name) + "/status", {"status": {"conditions": [beat]}}, _STRATEGIC)
+
+    def push(self, image: str) -> None:
+        self.pushed.add(image)
+        self.touch()
+
+    def step(self) -> None:
+        pods, self._by_node = self._pods.snapshot(), defaultdict(list)
+        for pod in pods.values():
+            self._by_node[pod["spec"].get("nodeName", "")].append(pod)
+        for key in [key for key in self._seen if key not in pods]:
+            self._ran.pop(self._seen.pop(key)["metadata"]["uid"], None)
+        for name, on_node in self._by_node.items():
+            machine, touched = self.machines.get(name), name in self._touched
+            if machine and machine.up and (touched or any(self._seen.get(self._pods.key(p)) is not p for p in on_node)):
+                for pod in on_node:
+                    self._sync(pod, machine, retry=touched)
+            self._touched.discard(name)
+
+    def _sync(self, pod: Json, machine: Machine, *, retry: bool) -> None:
+        metadata, neighbours = pod["metadata"], self._by_node[machine.name]
+        if "deletionTimestamp" in metadata:
+            running = [p for p in neighbours if "deletionTimestamp" not in p["metadata"]]
+            # A real kubelet cannot end a pod that holds a claim unless the DRA plugin is there to release it.
+            stuck = pod["spec"].get("resourceClaims") and pod["status"].get("phase") == "Running"
+            if metadata["deletionGracePeriodSeconds"] and not (stuck and not any(map(_is_dra_plugin, running))):
+                self.client.delete(path_of(pod), metadata["uid"], gracePeriodSeconds=0)
+        elif pod["status"].get("phase") not in ("Succeeded", "Failed"):
+            boot, status, sent = self._ran.get(metadata["uid"], ("", {}, None))
+            if boot != machine.boot or (retry and not status["started"]):
+                before = len(machine.journal)
+                status = self._run_pod(pod, machine)
+                if any(entry.startswith("unload") for entry in machine.journal[before:]):
+                    self._note_unload(machine)
+            status = self._probe(pod, machine, status)
+            self._ran[metadata["uid"]] = machine.boot, status, sent
+            if status != sent:
+                self._send(pod, status)
+                self._ran[metadata["uid"]] = machine.boot, status, status
+        self._seen[self._pods.key(pod)] = pod
+
+    def _send(self, pod: Json, status: Json) -> None:
+        ready = "True" if status["ready"] else "False"
+        conditions = [{"type": t, "status": ready, "lastTransitionTime": _now()} for t in ("Ready", "ContainersReady")]
+        fields = {key: status[key] for key in ("phase", "initContainerStatuses", "containerStatuses")}
+        try:
+            body = {"metadata": {"uid": pod["metadata"]["uid"]}, "status": fields | {"conditions": conditions}}
+            self.client.patch(path_of(pod) + "/status", body)
+        except ApiError as error:
+            if error.status not in (404, 409, 422):
+                raise
+
+    def _note_unload(self, machine: Machine) -> None:
+        on_node = (
+            self.client.items(kinds.POD.path(), fieldSelector=f"spec.nodeName={machine.name}")
+            if any(
+                _is_workload(pod) or pod["spec"]["containers"][0]["name"] == "xpumd"
+                for pod in self._by_node[machine.name]
+            )
+            else ()
+        )
+        for pod in on_node:
+            if _is_workload(pod) or pod["spec"]["containers"][0]["name"] == "xpumd":
+                self.violations.append(f"{machine.name}: unloaded under pod {pod['metadata']['name']}")
+
+    def _probe(self, pod: Json, machine: Machine, status: Json) -> Json:
+        if _label(pod, labels.COMPONENT) != "loader" or not status["started"]:
+            return status
+        ready = any(settings == _label(pod, labels.DRIVER) for _, _, settings in machine.loaded.values())
+        return status | {
+            "ready": ready,
+            "containerStatuses": [c | {"ready": ready} for c in status["containerStatuses"]],
+        }
+
+    def _run_container(self, pod: Json, container: Json, machine: Machine) -> tuple[int, str] | None:
+        """Its exit code and termination message, or None if it runs on."""
+        image = (pod["spec"].get("initContainers") or [container])[0]["image"]
+        command, arguments = container.get("command", []), container.get("args", [])
+        if command[:1] == ["kmod-agent"]:
+            if command[1] == "load" and "hangs" in image:
+                return None
+            request = json.loads(command[2])
+            if command[1] == "load" and machine.loaded.get(request["module"], ("",))[0] == "KMM":
+                self.violations.append(f"{machine.name}: the agent loaded over KMM's module")
+            reason, message, details = machine.agent(command[1], request, image)
+            report = {"bootID": machine.boot, "kernel": machine.kernel, "reason": reason, "message": message}
+            text, machine.garble = (
+                machine.garble or json.dumps(report | ({"details": details} if details else {})),
+                None,
+            )
+            return int(reason not in _FINAL), text
+        if (action := _label(pod, labels.KMM_PREFIX + "worker-action")) and container["name"] == "worker":
+            config = yaml.safe_load(pod["metadata"]["annotations"][labels.KMM_PREFIX + "worker-config"])
+            module = config["modprobe"]["moduleName"]
+            if action == "Unload":
+                return int(machine.unload(module)[0] != "Succeeded"), ""
+            if machine.loaded.get(module, ("",))[0] == "agent":
+                self.violations.append(f"{machine.name}: KMM loaded over the agent's module")
+            if "hangs" in image:
+                return None
+            return int(machine.load("KMM", module, image, "", config["kernelVersion"])[0] != "Succeeded"), ""
+        if _label(pod, labels.KMM_PREFIX + "resource-type"):
+            return (0, "") if self.pushed.intersection(arguments) else None
+        ends = container in pod["spec"].get("initContainers", ()) or pod["spec"]["restartPolicy"] != "Always"
+        return (0, "") if ends else None
+
+    def _run_pod(self, pod: Json, machine: Machine) -> Json:
+        spec, statuses, blocked, phase = pod["spec"], [], False, "Pending"
+        inits = spec.get("initContainers", [])
+        for container in (*inits, *spec["containers"]):
+            status = {
+                "name": container["name"],
+                "image": container["image"],
+                "imageID": "",
+                "restartCount": 0,
+                "ready": False,
+            }
+            statuses.append(status)
+            if blocked or ("missing" in container["image"] and container["image"] not in self.pushed):
+                status["state"] = {"waiting": {"reason": "PodInitializing" if blocked else "ImagePullBackOff"}}
+                blocked = True
+                continue
+            ended, is_init = self._run_container(pod, container, machine), container in inits
+            if ended is None:
+                status |= {"state": {"running": {"startedAt": _now()}}, "ready": not is_init}
+                blocked, phase = is_init, "Pending" if is_init else "Running"
+                continue
+            terminated = {"terminated": {"exitCode": ended[0], "message": ended[1]}}
+            status["state"], blocked = terminated, bool(ended[0])
+            if not ended[0]:
+                phase = "Pending" if is_init else "Succeeded"
+            elif spec["restartPolicy"] == "Never":
+                phase = "Failed"
+            else:
+                status |= {
+                    "state": {"waiting": {"reason": "CrashLoopBackOff"}},
+                    "lastState": terminated,
+                    "restartCount": 1,
+                }
+                phase = "Pending" if is_init else "Running"
+        ready = phase == "Running" and not blocked
+        started = ready and spec["restartPolicy"] == "Always"
+        split = {"initContainerStatuses": statuses[: len(inits)], "containerStatuses": statuses[len(inits) :]}
+        return {"phase": phase, "ready": ready, "started": started, **split}

@@ -1,0 +1,55 @@
+"""The thread in which a simulator follows the cluster."""
+
+import threading
+import traceback
+from typing import Any
+
+from api import Json
+from api.kinds import Kind
+from controller.kube.cache import Cache
+from controller.kube.client import ApiError, Client
+
+
+class Loop:
+    def __init__(self, client: Client) -> None:
+        self.client, self.lock = client, threading.RLock()
+        self.errors: list[str] = []
+        self.caches: list[Cache[Any]] = []
+        self.wake, self._stop = threading.Event(), threading.Event()
+        self._thread = threading.Thread(target=self._run, daemon=True)
+
+    def follow(self, kind: Kind) -> Cache[Json]:
+        def trim(obj: Json) -> Json:
+            obj["metadata"].pop("managedFields", None)
+            obj.get("status", {}).pop("images", None)
+            return obj
+
+        cache = Cache(self.client, kind, trim)
+        cache.notify = self.wake.set
+        self.caches.append(cache)
+        threading.Thread(target=cache.run, args=(60, self._stop), daemon=True).start()
+        return cache
+
+    def step(self) -> None:
+        raise NotImplementedError
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stop.set()
+        self.wake.set()
+        self._thread.join()
+
+    def _run(self) -> None:
+        while self.wake.wait() and not self._stop.wait(0.01):
+            self.wake.clear()
+            try:
+                if all(cache.served for cache in self.caches):
+                    with self.lock:
+                        self.step()
+            except ApiError:
+                self._stop.wait(0.05)
+                self.wake.set()
+            except Exception:
+                self.errors.append(traceback.format_exc())

@@ -1,0 +1,96 @@
+"""A simulated node's kernel and hardware, and what the agent and KMM's worker would do to it.
+
+A word in a driver image's name decides its fate:
+  missing       it cannot be pulled until it is pushed
+  wrong-kernel  the agent's check refuses it, and it does not load
+  broken        it passes the check and does not load
+  hangs         its load never ends
+"""
+
+import uuid
+from dataclasses import dataclass, field
+
+from api import Json
+
+Outcome = tuple[str, str, Json]
+
+
+@dataclass
+class Machine:
+    name: str
+    kernel: str
+    boot: str = field(default_factory=lambda: str(uuid.uuid4()))
+    up: bool = True
+    kvm: bool = True
+    # Virtual functions on offer, by the physical function's ID.
+    devices: dict[str, int] = field(default_factory=dict)
+    # Something that no drain removes holds the module, or a VM holds a function.
+    busy: bool = False
+    # Replaces the agent's next report, as a full disk or a crash might.
+    garble: str | None = None
+    # By module: who loaded it, from which image, and with which settings.
+    loaded: dict[str, tuple[str, str, str]] = field(default_factory=dict)
+    bound: dict[str, int] = field(default_factory=dict)
+    journal: list[str] = field(default_factory=list)
+
+    def image(self, module: str = "xe") -> str | None:
+        return self.loaded[module][1] if module in self.loaded else None
+
+    def unload(self, module: str) -> Outcome:
+        if module in self.loaded:
+            if self.busy:
+                return "ModuleInUse", f"{module} is in use.", {}
+            self.journal.append(f"unload {self.loaded.pop(module)[1]}")
+        return "Succeeded", "Unloaded.", {}
+
+    def check(self, image: str) -> Outcome:
+        if "wrong-kernel" in image:
+            return "WrongKernel", f"The module was built for another kernel than {self.kernel}.", {}
+        return "Succeeded", "The image can serve this kernel.", {}
+
+    def load(self, loader: str, module: str, image: str, settings: str, kernel: str) -> Outcome:
+        before = self.loaded.get(module)
+        if kernel.removesuffix("+") != self.kernel.removesuffix("+"):
+            return "KernelMismatch", f"This pod is for kernel {kernel}.", {}
+        if before == (loader, image, settings) and loader == "agent":
+            return "Succeeded", f"Adopted {module}.", {}
+        for outcome in (self.check(image), self.unload(module) if "wrong-kernel" not in image else self.check(image)):
+            if outcome[0] != "Succeeded":
+                return outcome
+        if "broken" in image:
+            if before and loader == "agent":
+                self.loaded[module] = before
+                self.journal.append(f"load {before[1]}")
+            return "UnknownSymbol", f"{module} did not load. Kernel log: {module}: Unknown symbol drm_x (err -2)", {}
+        self.loaded[module] = loader, image, settings
+        self.journal.append(f"load {image}")
+        return "Succeeded", f"Loaded {module}.", {}
+
+    def agent(self, action: str, request: Json, image: str) -> Outcome:
+        if action == "check":
+            return self.check(image)
+        if action == "load":
+            return self.load("agent", request["module"], image, request["digest"], request["kernel"])
+        if action == "unload":
+            ours = self.loaded.get(request["module"], ("",))[0] == "agent" or "order" in request
+            outcome = self.unload(request["module"]) if ours else ("Succeeded", "Unloaded nothing.", {})
+            self.journal += [f"restore {module}" for module in request.get("restore", ())]
+            return outcome
+        if action == "kvm":
+            details = {"/dev/kvm": self.kvm, "/dev/vhost-net": True, "/dev/net/tun": True, "IOMMU": bool(self.devices)}
+            no = "NoCPUSupport", "The node is a virtual machine without nested virtualization."
+            return (*(("Succeeded", "/dev/kvm opens.") if self.kvm else no), details)
+        return self._passthrough(request["devices"])
+
+    def _passthrough(self, entries: list[Json]) -> Outcome:
+        wanted = {entry["physicalFunction"]: entry.get("virtualFunctions") for entry in entries}
+        bound = {pf: count or self.devices[pf] for pf, count in wanted.items() if pf in self.devices}
+        if self.busy and bound != self.bound:
+            return "DeviceBusy", "A VM holds a function, so the change waits.", {}
+        self.bound = bound
+        details = {pf: {"bound": count, "id": f"{pf[:5]}{int(pf[5:], 16) + 1:04x}"} for pf, count in bound.items()}
+        return (
+            ("Succeeded", "Bound.", details)
+            if bound or not entries
+            else ("NoDevice", "The node has no such device.", {})
+        )
