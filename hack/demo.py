@@ -101,9 +101,7 @@ def main() -> None:
         signal.signal(number, lambda *_: sys.exit(1))
     tools.programs(tools.CONTROL_PLANE)
     print("Real: etcd, API server, controller manager, scheduler, kubectl, and the operator as its ServiceAccount.")
-    print(
-        f"Simulated: the nodes, their kubelets and kernels{'' if KMM_MANAGER else ', and KMM'}. No module is loaded here."
-    )
+    print(f"Simulated: the nodes, their kubelets and kernels{'' if KMM_MANAGER else ', and KMM'}. No module is loaded.")
     print("Starting the control plane on loopback ...", flush=True)
     started = time.monotonic()
     try:

@@ -84,6 +84,18 @@ class Fleet:
         self.machines += added
         return added
 
+    def gpu_slice(self, node):
+        pool = {"name": node.name, "generation": 1, "resourceSliceCount": 1}
+        devices = [{"name": "gpu0"}, {"name": "gpu1"}]
+        spec = {"driver": "gpu.intel.com", "nodeName": node.name, "pool": pool, "devices": devices}
+        return manifest(kinds.RESOURCE_SLICE, node.name, spec=spec)
+
+    def add_with_slices(self, *arguments):
+        nodes = self.add(*arguments)
+        for node in nodes:
+            self.create(self.gpu_slice(node))
+        return nodes
+
     def apply(self, driver=None, **spec):
         if driver is not None:
             spec["kernelModule"] = {"loader": self.loader, "image": image("v1"), **driver}
@@ -225,9 +237,7 @@ class Fleet:
     def close(self):
         self._stop.set()
         for machine in self.machines:
-            machine.up, machine.busy = True, False
-            self.client.delete(kinds.NODE.path(name=machine.name))
+            self.kubelet.remove(machine.name)
         for path in self.cleanup:
             self.client.delete(path, gracePeriodSeconds=0)
-        self.kubelet.touch(*(machine.name for machine in self.machines))
         self.delete()

@@ -35,7 +35,7 @@ def _valid_re2(pattern: str) -> str:
     except re2.error as error:
         raise ValueError(f"is not an RE2 pattern: {error.args[0].decode(errors='replace')}") from None
     if r"\C" in pattern.replace("\\\\", ""):
-        raise ValueError(r"is not a pattern that KMM accepts: \C")
+        raise ValueError(r"has \C, which Go's RE2 lacks")
     return pattern
 
 

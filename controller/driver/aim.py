@@ -91,5 +91,5 @@ class Aimer:
         if state.driver != target.driver.digest or state.loader != target.loader:
             return True
         # KMM never loads an older version afresh.
-        stranded = state.phase == LOADING and (not state.proven or evidence.empty or evidence.failure is not None)
+        stranded = not state.ready and (not state.proven or evidence.empty or evidence.failure is not None)
         return state.loader == KMM and state.version != target.version and (self._goal.pinned or stranded)

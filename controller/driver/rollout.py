@@ -10,7 +10,7 @@ from controller.driver.member import Member, Observer
 from controller.driver.steps import Steps, heading
 from controller.view.clock import Clock
 from controller.view.problem import Problem
-from controller.view.state import DRAINING, KMM, LOADING, STEADY, State
+from controller.view.state import DRAINING, KMM, LOADING, STEADY, UNLOADING, State
 
 
 @dataclass
@@ -48,11 +48,10 @@ class _Rollout:
         aimer = Aimer(goal, self._observer, self._clock)
         for member in self._members:
             aimer.aim(member)
-        self._proven = {
-            f"{loader}/{driver}" for loader, driver in {m.state[:2] for m in self._members if m.state.ready}
-        }
+        self._note_proven()
         for member in self._members:
             member.state = steps.advance(member)
+        self._note_proven()
 
         busy = [member for member in self._members if member.state.slot]
         checked = self._check_images(steps.queue + [m for m in busy if m.state.phase != LOADING])
@@ -70,6 +69,11 @@ class _Rollout:
         outcome.blocked = outcome.blocked or next((m.problem for m in busy if m.problem and m.node.up), None)
         outcome.good = self._is_good()
         return outcome
+
+    def _note_proven(self) -> None:
+        self._proven = {
+            f"{loader}/{driver}" for loader, driver in {m.state[:2] for m in self._members if m.state.ready}
+        }
 
     def _may_load(self, member: Member, target: Target) -> bool:
         if target.key in self._proven:
@@ -156,15 +160,19 @@ class _Rollout:
         return not self._clock.overdue(state.since, seconds(self._goal.upgrade.load_timeout))
 
     def _stage(self) -> None:
+        """KMM checks only the images of nodes that its Module selects, so a node is selected ahead of its turn."""
         goal = self._goal
         wanted = goal.revision.loader == KMM and not goal.revision.manual and not goal.recreating
-        queued = {id(member) for member in self._steps.queue} if wanted and goal.available else set()
+        queued = {id(member) for member in self._steps.queue}
         for member in self._members:
             state = member.state
-            if state.staged or id(member) in queued:
-                stray_label = state.loader != KMM and goal.revision.names.kmm_version in member.node.labels
-                staged = wanted and member.differs and member.target is not None and not stray_label
-                member.state = state._replace(staged=staged and state.loader != KMM)
+            if state.staged or (wanted and goal.available and (state.slot or id(member) in queued)):
+                if state.loader == KMM:
+                    # With an admin's version label, being selected would keep it loaded.
+                    harmless = state.phase == UNLOADING and (not state.manual or member.evidence.released)
+                else:
+                    harmless = goal.revision.names.kmm_version not in member.node.labels
+                member.state = state._replace(staged=wanted and harmless and member.differs and bool(member.target))
 
     def _is_good(self) -> bool:
         goal, tried = self._goal, not self._goal.revision.spec

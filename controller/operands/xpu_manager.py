@@ -29,10 +29,13 @@ def _override(builder: Builder, name: str) -> str | None:
 
 def add(builder: Builder, mode: str, *, frozen: bool) -> None:
     spec, names = builder.policy.spec, builder.names
-    config_map = spec.xpu.config_map_override or names.child("xpumanager-otel-config")
-    config = _override(builder, config_map) if spec.xpu.config_map_override else collector.configuration(spec)
-    if not spec.xpu.config_map_override:
-        builder.add(builder.make(kinds.CONFIG_MAP, config_map, data={_KEY: config}), frozen=frozen)
+    own_map = names.child("xpumanager-otel-config")
+    config_map = spec.xpu.config_map_override or own_map
+    own_config = collector.configuration(spec)
+    config = _override(builder, config_map) if spec.xpu.config_map_override else own_config
+    # Ours stays while an override is unusable, since the running pods may still mount it.
+    if not spec.xpu.config_map_override or not config:
+        builder.add(builder.make(kinds.CONFIG_MAP, own_map, data={_KEY: own_config}), frozen=frozen)
     resources: Json = {"requests": {"cpu": "10m", "memory": "128Mi"}, "limits": {"cpu": "100m", "memory": "512Mi"}}
     pod: Json = {"volumes": [XPUMD_SOCKETS.volume(), {"name": "config", "configMap": {"name": config_map}}]}
     if mode == "dra":

@@ -43,6 +43,13 @@ class PolicyPlan:
     def members(self) -> list[Member]:
         return self.findings.members if self.findings else []
 
+    def forget_moves(self, unwritten: set[str]) -> None:
+        """Status tells what the nodes show, and not what was only planned for them."""
+        for member in self.members if unwritten else ():
+            stored = member.node.states.get(self.builder.names.state) or EMPTY
+            if member.node.name in unwritten and member.state != stored:
+                member.state, member.differs = stored._replace(ready=stored.ready and member.state.ready), True
+
 
 def _node_edits(
     builder: Builder, members: list[Member], passthrough: dict[str, str | None], keep: bool

@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 _POLL_SECONDS = 1.0
 _FINALIZERS = (labels.FINALIZER, labels.INTEL_FINALIZER)
 _BLIND_SECONDS = 5
+_CONFLICT_SECONDS = 0.2
 
 
 class Result(NamedTuple):
@@ -64,6 +65,8 @@ class Reconciler:
         for policy in plan.finished:
             self._set_finalizers(policy, [name for name in policy.finalizers if name not in _FINALIZERS])
         again_in = min(clock.next_deadline - observe.now(), _POLL_SECONDS if polling else math.inf)
+        if self._writer.conflicted and not self._writer.failed:
+            again_in = min(again_in, _CONFLICT_SECONDS)
         return Result(self._failed or self._writer.failed, again_in, len(plan.edits) > NODE_WRITES_A_PASS)
 
     def _plan(self, snapshot: Snapshot) -> tuple[Plan, Clock, bool]:
@@ -114,6 +117,7 @@ class Reconciler:
         statuses = {}
         for each in plan.policies:
             policy = each.builder.policy
+            each.forget_moves(self._writer.unwritten)
             statuses[policy.name] = status = build_status(each.builder, each.findings, clock.now)
             abandoned = each.findings.outcome.abandoned if each.findings else []
             if abandoned:

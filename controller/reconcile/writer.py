@@ -31,7 +31,8 @@ class Writer:
         self._doubtful: set[str] = set()
         self._evicted_at: dict[str, float] = {}
         self.refusals: dict[str, dict[str, str]] = {}
-        self.failed = False
+        self.failed = self.conflicted = False
+        self.unwritten: set[str] = set()
 
     def settle_doubts(self) -> None:
         """A node write that timed out may have been applied, and planning without it could overspend the budget."""
@@ -45,14 +46,17 @@ class Writer:
         try:
             yield
         except ApiError as error:
-            self.failed = True
-            log.warning("write failed", extra={"object": what, "status": error.status, "error": str(error)})
+            # A conflict only means that someone else was quicker.
+            self.conflicted, self.failed = True, self.failed or error.status != 409
+            level = logging.DEBUG if error.status == 409 else logging.WARNING
+            log.log(level, "write failed", extra={"object": what, "status": error.status, "error": str(error)})
             if error.status not in (0, 409, 429):
                 for policy in policies:
                     self.refusals[policy][what] = str(error)
 
     def write(self, plan: Plan, snapshot: Snapshot) -> None:
-        self.refusals, self.failed = defaultdict(dict), False
+        self.refusals, self.unwritten = defaultdict(dict), set(plan.edits)
+        self.failed = self.conflicted = False
         self._apply(plan, snapshot)
         self._edit_nodes(plan, snapshot)
         for each in plan.policies:
@@ -91,7 +95,7 @@ class Writer:
                     self._applier.forget(path_of(obj))
 
     def _edit_nodes(self, plan: Plan, snapshot: Snapshot) -> None:
-        def edit_node(name: str) -> bool:
+        def edit_node(name: str) -> None:
             edit = plan.edits[name]
             version = self._cluster.nodes.version_if_unchanged(name, snapshot.nodes[name])
             if version:
@@ -99,15 +103,15 @@ class Writer:
                 with self._attempt([each.builder.policy.name for each in plan.policies if name in each.edits], "Node"):
                     self._cluster.nodes.absorb(self._client.patch(kinds.NODE.path(name=name), edit.patch(version)))
                     self._doubtful.discard(name)
-            return bool(version) and name not in self._doubtful
+                    self.unwritten.discard(name)
 
         # The plan may spend a slot that it also frees, so nodes are tainted only once the others are untainted.
         taking, freeing, others = list[str](), list[str](), list[str]()
         for name, edit in sorted(plan.edits.items()):
             takes = UPGRADING in (edit.taints or ()) and UPGRADING not in snapshot.nodes[name].taints
             (others if edit.taints is None else taking if takes else freeing).append(name)
-        written = list(self._pool.map(edit_node, (freeing + others)[:NODE_WRITES_A_PASS]))
-        if sum(written[: len(freeing)]) == len(freeing):
+        list(self._pool.map(edit_node, (freeing + others)[:NODE_WRITES_A_PASS]))
+        if self.unwritten.isdisjoint(freeing):
             list(self._pool.map(edit_node, taking[:NODE_WRITES_A_PASS]))
 
     def _run_pods(self, plan: PolicyPlan) -> None:

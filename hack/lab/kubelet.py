@@ -45,6 +45,7 @@ class Kubelet(Loop):
         self._seen: dict[str, Json] = {}
         self._ran: dict[str, tuple[str, Json, Json | None]] = {}
         self._touched: set[str] = set()
+        self._removed: set[str] = set()
         self._by_node: dict[str, list[Json]] = {}
 
     def add_node(self, machine: Machine, node_labels: dict[str, str], taints: list[Json], status: Json) -> None:
@@ -90,6 +91,14 @@ class Kubelet(Loop):
         beat = {"type": "Ready", "lastHeartbeatTime": format_time(time.time() + uuid.uuid4().int % 10**6)}
         self.client.patch(kinds.NODE.path(name=name) + "/status", {"status": {"conditions": [beat]}}, _STRATEGIC)
 
+    def remove(self, name: str) -> None:
+        """As a cloud and the pod garbage collector would."""
+        self.client.delete(kinds.NODE.path(name=name))
+        with self.lock:
+            self._removed.add(name)
+            self.machines.pop(name, None)
+        self.wake.set()
+
     def push(self, image: str) -> None:
         self.pushed.add(image)
         self.touch()
@@ -106,6 +115,9 @@ class Kubelet(Loop):
                 for pod in on_node:
                     self._sync(pod, machine, retry=touched)
             self._touched.discard(name)
+            for pod in on_node if name in self._removed else ():
+                if pod["metadata"].get("deletionGracePeriodSeconds") != 0:
+                    self.client.delete(path_of(pod), pod["metadata"]["uid"], gracePeriodSeconds=0)
 
     def _sync(self, pod: Json, machine: Machine, *, retry: bool) -> None:
         metadata, neighbours = pod["metadata"], self._by_node[machine.name]
@@ -114,6 +126,8 @@ class Kubelet(Loop):
             # A real kubelet cannot end a pod that holds a claim unless the DRA plugin is there to release it.
             stuck = pod["spec"].get("resourceClaims") and pod["status"].get("phase") == "Running"
             if metadata["deletionGracePeriodSeconds"] and not (stuck and not any(map(_is_dra_plugin, running))):
+                if stuck and metadata.get("finalizers"):
+                    self.client.patch(path_of(pod) + "/status", {"status": {"phase": "Succeeded"}})
                 self.client.delete(path_of(pod), metadata["uid"], gracePeriodSeconds=0)
         elif pod["status"].get("phase") not in ("Succeeded", "Failed"):
             boot, status, sent = self._ran.get(metadata["uid"], ("", {}, None))

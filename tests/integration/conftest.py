@@ -58,7 +58,7 @@ def describe(fleet):
         print(machine.name, machine.journal, metadata.get("annotations"), marks)
     print(fleet.lab.kubectl("get", "pods", "-n", NAMESPACE, "-o", "wide").stdout)
     for operator in fleet.lab.operators:
-        print(*operator.log.read_text().splitlines()[-12:], sep="\n")
+        print(*operator.log.read_text().splitlines()[-6:], sep="\n")
 
 
 @pytest.fixture

@@ -85,6 +85,5 @@ def test_a_cluster_with_no_dra_says_so():
     with Lab(api_flags=("--runtime-config=resource.k8s.io/v1=false",)) as lab:
         lab.start_operator()
         fleet = Fleet(lab)
-        fleet.add()
-        fleet.apply({}, resourceRegistration="dra")
-        assert "Dynamic Resource Allocation" in fleet.wait_status(kmmStatus="1/1", draStatus="N/A")["errors"][0]
+        fleet.apply(resourceRegistration="dra")
+        assert "Dynamic Resource Allocation" in fleet.wait_status(draStatus="N/A")["errors"][0]

@@ -102,7 +102,8 @@ def test_a_kernel_that_loses_its_mapping_keeps_its_driver(fleet):
 
 
 def test_a_settled_cluster_gets_no_writes(fleet):
-    nodes = fleet.start(2, resourceRegistration="dra", resourceMonitoring=True, prometheusIntegration=True)
+    nodes = fleet.add_with_slices(2)
+    fleet.start(0, resourceRegistration="dra", resourceMonitoring=True, prometheusIntegration=True)
     operator, position = fleet.lab.operators[0], fleet.lab.audit_position()
     for round_ in range(3):
         passes = metric(operator, "kmod_operator_reconciles_total")
@@ -137,7 +138,8 @@ def test_the_older_of_two_policies_keeps_a_module(fleet, fleets):
 )
 def test_any_legal_name_and_real_kernel_work(lab, fleets, loader, name):
     fleet = fleets(lab, loader, name)
-    fleet.add(1, "6.12.55+"), fleet.add(1, "6.7.0-0.rc0.20231110git89cdf9d55601.13.fc40.x86_64+debug")
+    fleet.add_with_slices(1, "6.12.55+")
+    fleet.add_with_slices(1, "6.7.0-0.rc0.20231110git89cdf9d55601.13.fc40.x86_64+debug")
     fleet.apply({}, resourceRegistration="dra", resourceMonitoring=True)
     assert fleet.wait_ready()["kmmStatus"] == "2/2"
 
@@ -191,7 +193,7 @@ class TestDaemonSetLoader:
         (node,) = fleet.start(1)
         node.loaded.clear()
         fleet.kubelet.touch(node.name)
-        assert "xe was unloaded or replaced" in fleet.events("WrongModule")[0] or fleet.dropped
+        assert "xe was unloaded or replaced" in fleet.events("WrongModule")[0]
         fleet.wait(lambda: fleet.dropped and fleet.is_ready(node))
         assert fleet.journals() == [["load v1", "load v1"]]
 

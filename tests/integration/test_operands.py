@@ -22,24 +22,6 @@ def pod_spec(fleet, suffix):
     return fleet.get(kinds.DAEMON_SET, f"{fleet.name}-{suffix}")["spec"]["template"]["spec"]
 
 
-def gpu_slice(fleet, node):
-    pool = {"name": node.name, "generation": 1, "resourceSliceCount": 1}
-    spec = {
-        "driver": "gpu.intel.com",
-        "nodeName": node.name,
-        "pool": pool,
-        "devices": [{"name": "gpu0"}, {"name": "gpu1"}],
-    }
-    return manifest(kinds.RESOURCE_SLICE, node.name, spec=spec)
-
-
-def add_with_slices(fleet, count):
-    nodes = fleet.add(count)
-    for node in nodes:
-        fleet.create(gpu_slice(fleet, node))
-    return nodes
-
-
 def claiming_workload(fleet, node):
     """The real scheduler allocates its claim."""
     requests = [{"name": "gpu", "exactly": {"deviceClassName": "gpu.intel.com"}}]
@@ -116,10 +98,10 @@ def test_the_dra_plugin_can_write_only_its_own_nodes_slices(gpus):
         except ApiError as error:
             return "only the ResourceSlices of the node" in str(error)
 
-    gpus.wait(lambda: refused("POST", kinds.RESOURCE_SLICE.path(), gpu_slice(gpus, other)))
-    plugin.create(gpu_slice(gpus, own))
+    gpus.wait(lambda: refused("POST", kinds.RESOURCE_SLICE.path(), gpus.gpu_slice(other)))
+    plugin.create(gpus.gpu_slice(own))
     plugin.delete(kinds.RESOURCE_SLICE.path(name=own.name))
-    theirs = gpus.create(gpu_slice(gpus, other))
+    theirs = gpus.create(gpus.gpu_slice(other))
     assert refused("PUT", gpus.cleanup[-1], theirs) and refused("DELETE", gpus.cleanup[-1])
 
     gpus.edit(dra={"manageBinding": True, "podHealthCheck": False})
@@ -165,7 +147,7 @@ def test_operands_start_only_once_the_driver_is_loaded(fleet):
 
 
 def test_an_upgrade_stops_claims_then_monitor_then_plugin(fleet):
-    first, second = add_with_slices(fleet, 2)
+    first, second = fleet.add_with_slices(2)
     fleet.apply({}, resourceRegistration="dra", resourceMonitoring=True)
     fleet.wait_ready()
     job, budget = claiming_workload(fleet, second), fleet.protect_workloads()
@@ -178,7 +160,7 @@ def test_an_upgrade_stops_claims_then_monitor_then_plugin(fleet):
 
 
 def test_a_node_that_reboots_with_claims_loads_with_no_eviction(fleet):
-    (node,) = add_with_slices(fleet, 1)
+    (node,) = fleet.add_with_slices(1)
     fleet.apply({"image": image("${KERNEL_FULL_VERSION}")}, resourceRegistration="dra")
     fleet.wait_ready()
     job = claiming_workload(fleet, node)
@@ -217,7 +199,7 @@ def test_a_first_driver_that_fails_gives_the_node_its_operands_back(fleet):
 
 
 def test_switching_between_dra_and_dp_leaves_no_pod_stuck(gpus):
-    nodes = add_with_slices(gpus, 2)
+    nodes = gpus.add_with_slices(2)
     gpus.apply(resourceRegistration="dra", resourceMonitoring=True)
     gpus.wait_ready()
     job = claiming_workload(gpus, nodes[0])
@@ -230,7 +212,7 @@ def test_switching_between_dra_and_dp_leaves_no_pod_stuck(gpus):
 
 @pytest.mark.parametrize("propagation", ["Background", "Foreground"])
 def test_the_dra_plugin_outlives_its_consumers_when_the_policy_is_deleted(fleet, propagation):
-    nodes = add_with_slices(fleet, 2)
+    nodes = fleet.add_with_slices(2)
     fleet.apply({}, resourceRegistration="dra", resourceMonitoring=True)
     fleet.wait_ready()
     job = claiming_workload(fleet, nodes[1])
@@ -332,7 +314,7 @@ def test_integrations_and_shared_objects_go_with_the_last_policy(gpus, fleets):
 
 
 def test_kueue_counts_dra_devices_from_their_slices(gpus):
-    add_with_slices(gpus, 2)
+    gpus.add_with_slices(2)
     gpus.apply(
         resourceRegistration="dra", enableKueue=True, kueue={"equalResources": [{"name": gpus.pool, "localQueues": []}]}
     )

@@ -1,0 +1,70 @@
+PYTHON ?= python3
+BIN := .venv/bin
+VERSION := $(shell sed -n 's/^VERSION = "\(.*\)"/\1/p' api/__init__.py)
+
+# For the image targets. Any of buildah, podman and docker will do.
+BUILDER ?= podman
+REGISTRY ?= registry.example.com
+IMAGE ?= $(REGISTRY)/kmod-operator:$(VERSION)
+BUNDLE_IMAGE ?= $(REGISTRY)/kmod-operator-bundle:$(VERSION)
+CATALOG_IMAGE ?= $(REGISTRY)/kmod-operator-catalog:$(VERSION)
+
+.PHONY: help setup demo test test-kernel bench lint generate dist \
+	image-build image-push bundle-build bundle-push catalog-build catalog-push
+
+help:
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
+
+.venv/installed: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed")'
+	@echo "Installing Python packages into .venv ..."
+	@$(PYTHON) -m venv .venv
+	@$(BIN)/pip install --quiet --editable '.[dev]'
+	@touch $@
+
+setup: .venv/installed ## install the Python packages, and nothing else
+
+demo: setup ## see it work on a local control plane; KEEP=1 leaves the cluster up
+	@$(BIN)/python -m hack.demo $(if $(KEEP),--keep)
+
+test: setup ## unit tests, and integration tests on a real API server
+	@$(BIN)/python -m hack.lab.tools
+	$(BIN)/pytest -q -n 3 --dist loadgroup $(ARGS)
+
+test-kernel: setup ## the agent and the whole path, in QEMU guests; needs root on Debian 12
+	@$(BIN)/python -m hack.vm.prepare
+	$(BIN)/pytest -q -n 2 --dist loadfile tests/kernel $(ARGS)
+
+bench: setup ## speed and memory, beside their baselines
+	@$(BIN)/python -m hack.bench $(ARGS)
+
+lint: setup ## style, types, import layers, and that generated files are current
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/python -m hack.generate --check
+
+generate: setup ## rewrite config/ and the generated docs
+	$(BIN)/python -m hack.generate
+
+dist: setup ## write config/ with your image names to dist/
+	$(BIN)/python -m hack.generate --into dist --image '$(IMAGE)' --bundle-image '$(BUNDLE_IMAGE)' --catalog-image '$(CATALOG_IMAGE)'
+
+image-build: ## build IMAGE
+	$(BUILDER) build -f Containerfile -t '$(IMAGE)' .
+
+image-push: image-build ## build and push IMAGE
+	$(BUILDER) push '$(IMAGE)'
+
+bundle-build: dist ## build BUNDLE_IMAGE
+	$(BUILDER) build -f dist/config/olm/bundle.Dockerfile -t '$(BUNDLE_IMAGE)' dist/config/olm
+
+bundle-push: bundle-build ## build and push BUNDLE_IMAGE
+	$(BUILDER) push '$(BUNDLE_IMAGE)'
+
+catalog-build: dist ## build CATALOG_IMAGE
+	$(BUILDER) build -f dist/config/olm/catalog.Dockerfile -t '$(CATALOG_IMAGE)' dist/config/olm
+
+catalog-push: catalog-build ## build and push CATALOG_IMAGE
+	$(BUILDER) push '$(CATALOG_IMAGE)'

@@ -1,0 +1,88 @@
+"""Container images for the guest, built with buildah and no registry."""
+
+import shutil
+from pathlib import Path
+
+from hack.lab.tools import ROOT
+from hack.vm import debian
+from hack.vm.debian import VM_CACHE, cached, run
+from hack.vm.kernels import Kernel
+
+OPERATOR = "localhost/kmod-operator:test"
+PAUSE = "localhost/pause:test"
+_DEBIAN = "localhost/debian:test"
+_NODE_ONLY = ("usr/bin/containerd*", "usr/bin/ctr", "usr/sbin/runc", "usr/lib/cni", "dev/*")
+
+
+def _buildah(*arguments: str | Path) -> str:
+    store = VM_CACHE / "buildah"
+    return run("buildah", "--storage-driver=vfs", f"--root={store}/root", f"--runroot={store}/run", *arguments).strip()
+
+
+def _from_folder(name: str, folder: Path, *config: str) -> None:
+    container = _buildah("from", "scratch")
+    _buildah("copy", container, folder, "/")
+    _buildah("config", "--env=PATH=/usr/sbin:/usr/bin:/sbin:/bin", *config, container)
+    _buildah("commit", "--rm", container, name)
+
+
+def _export(name: str, folder: Path) -> None:
+    _buildah("push", name, f"docker-archive:{folder}/image.tar:{name}")
+
+
+def bases() -> Path:
+    """Returns the pause image, which is also the base of driver images."""
+
+    def make(folder: Path) -> None:
+        (busybox := folder / "busybox/bin").mkdir(parents=True)
+        shutil.copy("/bin/busybox", busybox)
+        for applet in ("sh", "cp", "sleep"):
+            (busybox / applet).symlink_to("busybox")
+        _from_folder(PAUSE, busybox.parent, '--entrypoint=["/bin/sleep", "2000000000"]')
+        _export(PAUSE, folder)
+        run("cp", "-al", debian.root(), tree := folder / "debian")
+        run("rm", "-rf", *(path for pattern in _NODE_ONLY for path in tree.glob(pattern)))
+        _from_folder(_DEBIAN, tree)
+        shutil.rmtree(tree)
+
+    return cached("image-bases", debian.root().stat().st_ino, make) / "image.tar"
+
+
+def _build(name: str, containerfile: Path, context: Path, folder: Path, **arguments: str) -> None:
+    bases()
+    options = [f"--build-arg={key}={value}" for key, value in arguments.items()]
+    # pip, inside, must trust what this machine trusts.
+    trust = "--volume=/etc/ssl/certs:/etc/ssl/certs:ro"
+    _buildah("bud", "--isolation=chroot", "--pull-never", trust, *options, "-f", containerfile, "-t", name, context)
+    _export(name, folder)
+    _buildah("rmi", name)
+
+
+def operator() -> Path:
+    sources = [
+        ROOT / "Containerfile",
+        ROOT / "pyproject.toml",
+        *ROOT.glob("api/**/*.py"),
+        *ROOT.glob("controller/**/*.py"),
+    ]
+
+    def make(folder: Path) -> None:
+        _build(OPERATOR, sources[0], ROOT, folder, BASE=_DEBIAN)
+
+    return cached("image-operator", [path.read_text() for path in sorted(sources)], make) / "image.tar"
+
+
+def driver(kernel: Kernel, build: str) -> Path:
+    """localhost/kt:BUILD-KERNEL, from the Containerfile that the guide shows."""
+    containerfile, modules = ROOT / "config/samples/driver-image/Containerfile", kernel.build(build)
+
+    def make(folder: Path) -> None:
+        for part in ("modules", "firmware/kt"):
+            (folder / part).mkdir(parents=True)
+        shutil.copy(modules / "kt_main.ko", folder / "modules")
+        (folder / "firmware/kt/a.bin").write_text(build)
+        name = f"localhost/kt:{build}-{kernel.release.replace('+', '_')}"
+        _build(name, containerfile, folder, folder, TOOLS=_DEBIAN, BASE=PAUSE, KERNEL=kernel.release)
+
+    inputs = [containerfile.read_text(), (modules / "kt_main.ko").read_bytes()]
+    return cached(f"image-{kernel.release}-{build}", inputs, make) / "image.tar"

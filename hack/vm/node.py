@@ -1,0 +1,91 @@
+"""A guest with a real containerd and kubelet, joined to the lab."""
+
+import json
+import shutil
+from pathlib import Path
+
+from hack.lab.control_plane import SERVICE_ADDRESS, ControlPlane
+from hack.vm import images
+from hack.vm.guest import Guest
+from hack.vm.kernels import Kernel
+
+NAME = "guest"
+
+_CONTAINERD = f"""version = 2
+[plugins."io.containerd.grpc.v1.cri"]
+sandbox_image = "{images.PAUSE}"
+disable_apparmor = true
+cni.bin_dir = "/usr/lib/cni"
+cni.conf_dir = "/shared/cni"
+"""
+# Pods take addresses in QEMU's own emulated network, so the guest needs no NAT.
+_POD_NETWORK = {
+    "cniVersion": "0.4.0",
+    "name": "pods",
+    "type": "ptp",
+    "ipam": {"type": "host-local", "subnet": "10.0.2.128/25", "dataDir": "/run/cni", "routes": [{"dst": "0.0.0.0/0"}]},
+}
+_KUBELET = {
+    "apiVersion": "kubelet.config.k8s.io/v1beta1",
+    "kind": "KubeletConfiguration",
+    "cgroupDriver": "cgroupfs",
+    "makeIPTablesUtilChains": False,
+    "resolvConf": "",
+    "enableServer": False,
+    "containerRuntimeEndpoint": "unix:///run/containerd/containerd.sock",
+    # So that the images, which cannot be pulled again, are never collected.
+    "imageGCHighThresholdPercent": 100,
+}
+_NETWORK = f"""
+modprobe -a virtio_net overlay veth
+ip link set lo up; ip link set eth0 up; ip address add 10.0.2.15/24 dev eth0; ip route add default via 10.0.2.2
+echo 1 > /proc/sys/net/ipv4/ip_forward; echo 1 > /proc/sys/net/ipv4/conf/eth0/proxy_arp
+echo {NAME} > /proc/sys/kernel/hostname; echo '127.0.0.1 localhost' > /etc/hosts
+containerd --config /shared/containerd.toml > /var/log/containerd.log 2>&1 &
+until ctr version > /dev/null 2>&1; do sleep 0.5; done
+"""
+# As udev would, the in-tree driver loads at boot.
+_JOIN = """
+modprobe kt_main
+kubelet --config /shared/kubelet.json --kubeconfig /shared/kubeconfig --node-ip 10.0.2.15 > /var/log/kubelet.log 2>&1 &
+"""
+
+
+class RealNode(Guest):
+    def __init__(self, folder: Path, plane: ControlPlane, kernel: Kernel, archives: list[Path]) -> None:
+        relay = folder / "relay"
+        relay.write_text(f"#!/bin/sh\nexec /bin/busybox nc 127.0.0.1 {plane.port}\n")
+        relay.chmod(0o755)
+        # With restrict=on the guest reaches nothing but this one forward, to the lab's API server on loopback.
+        network = f"-netdev user,id=net,restrict=on,guestfwd=tcp:{SERVICE_ADDRESS}:443-cmd:{relay}"
+        super().__init__(folder, kernel, hardware=f"{network} -device virtio-net,netdev=net,romfile=", cpus=2)
+        try:
+            self._configure(plane)
+            self.run(_NETWORK)
+            for archive in archives:
+                shutil.copy(archive, self.shared / f"{archive.parent.name}.tar")
+                self.run(f"ctr -n k8s.io images import /shared/{archive.parent.name}.tar")
+            self.run(_JOIN)
+        except BaseException:
+            self.stop()
+            raise
+
+    def _configure(self, plane: ControlPlane) -> None:
+        kubeconfig = json.loads(plane.kubeconfig.read_text())
+        kubeconfig["clusters"][0]["cluster"] = {
+            "server": f"https://{SERVICE_ADDRESS}",
+            "certificate-authority": "/shared/ca.crt",
+        }
+        shutil.copy(plane.certificate, self.shared / "ca.crt")
+        (self.shared / "cni").mkdir()
+        (self.shared / "containerd.toml").write_text(_CONTAINERD)
+        for name, content in {
+            "cni/pods.conf": _POD_NETWORK,
+            "kubelet.json": _KUBELET,
+            "kubeconfig": kubeconfig,
+        }.items():
+            (self.shared / name).write_text(json.dumps(content))
+
+    def reboot(self, kernel: Kernel | None = None) -> None:
+        super().reboot(kernel)
+        self.run(_NETWORK + _JOIN)

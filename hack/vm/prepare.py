@@ -1,0 +1,28 @@
+"""Makes everything that the kernel tests need, so that tests running side by side only read the cache."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+from hack.lab import tools
+from hack.vm import debian, guest, images, kernels
+
+DRIVER_IMAGES = (("6.12", "v1"), ("6.12", "v2"), ("6.12", "nosymbol"), ("6.1", "v2"))
+
+
+def _kernels() -> None:
+    for series in ("6.12", "6.1"):
+        kernel = kernels.kernel(series)
+        kernel.initramfs()
+        for build in kernels.BUILDS if series == "6.12" else ("v1", "v2"):
+            kernel.build(build)
+
+
+if __name__ == "__main__":
+    debian.install_host_packages()
+    tools.programs(tools.CONTROL_PLANE)
+    with ThreadPoolExecutor(1) as pool:
+        building = pool.submit(_kernels)
+        guest.disk()
+        images.operator()
+        building.result()
+    for series, build in DRIVER_IMAGES:
+        images.driver(kernels.kernel(series), build)

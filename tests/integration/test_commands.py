@@ -1,0 +1,98 @@
+"""The commands that read a live cluster."""
+
+import json
+import signal
+import subprocess
+
+from api import kinds, labels
+from controller.objects import manifest
+from hack.lab.lab import COMMAND
+from hack.lab.process import clean_environment
+from tests.fleet import RHEL, TALOS, UBUNTU, cli, image
+
+MAPPINGS = [{"regexp": "el9", "containerImage": image("el9")}, {"regexp": "generic"}]
+
+
+def test_status_and_explain(daemon_set_fleet):
+    fleet = daemon_set_fleet
+    (good,), (failing,), _ = fleet.add(), fleet.add(1, RHEL), fleet.add(7, TALOS)
+    fleet.apply({"kernelMappings": [MAPPINGS[0] | {"containerImage": image("broken")}, MAPPINGS[1]]})
+    fleet.problem("UnknownSymbol"), fleet.wait_status(kmmStatus="1/9")
+    config = f"--kubeconfig={fleet.lab.kubeconfig}"
+
+    shown = cli("status", fleet.name, config, "--context=lab")
+    assert shown.returncode == 1 and "\x1b" not in shown.stdout
+    assert [UBUNTU, "1/1", image("v1")] in [line.split() for line in shown.stdout.splitlines()]
+    assert "and 2 more" in shown.stdout
+
+    assert cli("explain", good.name, config).returncode == 0
+    explained = cli("explain", failing.name, config, "-o", "json")
+    (policy,) = (p for p in json.loads(explained.stdout)["policies"] if p["policy"] == fleet.name)
+    steps = {step["step"]: step["ok"] for step in policy["steps"]}
+    assert steps == {"selected": True, "mapping": True, "image": True, "pod": True, "agent": False, "driver": False}
+    assert (
+        explained.returncode == 1
+        and "drm_x" in policy["problems"][0]["message"]
+        and "Ship" in policy["problems"][0]["next"]
+    )
+    missing = cli("explain", "nowhere", config)
+    assert (missing.returncode, missing.stderr) == (2, "error: there is no node nowhere\n")
+
+
+def test_status_watch_shows_a_rollouts_progress(daemon_set_fleet):
+    fleet = daemon_set_fleet
+    fleet.workload(fleet.start(2)[1])
+    fleet.protect_workloads()
+    command = [
+        COMMAND.with_name("kubectl-kmod"),
+        "status",
+        fleet.name,
+        "--watch",
+        f"--kubeconfig={fleet.lab.kubeconfig}",
+    ]
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=clean_environment()
+    ) as watcher:
+        assert watcher.stdout.readline() == f"{fleet.name}: Ready\n"
+        fleet.edit({"image": image("v2")})
+        assert any(f"[{'#' * 15}{'.' * 15}] 1/2 updated" in line for line in watcher.stdout)
+        watcher.send_signal(signal.SIGINT)
+        assert watcher.communicate()[1].strip() == ""
+
+
+def test_plan_says_what_would_happen_and_writes_nothing(fleet):
+    (changing,), _ = fleet.add(), fleet.add(1, RHEL)
+    fleet.start(0, {"kernelMappings": MAPPINGS})
+    fleet.workload(changing), fleet.workload(fleet.machines[1])
+    reader = manifest(kinds.SERVICE_ACCOUNT, fleet.pool, "default")
+    rules = [{"apiGroups": ["*"], "resources": ["*"], "verbs": ["get", "list"]}]
+    subject = {"kind": "ServiceAccount", "name": fleet.pool, "namespace": "default"}
+    bound = {
+        "roleRef": {"apiGroup": kinds.ROLE.group, "kind": "ClusterRole", "name": fleet.pool},
+        "subjects": [subject],
+    }
+    for obj in (
+        reader,
+        manifest(kinds.CLUSTER_ROLE, fleet.pool, rules=rules),
+        manifest(kinds.CLUSTER_ROLE_BINDING, fleet.pool, **bound),
+    ):
+        fleet.create(obj)
+    config = f"--kubeconfig={fleet.lab.write_kubeconfig('reader', fleet.lab.token('default', fleet.pool))}"
+    edited = fleet.lab.kubectl("get", "clusterpolicy", fleet.name, "-o", "yaml").stdout.replace(
+        image("v1"), image("v2")
+    )
+
+    planned = cli("plan", "-f", "-", config, "--kernel", TALOS, "-o", "json", stdin=edited)
+    result = json.loads(planned.stdout)
+    assert planned.returncode == 1
+    assert {row["kernel"]: row["image"] for row in result["kernels"]} == {
+        RHEL: image("el9"),
+        UBUNTU: image("v2"),
+        TALOS: None,
+    }
+    assert result["nodes"] == [{"policy": fleet.name, "node": changing.name, "action": "reload"}]
+    assert [pod["pod"] for pod in result["evictions"]] == [f"{changing.name}-job"]
+    text = cli("plan", "-f", "-", config, stdin=edited)
+    assert text.returncode == 0
+    assert (f'"{image("v1")}" -> "{image("v2")}"' if fleet.loader == "KMM" else "create DaemonSet") in text.stdout
+    assert fleet.lab.writes(f":{fleet.pool}") == [] and labels.RETRY not in str(fleet.client.get(fleet.path))

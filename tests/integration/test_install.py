@@ -1,0 +1,216 @@
+"""The four ways to install, with the real helm, kustomize and promtool."""
+
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from api import kinds, labels
+from controller.install import bundle, manifests, monitoring
+from controller.kube.client import path_of
+from controller.objects import binding, manifest
+from hack.lab import crds, tools
+from hack.lab.lab import AGENT_IMAGE, NAMESPACE
+from hack.lab.process import clean_environment
+from hack.lab.tools import ROOT
+from tests.fleet import cli
+
+BUNDLE = ROOT / "config/olm/bundle"
+
+
+def load(text):
+    return [document for document in yaml.load_all(text, yaml.CSafeLoader) if document]
+
+
+def tool(name, *arguments):
+    result = subprocess.run(
+        [tools.programs(tools.PACKAGING) / name, *arguments], capture_output=True, text=True, env=clean_environment()
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def by_kind(objects):
+    return {obj["kind"]: obj for obj in objects}
+
+
+@pytest.fixture(scope="module")
+def shipped():
+    return by_kind(load(file.read_text())[0] for file in (BUNDLE / "manifests").iterdir())
+
+
+def as_olm_installs(shipped):
+    install, name = shipped["ClusterServiceVersion"]["spec"]["install"]["spec"], "from-bundle"
+    ((deployment,), (rights,)) = install["deployments"], install["clusterPermissions"]
+    account = rights["serviceAccountName"]
+    plain = [
+        obj | {"metadata": {"name": name, "namespace": NAMESPACE}}
+        for kind, obj in shipped.items()
+        if kind.startswith("Role")
+    ]
+    return [
+        manifest(kinds.CLUSTER_ROLE, name, rules=rights["rules"]),
+        manifest(kinds.CLUSTER_ROLE_BINDING, name, **binding(kinds.CLUSTER_ROLE, name, account, NAMESPACE)),
+        *(obj | ({"roleRef": obj["roleRef"] | {"name": name}} if "roleRef" in obj else {}) for obj in plain),
+        manifest(kinds.DEPLOYMENT, deployment["name"], NAMESPACE, spec=deployment["spec"]),
+    ]
+
+
+def test_every_method_grants_the_same_rights_and_runs_the_same_deployment(shipped):
+    plain = by_kind(load(cli("manifests", "--image", manifests.PLACEHOLDER_IMAGE).stdout))
+    helm = by_kind(load(tool("helm", "template", ROOT / "config/helm")))
+    assert helm["Deployment"]["spec"]["template"]["spec"].pop("imagePullSecrets") == []
+    for kept in ("Namespace", "CustomResourceDefinition"):
+        assert helm[kept]["metadata"].pop("annotations") == {"helm.sh/resource-policy": "keep"}
+    assert plain == helm == by_kind(load(tool("kustomize", "build", ROOT / "config/default")))
+    olm = by_kind(as_olm_installs(shipped))
+    for kind, part in (("ClusterRole", "rules"), ("Role", "rules"), ("Deployment", "spec")):
+        assert olm[kind][part] == plain[kind][part]
+    assert olm["Deployment"]["metadata"]["name"] == plain["Deployment"]["metadata"]["name"]
+    assert shipped["CustomResourceDefinition"] == plain["CustomResourceDefinition"]
+
+
+def test_the_image_and_namespace_can_be_changed(tmp_path):
+    (tmp_path / "base").symlink_to(ROOT / "config/default")
+    images = [{"name": manifests.PLACEHOLDER_IMAGE.split(":")[0], "newName": "my/op", "newTag": "2"}]
+    (tmp_path / "kustomization.yaml").write_text(
+        json.dumps({"resources": ["base"], "namespace": "drv", "images": images})
+    )
+    tool("helm", "lint", ROOT / "config/helm")
+    for text in (
+        tool("kustomize", "build", tmp_path),
+        tool("helm", "template", ROOT / "config/helm", "-n", "drv", "--set=image=my/op:2"),
+    ):
+        objects = by_kind(load(text))
+        assert text.count("my/op:2") == 2 and "registry.example.com" not in text
+        assert (
+            objects["ClusterRoleBinding"]["subjects"][0]["namespace"]
+            == objects["Deployment"]["metadata"]["namespace"]
+            == "drv"
+        )
+
+
+def test_kubectl_takes_the_manifests_and_the_pod_is_restricted(shared_lab):
+    applied = shared_lab.kubectl(
+        "apply", "--server-side", "--dry-run=server", "-f", "-", stdin=cli("manifests", "--image", AGENT_IMAGE).stdout
+    )
+    assert applied.returncode == 0, applied.stderr
+    strict = manifest(kinds.NAMESPACE, "restricted")
+    strict["metadata"]["labels"] = {"pod-security.kubernetes.io/enforce": "restricted"}
+    shared_lab.install([strict, manifest(kinds.SERVICE_ACCOUNT, labels.OPERATOR, "restricted")])
+    pod = manifest(kinds.POD, "operator", spec=manifests.deployment_spec("i:1")["template"]["spec"])
+    assert shared_lab.try_request("POST", kinds.POD.path("restricted"), pod, dryRun="All") == ""
+
+
+def test_the_bundle_follows_olms_rules(shipped):
+    files = list((BUNDLE / "manifests").iterdir())
+    assert (
+        all(len(load(file.read_text())) == 1 for file in files) and sum(file.stat().st_size for file in files) < 2**19
+    )
+    assert len([file for file in files if file.name.endswith(".clusterserviceversion.yaml")]) == 1
+    assert shipped.keys() == {"ClusterServiceVersion", "CustomResourceDefinition", "Role", "RoleBinding", "Service"}
+    assert "namespace" not in shipped["RoleBinding"]["subjects"][0]
+    annotations = load((BUNDLE / "metadata/annotations.yaml").read_text())[0]["annotations"]
+    assert dict(re.findall(r"LABEL (.*)=(.*)", (BUNDLE.parent / "bundle.Dockerfile").read_text())) == annotations
+    assert [file.name for file in (BUNDLE / "metadata").iterdir()] == ["annotations.yaml"]
+
+    metadata, spec = shipped["ClusterServiceVersion"]["metadata"], shipped["ClusterServiceVersion"]["spec"]
+    assert re.fullmatch(r"kmod-operator\.v\d+\.\d+\.\d+", metadata["name"]) and re.fullmatch(
+        r"\d+\.\d+\.\d+", spec["minKubeVersion"]
+    )
+    assert {"type": "AllNamespaces", "supported": True} in spec["installModes"]
+    assert spec["customresourcedefinitions"].keys() == {"owned"} and "permissions" not in spec["install"]["spec"]
+    assert not {"nativeAPIs", "webhookdefinitions", "apiservicedefinitions"} & spec.keys()
+    assert {example["kind"] for example in json.loads(metadata["annotations"]["alm-examples"])} == {"ClusterPolicy"}
+    assert all(isinstance(value, str) for value in metadata["annotations"].values()) and len(spec["icon"]) == 1
+    (owned,) = spec["customresourcedefinitions"]["owned"]
+    assert owned["name"] == shipped["CustomResourceDefinition"]["metadata"]["name"]
+    assert "kmmStatus" in [d["path"] for d in owned["statusDescriptors"]] and "kernelModule.image" in [
+        d["path"] for d in owned["specDescriptors"]
+    ]
+    assert [image["name"] for image in spec["relatedImages"]] == ["agent", "device-plugin", "dra", "xpu-manager"]
+    rules = spec["install"]["spec"]["clusterPermissions"][0]["rules"]
+    assert not any(
+        {"*", "secrets", "daemonsets", "escalate", "bind"} & {*rule["resources"], *rule["verbs"]} for rule in rules
+    )
+
+    package, channel, entry = load((BUNDLE.parent / "catalog/kmod-operator/catalog.yaml").read_text())
+    assert package["defaultChannel"] == channel["name"] == bundle.CHANNEL
+    assert channel["entries"][0]["name"] == entry["name"] == metadata["name"]
+    assert entry["properties"][0]["value"] == {"packageName": package["name"], "version": spec["version"]}
+
+
+@pytest.mark.skipif(not crds.UPSTREAM, reason="needs UPSTREAM_CRDS")
+def test_the_csv_passes_olms_crd(shared_lab, shipped):
+    shared_lab.install(crds.upstream("operators.coreos.com_*"))
+    path = f"/apis/operators.coreos.com/v1alpha1/namespaces/{NAMESPACE}/clusterserviceversions"
+    assert (
+        shared_lab.try_request("POST", path, shipped["ClusterServiceVersion"], dryRun="All", fieldValidation="Strict")
+        == ""
+    )
+
+
+def test_the_main_job_runs_with_only_the_bundles_rights(idle_lab, fleets, shipped):
+    usual = [obj for obj in manifests.operator_objects(NAMESPACE, "") if obj["kind"].endswith("Binding")]
+    from_bundle = as_olm_installs(shipped)[:-1]
+    idle_lab.remove(usual)
+    idle_lab.install(from_bundle)
+    try:
+        idle_lab.start_operator()
+        for loader in ("DaemonSet", "KMM"):
+            fleet = fleets(idle_lab, loader)
+            fleet.workload(*fleet.start(1, resourceRegistration="dra"))
+            fleet.delete()
+            fleet.wait_gone()
+            fleet.assert_no_trace()
+    finally:
+        idle_lab.install(usual)
+        for obj in from_bundle:
+            idle_lab.client.delete(path_of(obj))
+
+
+def test_each_alert_fires_when_it_should_and_has_its_entry(tmp_path):
+    series = {
+        "KmodPolicyStalled": ('kmod_operator_condition{policy="p",type="Stalled",reason="R"}', "1x60", "0x60"),
+        "KmodNodesNotReady": ('kmod_operator_nodes{policy="p",state="not_ready"}', "2x60", "2x20 0x40"),
+        "KmodDrainBlocked": ('kmod_operator_drain_started_timestamp_seconds{policy="p"}', "1x60", "0+60x60"),
+        "KmodRolledBack": ('kmod_operator_rollbacks_total{policy="p"}', "0x10 1x50", "1x60"),
+        "KmodReconcileErrors": ('kmod_operator_reconciles_total{result="error"}', "0+5x60", "3x60"),
+        "KmodNoLeader": ("kmod_operator_leader", "0x60", "1x60"),
+    }
+    tests = []
+    for alert in monitoring.ALERTS:
+        assert f"### {alert.name}\n" in (ROOT / "docs/troubleshooting.md").read_text()
+        name, bad, good = series[alert.name]
+        for values, expected in ((bad, [{"labels": "{}", "value": 1}]), (good, [])):
+            check = {
+                "expr": f'count(ALERTS{{alertname="{alert.name}",alertstate="firing"}})',
+                "eval_time": "50m",
+                "exp_samples": expected,
+            }
+            tests.append(
+                {"interval": "1m", "input_series": [{"series": name, "values": values}], "promql_expr_test": [check]}
+            )
+    (tmp_path / "tests.yaml").write_text(
+        json.dumps({"rule_files": [str(ROOT / "config/monitoring/alerts.yaml")], "tests": tests})
+    )
+    assert "SUCCESS" in tool("promtool", "test", "rules", tmp_path / "tests.yaml")
+
+
+def test_the_wheel_holds_everything_that_the_commands_need(tmp_path):
+    source = tmp_path / "source"
+    source.mkdir()
+    subprocess.run(["cp", "-r", "api", "controller", "pyproject.toml", "README.md", source], cwd=ROOT, check=True)
+    subprocess.run(
+        [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", tmp_path / "site", source],
+        check=True,
+    )
+    program = "import controller.cli.main as m; assert '/site/' in m.__file__; m.main()"
+    command = [sys.executable, "-c", program, "render", "-f", ROOT / "config/samples/dra-out-of-tree.yaml"]
+    rendered = subprocess.run(
+        command, cwd=tmp_path, env={"PYTHONPATH": str(tmp_path / "site")}, capture_output=True, text=True
+    )
+    assert "kind: Module" in rendered.stdout, rendered.stderr

@@ -1,0 +1,135 @@
+"""The controller as a process: election, probes, logs, signals, tokens and rights."""
+
+import json
+import re
+import signal
+import urllib.error
+import urllib.request
+from datetime import datetime
+
+import pytest
+from kubernetes.client import Configuration
+from kubernetes.config.incluster_config import InClusterConfigLoader
+
+from api import kinds, labels
+from controller.install import monitoring
+from controller.kube.client import ApiError, Client
+from controller.objects import manifest
+from controller.operands import images
+from hack.generate.dashboard import dashboard
+from hack.lab.lab import NAMESPACE
+from hack.lab.process import wait_for
+from hack.lab.proxy import Fault
+from tests.fleet import TALOS, image, metric, metrics
+
+LEASE = kinds.LEASE.path(NAMESPACE, labels.OPERATOR)
+ELECT = ("--leader-elect", "--lease-seconds=6")
+
+
+def probe(operator, path):
+    try:
+        return urllib.request.urlopen(f"http://127.0.0.1:{operator.probe_port}{path}").status
+    except urllib.error.HTTPError as error:
+        return error.code
+
+
+def leads(operator):
+    return metric(operator, "kmod_operator_leader") == 1
+
+
+def test_nothing_is_decided_before_the_caches_are_synced_and_sigterm_is_clean(idle_lab, proxy, fleets):
+    fleet = fleets(idle_lab, "DaemonSet")
+    fleet.add()
+    fleet.apply({}, resourceRegistration="dp")
+    proxy.rule = lambda request: Fault(503) if request.path.startswith("/api/v1/nodes?") else None
+    operator = idle_lab.start_operator(*ELECT, server=proxy.url, environment={images.DEVICE_PLUGIN: "mirror/plugin:1"})
+    wait_for(lambda: sum(request.path.startswith("/api/v1/nodes?") for request in proxy.requests) > 2)
+    assert (probe(operator, "/healthz"), probe(operator, "/readyz")) == (200, 503)
+    assert not fleet.objects(kinds.DAEMON_SET)
+    proxy.rule = lambda request: None
+    fleet.wait_ready()
+    assert probe(operator, "/readyz") == 200 and "mirror/plugin:1" in str(fleet.objects(kinds.DAEMON_SET))
+    assert operator.stop(signal.SIGTERM) == 0
+    assert not idle_lab.client.get(LEASE)["spec"]["holderIdentity"]
+    lines = [json.loads(line) for line in operator.log.read_text().splitlines()]
+    assert (lines[0]["message"], lines[-1]["message"]) == ("started", "stopped")
+
+
+@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+def test_the_standby_takes_over_and_there_are_never_two_writers(idle_lab, proxy, fleets, fate):
+    idle_lab.client.delete(LEASE)
+    leader = idle_lab.start_operator(*ELECT, server=proxy.url)
+    still, moving = fleets(idle_lab, "KMM"), fleets(idle_lab, "DaemonSet")
+    still.start(1)
+    standby = idle_lab.start_operator(*ELECT)
+    moving.start(2)
+    assert wait_for(lambda: probe(standby, "/readyz")) == 200 and not leads(standby)
+    moving.edit({"image": image("v2")})
+    moving.wait(lambda: moving.dropped)
+    leader.child.send_signal(fate)
+    records = []
+    wait_for(lambda: records.append(idle_lab.client.get(LEASE)["spec"]) or records[-1]["leaseTransitions"])
+    held = datetime.fromisoformat(records[-1]["acquireTime"]) - datetime.fromisoformat(records[-2]["renewTime"])
+    assert held.total_seconds() >= 6
+    seen = len(proxy.requests)
+    leader.child.send_signal(signal.SIGCONT)
+    moving.wait_ready()
+    assert leader.child.wait(30) != 0 and leads(standby)
+    assert [
+        request for request in proxy.requests[seen:] if request.method != "GET" and "/leases" not in request.path
+    ] == []
+    assert moving.journals() == [["load v1", "unload v1", "load v2"]] * 2
+    assert (still.dropped, moving.most_tainted) == ([], 1)
+
+
+def test_a_rotated_token_is_picked_up(shared_lab, tmp_path):
+    """Through the in-cluster loader, whose one-minute timer is wound forward."""
+    account = manifest(kinds.SERVICE_ACCOUNT, "rotating", "default")
+    token = tmp_path / "token"
+    address = {"KUBERNETES_SERVICE_HOST": "127.0.0.1", "KUBERNETES_SERVICE_PORT": str(shared_lab.port)}
+    loader, configuration = (
+        InClusterConfigLoader(str(token), str(shared_lab.certificate), environ=address),
+        Configuration(),
+    )
+    uids = []
+    for _ in range(2):
+        shared_lab.remove([account])
+        uids.append(shared_lab.client.create(account)["metadata"]["uid"])
+        token.write_text(wait_for(lambda: shared_lab.token("default", "rotating")))
+        if len(uids) == 1:
+            loader.load_and_set(configuration)
+            client = Client(configuration)
+        loader.token_expires_at = datetime.min
+        review = wait_for(lambda: client.request("POST", "/apis/authentication.k8s.io/v1/selfsubjectreviews", {}))  # noqa: B023
+        assert review["status"]["userInfo"]["uid"] == uids[-1]
+
+
+def test_the_operator_can_read_no_secret_and_change_no_workload(shared_lab):
+    client = Client.from_kubeconfig(
+        str(shared_lab.write_kubeconfig("operator", shared_lab.token(NAMESPACE, labels.OPERATOR)))
+    )
+    for method, path in (
+        ("GET", f"/api/v1/namespaces/{NAMESPACE}/secrets"),
+        ("GET", kinds.CONFIG_MAP.path("default")),
+        ("DELETE", kinds.POD.path("default", "x")),
+        ("DELETE", kinds.NODE.path(name="x")),
+        ("DELETE", kinds.DAEMON_SET.path("kube-system", "x")),
+    ):
+        with pytest.raises(ApiError, match="forbidden"):
+            client.request(method, path)
+
+
+def test_alerts_and_dashboard_use_only_metrics_that_exist_and_none_names_a_node(daemon_set_fleet):
+    fleet = daemon_set_fleet
+    (node,) = fleet.start(1, {"kernelMappings": [{"regexp": "generic"}]})
+    fleet.add(1, TALOS), fleet.workload(node), fleet.protect_workloads()
+    fleet.edit({"image": image("v2")})
+    operator = fleet.lab.operators[0]
+    wait_for(lambda: metric(operator, "kmod_operator_nodes", policy=fleet.name, state="changing"))
+    assert metric(operator, "kmod_operator_node_problems", policy=fleet.name, reason="NoKernelMapping") == 1
+    samples = metrics(operator)
+    queries = [alert.expression for alert in monitoring.ALERTS] + [
+        p["targets"][0]["expr"] for p in dashboard()["panels"]
+    ]
+    assert set(re.findall(r"kmod_operator_\w+", " ".join(queries))) <= {sample.name for sample in samples}
+    assert not any(node.name in sample.labels.values() for sample in samples)

@@ -1,0 +1,69 @@
+"""Runs the agent in a guest as its pod would, with /work filled as the driver image's container fills it."""
+
+import json
+import shlex
+import shutil
+
+from hack.lab.tools import ROOT
+from hack.vm.guest import Guest
+
+
+class AgentGuest(Guest):
+    def __init__(self, folder, kernel, **options):
+        super().__init__(folder, kernel, **options)
+        shutil.copytree(
+            ROOT / "controller/agent", self.shared / "controller/agent", ignore=shutil.ignore_patterns("__pycache__")
+        )
+        self.run("ln -s / /host; mkdir -p /var/lib/kmod-operator /opt/agent; cp -r /shared/controller /opt/agent")
+        self._images = 0
+
+    def agent(self, action, request, prelude=""):
+        program = f"{prelude}\nfrom controller.agent.main import main; main()"
+        code, output = self.attempt(
+            f"cd /opt/agent; python3 -c {shlex.quote(program)} {action} {shlex.quote(json.dumps(request))}"
+        )
+        assert output.startswith("{"), output
+        return json.loads(output) | {"exit": code}
+
+    def give_image(self, files, firmware=None):
+        self._images += 1
+        work = self.shared / f"work{self._images}"
+        work.mkdir()
+        (work / "kernels").write_text("5.0.0-other\n")
+        for file in files:
+            (work / "modules/extra").mkdir(parents=True, exist_ok=True)
+            shutil.copy(file, work / "modules/extra")
+        for name, content in (firmware or {}).items():
+            (work / "firmware" / name).parent.mkdir(parents=True, exist_ok=True)
+            (work / "firmware" / name).write_text(content)
+        self.run(f"rm -rf /work; cp -r /shared/{work.name} /work")
+
+    def load(self, build, *, action="load", files=None, with_firmware=None, prelude="", **request):
+        self.give_image(sorted(self.kernel.build(build).glob("*.ko")) if files is None else files, with_firmware)
+        defaults = {
+            "kernel": self.kernel.release,
+            "module": "kt_main",
+            "order": [],
+            "remove": ["kt_main"],
+            "parameters": [],
+        }
+        request = defaults | {"firmware": "/firmware" if with_firmware else ""} | request
+        return self.agent(action, {"digest": str(hash(repr([build, request, with_firmware]))), **request}, prelude)
+
+    def unload(self, module="kt_main", **request):
+        self.run("rm -rf /work")
+        return self.agent("unload", {"module": module, **request})
+
+    def history(self):
+        """What the test modules logged since the last call."""
+        lines = self.run("dmesg --read-clear --notime").splitlines()
+        return [line.removeprefix("kt: ") for line in lines if line.startswith("kt: ")]
+
+    def hold(self, path):
+        self.run(f"exec 3<>{path}; sleep 1000 & echo $! > /run/holder")
+
+    def let_go(self):
+        self.run(
+            "[ -e /run/holder ] || exit 0; p=$(cat /run/holder); rm /run/holder; kill $p; while [ -e /proc/$p/fd/3 ]; "
+            "do :; done"
+        )

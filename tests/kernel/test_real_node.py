@@ -1,0 +1,147 @@
+"""The whole path: the operator runs from its image and shipped manifests, on a guest with containerd and a kubelet.
+
+The tests are one story, and run in order.
+"""
+
+import json
+from types import SimpleNamespace
+
+import pytest
+import yaml
+
+from api import kinds, labels
+from hack.lab.lab import NAMESPACE, Lab
+from hack.lab.process import wait_for
+from hack.vm import images
+from hack.vm.kernels import kernel
+from hack.vm.node import NAME, RealNode
+from hack.vm.prepare import DRIVER_IMAGES
+from tests.fleet import Fleet, cli
+
+NODE = SimpleNamespace(name=NAME)
+
+
+def driver(build):
+    return {"image": f"localhost/kt:{build}-${{KERNEL_FULL_VERSION}}"}
+
+
+@pytest.fixture(scope="module")
+def fleet(tmp_path_factory):
+    archives = [images.bases(), images.operator(), *(images.driver(kernel(s), build) for s, build in DRIVER_IMAGES)]
+    with Lab(controllers=",deployment,replicaset,root-ca-cert-publisher") as lab:
+        fleet = Fleet(lab)
+        fleet.guest = RealNode(tmp_path_factory.mktemp("node"), lab, kernel("6.12"), archives)
+        try:
+            objects = list(yaml.safe_load_all(cli("manifests", "--image", images.OPERATOR).stdout))
+            # Emulation is slow enough with one.
+            objects[-1]["spec"]["replicas"] = 1
+            lab.install(objects)
+            wait_for(lambda: fleet.patch_node(NODE, {"pool": fleet.pool, "fleet": fleet.pool}) or True, "the node", 200)
+            yield fleet
+        finally:
+            fleet.guest.stop()
+
+
+def until(fleet, condition, what):
+    try:
+        return wait_for(condition, what, 300, every=0.5)
+    except TimeoutError:
+        print(fleet.lab.kubectl("get", "clusterpolicy,pods", "-A", "-o", "yaml").stdout[-6000:])
+        print(fleet.guest.attempt("tail -n 15 /var/log/kubelet.log /var/log/pods/*/*/*.log")[1][-8000:])
+        pytest.exit(f"the story cannot go on without {what}", 1)
+
+
+def runs(fleet, build):
+    boot = fleet.guest.run("cat /proc/sys/kernel/random/boot_id")
+
+    def proven():
+        state = json.loads(fleet.node(NODE)["metadata"]["annotations"][fleet.names.state])
+        return state["boot"] == boot and fleet.condition("Ready")["status"] == "True"
+
+    until(fleet, lambda: proven() and fleet.guest.parameter("build") == build, f"build {build}")
+    assert (fleet.status()["kmmStatus"], fleet.guest.parameter("content")) == ("1/1", build)
+
+
+def history(fleet):
+    return [line[4:] for line in fleet.guest.run("dmesg --read-clear --notime").splitlines() if line.startswith("kt: ")]
+
+
+def loader_pod(fleet):
+    (pod,) = fleet.pods(NODE, "-driver-")
+    return pod if pod["status"]["containerStatuses"][0]["ready"] else None
+
+
+def test_a_policy_loads_the_module_and_kvm(fleet):
+    settings = {"moduleName": "kt_main", "firmwarePath": "/firmware", "parameters": ["firmware=kt/a.bin"]}
+    fleet.apply(driver("v1") | settings, virtualization={"kvm": True})
+    runs(fleet, "v1")
+    assert history(fleet) == ["load main intree", "unload main intree", "load main v1"]
+    assert (fleet.status()["kvmStatus"], fleet.labels(NODE)[labels.KVM]) == ("1/1", "true")
+    fleet.edit(virtualization=None)
+    users = fleet.guest.run("for p in $(grep -l leader-elec[t] /proc/[0-9]*/cmdline); do stat -c %u ${p%/*}; done")
+    assert users == "65532"
+
+
+def test_the_idle_pod_is_small_and_holds_no_privilege(fleet):
+    uid = until(fleet, lambda: loader_pod(fleet), "a ready pod")["metadata"]["uid"]
+    group = f"/sys/fs/cgroup/kubepods/burstable/pod{uid}"
+    memory = dict(line.split() for line in fleet.guest.run(f"cat {group}/memory.stat").splitlines())
+    held = int(memory["anon"]) + int(memory["shmem"]) + int(memory["kernel"]) - int(memory["slab_reclaimable"])
+    print(f"the idle pod holds {held / 2**20:.1f} MiB")
+    assert held < 5 * 2**20
+    sleeper = fleet.guest.run(
+        f"for p in $(cat {group}/*/cgroup.procs); "
+        "do grep -qs infinity /proc/$p/cmdline && grep CapEff /proc/$p/status; done; true"
+    )
+    assert set(sleeper.split()) == {"CapEff:", "0" * 16}
+
+
+def test_killing_the_loader_pod_reloads_nothing(fleet):
+    old = loader_pod(fleet)["metadata"]
+    fleet.client.delete(kinds.POD.path(NAMESPACE, old["name"]))
+    pod = until(
+        fleet,
+        lambda: (
+            len(fleet.pods(NODE, "-driver-")) == 1
+            and (p := loader_pod(fleet))
+            and p["metadata"]["uid"] != old["uid"]
+            and p
+        ),
+        "a new pod",
+    )
+    assert "Adopted" in pod["status"]["initContainerStatuses"][-1]["state"]["terminated"]["message"]
+    assert (history(fleet), fleet.dropped) == ([], [])
+
+
+def test_rmmod_by_hand_drops_readiness_and_heals(fleet):
+    fleet.guest.run("rmmod kt_main")
+    until(fleet, lambda: fleet.dropped, "readiness to drop")
+    runs(fleet, "v1")
+    assert history(fleet) == ["unload main v1", "load main v1"]
+
+
+def test_an_upgrade_and_then_a_bad_one_that_rolls_back(fleet):
+    fleet.edit(driver("v2"))
+    runs(fleet, "v2")
+    assert history(fleet) == ["unload main v1", "load main v2"]
+    fleet.edit(driver("nosymbol"))
+    stalled = until(fleet, lambda: not fleet.condition("Reconciling") and fleet.condition("Stalled"), "a rollback")
+    assert "Unknown symbol kt_missing_value" in stalled["message"]
+    assert (fleet.status()["kmmStatus"], fleet.guest.parameter("build"), fleet.taints(NODE)) == ("1/1", "v2", [])
+    fleet.edit(driver("v2"))
+
+
+@pytest.mark.parametrize("series", ["6.12", "6.1"])
+def test_after_a_reboot_that_kernels_own_image_loads(fleet, series):
+    fleet.guest.reboot(kernel(series))
+    runs(fleet, "v2")
+    assert history(fleet) == ["load main intree", "unload main intree", "load main v2"]
+    assert fleet.status()["kernelModule"]["kernels"][0]["kernel"] == kernel(series).release
+
+
+def test_deleting_the_policy_leaves_the_host_as_it_was(fleet):
+    fleet.delete()
+    until(fleet, lambda: not fleet.client.get(fleet.path), "the policy to go")
+    assert history(fleet) == ["unload main v2", "load main intree"]
+    assert fleet.guest.run("ls -A /var/lib/kmod-operator; cat /sys/module/firmware_class/parameters/path") == ""
+    assert not any(labels.PREFIX in key for key in fleet.labels(NODE))

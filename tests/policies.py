@@ -1,0 +1,151 @@
+"""Specs that must be accepted or refused, by the API server and by the offline commands alike."""
+
+IMAGE = "r.example.com/xe:1"
+SIGN = {
+    "keySecret": {"name": "k"},
+    "certSecret": {"name": "c"},
+    "filesToSign": ["/opt/lib/modules/${KERNEL_FULL_VERSION}/*.ko"],
+}
+TLS = {"insecure": True, "insecureSkipTLSVerify": True}
+BUILD = {
+    "dockerfileConfigMap": {"name": "d"},
+    "buildArgs": [{"name": "A", "value": "b c"}],
+    "secrets": [{"name": "s"}],
+    "baseImageRegistryTLS": TLS,
+}
+
+EVERY_DRIVER_FIELD = {
+    "moduleName": "ice",
+    "image": "r.example.com:5000/${MOD_NAMESPACE}/ice:$KERNEL_XYZ-1",
+    "imagePullPolicy": "Always",
+    "kernelMappings": [
+        {
+            "regexp": r"^5\.14\.[[:digit:]]",
+            "inTreeModulesToRemove": ["irdma", "ice"],
+            "registryTLS": {"insecure": True},
+            "build": BUILD,
+        },
+        {
+            "literal": "6.12.55",
+            "containerImage": f"r.example.com/ice@sha256:{'a' * 64}",
+            "sign": SIGN | {"unsignedImage": IMAGE},
+        },
+    ],
+    "inTreeModulesToRemove": ["i40e"],
+    "modulesLoadingOrder": ["ice", "lib-ie"],
+    "parameters": ["debug", "force_probe=!e20b,*"],
+    "firmwarePath": "/opt/fw-1.0/",
+    "skipTLSVerify": True,
+    "serviceAccountName": "loader",
+    "version": "1.0_b-2",
+}
+
+
+def driver(**fields):
+    return {"kernelModule": {"image": IMAGE, **fields}}
+
+
+def mapping(**fields):
+    return driver(kernelMappings=[{"regexp": ".", **fields}])
+
+
+def passthrough(**fields):
+    return {
+        "virtualization": {
+            "passthrough": [{"resourceName": "intel.com/qat", "physicalFunction": "8086:4940", **fields}]
+        }
+    }
+
+
+ACCEPTED = [
+    {},
+    {"kernelModule": EVERY_DRIVER_FIELD},
+    driver(kernelMappings=[{"regexp": f"^{n}", "containerImage": IMAGE, "sign": SIGN} for n in range(256)]),
+    driver(version="", firmwarePath="", modulesLoadingOrder=[], parameters=None),
+    driver(upgradePolicy={"maxUnavailable": "100%", "loadTimeout": "1h30m", "leaveGracePeriod": "0s"}),
+    driver(
+        upgradePolicy={"maxUnavailable": 3, "podSelector": {"matchExpressions": [{"key": "a/b", "operator": "Exists"}]}}
+    ),
+    {
+        "resourceRegistration": "dp",
+        "dp": {"plugin": "", "denyIDs": ["0x1234"], "allowIDs": []},
+        "xpu": {"configMapOverride": ""},
+    },
+    {
+        "tolerations": [
+            {"operator": "Exists"},
+            {"key": "a.b/c", "value": "d", "effect": "NoExecute", "tolerationSeconds": 0},
+        ]
+    },
+    {"nodeSelector": {"node-role.kubernetes.io/control-plane": ""}},
+]
+
+REFUSED = [
+    ("kernelModule.image", {"kernelModule": {}}),
+    ("kernelModule.image", {"kernelModule": {"kernelMappings": [{"regexp": ".", "build": BUILD}]}}),
+    *(
+        ("kernelModule.image", driver(image=image))
+        for image in ("r/xe", "r:5000/xe", "r/xe:", "r/xe:1 ", "-r:1", "r/xe:1\n")
+    ),
+    *(
+        ("kernelModule.image", driver(image=f"r/xe:{tag}"))
+        for tag in ("${KERNEL}", "$KERNEL_XY", "${KERNEL_X", "$", "$(id)", "1}")
+    ),
+    ("kernelMappings[0].containerImage", mapping(containerImage="r:5000/xe")),
+    ("kernelMappings[0].regexp", mapping(literal="6.1")),
+    *(
+        ("kernelMappings[0].regexp", mapping(regexp=pattern))
+        for pattern in ("", "(", "(?=6)", r"(a)\1", r"\C", "a{2000}")
+    ),
+    ("kernelMappings[0].sign.filesToSign", mapping(sign=SIGN | {"filesToSign": []})),
+    *(
+        ("sign.filesToSign[0]", mapping(sign=SIGN | {"filesToSign": [f]}))
+        for f in ("/lib/a.ko", "/opt/../a", "/opt/$X", "/opt/a;b")
+    ),
+    ("build.dockerfileConfigMap.name", mapping(build={"dockerfileConfigMap": {"name": ""}})),
+    ("kernelModule.kernelMappings", driver(kernelMappings=[{"regexp": "."}] * 257)),
+    *(
+        ("kernelModule.modulesLoadingOrder", driver(modulesLoadingOrder=o))
+        for o in (["xe"], ["a", "xe"], ["xe", "a", "a"])
+    ),
+    *(
+        ("kernelModule.moduleName", driver(moduleName=name))
+        for name in ("", "-r", "a b", "xe;id", "../xe", "xe\n", "x" * 56)
+    ),
+    ("kernelModule.inTreeModulesToRemove[0]", driver(inTreeModulesToRemove=["--all"])),
+    *(
+        ("kernelModule.parameters[0]", driver(parameters=[p]))
+        for p in ("-f", "a=b c", "a=$(id)", "a=`id`", "a='", "=1", "a=1\nb=2")
+    ),
+    *(
+        ("kernelModule.firmwarePath", driver(firmwarePath=p))
+        for p in ("fw", "/", "/a/../b", "/a b", "/a;id", "/*", "/$HOME")
+    ),
+    *(("kernelModule.version", driver(version=version)) for version in ("1.0+git", "-1", "v" * 64, 1.5)),
+    ("kernelModule.loader", driver(loader="kmm")),
+    ("kernelModule.imag", driver(imag="x")),
+    *(
+        ("upgradePolicy.maxUnavailable", driver(upgradePolicy={"maxUnavailable": n}))
+        for n in (0, -1, "0%", "101%", "5", "x")
+    ),
+    *(("upgradePolicy.loadTimeout", driver(upgradePolicy={"loadTimeout": t})) for t in ("0s", "10", "1d", 10)),
+    ("podSelector.matchLabels", driver(upgradePolicy={"podSelector": {}})),
+    ("operandsManagedBy", driver(loader="DaemonSet") | {"operandsManagedBy": "KMM"}),
+    ("resourceMonitoring", {"resourceMonitoring": True}),
+    ("nodeSelector", {"nodeSelector": {"a b": "c"}}),
+    ("nodeSelector", {"nodeSelector": {"a": True}}),
+    ("tolerations[0].operator", {"tolerations": [{"value": "a"}]}),
+    ("tolerations[0].operator", {"tolerations": [{"key": "a", "operator": "Gt"}]}),
+    ("tolerations[0].value", {"tolerations": [{"key": "a", "operator": "Exists", "value": "b"}]}),
+    ("tolerations[0].effect", {"tolerations": [{"key": "a", "tolerationSeconds": 1}]}),
+    ("dp.denyIDs", {"dp": {"allowIDs": ["0x1234"], "denyIDs": ["0x1235"]}}),
+    ("dp.allowIDs[0]", {"dp": {"allowIDs": ["1234 -v"]}}),
+    ("health.checkIntervalSeconds", {"health": {"checkIntervalSeconds": 0}}),
+    ("kueue.equalResources", {"kueue": {"equalResources": [{"name": "a", "localQueues": []}] * 2}}),
+    ("passthrough[0].physicalFunction", passthrough(physicalFunction="../4940")),
+    ("passthrough[0].services", passthrough(services="sym,asym")),
+    (
+        "virtualization.passthrough",
+        {"virtualization": {"passthrough": passthrough()["virtualization"]["passthrough"] * 2}},
+    ),
+]
