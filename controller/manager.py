@@ -76,7 +76,7 @@ class Manager:
         self._cluster = Cluster(client, settings)
         self._elector = Elector(client.sibling(), settings.namespace, labels.OPERATOR, options.lease_seconds)
         self._stop, self._stopped = threading.Event(), threading.Event()
-        self._leading = False
+        self._leading = not options.leader_elect
         self._last_pass = time.monotonic()
         client.on_response = self._metrics.count_request
 

@@ -86,6 +86,11 @@ class Cluster:
         return next((f"{cache.kind.plural} cannot be read: {cache.error}" for cache in broken), "")
 
     @property
+    def last_fault(self) -> float:
+        """When a kind that still cannot be read was lost."""
+        return max((cache.served_since for cache in self._caches.values() if cache.served is None), default=0)
+
+    @property
     def watching_since(self) -> float:
         return max(self._caches[kind].served_since for kind in (*_ESSENTIAL, *kinds.KMM))
 

@@ -103,7 +103,9 @@ def _progress(policy: Policy, findings: Findings) -> Problem | None:
     if findings.operands.pending:
         return Problem("OperandsStarting", f"Not every {findings.operands.pending[0]} pod is ready.")
     if findings.virtualization.pending:
-        return Problem("PreparingVirtualization", f"Nodes yet to report: {findings.virtualization.pending}.")
+        return Problem(
+            "PreparingVirtualization", f"Nodes and KubeVirt entries to go: {findings.virtualization.pending}."
+        )
     return None
 
 

@@ -187,7 +187,11 @@ class Fleet:
         return self.get(kinds.MODULE, self.names.module)
 
     def objects(self, kind, namespace=NAMESPACE):
-        return list(self.client.items(kind.path(namespace), labelSelector=f"{labels.POLICY}={self.names.id}"))
+        return list(
+            self.client.items(
+                kind.path(namespace), labelSelector=f"{labels.POLICY}={self.names.id},{labels.MANAGED_BY}"
+            )
+        )
 
     def pods(self, machine, containing=""):
         found = self.client.items(kinds.POD.path(NAMESPACE), fieldSelector=f"spec.nodeName={machine.name}")

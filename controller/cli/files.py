@@ -27,6 +27,13 @@ class _Loader(yaml.SafeLoader):
         for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
 
+    def scan_to_next_token(self) -> None:
+        """JSON may be indented with tabs."""
+        super().scan_to_next_token()
+        while self.flow_level and self.peek() == "\t":
+            self.forward()
+            super().scan_to_next_token()
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
         for key, _ in node.value:
@@ -71,14 +78,13 @@ def read_objects(file: BinaryIO, kind: Kind) -> list[Json]:
     if len(data) > _LARGEST_FILE:
         raise BadInput(f"{file.name}: larger than the limit of 4 MiB")
     try:
-        # JSON may be indented with tabs, which YAML allows nowhere else.
-        documents = list(yaml.load_all(data.replace(b"\t", b" ") if data.lstrip()[:1] == b"{" else data, _Loader))
+        documents = list(yaml.load_all(data, _Loader))
         _count_values(documents)
     except yaml.MarkedYAMLError as error:
         raise BadInput(
             f"{file.name}:{error.problem_mark.line + 1 if error.problem_mark else 1}: {error.problem}"
         ) from None
-    except (yaml.YAMLError, RecursionError, ValueError) as error:
+    except (yaml.YAMLError, RecursionError, ValueError, TypeError) as error:
         raise BadInput(f"{file.name}: not readable as YAML: {str(error).splitlines()[0]}") from None
     listed = [d["items"] if isinstance(d, dict) and isinstance(d.get("items"), list) else [d] for d in documents]
     found = [obj for items in listed for obj in items if isinstance(obj, dict) and obj.get("kind") == kind.name]

@@ -19,6 +19,11 @@ def cli() -> None:
     """
 
 
+@cli.result_callback()
+def _exit_with(code: int | None) -> None:
+    raise click.exceptions.Exit(code or 0)
+
+
 for command in (run.run, run.manifests, render.render, plan.plan, status.status, explain.explain, retry.retry):
     cli.add_command(command)
 cli.add_command(import_module.import_module)

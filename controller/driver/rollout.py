@@ -12,6 +12,8 @@ from controller.view.clock import Clock
 from controller.view.problem import Problem
 from controller.view.state import DRAINING, KMM, LOADING, STEADY, UNLOADING, State
 
+_UNTRIED_SECONDS = 3600
+
 
 @dataclass
 class Outcome:
@@ -179,6 +181,10 @@ class _Rollout:
         for member in self._members:
             state, target = member.state, member.target
             if not member.node.up and not state.slot:
+                # A driver that no node has tried waits a while for its only nodes to return, but not for ever.
+                untried = member.differs and target and target.key not in self._proven
+                if untried and goal.trial and not self._clock.passed(member.node.down_since + _UNTRIED_SECONDS):
+                    return False
                 continue
             if state.slot or (member.differs and member.selected):
                 return False

@@ -24,7 +24,7 @@ from controller.view.workload import Workload
 log = logging.getLogger(__name__)
 _POLL_SECONDS = 1.0
 _FINALIZERS = (labels.FINALIZER, labels.INTEL_FINALIZER)
-_BLIND_SECONDS = 5
+_BLIP_SECONDS = 2
 _CONFLICT_SECONDS = 0.2
 
 
@@ -40,16 +40,17 @@ class Reconciler:
         self._client, self._cluster, self._metrics = client, cluster, metrics
         self._writer = Writer(client, cluster)
         self._occupied: dict[str, tuple[float, list[Workload]]] = {}
-        self._blind_since = 0.0
         self._failed = False
 
     def reconcile(self) -> Result:
         self._failed = False
         if not self._cluster.answered:
             return Result()
+        # A watch that is back within moments is not worth a status of Unknown.
+        if (wait := self._cluster.last_fault + _BLIP_SECONDS - time.time()) > 0:
+            return Result(again_in=wait)
         if blindness := self._cluster.blindness:
             return self._report_blindness(blindness)
-        self._blind_since = 0.0
         self._writer.settle_doubts()
         unprotected = self._add_finalizers()
         snapshot = self._cluster.snapshot()
@@ -150,10 +151,6 @@ class Reconciler:
         return True
 
     def _report_blindness(self, cause: str) -> Result:
-        """A watch that is back within moments is not worth a status of Unknown."""
-        self._blind_since = self._blind_since or time.monotonic()
-        if (wait := self._blind_since + _BLIND_SECONDS - time.monotonic()) > 0:
-            return Result(again_in=wait)
         problem = Problem("APIUnavailable", f"Nothing changes while {cause}")
         for policy in self._cluster.policies.snapshot().values():
             self._write_status(policy, unknown_status(policy, [problem], observe.now(), stalled=False))

@@ -37,7 +37,7 @@ def _parse(spec: bytes) -> tuple[Spec, list[str]]:
 
 def trim_policy(obj: Json) -> Policy:
     metadata = obj["metadata"]
-    spec, faults = _parse(orjson.dumps(obj.get("spec") or {}))
+    spec, faults = _parse(orjson.dumps({} if obj.get("spec") is None else obj["spec"]))
     return Policy(
         name=metadata["name"],
         spec=spec,

@@ -24,10 +24,11 @@ class VirtualizationPlan:
     # Resource names for KubeVirt to permit, by physical function.
     permit: dict[str, str] = field(default_factory=dict)
     kubevirt: str = ""
+    unpermitted: int = 0
 
     @property
     def pending(self) -> int:
-        return self.passthrough.pending + sum(node.pending for node in (self.kvm or {}).values())
+        return self.unpermitted + self.passthrough.pending + sum(node.pending for node in (self.kvm or {}).values())
 
     @property
     def failures(self) -> list[Problem]:
@@ -60,6 +61,7 @@ def _compare_with_kubevirt(builder: Builder, spec: Virtualization, plan: Virtual
             )
             if name and spec.permit_in_kube_virt:
                 builder.errors.append(Problem("KubeVirtConflict", f"KubeVirt already offers {device} as {name}."))
+    plan.unpermitted = len(lacking) if found and spec.permit_in_kube_virt else 0
     if lacking:
         where = ".".join(found.parent) + f" of the {found.kind.name} object" if found else "KubeVirt's configuration"
         plan.kubevirt = f"Add to permittedHostDevices.pciHostDevices in {where}: {orjson.dumps(lacking).decode()}"

@@ -26,7 +26,8 @@ class ControlPlane:
         self._tokens = {user: secrets.token_hex(16) for user in ("admin", "kmm")}
 
     def run(self, name: str, *arguments: str) -> None:
-        self.processes[name] = Process([self.bin / name, *arguments], self.folder / f"{name}.log")
+        # Collecting garbage less often trades memory for CPU, of which a lab has less.
+        self.processes[name] = Process([self.bin / name, *arguments], self.folder / f"{name}.log", {"GOGC": "300"})
 
     def start_api(self, *extra: str) -> None:
         folder, key, etcd = self.folder, self.folder / "accounts.key", f"http://127.0.0.1:{self.etcd_port}"

@@ -3,7 +3,6 @@
 import json
 import time
 import uuid
-from collections import defaultdict
 
 import yaml
 
@@ -97,27 +96,27 @@ class Kubelet(Loop):
         with self.lock:
             self._removed.add(name)
             self.machines.pop(name, None)
-        self.wake.set()
+        self.touch(name)
 
     def push(self, image: str) -> None:
         self.pushed.add(image)
         self.touch()
 
     def step(self) -> None:
-        pods, self._by_node = self._pods.snapshot(), defaultdict(list)
-        for pod in pods.values():
-            self._by_node[pod["spec"].get("nodeName", "")].append(pod)
-        for key in [key for key in self._seen if key not in pods]:
+        pods = self._pods.snapshot()
+        for key in self._seen.keys() - pods.keys():
             self._ran.pop(self._seen.pop(key)["metadata"]["uid"], None)
+        changed = {pod["spec"].get("nodeName", "") for key, pod in pods.items() if self._seen.get(key) is not pod}
+        self._by_node = {name: [] for name in changed | self._touched}
+        for pod in pods.values():
+            self._by_node.get(pod["spec"].get("nodeName", ""), []).append(pod)
         for name, on_node in self._by_node.items():
-            machine, touched = self.machines.get(name), name in self._touched
-            if machine and machine.up and (touched or any(self._seen.get(self._pods.key(p)) is not p for p in on_node)):
-                for pod in on_node:
-                    self._sync(pod, machine, retry=touched)
-            self._touched.discard(name)
-            for pod in on_node if name in self._removed else ():
-                if pod["metadata"].get("deletionGracePeriodSeconds") != 0:
+            for pod in on_node:
+                if (machine := self.machines.get(name)) and machine.up:
+                    self._sync(pod, machine, retry=name in self._touched)
+                elif name in self._removed and pod["metadata"].get("deletionGracePeriodSeconds") != 0:
                     self.client.delete(path_of(pod), pod["metadata"]["uid"], gracePeriodSeconds=0)
+            self._touched.discard(name)
 
     def _sync(self, pod: Json, machine: Machine, *, retry: bool) -> None:
         metadata, neighbours = pod["metadata"], self._by_node[machine.name]

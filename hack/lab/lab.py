@@ -5,6 +5,8 @@ import os
 import shutil
 import sys
 import tempfile
+from contextlib import closing
+from http.client import HTTPConnection
 from pathlib import Path
 from typing import Self
 
@@ -46,6 +48,14 @@ class Operator(Process):
             f"--health-probe-bind-address=127.0.0.1:{self.probe_port}",
         ]
         super().__init__([*command, *flags], plane.folder / f"operator-{self.probe_port}.log", environment or {})
+
+    def probe(self, path: str) -> int:
+        with closing(HTTPConnection("127.0.0.1", self.probe_port, timeout=30)) as connection:
+            connection.request("GET", path)
+            return connection.getresponse().status
+
+    def is_ready(self) -> bool:
+        return self.probe("/readyz") == 200
 
 
 class Lab(ControlPlane):

@@ -14,6 +14,7 @@ class Loop:
     def __init__(self, client: Client) -> None:
         self.client, self.lock = client, threading.RLock()
         self.errors: list[str] = []
+        self.pause = 0.01
         self.caches: list[Cache[Any]] = []
         self.wake, self._stop = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
@@ -42,7 +43,7 @@ class Loop:
         self._thread.join()
 
     def _run(self) -> None:
-        while self.wake.wait() and not self._stop.wait(0.01):
+        while self.wake.wait() and not self._stop.wait(self.pause):
             self.wake.clear()
             try:
                 if all(cache.served for cache in self.caches):

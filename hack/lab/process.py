@@ -15,13 +15,14 @@ from controller.kube.client import ApiError
 T = TypeVar("T")
 
 
-def wait_for(condition: Callable[[], T | None], what: str = "", timeout: float = 60, every: float = 0.05) -> T:
+def wait_for(condition: Callable[[], T | None], what: str = "", timeout: float = 60, every: float = 0.1) -> T:
     deadline, last = time.monotonic() + timeout, ""
     while True:
         try:
             if result := condition():
                 return result
-        except (ApiError, OSError, LookupError) as error:
+        except (ApiError, OSError, LookupError, TypeError) as error:
+            # Also what comes of looking into an object that is not there yet.
             last = f" (last error: {error!r})"
         if time.monotonic() > deadline:
             raise TimeoutError(f"waited {timeout} s for {what or condition}{last}")

@@ -113,7 +113,9 @@ def test_kmms_api_is_forbidden_unavailable_or_wrongly_absent(idle_lab, proxy, fl
         trial.begin()
         proxy.rule = lambda request, status=status: Fault(status) if request.path.startswith("/apis/kmm") else None
         proxy.end_watches()
-        assert f"injected {status}" in trial.still[1].wait_status(kmmStatus="Unknown")["errors"][0]
+        watched = trial.still[1]
+        watched.wait(lambda: f"injected {status}" in watched.status()["errors"][0])  # noqa: B023
+        assert watched.status()["kmmStatus"] == "Unknown"
         trial.moving[0].wait_ready()
         proxy.rule = lambda request: None
         trial.finish()

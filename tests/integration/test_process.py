@@ -3,8 +3,6 @@
 import json
 import re
 import signal
-import urllib.error
-import urllib.request
 from datetime import datetime
 
 import pytest
@@ -26,13 +24,6 @@ LEASE = kinds.LEASE.path(NAMESPACE, labels.OPERATOR)
 ELECT = ("--leader-elect", "--lease-seconds=6")
 
 
-def probe(operator, path):
-    try:
-        return urllib.request.urlopen(f"http://127.0.0.1:{operator.probe_port}{path}").status
-    except urllib.error.HTTPError as error:
-        return error.code
-
-
 def leads(operator):
     return metric(operator, "kmod_operator_leader") == 1
 
@@ -44,11 +35,11 @@ def test_nothing_is_decided_before_the_caches_are_synced_and_sigterm_is_clean(id
     proxy.rule = lambda request: Fault(503) if request.path.startswith("/api/v1/nodes?") else None
     operator = idle_lab.start_operator(*ELECT, server=proxy.url, environment={images.DEVICE_PLUGIN: "mirror/plugin:1"})
     wait_for(lambda: sum(request.path.startswith("/api/v1/nodes?") for request in proxy.requests) > 2)
-    assert (probe(operator, "/healthz"), probe(operator, "/readyz")) == (200, 503)
+    assert (operator.probe("/healthz"), operator.probe("/readyz")) == (200, 503)
     assert not fleet.objects(kinds.DAEMON_SET)
     proxy.rule = lambda request: None
     fleet.wait_ready()
-    assert probe(operator, "/readyz") == 200 and "mirror/plugin:1" in str(fleet.objects(kinds.DAEMON_SET))
+    assert operator.probe("/readyz") == 200 and "mirror/plugin:1" in str(fleet.objects(kinds.DAEMON_SET))
     assert operator.stop(signal.SIGTERM) == 0
     assert not idle_lab.client.get(LEASE)["spec"]["holderIdentity"]
     lines = [json.loads(line) for line in operator.log.read_text().splitlines()]
@@ -63,7 +54,7 @@ def test_the_standby_takes_over_and_there_are_never_two_writers(idle_lab, proxy,
     still.start(1)
     standby = idle_lab.start_operator(*ELECT)
     moving.start(2)
-    assert wait_for(lambda: probe(standby, "/readyz")) == 200 and not leads(standby)
+    assert wait_for(lambda: standby.probe("/readyz")) == 200 and not leads(standby)
     moving.edit({"image": image("v2")})
     moving.wait(lambda: moving.dropped)
     leader.child.send_signal(fate)

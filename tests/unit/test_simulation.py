@@ -30,7 +30,10 @@ def come_to_rest(world):
         world.step()
         findings = world.result.findings
         # A revision is good once every node that is up runs it, so one that was down can still fail it, alone.
-        late_failure = findings.outcome.blocked and not findings.goal.trial and not findings.goal.failure
+        doomed = any(
+            m.state.slot and m.problem and m.target and ":v" not in m.target.driver.image for m in findings.members
+        )
+        late_failure = doomed and not findings.goal.trial
         moving = any(m.state.slot or (not m.problem and (m.state.phase or m.differs)) for m in findings.members)
         busy = world.result.edits or (moving and not late_failure)
         if (quiet := 0 if busy else quiet + 1) == 3:

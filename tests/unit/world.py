@@ -286,7 +286,7 @@ class World:
         if self.chance(0.012):
             self.reboot(host)
         elif self.chance(0.01 if node.up else 0.2):
-            host.node, host.was_down = node._replace(up=not node.up), True
+            host.node, host.was_down = node._replace(up=not node.up, down_since=self.now), True
         plugin = any(pod.role in (roles.DEVICE_PLUGIN, roles.DRA_PLUGIN) for pod in host.pods.values())
         state = host.node.states.get(NAMES.state)
         serving = NAMES.ready in node.labels and state.boot == host.node.boot

@@ -1,0 +1,148 @@
+import argparse
+import itertools
+import logging
+import queue
+import statistics
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from api import kinds, labels
+from controller.kube.cache import Cache
+from hack.bench import baselines
+from hack.bench.baselines import Install
+from hack.bench.fleet import NAMES, POLICY, add_nodes, apply_and_wait, fleet, policy, start_operator, wait_ready
+from hack.lab.lab import KMM_MANAGER, NAMESPACE, Lab, Operator
+from hack.lab.process import wait_for
+
+Row = tuple[str, str, str, str]
+_USER = f":{labels.OPERATOR}"
+# A kubelet writes its node's status every five minutes; its Lease, which the operator does not watch, more often.
+_HEARTBEAT_SECONDS = 300
+
+
+def _install_and_upgrade(size: int) -> tuple[Install, float]:
+    with fleet(size) as lab:
+        operator = start_operator(lab)
+        cpu, position = operator.cpu_seconds(), lab.audit_position()
+        seconds = apply_and_wait(lab, policy())
+        installed = Install(seconds, operator.cpu_seconds() - cpu, len(lab.writes(_USER, position)) / size)
+        cpu = operator.cpu_seconds()
+        apply_and_wait(lab, policy("v2"))
+        return installed, operator.cpu_seconds() - cpu
+
+
+def install(size: int) -> Iterator[Row]:
+    floor, (ours, rollout) = baselines.floor(size), _install_and_upgrade(size)
+    kmm = baselines.kmm_install(size) if KMM_MANAGER else None
+    by_kmm = f"; KMM {kmm.seconds:.0f} s, {kmm.seconds / floor.seconds:.1f} x" if kmm else ""
+    ratio = f"{ours.seconds:.1f} s, {ours.seconds / floor.seconds:.2f} x"
+    yield f"Policy applied to {size} nodes ready", ratio, f"floor {floor.seconds:.1f} s{by_kmm}", "1.25 x the floor"
+    yield "CPU for that", f"{ours.cpu:.1f} s", f"KMM {kmm.cpu:.0f} s" if kmm else "", "a tenth of KMM's"
+    yield "Writes for that, per node", f"{ours.writes:.2f}", f"KMM {kmm.writes:.1f}" if kmm else "", "2.5"
+    _, small = _install_and_upgrade(size // 10)
+    yield (
+        f"CPU for a rollout to {size} nodes",
+        f"{rollout:.1f} s, {rollout / small:.1f} x",
+        f"{size // 10} nodes {small:.1f} s",
+        "12 x",
+    )
+
+
+def edit(size: int) -> Iterator[Row]:
+    """With KMM's API but no controller, the nodes stay on the DaemonSets and the Module follows each edit."""
+    with fleet(size, kmm_api=True) as lab:
+        start_operator(lab)
+        apply_and_wait(lab, policy(loader="Auto"))
+        path, images = kinds.MODULE.path(NAMESPACE, NAMES.module), queue.SimpleQueue[str]()
+        watch = Cache(lab.client, kinds.MODULE, lambda module: images.put(str(module["spec"])), namespace=NAMESPACE)
+        threading.Thread(target=watch.run, args=(60,), daemon=True).start()
+        edits, patches = [], []
+        for number in range(15):
+            started = time.monotonic()
+            lab.client.patch(POLICY, {"spec": policy(f"e{number}", "Auto", paused=True)["spec"]})
+            while f"xe:e{number}-" not in images.get(timeout=60):
+                pass
+            edits.append(time.monotonic() - started)
+            _rest(1.5)
+            started = time.monotonic()
+            lab.client.patch(path, {"metadata": {"annotations": {"bench": str(number)}}})
+            patches.append(time.monotonic() - started)
+            _rest(0.5)
+        ours, bare = statistics.median(edits), statistics.median(patches)
+        measured = f"{ours * 1000:.0f} ms, {ours / bare:.1f} x"
+        yield f"Edit to Module written, {size} nodes, median", measured, f"one PATCH {bare * 1000:.1f} ms", "10 x"
+
+
+def _rest(seconds: float) -> None:
+    time.sleep(max(seconds, 0))
+
+
+def _settled(lab: Lab, operator: Operator, window: int = 60) -> Row:
+    size, cpu, position, started = (
+        len(lab.kubelet.machines),
+        operator.cpu_seconds(),
+        lab.audit_position(),
+        time.monotonic(),
+    )
+    for count, name in enumerate(itertools.islice(lab.kubelet.machines, size * window // _HEARTBEAT_SECONDS), 1):
+        lab.kubelet.heartbeat(name)
+        _rest(started + count * _HEARTBEAT_SECONDS / size - time.monotonic())
+    share = (operator.cpu_seconds() - cpu) / (time.monotonic() - started)
+    writes = sum(write["objectRef"]["resource"] != "leases" for write in lab.writes(_USER, position))
+    return f"Settled, {size} nodes sending heartbeats", f"{writes} writes, {share:.1%} of a core", "", "0 writes, 5%"
+
+
+def memory(size: int) -> Iterator[Row]:
+    size *= 5
+    with fleet(size) as lab:
+        operator = start_operator(lab, "--leader-elect", "--lease-seconds=300")
+        apply_and_wait(lab, policy())
+        ready = operator.status("VmHWM")
+        yield _settled(lab, operator)
+        lab.processes["kube-apiserver"].stop()
+        wait_for(lambda: not operator.is_ready(), "the operator to notice")
+        lab.processes["kube-apiserver"].start()
+        lab.wait_until_ready()
+        wait_for(operator.is_ready, "the relist", 600)
+        apply_and_wait(lab, policy(loadTimeout="11m"))
+        measured = f"{ready / 1024:.0f} MiB; {operator.status('VmHWM') / 1024:.0f} MiB"
+        yield f"Peak memory, {size} nodes ready; through a relist", measured, "", "125 MiB"
+
+
+def soak(size: int) -> Iterator[Row]:
+    """In each round a fifth of the nodes are replaced, and a fifth reboot."""
+    size //= 10
+    with fleet(size) as lab:
+        operator, samples = start_operator(lab, "--watch-seconds=5"), []
+        apply_and_wait(lab, policy())
+        for round_ in range(40):
+            names, first = list(lab.kubelet.machines), size + round_ * size // 5
+            for old, rebooting in zip(names[: size // 5], names[::-1], strict=False):
+                lab.kubelet.remove(old)
+                lab.kubelet.reboot(rebooting)
+            add_nodes(lab, range(first, first + size // 5))
+            apply_and_wait(lab, policy(loadTimeout=f"{round_ + 11}m"))
+            wait_ready(lab, round_ + 2, size)
+            sockets = sum("socket" in str(fd.resolve()) for fd in Path(f"/proc/{operator.child.pid}/fd").iterdir())
+            samples.append(
+                f"{operator.status('VmRSS') / 1024:.0f} MiB, {operator.status('Threads')} threads, {sockets} sockets"
+            )
+        yield f"Soak, {size} nodes, after 40 rounds of churn", samples[-1], f"after 10: {samples[9]}", "flat"
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (install, edit, memory, soak)}
+    parser = argparse.ArgumentParser(description="Prints each figure beside its baseline.")
+    parser.add_argument("--only", action="append", choices=parts)
+    parser.add_argument("--nodes", type=int, default=1000, help="memory uses five times as many, and soak a tenth")
+    arguments = parser.parse_args()
+    logging.disable(logging.WARNING)
+    print("| Measure | kmod-operator | Baseline | Target |\n|---|---|---|---|")
+    for name in arguments.only or parts:
+        for row in parts[name](arguments.nodes):
+            print(f"| {' | '.join(row)} |", flush=True)
+
+
+main()

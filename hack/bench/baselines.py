@@ -1,0 +1,81 @@
+"""What the operator is compared with: the least that any loader must do, and real KMM."""
+
+import queue
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+from api import Json, kinds
+from controller.kube.cache import Cache
+from controller.objects import manifest
+from controller.planning import offline
+from controller.view.pod import trim_pod
+from controller.view.policy import trim_policy
+from controller.view.snapshot import Settings
+from hack.bench.fleet import KERNELS, NAMES, fleet, policy
+from hack.lab.lab import AGENT_IMAGE, NAMESPACE
+from hack.lab.process import Process, wait_for
+
+
+class Install(NamedTuple):
+    seconds: float
+    cpu: float = 0
+    writes: float = 0
+
+
+def floor(size: int) -> Install:
+    """Writes one label, lets the operator's own three DaemonSets run, and writes a ready label."""
+    objects = offline.render(trim_policy(policy()), Settings(NAMESPACE, AGENT_IMAGE), "DaemonSet", list(KERNELS))
+    selectors = {
+        k: obj["spec"]["template"]["spec"]["nodeSelector"] for k, obj in zip(KERNELS, objects[1:], strict=True)
+    }
+    running, stop = queue.SimpleQueue[str](), threading.Event()
+
+    def note(obj: Json) -> bool:
+        if (pod := trim_pod(obj)).ready:
+            running.put(pod.node)
+        return True
+
+    with fleet(size) as lab, ThreadPoolExecutor(8) as pool:
+
+        def label(node: str, node_labels: Json) -> None:
+            lab.client.patch(kinds.NODE.path(name=node), {"metadata": {"labels": node_labels}})
+
+        threading.Thread(
+            target=Cache(lab.client, kinds.POD, note, namespace=NAMESPACE).run, args=(60, stop), daemon=True
+        ).start()
+        started, waiting = time.monotonic(), set(lab.kubelet.machines)
+        lab.install(objects)
+        writes = [pool.submit(label, name, selectors[machine.kernel]) for name, machine in lab.kubelet.machines.items()]
+        while waiting:
+            if (node := running.get(timeout=600)) in waiting:
+                waiting.remove(node)
+                writes.append(pool.submit(label, node, {NAMES.ready: "true"}))
+        for write in writes:
+            write.result()
+        stop.set()
+        return Install(time.monotonic() - started)
+
+
+def kmm_install(size: int) -> Install:
+    mappings = [{"regexp": ".", "containerImage": "r.example.com/xe:v1-${KERNEL_FULL_VERSION}"}]
+    loader = {"container": {"modprobe": {"moduleName": "xe"}, "kernelMappings": mappings}}
+    module = manifest(
+        kinds.MODULE, NAMES.module, NAMESPACE, spec={"selector": {"kubernetes.io/os": "linux"}, "moduleLoader": loader}
+    )
+    with fleet(size, kmm_api=True) as lab:
+        lab.start_kmm()
+        kmm = lab.kmm
+        assert isinstance(kmm, Process)
+        wait_for(lambda: kmm.log.read_text().count("Starting workers") > 8, "KMM", 300)
+        started, cpu, position = time.monotonic(), kmm.cpu_seconds(), lab.audit_position()
+        lab.client.create(module)
+        path = kinds.MODULE.path(NAMESPACE, NAMES.module)
+        wait_for(
+            lambda: lab.client.request("GET", path)["status"]["moduleLoader"]["availableNumber"] == size,
+            "KMM",
+            3600,
+            0.5,
+        )
+        return Install(time.monotonic() - started, kmm.cpu_seconds() - cpu, len(lab.writes("kmm", position)) / size)

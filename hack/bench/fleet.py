@@ -1,0 +1,68 @@
+"""A lab full of realistic nodes."""
+
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+from api import Json, kinds, labels
+from controller.objects import manifest
+from hack.lab import crds
+from hack.lab.lab import NAMESPACE, Lab, Operator
+from hack.lab.process import wait_for
+
+KERNELS = ("6.8.0-59-generic", "5.14.0-570.92.1.el9_6.x86_64", "6.12.55+")
+NAMES = labels.Names("bench", NAMESPACE)
+POLICY = kinds.POLICY.path(name=NAMES.policy)
+_LABELS = {f"feature.node.kubernetes.io/cpu-cpuid.FEATURE{number}": "true" for number in range(57)}
+_IMAGES = [
+    {
+        "names": [
+            f"registry.example.com/team/service-{n}@sha256:{n:064}",
+            f"registry.example.com/team/service-{n}:1.{n}",
+        ],
+        "sizeBytes": 10**8,
+    }
+    for n in range(50)
+]
+
+
+def add_nodes(lab: Lab, numbers: range) -> list[str]:
+    """About 16 KB each, with 60 labels and 50 images."""
+    with ThreadPoolExecutor(4) as pool:
+        added = pool.map(lambda n: lab.add_node(f"node-{n:05}", KERNELS[n % 3], _LABELS, images=_IMAGES), numbers)
+        return [machine.name for machine in added]
+
+
+@contextmanager
+def fleet(size: int, *, kmm_api: bool = False) -> Iterator[Lab]:
+    with Lab(crds.kmm() if kmm_api else []) as lab:
+        lab.kubelet.pause = 0.05
+        add_nodes(lab, range(size))
+        yield lab
+
+
+def policy(tag: str = "v1", loader: str = "DaemonSet", **upgrade: object) -> Json:
+    driver = {"loader": loader, "image": f"r.example.com/xe:{tag}-${{KERNEL_FULL_VERSION}}", "upgradePolicy": upgrade}
+    return manifest(kinds.POLICY, NAMES.policy, spec={"kernelModule": driver})
+
+
+def start_operator(lab: Lab, *flags: str) -> Operator:
+    operator = lab.start_operator(*flags)
+    wait_for(operator.is_ready, "the operator", 300)
+    return operator
+
+
+def apply_and_wait(lab: Lab, wanted: Json) -> float:
+    started, generation = time.monotonic(), lab.client.apply(wanted, "bench")["metadata"]["generation"]
+    wait_ready(lab, generation)
+    return time.monotonic() - started
+
+
+def wait_ready(lab: Lab, generation: int, nodes: int = 0) -> None:
+    def ready() -> bool:
+        status = lab.client.request("GET", POLICY)["status"]
+        counted = nodes in (0, status["kernelModule"]["ready"])
+        return counted and (status["observedGeneration"], status["conditions"][0]["status"]) == (generation, "True")
+
+    wait_for(ready, "every node", 3600, every=0.2)

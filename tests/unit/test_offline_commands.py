@@ -1,0 +1,202 @@
+import json
+import re
+import tempfile
+from pathlib import Path
+
+import pytest
+import yaml
+from click.testing import CliRunner
+
+from controller.cli.advice import CURES
+from controller.cli.main import cli as commands
+from hack.lab.process import free_port
+from hack.lab.tools import ROOT
+from tests import fleet, policies
+
+SAMPLE = (ROOT / "config/samples/driver.yaml").read_text()
+
+
+def run(*arguments, text):
+    with tempfile.NamedTemporaryFile(suffix="mine.yaml") as file:
+        Path(file.name).write_bytes(text if isinstance(text, bytes) else text.encode())
+        return CliRunner().invoke(commands, [*arguments, "-f", file.name])
+
+
+def policy(spec):
+    return json.dumps(
+        {"apiVersion": "intel.com/v1alpha1", "kind": "ClusterPolicy", "metadata": {"name": "p"}, "spec": spec}
+    )
+
+
+def rendered(spec, *arguments):
+    result = run("render", "-n", "drv", *arguments, text=policy(spec))
+    assert result.exit_code == 0, result.output
+    return {(obj["kind"], obj["metadata"]["name"]): obj for obj in yaml.safe_load_all(result.stdout)}
+
+
+def test_every_field_reaches_the_module():
+    module = rendered({"kernelModule": policies.EVERY_DRIVER_FIELD, "pullSecret": {"name": "regcred"}})[
+        "Module", "p-gpu"
+    ]
+    first, second = policies.EVERY_DRIVER_FIELD["kernelMappings"]
+    assert module["spec"] == {
+        "selector": {"kmod.intel.com/p.kmm": "true"},
+        "tolerations": [{"operator": "Exists"}],
+        "imageRepoSecret": {"name": "regcred"},
+        "moduleLoader": {
+            "serviceAccountName": "loader",
+            "container": {
+                "version": "1.0_b-2",
+                "containerImage": policies.EVERY_DRIVER_FIELD["image"],
+                "imagePullPolicy": "Always",
+                "inTreeModulesToRemove": ["ice", "i40e"],
+                "registryTLS": {"insecureSkipTLSVerify": True},
+                "modprobe": {
+                    "moduleName": "ice",
+                    "dirName": "/opt",
+                    "parameters": ["debug", "force_probe=!e20b,*"],
+                    "firmwarePath": "/opt/fw-1.0/",
+                    "modulesLoadingOrder": ["ice", "lib-ie"],
+                },
+                "kernelMappings": [
+                    first
+                    | {"containerImage": "", "build": first["build"] | {"selector": {"kubernetes.io/os": "linux"}}},
+                    second,
+                ],
+            },
+        },
+    }
+
+
+def test_an_image_alone_is_one_mapping_under_our_revision():
+    container = rendered(policies.driver())["Module", "p-gpu"]["spec"]["moduleLoader"]["container"]
+    assert container["kernelMappings"] == [{"regexp": "^.+$", "containerImage": policies.IMAGE}]
+    assert re.fullmatch("[0-9a-f]{8}", container["version"])
+
+
+def test_the_daemon_set_loader_has_one_daemon_set_for_each_kernel():
+    objects = rendered(policies.driver(), "--loader=DaemonSet", "--kernel=6.1.1", "--kernel=6.1.1+", "--kernel=6.1.1")
+    assert [kind for kind, _ in objects] == ["ServiceAccount", "DaemonSet", "DaemonSet"]
+    assert all(obj["spec"]["updateStrategy"] == {"type": "OnDelete"} for obj in list(objects.values())[1:])
+
+
+def test_plan_gates_on_an_uncovered_kernel():
+    result = fleet.cli("plan", "-f", "-", "--kernel", fleet.RHEL, "--kernel", fleet.TALOS, "-o", "json", stdin=SAMPLE)
+    rows = [(row["kernel"], row["image"], row["reason"]) for row in json.loads(result.stdout)["kernels"]]
+    assert rows == [(fleet.RHEL, "registry.example.com/xe-el9:1.0", "Mapped"), (fleet.TALOS, None, "NoKernelMapping")]
+    assert result.returncode == 1
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        SAMPLE.replace("\n", "\r\n").encode(),
+        SAMPLE.encode("utf-8-sig"),
+        SAMPLE.encode("utf-16"),
+        f"---\n# nothing\n---\nkind: ConfigMap\n---\n{SAMPLE}---\n",
+        json.dumps(yaml.safe_load(SAMPLE), indent="\t"),
+        json.dumps(yaml.safe_load(SAMPLE), indent="\t").encode("utf-8-sig"),
+        yaml.dump({"kind": "List", "items": [yaml.safe_load(SAMPLE) | {"status": {"kmmStatus": "1/1"}}]}),
+        SAMPLE.replace("  name: driver\n", "  name: driver\n  creationTimestamp: 2026-01-01T00:00:00Z\n  uid: abc\n"),
+    ],
+    ids=["crlf", "bom", "utf-16", "documents", "json", "json-bom", "list", "exported"],
+)
+def test_files_as_users_save_them(saved):
+    assert run("render", text=saved).stdout == run("render", text=SAMPLE).stdout != ""
+
+
+BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for n in range(1, 40))
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "holds no ClusterPolicy"),
+        ("a: [", ":1: expected"),
+        (b"\xff\x00\x01", "not readable as YAML"),
+        (SAMPLE + "    image: other:1\n", "image is given twice"),
+        (SAMPLE.replace("intel.com/v1alpha1", "nvidia.com/v1"), "apiVersion: must be"),
+        (SAMPLE.replace("name: driver", "name: Driver"), "metadata.name"),
+        (SAMPLE.replace("spec:", "specs:"), "specs: unknown field"),
+        (SAMPLE.replace('"true"', "true"), "spec.nodeSelector.example.com/accelerator: must be a string; quote it"),
+        (f"{SAMPLE}---\n{SAMPLE}", "given twice"),
+        (policy([]), "spec: must be a mapping"),
+        (BOMB, "aliases expand"),
+        ("- " * 5000, "not readable as YAML"),
+        ("#" * 5_000_000, "limit of 4 MiB"),
+    ],
+    ids=lambda value: repr(value)[:30],
+)
+def test_a_bad_file_gets_a_message_that_names_the_cause(text, cause):
+    result = run("plan", "--kernel=6.1.1", text=text)
+    assert result.exit_code == 2 and cause in result.stderr and "mine.yaml" in result.stderr
+
+
+def test_errors_are_one_line(tmp_path):
+    server = {"clusters": [{"name": "c", "cluster": {"server": f"http://127.0.0.1:{free_port()}"}}]}
+    (tmp_path / "down").write_text(
+        json.dumps(server | {"current-context": "c", "contexts": [{"name": "c", "context": {"cluster": "c"}}]})
+    )
+    for code, arguments in (
+        (2, ["render", "-f", tmp_path / "absent"]),
+        (2, ["status", "--kubeconfig", tmp_path / "absent"]),
+        (2, ["run", "--namespace=a", "--agent-image=b", "--metrics-bind-address=x"]),
+        (1, ["status", "--kubeconfig", tmp_path / "down"]),
+    ):
+        result = fleet.cli(*arguments)
+        assert result.returncode == code and re.fullmatch(r"error: .+\n", result.stderr), result.stderr
+
+
+def test_import_gives_back_the_policy_that_made_a_module():
+    spec = {"kernelModule": policies.EVERY_DRIVER_FIELD, "pullSecret": {"name": "s"}}
+    module = rendered(spec)["Module", "p-gpu"]
+    result = run("import", text=json.dumps(module))
+    assert "not carried: spec.moduleLoader.container.kernelMappings[0].build.selector" in result.stderr
+    assert (
+        rendered(yaml.safe_load(result.stdout)["spec"])["Module", "p-gpu"]["spec"]["moduleLoader"]["container"][
+            "modprobe"
+        ]
+        == module["spec"]["moduleLoader"]["container"]["modprobe"]
+    )
+
+
+def test_import_merges_the_containers_build_and_names_what_it_cannot_carry():
+    container = {
+        "modprobe": {"moduleName": "kt", "dirName": "/usr", "args": {"load": ["-v"]}},
+        "inTreeModuleToRemove": "old",
+        "build": {
+            "dockerfileConfigMap": {"name": "d"},
+            "buildArgs": [{"name": "A", "value": "1"}, {"name": "B", "value": "1"}],
+        },
+        "kernelMappings": [
+            {"regexp": ".", "containerImage": "r/kt:1", "build": {"buildArgs": [{"name": "B", "value": "2"}]}}
+        ],
+    }
+    spec = {
+        "selector": {"a": "b"},
+        "moduleLoader": {"container": container},
+        "devicePlugin": {"container": {"image": "p:1"}},
+    }
+    result = run(
+        "import",
+        text=json.dumps(
+            {"apiVersion": "kmm.sigs.x-k8s.io/v1beta1", "kind": "Module", "metadata": {"name": "kt"}, "spec": spec}
+        ),
+    )
+    imported = yaml.safe_load(result.stdout)["spec"]
+    assert imported["nodeSelector"] == {"a": "b"} and imported["kernelModule"]["inTreeModulesToRemove"] == ["old"]
+    assert [argument["value"] for argument in imported["kernelModule"]["kernelMappings"][0]["build"]["buildArgs"]] == [
+        "1",
+        "2",
+    ]
+    assert (
+        re.findall(r"not carried: .*\.(\w+)", result.stderr) == ["dirName", "args", "devicePlugin"]
+        and result.exit_code == 1
+    )
+
+
+def test_every_reason_for_a_problem_has_advice():
+    source = "".join(path.read_text() for path in (ROOT / "controller").rglob("*.py") if path.name != "advice.py")
+    progress = {"Ready", "Deleting", "Paused", "Loading", "OperandsStarting", "PreparingVirtualization"}
+    assert set(re.findall(r'(?:Problem|Failure|_crash)\(\s*"(\w+)"', source)) - progress <= CURES.keys()
+    assert [reason for reason in CURES if f'"{reason}"' not in source] == []
