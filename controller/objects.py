@@ -29,6 +29,12 @@ class Child(NamedTuple):
     frozen: bool = False
 
 
+def identity(obj: Json) -> tuple[Kind, str]:
+    """An object's kind, and its key in the snapshot."""
+    kind, metadata = kinds.BY_NAME[obj["apiVersion"], obj["kind"]], obj["metadata"]
+    return kind, f"{metadata['namespace']}/{metadata['name']}" if kind == kinds.LOCAL_QUEUE else metadata["name"]
+
+
 def content_hash(content: object) -> str:
     return labels.short_hash(orjson.dumps(content).decode(), 12)
 

@@ -87,6 +87,12 @@ def stalled_by(findings: Findings) -> Problem | None:
     return findings.stalled or findings.outcome.blocked or next(quarantined, None)
 
 
+def _is_fault(member: Member, has_driver: bool) -> bool:
+    """With no driver to load on it, a node that is down or tainted is no concern of ours, as with any DaemonSet."""
+    excused = member.problem is not None and member.problem.reason in ("NodeDown", "TaintNotTolerated")
+    return not excused or (has_driver and member.selected)
+
+
 def _progress(policy: Policy, findings: Findings) -> Problem | None:
     members, outcome, goal = findings.members, findings.outcome, findings.goal
     if policy.deleting:
@@ -156,8 +162,7 @@ def build_status(builder: Builder, findings: Findings | None, now: float) -> Jso
         status["virtualization"] = _virtualization(virtualization)
 
     stalled, progress = stalled_by(findings), _progress(policy, findings)
-    # With no driver to load, a node that is down or tainted is no concern of ours, as with any DaemonSet.
-    faults = [p for p in problems if spec.kernel_module or p["reason"] not in ("NodeDown", "TaintNotTolerated")]
+    faults = group((m.node.name, m.problem) for m in members if m.problem and _is_fault(m, bool(spec.kernel_module)))
     fault = Problem(faults[0]["reason"], f"{faults[0]['message']} Nodes: {faults[0]['count']}.") if faults else None
     nobody = None if any(member.selected for member in members) else Problem("NoNodesSelected", "No node matches.")
     cause = (

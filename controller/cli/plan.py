@@ -16,8 +16,9 @@ from controller.driver.resolve import resolve, unmapped
 from controller.install.manifests import DEFAULT_NAMESPACE
 from controller.kube.apply import differences
 from controller.loaders.daemonset import daemon_set
+from controller.objects import identity
 from controller.observe import Cluster
-from controller.planning.cluster import Plan, identity, plan_cluster
+from controller.planning.cluster import Plan, plan_cluster
 from controller.view.clock import Clock
 from controller.view.policy import Policy
 from controller.view.snapshot import Snapshot
@@ -98,7 +99,7 @@ def _against_cluster(cluster: Cluster, policies: list[Policy], kernels: tuple[st
         for member, action in moving:
             node = member.node.name
             result["nodes"].append({"policy": policy.name, "node": node, "action": action})
-            for pod in consumers(policy.spec, member.state, workloads[node]):
+            for pod in consumers(policy.spec, findings.goal.upgrade, member.state, workloads[node]) if findings else ():
                 result["evictions"].append({"node": node, "namespace": pod.namespace, "pod": pod.name})
         conflicts = (m.problem for m in each.members if m.problem and m.problem.reason == "Conflict")
         problems = [*each.builder.errors, *conflicts, *((findings.stalled, findings.goal.failure) if findings else ())]

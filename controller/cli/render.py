@@ -9,8 +9,8 @@ from controller.cli import options
 from controller.cli.files import read_policies, to_yaml
 from controller.driver.resolve import resolve, unmapped
 from controller.install.manifests import DEFAULT_NAMESPACE, PLACEHOLDER_IMAGE
+from controller.objects import identity
 from controller.planning import offline
-from controller.planning.cluster import identity
 from controller.view.snapshot import Settings
 from controller.view.state import DAEMON_SET, KMM
 

@@ -41,6 +41,9 @@ class Aimer:
 
     def _rebooted(self, state: State, boot: str) -> State:
         state = state._replace(boot=boot, ready=False, vacant=True)
+        if state.phase == DRAINING:
+            # Its consumers come back with its old driver, so it must drain again.
+            state = state._replace(slot=False, heading="")
         if state.phase in (STEADY, DRAINING) or (state.phase == STOPPING and not state.detached):
             return state._replace(phase=LOADING, since=self._clock.now)
         return state._replace(reboots=state.reboots + 1) if state.phase == LOADING else state

@@ -1,6 +1,7 @@
 """Which pods use a policy's device, and so must leave before its driver does."""
 
 from api.v1alpha1.spec import Spec
+from api.v1alpha1.upgrade import UpgradePolicy
 from controller.view.state import State
 from controller.view.workload import GPU_DRIVER, Workload
 
@@ -13,10 +14,14 @@ def _uses_gpus(spec: Spec, state: State) -> bool:
     return bool(spec.resource_registration or state.plugin) or any(module in _GPU_MODULES for module in modules)
 
 
-def consumers(spec: Spec, state: State, workloads: list[Workload]) -> list[Workload]:
-    gpus, selector = _uses_gpus(spec, state), spec.upgrade.pod_selector
+def is_changing_gpu_driver(state: State) -> bool:
+    return state.module in _GPU_MODULES and not state.ready
+
+
+def consumers(spec: Spec, upgrade: UpgradePolicy, state: State, workloads: list[Workload]) -> list[Workload]:
+    gpus, selector = _uses_gpus(spec, state), upgrade.pod_selector
     passed_through = spec.virtualization.passthrough if spec.virtualization else []
-    resources = {*spec.upgrade.resources, *(entry.resource_name for entry in passed_through)}
+    resources = {*upgrade.resources, *(entry.resource_name for entry in passed_through)}
     return [
         workload
         for workload in workloads

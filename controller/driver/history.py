@@ -8,6 +8,7 @@ import orjson
 
 from api import Json, labels
 from api.v1alpha1.kernel_module import KernelModule
+from api.v1alpha1.upgrade import UpgradePolicy
 from controller.driver.resolve import Driver, resolve
 from controller.view.problem import Problem
 
@@ -55,6 +56,8 @@ class Record(NamedTuple):
     attempt: str = ""  # the generation and retry that the fields below belong to
     since: float = 0.0
     failure: Problem | None = None
+    # Kept for the way out, since removing kernelModule removes its upgradePolicy too.
+    upgrade: UpgradePolicy | None = None
 
 
 @dataclass(frozen=True)
@@ -71,15 +74,19 @@ class History:
     def latest(self) -> Record | None:
         return self.records[-1] if self.records else None
 
-    def want(self, revision: Revision, attempt: str, now: float) -> "History":
+    @property
+    def upgrade(self) -> UpgradePolicy | None:
+        return next((record.upgrade for record in reversed(self.records) if record.upgrade), None)
+
+    def want(self, revision: Revision, upgrade: UpgradePolicy, attempt: str, now: float) -> "History":
         """Makes `revision` the latest. A failure is forgotten once the policy changes or a retry is asked for."""
         latest, good = self.latest, self.last_good
         is_good = good is not None and good.name == revision.name
         number = latest.number + (latest.revision.name != revision.name) if latest else 1
         if latest and number == latest.number and (is_good or latest.attempt == attempt):
-            return self
+            return History((*self.records[:-1], latest._replace(upgrade=upgrade)))
         others = (record for record in self.records if record.revision.name != revision.name)
-        return History((*others, Record(revision, number, is_good, attempt, now)))
+        return History((*others, Record(revision, number, is_good, attempt, now, upgrade=upgrade)))
 
     def judge(self, *, good: bool, failure: Problem | None) -> "History":
         latest = self.latest

@@ -66,7 +66,7 @@ class _Rollout:
         self._stage()
 
         outcome.evict, outcome.abandoned = steps.evict, steps.abandoned
-        outcome.busy = sum(member.state.slot for member in self._members)
+        outcome.busy = sum(member.state.slot and self._is_out(member) for member in self._members)
         outcome.queued = sum(not member.state.slot for member in steps.queue)
         outcome.blocked = outcome.blocked or next((m.problem for m in busy if m.problem and m.node.up), None)
         outcome.good = self._is_good()
@@ -149,7 +149,7 @@ class _Rollout:
             member.state = self._steps.enter(member.state._replace(slot=True, heading=heading(member)), DRAINING)
 
     def _moved_by_label(self, member: Member) -> bool:
-        return self._goal.revision.manual and bool(self._goal.version) and member.state.version != self._goal.version
+        return self._goal.revision.manual and member.state.manual and member.state.version != self._goal.version
 
     def _is_out(self, member: Member) -> bool:
         """A node that died in its slot, or cannot reload after a reboot, does not hold up the others for ever."""
@@ -174,13 +174,15 @@ class _Rollout:
                     harmless = state.phase == UNLOADING and (not state.manual or member.evidence.released)
                 else:
                     harmless = goal.revision.names.kmm_version not in member.node.labels
-                member.state = state._replace(staged=wanted and harmless and member.differs and bool(member.target))
+                staged = wanted and harmless and member.differs and bool(member.target)
+                newly = staged and not state.staged and state.phase == STEADY
+                member.state = state._replace(staged=staged, since=self._clock.now if newly else state.since)
 
     def _is_good(self) -> bool:
         goal, tried = self._goal, not self._goal.revision.spec
         for member in self._members:
             state, target = member.state, member.target
-            if not member.node.up and not state.slot:
+            if not member.node.up and not self._is_out(member):
                 # A driver that no node has tried waits a while for its only nodes to return, but not for ever.
                 untried = member.differs and target and target.key not in self._proven
                 if untried and goal.trial and not self._clock.passed(member.node.down_since + _UNTRIED_SECONDS):

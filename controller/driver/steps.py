@@ -205,12 +205,15 @@ class Steps:
         if evidence.loaded and not going_back:
             proven = state._replace(ready=True, proven=True, vacant=False, reboots=0, barred="", slot=False, heading="")
             return self.enter(proven._replace(plugin=state.plugin or member.plugin), STEADY)
+        if evidence.loaded or (evidence.empty and state.proven and not state.slot and not state.plugin):
+            member.state = state = state._replace(vacant=not evidence.loaded)
         strands_claims = state.plugin == "dra" and member.plugin != "dra"
         if member.differs and self.can_move(member):
             if evidence.empty and not strands_claims and (member.target or not state.plugin):
                 return self.enter(state, UNLOADING)
             # A node that is only reloading its old driver after a reboot waits for its turn like any other.
-            stuck = not state.proven or evidence.failure or state.kernel != node.kernel or not member.target
+            stuck = not state.proven or evidence.failure or state.kernel != node.kernel
+            stuck = stuck or (not member.target and (evidence.waiting or self._load_is_overdue(member)))
             if state.slot or (state.vacant and stuck and not strands_claims):
                 return self.stop(member)
         if (member.differs and not state.vacant) or strands_claims:
@@ -241,7 +244,8 @@ class Steps:
         member.problem = failure or member.problem or evidence.waiting
         if not failure or state.proven or member.differs or not target:
             return state
-        if goal.trial and (state.slot or looping or goal.can_fall_back(target)):
+        # A new node that goes down says more about the cloud than about the driver.
+        if goal.trial and (state.slot or looping or (member.node.up and goal.can_fall_back(target))):
             self.failure = self.failure or Problem(failure.reason, f"On {member.node.name}: {failure.message}")
         nothing_to_go_back_to = state.slot and goal.halted and goal.upgrade.auto_rollback
         return state._replace(barred=bar(state, goal)) if looping or nothing_to_go_back_to else state

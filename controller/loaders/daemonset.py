@@ -81,12 +81,15 @@ class DaemonSetLoader:
     def __init__(self, builder: Builder, clock: Clock) -> None:
         self._builder, self._clock = builder, clock
         self._pods = builder.snapshot.pods_by_node(pods.LOADER, builder.names.id)
+        self._unloading = builder.snapshot.pods_by_node(pods.UNLOAD, builder.names.id)
         self._checks, self._unloads = Errands(builder, pods.CHECK, clock), Errands(builder, pods.UNLOAD, clock)
 
     def evidence(self, node: Node, state: State, driver: Driver | None) -> Evidence:
         present = self._pods.get(node.name, ())
         # While an earlier pod remains, its agent could still replace what this one loaded.
         if len(present) != 1 or (pod := present[0]).driver != state.driver or pod.terminating:
+            return Evidence()
+        if node.name in self._unloading:
             return Evidence()
         report = pod.report
         if report and report.boot == node.boot and report.reason == pods.SUCCEEDED:

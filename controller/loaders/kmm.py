@@ -42,7 +42,7 @@ class KMMLoader:
     def evidence(self, node: Node, state: State, driver: Driver | None) -> Evidence:
         if not self._snapshot.kmm:
             gone = self._snapshot.kmm is False
-            return Evidence(released=gone, empty=gone and not state.ready)
+            return Evidence(released=gone, empty=gone and state.vacant)
         wanted, loaded, boot = self._entry(node)
         assigned = (
             wanted is not None and wanted.version == state.version and (not driver or wanted.image == driver.image)

@@ -1,7 +1,10 @@
 """Both loaders behind the planner's one interface."""
 
+import math
+
+from api import labels
 from api.v1alpha1.common import seconds
-from controller.driver.consumers import consumers
+from controller.driver.consumers import consumers, is_changing_gpu_driver
 from controller.driver.goal import Goal, Target
 from controller.driver.history import History
 from controller.driver.member import Check, Evidence, Member, Usage
@@ -24,8 +27,10 @@ class ClusterObserver:
         self.occupied: set[str] = set()
         self._drivers: dict[tuple[str, str], Driver | None] = {}
         names = builder.names
-        self._owners = {role: names.child(role) for role in (pods.MONITOR, pods.DEVICE_PLUGIN, pods.DRA_PLUGIN)}
-        self._owners |= {pods.LOADER: names.id, pods.PASSTHROUGH: names.id}
+        self._ours = {(role, names.child(role)) for role in (pods.MONITOR, pods.DEVICE_PLUGIN, pods.DRA_PLUGIN)}
+        self._ours |= {(pods.LOADER, names.id), (pods.PASSTHROUGH, names.id)}
+        others = (labels.Names(name, names.namespace) for name in builder.snapshot.policies)
+        self._monitors = {(pods.MONITOR, other.child(pods.MONITOR)) for other in others}
 
     def driver(self, state: State) -> Driver | None:
         key = state.driver, state.kernel
@@ -45,18 +50,26 @@ class ClusterObserver:
         # KMM looks only at the images of nodes that it selects, and would load at once on one with a version label.
         kmm_can_look = any(m.state.loader == KMM or label not in m.node.labels for m in members)
         if target.loader == KMM and kmm_can_look and not goal.revision.manual and not goal.recreating:
-            return self.kmm.check(target.driver, goal.since, timeout)
+            staged = (m.state.since for m in members if m.state.staged or m.state.loader == KMM)
+            return self.kmm.check(target.driver, max(goal.since, min(staged, default=math.inf)), timeout)
         if target.loader == KMM and target.driver.built:
             return Check(passed=True)
         return self.daemon_sets.check(target.driver, members[0].node, goal.attempt, timeout)
 
+    def _state(self, node: Node) -> State:
+        return node.states.get(self._builder.names.state) or EMPTY
+
+    def _must_stop(self, node: Node) -> set[tuple[str, str]]:
+        """By role and owner. XPU Manager cannot outlive a GPU driver, whichever policy it belongs to."""
+        return self._ours | self._monitors if is_changing_gpu_driver(self._state(node)) else self._ours
+
     def operands(self, node: Node) -> set[str]:
         snapshot = self._builder.snapshot
-        return {role for role, owner in self._owners.items() if node.name in snapshot.pods_by_node(role, owner)}
+        return {role for role, owner in self._must_stop(node) if node.name in snapshot.pods_by_node(role, owner)}
 
     def consumers(self, node: Node) -> list[Workload]:
-        state = node.states.get(self._builder.names.state) or EMPTY
-        return consumers(self._builder.policy.spec, state, self._builder.snapshot.workloads[node.name])
+        workloads = self._builder.snapshot.workloads[node.name]
+        return consumers(self._builder.policy.spec, self._goal.upgrade, self._state(node), workloads)
 
     def usage(self, node: Node) -> Usage | None:
         workloads = self._builder.snapshot.workloads.get(node.name)
@@ -65,7 +78,8 @@ class ClusterObserver:
             return None
         if found := self.consumers(node):
             self.occupied.add(node.name)
+        running = {(workload.own.role, workload.own.owner) for workload in workloads if workload.own}
         return Usage(
-            tuple(sorted(f"{w.namespace}/{w.name}" for w in found)),
-            frozenset(w.own.role for w in workloads if w.own and self._owners.get(w.own.role) == w.own.owner),
+            tuple(sorted(f"{workload.namespace}/{workload.name}" for workload in found)),
+            frozenset(role for role, _ in running & self._must_stop(node)),
         )

@@ -22,14 +22,15 @@ class Operands(NamedTuple):
     pending: list[str]  # operands with fewer pods ready than nodes open to them
 
 
-def usable_mode(builder: Builder) -> str:
+def usable_mode(builder: Builder, members: list[Member]) -> str:
     """The policy's resourceRegistration, unless the cluster cannot serve it."""
     mode = builder.policy.spec.resource_registration or ""
     missing = Problem(
         "DRANotAvailable", "Dynamic Resource Allocation (resource.k8s.io/v1) is not enabled in the cluster."
     )
     absent = mode == "dra" and not builder.served(kinds.DEVICE_CLASS, missing)
-    return "" if absent and builder.snapshot.served.get(kinds.DEVICE_CLASS, False) is False else mode
+    # Where the plugin runs, a wrong answer from one API server must not drain the fleet.
+    return "" if absent and not any(member.state.plugin == mode for member in members) else mode
 
 
 def kmm_has_plugin(live_module: Json | None) -> bool:

@@ -4,9 +4,8 @@ import logging
 from dataclasses import dataclass, field
 
 from api import Json, kinds, labels
-from api.kinds import Kind
 from controller.install import monitoring
-from controller.objects import SHARED, Builder, Child
+from controller.objects import SHARED, Builder, Child, identity
 from controller.operands.plan import ROLES
 from controller.planning.policy import PolicyPlan, plan_policy
 from controller.view import pod as pods
@@ -38,12 +37,6 @@ class Plan:
     def unread(self) -> set[str]:
         """Nodes whose pods must be read before the plan can go further."""
         return set().union(*(plan.unread for plan in self.policies))
-
-
-def identity(obj: Json) -> tuple[Kind, str]:
-    """An object's kind, and its key in the snapshot."""
-    kind, metadata = kinds.BY_NAME[obj["apiVersion"], obj["kind"]], obj["metadata"]
-    return kind, f"{metadata['namespace']}/{metadata['name']}" if kind == kinds.LOCAL_QUEUE else metadata["name"]
 
 
 def _plan_or_hold(policy: Policy, oldest_first: list[Policy], snapshot: Snapshot, clock: Clock) -> PolicyPlan:
@@ -107,11 +100,11 @@ def _needs_unreadable_api(obj: Json, snapshot: Snapshot) -> bool:
 
 
 def _is_serving(node: Node, plans: list[PolicyPlan], snapshot: Snapshot) -> bool:
-    """Whether every policy that selects the node has its driver and plugin running there."""
-    selecting = [plan.builder for plan in plans if plan.builder.policy.spec.selector.items() <= node.labels.items()]
+    """Whether every policy that takes the node on has its driver and plugin running there."""
+    selecting = [plan.builder for plan in plans if node.name in plan.taken_on]
     for builder in selecting:
         spec, state = builder.policy.spec, node.states.get(builder.names.state) or EMPTY
-        if builder.policy.faults or state.phase != STEADY or (spec.kernel_module and not state.ready):
+        if state.phase != STEADY or (spec.kernel_module and not state.ready):
             return False
         if spec.resource_registration:
             role = ROLES[spec.resource_registration]
@@ -130,6 +123,7 @@ def _edit_nodes(plan: Plan, snapshot: Snapshot) -> None:
             merged.annotations |= edit.annotations
         for name, found in ((each.findings and each.findings.virtualization.kvm) or {}).items():
             kvm[name] = kvm.get(name) or found.label
+    annotations = {each.builder.names.state for each in plan.policies}
     all_planned = all(each.findings for each in plan.policies)
     for node in snapshot.nodes.values():
         if node.name in kvm or (node.kvm_boot and all_planned):
@@ -137,11 +131,10 @@ def _edit_nodes(plan: Plan, snapshot: Snapshot) -> None:
             if label != node.labels.get(labels.KVM) or node.kvm_boot != (node.boot if label else ""):
                 edit = plan.edits.setdefault(node.name, NodeEdit())
                 edit.labels[labels.KVM], edit.annotations[labels.KVM_BOOT] = label, label and node.boot
-        states = node.states.values()
+        states = node.states
         if edit_ := plan.edits.get(node.name):
-            changed = {key: decode(text or "") for key, text in edit_.annotations.items() if key != labels.KVM_BOOT}
-            states = (node.states | changed).values()
-        upgrading = any(state and state.slot for state in states)
+            states = states | {key: decode(text or "") for key, text in edit_.annotations.items() if key in annotations}
+        upgrading = any(state and state.slot and key in annotations for key, state in states.items())
         if not upgrading and not node.taints:
             continue
         taints = node.taints
@@ -156,8 +149,11 @@ def _edit_nodes(plan: Plan, snapshot: Snapshot) -> None:
 def _edit_kubevirt(plan: Plan, snapshot: Snapshot) -> None:
     installation = kubevirt.find(snapshot)
     found = [each.findings.virtualization for each in reversed(plan.policies) if each.findings]
-    if installation and snapshot.served.get(installation.kind) and len(found) == len(plan.policies):
+    if installation and snapshot.served.get(installation.kind):
         wanted = {function: name for each in found for function, name in each.permit.items()}
+        if len(found) < len(plan.policies):
+            # What is there may belong to the policy that cannot be read.
+            wanted = kubevirt.recorded_resources(installation) | wanted
         # virt-handler reads a resource's devices once, so every node binds before any is permitted.
         ids = {
             pf: id_ for each in found if not each.passthrough.pending for pf, id_ in each.passthrough.device_ids.items()

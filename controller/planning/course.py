@@ -110,7 +110,7 @@ def _hold_unversioned(builder: Builder, course: Course, holders: list[Member], a
             "RecreateRequired", f"{message} Annotate the policy {labels.ALLOW_RECREATE}=true to go ahead."
         )
         if builder.policy.annotations.get(labels.ALLOW_RECREATE, "false") != "false":
-            history = course.history.want(course.wanted, attempt, now)
+            history = course.history.want(course.wanted, course.goal.upgrade, attempt, now)
             goal = goals.choose(history, course.goal.upgrade, attempt)
             if not down and not goal.failure:
                 return Course(replace(goal, recreating=True, pinned=True), history, course.wanted, unversioned=True)
@@ -121,7 +121,7 @@ def _hold_unversioned(builder: Builder, course: Course, holders: list[Member], a
                 held = Goal(anchor or as_is, goal.upgrade, available=anchor is not None)
                 return Course(held, history, course.wanted, stalled, unversioned=True)
     revision = anchor if rewritten or stalled else as_is
-    history = course.history.want(revision, attempt, now) if revision else course.history
+    history = course.history.want(revision, course.goal.upgrade, attempt, now) if revision else course.history
     goal = Goal(revision or as_is, course.goal.upgrade, attempt=attempt, available=revision is not None)
     return Course(goal, history, course.wanted, stalled, unversioned=True)
 
@@ -129,6 +129,8 @@ def _hold_unversioned(builder: Builder, course: Course, holders: list[Member], a
 def set_course(builder: Builder, members: list[Member], clock: Clock) -> Course:
     policy, names, history = builder.policy, builder.names, revisions.load(builder)
     spec, upgrade = policy.spec.kernel_module, policy.spec.upgrade
+    if not spec and history.upgrade and any(member.state.loader for member in members):
+        upgrade = history.upgrade.model_copy(update={"paused": False})
     attempt = f"{policy.generation}.{labels.short_hash(policy.annotations.get(labels.RETRY, ''), 6)}"
     live = builder.snapshot.get(kinds.MODULE, names.module)
     container = container_of(live)
@@ -153,8 +155,11 @@ def set_course(builder: Builder, members: list[Member], clock: Clock) -> Course:
         if changed:
             message = f"This edit would reload every node on version {wanted.version}. Give it a new version."
             course.stalled = Problem("VersionUnchanged", message)
-        course.history = history.want((rewritten and anchor) or wanted, attempt, clock.now)
-        course.goal = replace(goals.choose(course.history, upgrade, attempt), available=not rewritten or bool(anchor))
+        if revision := anchor if rewritten else wanted:
+            course.history = history.want(revision, upgrade, attempt, clock.now)
+            course.goal = goals.choose(course.history, upgrade, attempt)
+        else:
+            course.goal = Goal(wanted, upgrade, available=False)
     if course.goal.revision.loader == KMM:
         written = bool(container) and container.get("version", "") == course.goal.version
         serving = bool(builder.snapshot.kmm) and kmm_is_working(live) and written

@@ -4,7 +4,8 @@ from api import Json, kinds
 from controller.driver.member import Member
 from controller.loaders import module
 from controller.loaders.observer import ClusterObserver
-from controller.objects import Builder
+from controller.objects import Builder, identity
+from controller.operands.access import add_loader_account
 from controller.operands.plan import kmm_has_plugin
 from controller.planning.course import Course, kmm_is_working, kmm_may_answer
 from controller.view.clock import Clock
@@ -25,26 +26,36 @@ def asks_for_kmm_plugin(builder: Builder, mode: str) -> bool:
     return False
 
 
-def kmm_takes_plugin(builder: Builder, course: Course, members: list[Member], mode: str, clock: Clock) -> bool:
-    """KMM's plugin reaches only the nodes that KMM serves, so ours runs until it serves all that have one."""
-    live = builder.snapshot.get(kinds.MODULE, builder.names.module)
-    if not kmm_is_working(live) and (any(m.state.plugin for m in members) and not kmm_has_plugin(live)):
-        return False
-    if not kmm_is_working(live) and not kmm_may_answer(builder, live, clock):
-        return False
-    if live and "deletionTimestamp" in live["metadata"]:
-        return False
-    goal, running = course.goal, kmm_has_plugin(live)
-    loader = goal.revision.loader
-    if loader == DAEMON_SET or (live and bool(module.container_of(live)) != (loader == KMM) and running):
-        return False
-    return all(
-        m.state.plugin == mode
-        and m.state.loader == loader
-        and (running or not loader or m.state.version == goal.version)
-        for m in members
-        if m.state.plugin and m.node.up
-    )
+def plugin_for_kmm(builder: Builder, course: Course, members: list[Member], clock: Clock, *, asked: bool) -> str:
+    """The plugin that KMM is to run, if any. It reaches only nodes that KMM serves, so until that is all, ours runs."""
+    live, goal = builder.snapshot.get(kinds.MODULE, builder.names.module), course.goal
+    running, mode = kmm_has_plugin(live), builder.policy.spec.resource_registration or ""
+    served = [member for member in members if member.state.plugin]
+    # While KMM cannot be read, and while the policy is on its way out, the plugin stays where it is.
+    if running and (builder.snapshot.kmm is None or (goal.deleting and not goal.keep_drivers)):
+        return mode if any(member.state.plugin == mode for member in served) else ""
+    loader, removed = goal.revision.loader, live and "deletionTimestamp" in live["metadata"]
+    awaited = (running or not served) and not removed and kmm_may_answer(builder, live, clock)
+    if not asked or loader == DAEMON_SET or not (kmm_is_working(live) or awaited):
+        return ""
+    if running and bool(module.container_of(live)) != (loader == KMM):
+        return ""
+    states = (member.state for member in served if member.node.up)
+    reached = (s.plugin == mode and s.loader == loader and (running or s.version == goal.version) for s in states)
+    return mode if all(reached) else ""
+
+
+def leave_drivers(builder: Builder, members: list[Member]) -> set[tuple[kinds.Kind, str]]:
+    """Keeps the Module, with no owner, and the account that its worker pods run as. Returns what is kept."""
+    names, live = builder.names, builder.snapshot.get(kinds.MODULE, builder.names.module)
+    if not live or "moduleLoader" not in live["spec"] or not any(names.kmm in member.node.labels for member in members):
+        return set()
+    kept = Builder(builder.policy, builder.snapshot, names)
+    spec = {key: value for key, value in live["spec"].items() if key not in ("devicePlugin", "dra")}
+    kept.add(kept.make(kinds.MODULE, names.module, spec=spec))
+    add_loader_account(kept)
+    builder.children += kept.children
+    return {identity(child.obj) for child in kept.children}
 
 
 def _holds(member: Member) -> bool:

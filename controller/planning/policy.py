@@ -1,18 +1,19 @@
 """One policy's plan."""
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
-from api import Json, kinds, labels
-from controller.driver.marks import label_changes, labels_for
+from api import kinds, labels
 from controller.driver.member import Member
 from controller.driver.rollout import Outcome, plan_rollout
 from controller.loaders.observer import ClusterObserver
 from controller.objects import Builder
 from controller.operands.access import add_loader_account
-from controller.operands.plan import kmm_has_plugin, plan_operands, usable_mode
+from controller.operands.plan import plan_operands, usable_mode
 from controller.planning import kmm_module, revisions
-from controller.planning.course import KMM_MISSING, set_course
+from controller.planning.course import KMM_MISSING, Course, set_course
 from controller.planning.members import find_members
+from controller.planning.node_edits import node_edits
 from controller.status import Findings
 from controller.view import pod as pods
 from controller.view.clock import Clock
@@ -20,9 +21,11 @@ from controller.view.node import NodeEdit
 from controller.view.policy import Policy
 from controller.view.problem import Problem
 from controller.view.snapshot import Snapshot
-from controller.view.state import DAEMON_SET, EMPTY, KMM
+from controller.view.state import DAEMON_SET, EMPTY, KMM, State
 from controller.view.workload import Workload
 from controller.virtualization.plan import plan_virtualization
+
+_ERRANDS = (pods.CHECK, pods.UNLOAD, pods.UNDO_PASSTHROUGH)
 
 
 @dataclass
@@ -43,6 +46,11 @@ class PolicyPlan:
     def members(self) -> list[Member]:
         return self.findings.members if self.findings else []
 
+    @cached_property
+    def taken_on(self) -> set[str]:
+        members = () if self.builder.policy.deleting else self.members
+        return {member.node.name for member in members if member.selected and not member.obstacle}
+
     def forget_moves(self, unwritten: set[str]) -> None:
         """Status tells what the nodes show, and not what was only planned for them."""
         for member in self.members if unwritten else ():
@@ -51,50 +59,19 @@ class PolicyPlan:
                 member.state, member.differs = stored._replace(ready=stored.ready and member.state.ready), True
 
 
-def _node_edits(
-    builder: Builder, members: list[Member], passthrough: dict[str, str | None], keep: bool
-) -> dict[str, NodeEdit]:
-    names, edits = builder.names, {}
-    wanted_by_state: dict[object, dict[str, str | None]] = {}
-    for member in members:
-        node, state = member.node, member.state
-        stored = node.states.get(names.state, EMPTY)
-        before = stored or EMPTY
-        # Most nodes differ only in fields that no label shows.
-        key = (
-            state[:6],
-            state.ready,
-            state.phase,
-            state.detached,
-            state.staged,
-            state.plugin,
-            before.loader,
-            before.manual,
-        )
-        if key not in wanted_by_state:
-            wanted_by_state[key] = labels_for(state, before, names)
-        changes = label_changes(node, wanted_by_state[key])
-        if keep and state == EMPTY:
-            changes = {label: value for label, value in changes.items() if label not in (names.kmm, names.kmm_version)}
-        if node.name in passthrough:
-            changes |= label_changes(node, {names.passthrough: passthrough[node.name]})
-        if changes or state != stored:
-            annotations = {names.state: None if state == EMPTY else state.encode()} if state != stored else {}
-            edits[node.name] = NodeEdit(changes, annotations)
-    return edits
+def _store_history(builder: Builder, course: Course, outcome: Outcome, held: list[State]) -> None:
+    history = course.history.judge(good=outcome.good and not course.stalled, failure=outcome.failure)
+    revisions.store(builder, history.pruned({(state.driver, state.kernel) for state in held}))
 
 
-def _leave_drivers_with_kmm(plan: PolicyPlan) -> None:
-    """The Module stays, with no owner, and so does the account that its worker pods run as."""
-    builder, names = plan.builder, plan.builder.names
-    live = builder.snapshot.get(kinds.MODULE, names.module)
-    if live and "moduleLoader" in live["spec"] and any(names.kmm in m.node.labels for m in plan.members):
-        spec: Json = {key: value for key, value in live["spec"].items() if key not in ("devicePlugin", "dra")}
-        builder.add(builder.make(kinds.MODULE, names.module, spec=spec))
-        add_loader_account(builder)
-        plan.orphans = {
-            (kinds.BY_NAME[c.obj["apiVersion"], c.obj["kind"]], c.obj["metadata"]["name"]) for c in builder.children
-        }
+def _is_released(plan: PolicyPlan, course: Course) -> bool:
+    snapshot, names = plan.builder.snapshot, plan.builder.names
+    errands = (pod for role in _ERRANDS for pod in snapshot.pods_of(role, names.id) if not pod.terminating)
+    marked = (
+        m.state != EMPTY or names.state in m.node.states or names.passthrough in m.node.labels for m in plan.members
+    )
+    unknown = snapshot.kmm is None and any(record.revision.loader == KMM for record in course.history.records)
+    return not (any(marked) or plan.edits or unknown or any(errands))
 
 
 def plan_policy(policy: Policy, oldest_first: list[Policy], snapshot: Snapshot, clock: Clock) -> PolicyPlan:
@@ -103,64 +80,45 @@ def plan_policy(policy: Policy, oldest_first: list[Policy], snapshot: Snapshot, 
         builder.errors += [Problem("InvalidPolicy", fault) for fault in policy.faults]
         return PolicyPlan(builder)
     names, spec = builder.names, policy.spec
+
     members = find_members(builder, oldest_first, clock)
-    mode = "" if policy.deleting else usable_mode(builder)
+    mode = "" if policy.deleting else usable_mode(builder, members)
     course = set_course(builder, members, clock)
     asked = kmm_module.asks_for_kmm_plugin(builder, mode)
     course.goal = goal = replace(course.goal, plugin=mode, pinned=course.goal.pinned or asked)
     observer = ClusterObserver(builder, goal, course.history, clock)
-    takes_part = bool(spec.kernel_module or spec.resource_registration) or any(m.state != EMPTY for m in members)
-    outcome = plan_rollout(goal, members, observer, clock) if takes_part else Outcome(good=True)
-    if not takes_part:
-        for member in members:
-            member.problem = None
-
-    live_module = snapshot.get(kinds.MODULE, names.module)
-    open_mode = next((m.state.plugin for m in members if m.state.plugin), "")
-    # While KMM cannot be read, and while the policy is on its way out, the plugin stays with whoever has it.
-    stays = kmm_has_plugin(live_module) and (snapshot.kmm is None or (policy.deleting and not goal.keep_drivers))
-    if stays:
-        by_kmm = open_mode == (spec.resource_registration or "") != "" or snapshot.kmm is None
-    else:
-        by_kmm = asked and kmm_module.kmm_takes_plugin(builder, course, members, mode, clock)
-    operands = plan_operands(
-        builder, members, mode or (open_mode if by_kmm else ""), by_kmm=by_kmm and bool(mode or open_mode)
+    active = not policy.deleting and bool(spec.kernel_module or spec.resource_registration)
+    outcome = (
+        plan_rollout(goal, members, observer, clock) if active or any(m.state != EMPTY for m in members) else Outcome()
     )
+
+    # Until a node's write is made, it needs the objects of its old state as well as its new.
+    states = (state for m in members for state in (m.state, m.node.states.get(names.state)) if state and state.loader)
+    held = list({state[:4]: state for state in states}.values())
+    runs_agent = not policy.deleting and (spec.kernel_module or spec.virtualization)
+    if runs_agent or held or any(names.passthrough in member.node.labels for member in members):
+        add_loader_account(builder)
+    if active or held:
+        _store_history(builder, course, outcome, held)
+    kmm_mode = kmm_module.plugin_for_kmm(builder, course, members, clock, asked=asked)
+    operands = plan_operands(builder, members, kmm_mode or mode, by_kmm=bool(kmm_mode))
+    orphans = kmm_module.leave_drivers(builder, members) if goal.keep_drivers else set()
+    if not goal.keep_drivers:
+        kmm_module.add_module(builder, course, members, observer, operands.section, probe=asked)
+    observer.daemon_sets.build({state.driver: observer.driver(state) for state in held if state.loader == DAEMON_SET})
+    observer.kmm.free_stuck_pods()
     virtualization = plan_virtualization(builder, members, clock, needs_driver=bool(goal.revision.spec))
 
-    states = [*(m.state for m in members), *filter(None, (m.node.states.get(names.state) for m in members))]
-    held = {state[:4]: state for state in states if state.loader}.values()
-    history = course.history.judge(good=outcome.good and not course.stalled, failure=outcome.failure)
-    if held or (not policy.deleting and takes_part):
-        revisions.store(builder, history.pruned({(state.driver, state.kernel) for state in held}))
-    if (
-        held
-        or virtualization.passthrough.labels
-        or (not policy.deleting and (spec.kernel_module or spec.virtualization))
-    ):
-        builder.children, later = [], builder.children
-        add_loader_account(builder)
-        builder.children += later
-    observer.daemon_sets.build({s.driver: observer.driver(s) for s in held if s.loader == DAEMON_SET})
-    observer.kmm.free_stuck_pods()
-
-    errors = [error for error in builder.errors if error == KMM_MISSING]
-    findings = Findings(
-        members, goal, course.wanted, outcome, course.stalled or next(iter(errors), None), operands, virtualization
+    stalled = course.stalled or (KMM_MISSING if KMM_MISSING in builder.errors else None)
+    rivals = {labels.Names(other.name, names.namespace).state for other in oldest_first if other is not policy}
+    plan = PolicyPlan(
+        builder,
+        Findings(members, goal, course.wanted, outcome, stalled, operands, virtualization),
+        edits=node_edits(names, members, virtualization.passthrough.labels, rivals, keep_drivers=goal.keep_drivers),
+        evictions=[pod for m in outcome.evict for pod in observer.consumers(m.node) if not pod.terminating],
+        unread=observer.unread,
+        occupied=observer.occupied,
+        orphans=orphans,
     )
-    plan = PolicyPlan(builder, findings, unread=observer.unread, occupied=observer.occupied)
-    if goal.keep_drivers:
-        _leave_drivers_with_kmm(plan)
-    else:
-        kmm_module.add_module(builder, course, members, observer, operands.section, probe=asked)
-    plan.edits = _node_edits(builder, members, virtualization.passthrough.labels, goal.keep_drivers)
-    plan.evictions = [w for m in outcome.evict for w in observer.consumers(m.node) if not w.terminating]
-    if policy.deleting:
-        errands = [
-            pod for role in (pods.CHECK, pods.UNLOAD, pods.UNDO_PASSTHROUGH) for pod in snapshot.pods_of(role, names.id)
-        ]
-        on_nodes = any(m.node.states.get(names.state) or names.passthrough in m.node.labels for m in members)
-        on_nodes = on_nodes or any(m.state != EMPTY for m in members)
-        unknown = snapshot.kmm is None and any(record.revision.loader == KMM for record in history.records)
-        plan.released = not (on_nodes or plan.edits or unknown or any(not pod.terminating for pod in errands))
+    plan.released = policy.deleting and _is_released(plan, course)
     return plan

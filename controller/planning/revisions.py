@@ -6,6 +6,7 @@ import orjson
 
 from api import Json, kinds, labels
 from api.v1alpha1.kernel_module import KernelModule
+from api.v1alpha1.upgrade import UpgradePolicy
 from controller.driver.history import History, Record, Revision
 from controller.objects import Builder
 from controller.view.problem import Problem
@@ -37,9 +38,10 @@ def load(builder: Builder) -> History:
         try:
             revision = _revision(builder.names, orjson.dumps(obj["data"], option=orjson.OPT_SORT_KEYS))
             note = orjson.loads(obj["metadata"]["annotations"][labels.RECORD])
+            record = Record(revision, obj["revision"], note["good"], note["attempt"], float(note["since"]))
             failure = Problem(*note["failure"]) if note["failure"] else None
             records.append(
-                Record(revision, obj["revision"], note["good"], note["attempt"], float(note["since"]), failure)
+                record._replace(failure=failure, upgrade=UpgradePolicy.model_validate(note["upgradePolicy"]))
             )
         except (ValueError, LookupError, TypeError):
             builder.notes.append(Problem("BadRevision", f"ControllerRevision {obj['metadata']['name']} is unreadable."))
@@ -56,6 +58,7 @@ def store(builder: Builder, history: History) -> None:
             "attempt": record.attempt,
             "since": record.since,
             "failure": list(record.failure or ()),
+            "upgradePolicy": record.upgrade.dump() if record.upgrade else {},
         }
         obj["metadata"]["annotations"] = {labels.RECORD: orjson.dumps(note).decode()}
         builder.add(obj)

@@ -10,8 +10,9 @@ from contextlib import contextmanager
 from api import kinds, labels
 from controller.kube.apply import Applier
 from controller.kube.client import ApiError, Client, path_of
+from controller.objects import identity
 from controller.observe import Cluster
-from controller.planning.cluster import Plan, identity
+from controller.planning.cluster import Plan
 from controller.planning.policy import PolicyPlan
 from controller.reconcile import events
 from controller.view.node import UPGRADING

@@ -62,6 +62,10 @@ def _record(obj: Json) -> tuple[dict[str, list[str]], bool]:
         return {}, False
 
 
+def recorded_resources(installation: Installation) -> dict[str, str]:
+    return {function: resource for function, (_, resource) in _record(installation.obj)[0].items()}
+
+
 def patch(installation: Installation, wanted: dict[str, str], device_ids: dict[str, str]) -> Json | None:
     """`wanted` is resource names, and `device_ids` the bound functions' IDs, both by physical function."""
     obj, devices = installation.obj, installation.devices

@@ -39,7 +39,9 @@ def test_a_damaged_state_is_no_state(text):
 
 
 def test_a_stored_revision_opens_whole():
-    record = '{"good":false,"attempt":"2.e3b0c4","since":5.0,"failure":["LoadFailed","why"]}'
+    record = (
+        '{"good":false,"attempt":"2.e3b0c4","since":5.0,"failure":["LoadFailed","why"],"upgradePolicy":{"paused":true}}'
+    )
     stored = {
         "metadata": {"name": "r", "labels": {labels.POLICY: "p"}, "annotations": {labels.RECORD: record}},
         "revision": 3,

@@ -4,7 +4,8 @@ import re
 from dataclasses import dataclass, field
 
 from api import kinds, labels
-from controller.planning.cluster import identity, plan_cluster
+from controller.objects import identity
+from controller.planning.cluster import plan_cluster
 from controller.status import build_status
 from controller.view import pod as roles
 from controller.view.clock import Clock, format_time
@@ -27,6 +28,7 @@ class Host:
     loaded: tuple[str, str] | None = None  # by whom, and which image
     consumer: bool = False
     evicted: bool = False
+    protected: bool = False
     was_down: bool = False
     pods: dict = field(default_factory=dict)
     kmm: NodeModule = field(default_factory=NodeModule)
@@ -46,6 +48,8 @@ class World:
         self.errand_images, self.images = {}, {}
         self.seen = {}
         self.calm = True
+        self.other_policies = {}
+        self.served = dict.fromkeys((*kinds.KMM, kinds.DAEMON_SET, kinds.REVISION, kinds.DEVICE_CLASS), True)
         self.refresh("nodes", "pods", "kmm")
 
     def chance(self, probability):
@@ -86,18 +90,17 @@ class World:
 
     def run_operator(self):
         workloads = {name: self.workloads(host) for name, host in self.hosts.items()}
-        served = dict.fromkeys((*kinds.KMM, kinds.DAEMON_SET, kinds.REVISION, kinds.DEVICE_CLASS), True)
         cached = {name: dict(content) for name, content in self.seen.items()}
         snapshot = Snapshot(
             Settings("ns", "agent"),
-            {"p": self.policy},
+            {"p": self.policy, **self.other_policies},
             objects=self.objects,
-            served=served,
+            served=self.served,
             workloads=workloads,
             **cached,
         )
         plan = plan_cluster(snapshot, Clock(self.now, self.started))
-        (ours,) = plan.policies
+        ours = plan.policies[0]
         assert ours.findings, ours.builder.errors
         self.result = ours
         writes = [lambda child=child: self.apply(child) for _, child in plan.children]
@@ -212,7 +215,7 @@ class World:
         for key in wanted:
             if self.acts():
                 self.add_pod(host, "", *key)
-        if host.evicted and (self.calm or self.chance(0.5)):
+        if host.evicted and not host.protected and (self.calm or self.chance(0.5)):
             host.consumer = host.evicted = False
 
     def run_agent(self, host, pod):

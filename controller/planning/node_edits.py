@@ -1,0 +1,49 @@
+"""The label and annotation changes that carry a policy's planned states to its nodes."""
+
+from api import labels
+from controller.driver.consumers import is_changing_gpu_driver
+from controller.driver.marks import label_changes, labels_for
+from controller.driver.member import Member
+from controller.view.node import NodeEdit
+from controller.view.state import EMPTY
+
+
+def node_edits(
+    names: labels.Names,
+    members: list[Member],
+    passthrough: dict[str, str | None],
+    rivals: set[str],
+    *,
+    keep_drivers: bool,
+) -> dict[str, NodeEdit]:
+    """`rivals` is the other policies' state annotations."""
+    edits = {}
+    # Most nodes differ only in fields that no label shows.
+    by_state: dict[object, dict[str, str | None]] = {}
+    for member in members:
+        node, state = member.node, member.state
+        stored = node.states.get(names.state, EMPTY)
+        before = stored or EMPTY
+        key = (
+            state[:6],
+            state.ready,
+            state.phase,
+            state.detached,
+            state.staged,
+            state.plugin,
+            before.loader,
+            before.manual,
+        )
+        wanted = by_state.get(key) or by_state.setdefault(key, labels_for(state, before, names))
+        if rivals and any(is_changing_gpu_driver(node.states.get(rival) or EMPTY) for rival in rivals):
+            wanted = wanted | {names.monitor: None}
+        if node.name in passthrough:
+            wanted = wanted | {names.passthrough: passthrough[node.name]}
+        changes = label_changes(node, wanted)
+        if keep_drivers and state == EMPTY:
+            changes = {label: value for label, value in changes.items() if label not in (names.kmm, names.kmm_version)}
+        if state != stored:
+            edits[node.name] = NodeEdit(changes, {names.state: None if state == EMPTY else state.encode()})
+        elif changes:
+            edits[node.name] = NodeEdit(changes)
+    return edits

@@ -1,0 +1,188 @@
+"""Sequences that the random simulation is unlikely to find, on the same in-memory cluster."""
+
+import random
+from dataclasses import replace
+
+import pytest
+
+from api import kinds, labels
+from controller.view.node import UPGRADING, Taint
+from controller.view.pod import Report
+from controller.view.policy import trim_policy
+from controller.view.state import State
+from tests.unit.world import KERNELS, NAMES, Host, World
+
+
+def spec(tag, loader="DaemonSet", plugin="dp", **driver):
+    return {
+        "resourceRegistration": plugin,
+        "kernelModule": {"loader": loader, "image": f"r/xe:{tag}-$KERNEL_VERSION", **driver},
+    }
+
+
+def run(world, steps=60):
+    for _ in range(steps):
+        world.step()
+    return {condition["type"]: condition["reason"] for condition in world.status()["conditions"]}
+
+
+def settled(wanted, size=4):
+    world = World(random.Random(1), size)
+    world.set_spec(wanted)
+    run(world, 20)
+    return world, list(world.hosts.values())
+
+
+def set_up(world, host, up):
+    host.node, host.was_down = host.node._replace(up=up, down_since=world.now), True
+
+
+def add_policy(world, wanted):
+    world.other_policies["q"] = trim_policy({"metadata": {"name": "q"}, "spec": wanted})
+
+
+def test_a_node_that_dies_in_its_slot_does_not_keep_the_revision_on_trial():
+    world, hosts = settled(spec("1"))
+    world.set_spec(spec("2"))
+    while hosts[2].node.states[NAMES.state].phase != "Stopping":
+        world.step()
+    set_up(world, hosts[2], False)
+    world.now += 700
+    assert run(world) == {"Ready": "NodeDown"}
+    assert not world.result.findings.goal.trial and [host.unloads for host in hosts] == [1, 1, 0, 1]
+
+
+def test_a_new_node_that_dies_before_it_loads_rolls_nothing_back():
+    world, hosts = settled(spec("1"))
+    world.set_spec(spec("2", upgradePolicy={"paused": True}))
+    world.hosts["new"] = new = Host(hosts[0].node._replace(name="new", states={}, labels=hosts[0].node.labels.copy()))
+    world.relabel(new, {key: None for key in new.node.labels if labels.PREFIX in key})
+    world.step()
+    set_up(world, new, False)
+    world.now += 700
+    assert "Stalled" not in run(world, 5)
+
+
+def test_removing_the_kernel_module_keeps_its_drain_settings():
+    world, hosts = settled(spec("1", plugin=None, moduleName="ice", upgradePolicy={"resources": ["gpu.intel.com/xe"]}))
+    for host in hosts:
+        host.consumer = True
+    world.set_spec({})
+    run(world)
+    assert [(host.loaded, host.consumer) for host in hosts] == [(None, False)] * 4
+
+
+def test_drivers_that_a_vanished_kmm_left_loaded_are_replaced_within_the_budget():
+    world, hosts = settled(spec("1", "Auto"))
+    world.run_kmm = lambda host: None
+    for host in hosts:
+        host.consumer, host.protected, host.kmm = True, True, host.kmm._replace(wanted=None)
+    run(world, 3)
+    world.served |= dict.fromkeys(kinds.KMM, False)
+    world.objects[kinds.MODULE].clear()
+    run(world, 10)
+    assert sorted(host.node.states[NAMES.state].phase for host in hosts) == ["Draining", *["Loading"] * 3]
+
+
+@pytest.mark.parametrize("loader", ["DaemonSet", "KMM"])
+def test_a_reboot_does_not_end_a_blocked_drain(loader):
+    world, (host,) = settled(spec("1", loader), 1)
+    host.consumer = host.protected = True
+    world.policy = replace(world.policy, deleting=True)
+    run(world, 5)
+    host.node, host.loaded, host.consumer = host.node._replace(boot="again"), None, False
+    for _ in range(3):
+        world.run_kmm(host), world.run_kubelet(host)
+    host.consumer = True
+    run(world, 20)
+    assert host.loaded and host.node.states[NAMES.state].phase == "Draining"
+
+
+def test_a_node_that_returns_late_gets_its_full_time_for_kmms_check():
+    world, (_, late) = settled(spec("1"), 2)
+    set_up(world, late, False)
+    world.set_spec(spec("1", "KMM"))
+    run(world)
+    world.now += 700
+    set_up(world, late, True)
+    assert run(world) == {"Ready": "Ready"} and late.loaded[0] == "KMM"
+
+
+def test_version_labels_that_did_not_move_do_not_lift_the_budget():
+    world, hosts = settled(spec("1", version="1"))
+    for host in hosts:
+        world.relabel(host, {NAMES.kmm_version: "1"})
+    for wanted in (spec("1", version="1"), spec("1", version="1", upgradePolicy={}), spec("2", version="1")):
+        world.set_spec(wanted)
+        assert run(world) == {"Ready": "Ready"}
+
+
+@pytest.mark.parametrize("other", [{"kernelModule": {}}, spec("9", plugin=None)], ids=["invalid", "in conflict"])
+def test_another_policys_trouble_does_not_keep_the_startup_taint(other):
+    world, (host,) = settled(spec("1", plugin=None), 1)
+    add_policy(world, other)
+    host.node = host.node._replace(taints=(Taint(labels.STARTUP_TAINT, "", "NoSchedule"),))
+    run(world, 2)
+    assert host.node.taints == ()
+
+
+def test_another_policys_xpu_manager_stops_for_a_gpu_driver():
+    world, (host,) = settled(spec("1", plugin=None), 1)
+    add_policy(world, {"resourceRegistration": "dp", "resourceMonitoring": True})
+    run(world, 5)
+    world.set_spec(spec("2", plugin=None))
+    run(world, 20)
+    assert host.unloads == 1 and "xpu-manager" in [pod.role for pod in host.pods.values()]
+
+
+def test_a_wrong_answer_about_dra_drains_nothing():
+    world, hosts = settled(spec("1", plugin="dra"))
+    world.served[kinds.DEVICE_CLASS] = False
+    assert run(world, 5) == {"Ready": "DRANotAvailable"}
+    assert all(NAMES.plugin in host.node.labels for host in hosts)
+
+
+def test_a_dead_node_that_is_no_longer_selected_does_not_keep_the_policy_from_ready():
+    world, hosts = settled(spec("1"))
+    set_up(world, hosts[0], False)
+    world.relabel(hosts[0], {"kubernetes.io/arch": "other"})
+    assert run(world, 3) == {"Ready": "Ready"}
+
+
+def test_a_check_that_keeps_failing_keeps_the_policy_stalled_between_tries():
+    world, (host,) = settled(spec("1", version="1"), 1)
+    world.relabel(host, {NAMES.kmm_version: "1"})
+    run(world, 10)
+    world.run_agent = lambda host, pod: host.pods.update(
+        {pod.name: pod._replace(report=Report(host.node.boot, "WrongKernel", ""))}
+        if world.now > pod.created + 4
+        else {}
+    )
+    world.set_spec(spec("2", version="2"))
+    world.relabel(host, {NAMES.kmm_version: "2"})
+    run(world, 8)
+    first = world.serial
+    assert all("Stalled" in run(world, 1) for _ in range(50)) and world.serial > first + 1
+
+
+def test_the_slot_of_a_policy_that_is_gone_holds_no_taint():
+    world, (host,) = settled(spec("1"), 1)
+    host.node = host.node._replace(
+        taints=(UPGRADING,), states=host.node.states | {"kmod.intel.com/gone.state": State(slot=True)}
+    )
+    run(world, 2)
+    assert host.node.taints == ()
+
+
+@pytest.mark.parametrize("loader", ["DaemonSet", "KMM"])
+def test_a_first_driver_that_fails_on_one_kernel_takes_nothing_from_the_other(loader):
+    world = World(random.Random(1), 2)
+    good, bad = world.hosts.values()
+    bad.consumer = True
+    mappings = [
+        {"literal": kernel, "containerImage": f"r/xe:{tag}-$KERNEL_VERSION"}
+        for kernel, tag in zip(KERNELS, ("1", "bad"), strict=True)
+    ]
+    world.set_spec(spec("", loader, kernelMappings=mappings))
+    assert "Stalled" in run(world)
+    assert good.loaded and not bad.node.taints and NAMES.plugin in bad.node.labels
