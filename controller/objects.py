@@ -19,8 +19,8 @@ STATE_DIRECTORY = "/var/lib/kmod-operator"
 LOCKED_DOWN = {"allowPrivilegeEscalation": False, "readOnlyRootFilesystem": True, "capabilities": {"drop": ["ALL"]}}
 UNPRIVILEGED = {**LOCKED_DOWN, "runAsNonRoot": True, "runAsUser": 65532, "seccompProfile": {"type": "RuntimeDefault"}}
 _SLEEP = ["/bin/sh", "-c", "trap 'exit 0' TERM; sleep infinity & wait"]
-# With requests left out, each of these would be reserved in full for the life of the pod.
-INIT_RESOURCES = {"requests": {"cpu": "1m", "memory": "8Mi"}}
+# Small, since what an init container requests stays reserved for the life of its pod.
+INIT_RESOURCES = {"requests": {"cpu": "10m", "memory": "8Mi"}}
 
 
 class Child(NamedTuple):
@@ -80,6 +80,8 @@ class HostPath(NamedTuple):
 
 _AGENT_PATHS = (
     HostPath("host", "/", "/host", read_only=True),
+    # The container's own /sys can be read-only, privileged or not.
+    HostPath("sys", "/sys"),
     HostPath("host-modules", "/lib/modules", read_only=True),
     HostPath("state", STATE_DIRECTORY, create=True),
 )

@@ -114,7 +114,7 @@ def _replace(previous: Record, new: Record, plan: LoadPlan, remove: list[str]) -
     _refuse_if_busy(ours + displaced)
     new.files.mkdir(parents=True, exist_ok=True)
     for file in plan.files:
-        (new.files / f"{file.name}.ko").write_bytes(file.content)
+        shutil.copy(file.plain, new.files)
     if plan.firmware:
         shutil.copytree(plan.firmware, new.files / "firmware", dirs_exist_ok=True)
     # Written first, so that an agent which is killed below still knows what it displaced.

@@ -36,8 +36,14 @@ class ModuleFile:
         )
 
     @cached_property
+    def plain(self) -> Path:
+        """Uncompressed, since not every build of kmod reads every format."""
+        (WORK / f"{self.name}.ko").write_bytes(self.content)
+        return WORK / f"{self.name}.ko"
+
+    @cached_property
     def info(self) -> dict[str, list[str]]:
-        shown = kernel.run("modinfo", "--null", self.path)
+        shown = kernel.run("modinfo", "--null", self.plain)
         fields = defaultdict(list)
         for entry in shown.stdout.split("\0"):
             if found := re.match(r"(\w+)[:=]\s*(.*)", entry):
@@ -96,15 +102,13 @@ def _check_built_for_this_kernel(file: ModuleFile) -> None:
     # With MODVERSIONS the kernel ignores the release, and takes a build for any kernel with the same ABI.
     tree = Path("/lib/modules", kernel.release())
     sample = kernel.read(tree / "modules.dep").partition(":")[0]
-    if not sample or not (layout := _layout(file.path)) or layout != _layout(tree / sample):
+    if not sample or not (layout := _layout(file.plain)) or layout != _layout(tree / sample):
         raise Failure("WrongKernel", f"{file.name} was built for {built_for}, but the node runs {kernel.release()}.")
 
 
 def _check_signature(file: ModuleFile) -> None:
     enforced = kernel.read(kernel.MODULES / "module/parameters/sig_enforce") == "Y"
-    locked_down = re.search(
-        r"\[(integrity|confidentiality)\]", kernel.read(kernel.HOST / "sys/kernel/security/lockdown")
-    )
+    locked_down = re.search(r"\[(integrity|confidentiality)\]", kernel.read(Path("/sys/kernel/security/lockdown")))
     if (enforced or locked_down) and not file.content.endswith(b"~Module signature appended~\n"):
         raise Failure("KeyRejected", f"{file.name} is not signed, and this kernel loads only signed modules.")
 

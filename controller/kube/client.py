@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 from urllib.parse import urlencode
 
@@ -41,7 +42,9 @@ def path_of(obj: Json) -> str:
 
 
 class Client:
-    def __init__(self, configuration: Any) -> None:
+    def __init__(self, log_in: Callable[[Any], None]) -> None:
+        self._log_in, configuration = log_in, Configuration()
+        log_in(configuration)
         configuration.retries = False
         configuration.keep_alive = True
         configuration.connection_pool_maxsize = 64
@@ -52,19 +55,15 @@ class Client:
 
     @classmethod
     def from_kubeconfig(cls, path: str | None, context: str | None = None) -> "Client":
-        configuration = Configuration()
-        config.load_kube_config(path, context, client_configuration=configuration, persist_config=False)
-        return cls(configuration)
+        return cls(lambda into: config.load_kube_config(path, context, into, persist_config=False))
 
     @classmethod
     def in_cluster(cls) -> "Client":
-        configuration = Configuration()
-        config.load_incluster_config(client_configuration=configuration)
-        return cls(configuration)
+        return cls(config.load_incluster_config)
 
     def sibling(self) -> "Client":
         """The same login, with connections and hooks of its own."""
-        return Client(self._configuration)
+        return Client(self._log_in)
 
     def _send(
         self, method: str, path: str, query: Json, body: object, headers: dict[str, str], timeout: float
@@ -92,6 +91,10 @@ class Client:
             raise ApiError(0, f"cannot reach {self._configuration.host}: {type(error).__name__}") from error
         finally:
             self.on_response("WATCH" if "watch" in query else method, status, time.monotonic() - started)
+        if status == 401:
+            # The token may have rotated sooner than the library would look.
+            with suppress(config.ConfigException, OSError):
+                self._log_in(self._configuration)
         return response
 
     def request(

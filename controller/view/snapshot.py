@@ -56,7 +56,7 @@ class Snapshot:
     @cached_property
     def kmm(self) -> bool | None:
         answers = {self.served.get(k, False) for k in kinds.KMM}
-        return None if None in answers else all(answers)
+        return None if None in answers else self.served.get(kinds.MODULE, False)
 
     @cached_property
     def _pods_by_owner(self) -> dict[tuple[str, str], dict[str, list[Pod]]]:

@@ -33,7 +33,7 @@ class Operator(Process):
         self, plane: ControlPlane, *flags: str, server: str = "", environment: dict[str, str] | None = None
     ) -> None:
         self.metrics_port, self.probe_port = free_port(), free_port()
-        kubeconfig = plane.write_kubeconfig(
+        self.kubeconfig = kubeconfig = plane.write_kubeconfig(
             f"operator-{self.probe_port}", plane.token(NAMESPACE, labels.OPERATOR), server
         )
         command = [

@@ -12,6 +12,7 @@ from hack.vm.debian import cached, run
 from hack.vm.kernels import Kernel
 
 _QEMU = "qemu-system-x86_64 -M q35 -accel tcg -nodefaults -display none -no-reboot -serial stdio"
+DISK = "format=raw,if=virtio,cache=unsafe"
 IOMMU = "-device intel-iommu,intremap=on,caching-mode=on"
 SRIOV = (
     "-device pcie-root-port,id=rp,slot=3 -device nvme-subsys,id=s0 -device nvme,bus=rp,serial=x,subsys=s0,"
@@ -53,10 +54,9 @@ class Guest:
         port.unlink(missing_ok=True)
         shares = {"modules": kernel.modules.resolve(), "shared": self.shared}
         command = [
-            *f"{_QEMU} {self._machine}".split(),
+            *f"{_QEMU} -drive file={folder}/disk,{DISK} {self._machine}".split(),
             *("-kernel", str(kernel.folder / f"boot/vmlinuz-{kernel.release}"), "-initrd", str(kernel.initramfs())),
             *("-append", "console=ttyS0 quiet panic=-1 intel_iommu=on mitigations=off cryptomgr.notests"),
-            *("-drive", f"file={folder}/disk,format=raw,if=virtio,cache=unsafe"),
             *(
                 "-device",
                 "virtio-serial",

@@ -1,8 +1,11 @@
 """Container images for the guest, built with buildah and no registry."""
 
 import shutil
+import signal
+import tempfile
 from pathlib import Path
 
+from hack.lab.process import Process, wait_for
 from hack.lab.tools import ROOT
 from hack.vm import debian
 from hack.vm.debian import VM_CACHE, cached, run
@@ -11,6 +14,7 @@ from hack.vm.kernels import Kernel
 OPERATOR = "localhost/kmod-operator:test"
 PAUSE = "localhost/pause:test"
 _DEBIAN = "localhost/debian:test"
+_IMPORT_ONLY = 'version = 2\ndisabled_plugins = ["io.containerd.grpc.v1.cri", "io.containerd.internal.v1.opt"]\n'
 _NODE_ONLY = ("usr/bin/containerd*", "usr/bin/ctr", "usr/sbin/runc", "usr/lib/cni", "dev/*")
 
 
@@ -86,3 +90,25 @@ def driver(kernel: Kernel, build: str) -> Path:
 
     inputs = [containerfile.read_text(), (modules / "kt_main.ko").read_bytes()]
     return cached(f"image-{kernel.release}-{build}", inputs, make) / "image.tar"
+
+
+def containerd_disk(archives: list[Path]) -> Path:
+    """A disk for /var/lib/containerd with these images unpacked, which under emulation would take minutes."""
+
+    def make(folder: Path) -> None:
+        programs, store = debian.root() / "usr/bin", folder / "store"
+        with tempfile.TemporaryDirectory() as state:
+            socket, config = Path(state, "socket"), Path(state, "config.toml")
+            config.write_text(_IMPORT_ONLY)
+            places = (f"--config={config}", f"--root={store}", f"--state={state}", f"--address={socket}")
+            daemon = Process([programs / "containerd", *places], folder / "containerd.log")
+            try:
+                wait_for(socket.exists, "containerd")
+                for archive in archives:
+                    run(programs / "ctr", f"--address={socket}", "-n", "k8s.io", "images", "import", archive)
+            finally:
+                daemon.stop(signal.SIGTERM)
+        run("mkfs.ext4", "-q", "-E", "lazy_itable_init=0", "-d", store, folder / "disk", "3G")
+        shutil.rmtree(store)
+
+    return cached("containerd", [archive.stat().st_mtime for archive in archives], make) / "disk"

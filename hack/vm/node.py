@@ -6,7 +6,8 @@ from pathlib import Path
 
 from hack.lab.control_plane import SERVICE_ADDRESS, ControlPlane
 from hack.vm import images
-from hack.vm.guest import Guest
+from hack.vm.debian import run
+from hack.vm.guest import DISK, Guest
 from hack.vm.kernels import Kernel
 
 NAME = "guest"
@@ -41,6 +42,7 @@ modprobe -a virtio_net overlay veth
 ip link set lo up; ip link set eth0 up; ip address add 10.0.2.15/24 dev eth0; ip route add default via 10.0.2.2
 echo 1 > /proc/sys/net/ipv4/ip_forward; echo 1 > /proc/sys/net/ipv4/conf/eth0/proxy_arp
 echo {NAME} > /proc/sys/kernel/hostname; echo '127.0.0.1 localhost' > /etc/hosts
+mount --mkdir /dev/vdb /var/lib/containerd
 containerd --config /shared/containerd.toml > /var/log/containerd.log 2>&1 &
 until ctr version > /dev/null 2>&1; do sleep 0.5; done
 """
@@ -52,20 +54,18 @@ kubelet --config /shared/kubelet.json --kubeconfig /shared/kubeconfig --node-ip 
 
 
 class RealNode(Guest):
-    def __init__(self, folder: Path, plane: ControlPlane, kernel: Kernel, archives: list[Path]) -> None:
+    def __init__(self, folder: Path, plane: ControlPlane, kernel: Kernel, store: Path) -> None:
         relay = folder / "relay"
         relay.write_text(f"#!/bin/sh\nexec /bin/busybox nc 127.0.0.1 {plane.port}\n")
         relay.chmod(0o755)
         # With restrict=on the guest reaches nothing but this one forward, to the lab's API server on loopback.
         network = f"-netdev user,id=net,restrict=on,guestfwd=tcp:{SERVICE_ADDRESS}:443-cmd:{relay}"
-        super().__init__(folder, kernel, hardware=f"{network} -device virtio-net,netdev=net,romfile=", cpus=2)
+        run("cp", "--sparse=always", store, folder / "store")
+        devices = f"-device virtio-net,netdev=net,romfile= -drive file={folder}/store,{DISK}"
+        super().__init__(folder, kernel, hardware=f"{network} {devices}", cpus=2)
         try:
             self._configure(plane)
-            self.run(_NETWORK)
-            for archive in archives:
-                shutil.copy(archive, self.shared / f"{archive.parent.name}.tar")
-                self.run(f"ctr -n k8s.io images import /shared/{archive.parent.name}.tar")
-            self.run(_JOIN)
+            self.run(_NETWORK + _JOIN)
         except BaseException:
             self.stop()
             raise

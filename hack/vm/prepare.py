@@ -1,11 +1,12 @@
 """Makes everything that the kernel tests need, so that tests running side by side only read the cache."""
 
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 from hack.lab import tools
 from hack.vm import debian, guest, images, kernels
 
-DRIVER_IMAGES = (("6.12", "v1"), ("6.12", "v2"), ("6.12", "nosymbol"), ("6.1", "v2"))
+_DRIVER_IMAGES = (("6.12", "v1"), ("6.12", "v2"), ("6.12", "nosymbol"), ("6.1", "v2"))
 
 
 def _kernels() -> None:
@@ -16,6 +17,11 @@ def _kernels() -> None:
             kernel.build(build)
 
 
+def image_store() -> Path:
+    drivers = [images.driver(kernels.kernel(series), build) for series, build in _DRIVER_IMAGES]
+    return images.containerd_disk([images.bases(), images.operator(), *drivers])
+
+
 if __name__ == "__main__":
     debian.install_host_packages()
     tools.programs(tools.CONTROL_PLANE)
@@ -24,5 +30,4 @@ if __name__ == "__main__":
         guest.disk()
         images.operator()
         building.result()
-    for series, build in DRIVER_IMAGES:
-        images.driver(kernels.kernel(series), build)
+    image_store()

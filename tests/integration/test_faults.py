@@ -8,9 +8,9 @@ import threading
 
 import pytest
 
-from api import kinds
+from api import kinds, labels
 from controller.objects import manifest
-from hack.lab.lab import Lab
+from hack.lab.lab import NAMESPACE, Lab
 from hack.lab.process import free_port
 from hack.lab.proxy import Fault
 from tests.fleet import Fleet, image, metric
@@ -89,6 +89,26 @@ def test_refusals_slow_and_lost_replies(idle_lab, proxy, fleets):
         trial.finish()
     proxy.rule = lambda request: None
     assert all(metric(operator, "kmod_operator_api_requests_total", code=code) for code in ("0", "409", "429", "500"))
+
+
+def test_a_rotated_token_hand_edits_and_garbled_reports(idle_lab, proxy, fleets):
+    operator = idle_lab.start_operator(server=proxy.url)
+    trial = Trial(idle_lab, fleets)
+    trial.begin()
+    old, new = proxy.requests[-1].token.split()[1], idle_lab.token(NAMESPACE, labels.OPERATOR)
+    operator.kubeconfig.write_text(operator.kubeconfig.read_text().replace(old, new))
+    proxy.rule = lambda request: Fault(401) if old in request.token else None
+    trial.finish()
+
+    for machine in (trial.still[0].machines[0], trial.moving[0].machines[1]):
+        machine.garble = '{"bootID": "trunc'
+    trial.begin()
+    for fleet in trial.still + trial.moving:
+        for kind in (kinds.DAEMON_SET, kinds.SERVICE_ACCOUNT, kinds.REVISION):
+            for obj in fleet.objects(kind):
+                fleet.client.delete(kind.path(NAMESPACE, obj["metadata"]["name"]))
+        fleet.patch_node(fleet.machines[0], {fleet.names.load: None}, taints=None)
+    trial.finish()
 
 
 def test_retries_are_bounded_and_status_turns_unknown_when_nodes_cannot_be_read(idle_lab, proxy, fleets):

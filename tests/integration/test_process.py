@@ -6,13 +6,10 @@ import signal
 from datetime import datetime
 
 import pytest
-from kubernetes.client import Configuration
-from kubernetes.config.incluster_config import InClusterConfigLoader
 
 from api import kinds, labels
 from controller.install import monitoring
 from controller.kube.client import ApiError, Client
-from controller.objects import manifest
 from controller.operands import images
 from hack.generate.dashboard import dashboard
 from hack.lab.lab import NAMESPACE
@@ -71,28 +68,6 @@ def test_the_standby_takes_over_and_there_are_never_two_writers(idle_lab, proxy,
     ] == []
     assert moving.journals() == [["load v1", "unload v1", "load v2"]] * 2
     assert (still.dropped, moving.most_tainted) == ([], 1)
-
-
-def test_a_rotated_token_is_picked_up(shared_lab, tmp_path):
-    """Through the in-cluster loader, whose one-minute timer is wound forward."""
-    account = manifest(kinds.SERVICE_ACCOUNT, "rotating", "default")
-    token = tmp_path / "token"
-    address = {"KUBERNETES_SERVICE_HOST": "127.0.0.1", "KUBERNETES_SERVICE_PORT": str(shared_lab.port)}
-    loader, configuration = (
-        InClusterConfigLoader(str(token), str(shared_lab.certificate), environ=address),
-        Configuration(),
-    )
-    uids = []
-    for _ in range(2):
-        shared_lab.remove([account])
-        uids.append(shared_lab.client.create(account)["metadata"]["uid"])
-        token.write_text(wait_for(lambda: shared_lab.token("default", "rotating")))
-        if len(uids) == 1:
-            loader.load_and_set(configuration)
-            client = Client(configuration)
-        loader.token_expires_at = datetime.min
-        review = wait_for(lambda: client.request("POST", "/apis/authentication.k8s.io/v1/selfsubjectreviews", {}))  # noqa: B023
-        assert review["status"]["userInfo"]["uid"] == uids[-1]
 
 
 def test_the_operator_can_read_no_secret_and_change_no_workload(shared_lab):

@@ -15,7 +15,7 @@ from hack.lab.process import wait_for
 from hack.vm import images
 from hack.vm.kernels import kernel
 from hack.vm.node import NAME, RealNode
-from hack.vm.prepare import DRIVER_IMAGES
+from hack.vm.prepare import image_store
 from tests.fleet import Fleet, cli
 
 NODE = SimpleNamespace(name=NAME)
@@ -27,10 +27,9 @@ def driver(build):
 
 @pytest.fixture(scope="module")
 def fleet(tmp_path_factory):
-    archives = [images.bases(), images.operator(), *(images.driver(kernel(s), build) for s, build in DRIVER_IMAGES)]
     with Lab(controllers=",deployment,replicaset,root-ca-cert-publisher") as lab:
         fleet = Fleet(lab)
-        fleet.guest = RealNode(tmp_path_factory.mktemp("node"), lab, kernel("6.12"), archives)
+        fleet.guest = RealNode(tmp_path_factory.mktemp("node"), lab, kernel("6.12"), image_store())
         try:
             objects = list(yaml.safe_load_all(cli("manifests", "--image", images.OPERATOR).stdout))
             # Emulation is slow enough with one.
