@@ -89,13 +89,14 @@ def read_objects(file: BinaryIO, kind: Kind) -> list[Json]:
     listed = [d["items"] if isinstance(d, dict) and isinstance(d.get("items"), list) else [d] for d in documents]
     found = [obj for items in listed for obj in items if isinstance(obj, dict) and obj.get("kind") == kind.name]
     if not found:
-        raise BadInput(f"{file.name}: holds no {kind.name}")
+        others = sorted({ascii(obj.get("kind")) for items in listed for obj in items if isinstance(obj, dict)})
+        raise BadInput(f"{file.name}: holds no {kind.name}" + f", only kind {', '.join(others[:5])}" * bool(others))
     for obj in found:
         if obj.get("apiVersion") != kind.api_version:
             raise BadInput(f"{file.name}: apiVersion: must be {kind.api_version}, not {obj.get('apiVersion')}")
         name = obj["metadata"].get("name") if isinstance(obj.get("metadata"), dict) else None
         if not isinstance(name, str) or len(name) > 253 or not re2.search(NAME_PATTERN, name):
-            raise BadInput(f"{file.name}: metadata.name: must be lower-case letters, digits, - and ., at most 253")
+            raise BadInput(f"{file.name}: metadata.name: {name!a:.80} is not 1 to 253 of a-z, 0-9, - and .")
         if unknown := obj.keys() - {"apiVersion", "kind", "metadata", "spec", "status"}:
             raise BadInput(f"{file.name}: {min(unknown)}: unknown field")
     return found

@@ -45,9 +45,9 @@ def until(fleet, condition, what):
     try:
         return wait_for(condition, what, 300, every=0.5)
     except TimeoutError:
-        print(fleet.lab.kubectl("get", "clusterpolicy,pods", "-A", "-o", "yaml").stdout[-6000:])
-        print(fleet.guest.attempt("tail -n 15 /var/log/kubelet.log /var/log/pods/*/*/*.log")[1][-8000:])
-        pytest.exit(f"the story cannot go on without {what}", 1)
+        listing = fleet.lab.kubectl("get", "clusterpolicy,pods,events", "-A", "-o", "wide").stdout[-6000:]
+        logs = fleet.guest.attempt("tail -n 15 /var/log/kubelet.log /var/log/pods/*/*/*.log")[1][-8000:]
+        pytest.exit(f"the story cannot go on without {what}\n{listing}\n{logs}", 1)
 
 
 def runs(fleet, build):
