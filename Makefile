@@ -29,7 +29,7 @@ demo: setup ## see it work on a local control plane; KEEP=1 leaves the cluster u
 
 test: setup ## unit tests, and integration tests on a real API server
 	@$(BIN)/python -m hack.lab.tools
-	$(BIN)/pytest -q -n 3 --dist loadgroup $(ARGS)
+	$(BIN)/pytest -q -n 3 --dist worksteal $(ARGS)
 
 test-kernel: setup ## the agent and the whole path, in QEMU guests; needs root on Debian 12
 	@$(BIN)/python -m hack.vm.prepare

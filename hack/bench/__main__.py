@@ -1,6 +1,5 @@
 import argparse
 import itertools
-import logging
 import queue
 import statistics
 import threading
@@ -138,7 +137,6 @@ def main() -> None:
     parser.add_argument("--only", action="append", choices=parts)
     parser.add_argument("--nodes", type=int, default=1000, help="memory uses five times as many, and soak a tenth")
     arguments = parser.parse_args()
-    logging.disable(logging.WARNING)
     print("| Measure | kmod-operator | Baseline | Target |\n|---|---|---|---|")
     for name in arguments.only or parts:
         for row in parts[name](arguments.nodes):

@@ -1,6 +1,7 @@
 """A control plane with simulated nodes, the operator installed, and KMM on request."""
 
 import json
+import logging
 import os
 import shutil
 import sys
@@ -26,6 +27,8 @@ AGENT_IMAGE = "localhost/kmod-operator:lab"
 COMMAND = Path(sys.executable).with_name(labels.OPERATOR)
 # The path of a real KMM manager, to run in place of the stand-in. It needs UPSTREAM_CRDS.
 KMM_MANAGER = os.environ.get("KMM_MANAGER", "")
+# The simulators' watches break whenever a lab stops.
+logging.getLogger("controller.kube.cache").setLevel(logging.ERROR)
 
 
 class Operator(Process):

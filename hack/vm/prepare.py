@@ -1,4 +1,4 @@
-"""Makes everything that the kernel tests need, so that tests running side by side only read the cache."""
+"""Makes what the kernel tests share. The real node's images are built by its own test, while the others run."""
 
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -28,6 +28,5 @@ if __name__ == "__main__":
     with ThreadPoolExecutor(1) as pool:
         building = pool.submit(_kernels)
         guest.disk()
-        images.operator()
+        images.bases()
         building.result()
-    image_store()

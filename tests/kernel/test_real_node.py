@@ -32,8 +32,10 @@ def fleet(tmp_path_factory):
         fleet.guest = RealNode(tmp_path_factory.mktemp("node"), lab, kernel("6.12"), image_store())
         try:
             objects = list(yaml.safe_load_all(cli("manifests", "--image", images.OPERATOR).stdout))
-            # Emulation is slow enough with one.
+            # Under emulation one replica is load enough, and it needs longer to renew its Lease.
             objects[-1]["spec"]["replicas"] = 1
+            (container,) = objects[-1]["spec"]["template"]["spec"]["containers"]
+            container["env"].append({"name": "KMOD_LEASE_SECONDS", "value": "120"})
             lab.install(objects)
             wait_for(lambda: fleet.patch_node(NODE, {"pool": fleet.pool, "fleet": fleet.pool}) or True, "the node", 200)
             yield fleet
@@ -133,6 +135,7 @@ def test_an_upgrade_and_then_a_bad_one_that_rolls_back(fleet):
 @pytest.mark.parametrize("series", ["6.12", "6.1"])
 def test_after_a_reboot_that_kernels_own_image_loads(fleet, series):
     fleet.guest.reboot(kernel(series))
+    fleet.client.delete(kinds.LEASE.path(NAMESPACE, labels.OPERATOR))
     runs(fleet, "v2")
     assert history(fleet) == ["load main intree", "unload main intree", "load main v2"]
     assert fleet.status()["kernelModule"]["kernels"][0]["kernel"] == kernel(series).release
