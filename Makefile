@@ -9,7 +9,7 @@ IMAGE ?= $(REGISTRY)/kmod-operator:$(VERSION)
 BUNDLE_IMAGE ?= $(REGISTRY)/kmod-operator-bundle:$(VERSION)
 CATALOG_IMAGE ?= $(REGISTRY)/kmod-operator-catalog:$(VERSION)
 
-.PHONY: help setup demo test test-kernel bench lint generate dist \
+.PHONY: help setup demo test guests test-kernel bench lint generate dist \
 	image-build image-push bundle-build bundle-push catalog-build catalog-push
 
 help:
@@ -31,8 +31,10 @@ test: setup ## unit tests, and integration tests on a real API server
 	@$(BIN)/python -m hack.lab.tools
 	$(BIN)/pytest -q -n 3 --dist worksteal $(ARGS)
 
-test-kernel: setup ## the agent and the whole path, in QEMU guests; needs root on Debian 12
+guests: setup
 	@$(BIN)/python -m hack.vm.prepare
+
+test-kernel: guests ## the agent and the whole path, in QEMU guests; needs root on Debian 12
 	$(BIN)/pytest -q -n 2 --dist loadfile tests/kernel $(ARGS)
 
 bench: setup ## speed and memory, beside their baselines

@@ -100,6 +100,8 @@ class DaemonSetLoader:
                 self._builder.delete_pods.append(pod)
             gone = Problem("WrongModule", f"{state.module} was unloaded or replaced on the host; loading it again.")
             return Evidence(lost=True, waiting=gone)
+        if pod.skipped_agent(node.boot):
+            self._builder.delete_pods.append(pod)
         if (report and report.boot == node.boot) or pod.waiting or pod.crash:
             self._renew_if_outdated(pod)
         if report and report.boot == node.boot:

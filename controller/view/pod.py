@@ -46,6 +46,11 @@ class Pod(NamedTuple):
     waiting: Problem | None = None
     crash: str = ""
     unready_since: float | None = None
+    restarted: bool = False  # its main container runs, and not for the first time
+
+    def skipped_agent(self, boot: str) -> bool:
+        """After a reboot the kubelet can start a pod again without running its later init containers."""
+        return self.restarted and not self.terminating and self.report is not None and self.report.boot != boot
 
 
 def _role(metadata: Json, spec: Json) -> tuple[str, str, str]:
@@ -152,4 +157,5 @@ def trim_pod(obj: Json) -> Pod:
         waiting=_waiting(spec, status, inits + mains),
         crash=crashes[0] if crashes else "",
         unready_since=unready_since,
+        restarted=any(c.get("restartCount") and "running" in c.get("state", {}) for c in mains),
     )

@@ -26,6 +26,8 @@ def current_report(
     for pod in builder.snapshot.pods_by_node(role, builder.names.id).get(node.name, ()):
         if pod.report and pod.report.boot == node.boot and pod.template == config:
             return pod.report, None
+        if pod.skipped_agent(node.boot):
+            builder.delete_pods.append(pod)
         unreadable = pod.report and pod.report.reason == pods.UNREADABLE
         waiting = Problem(*pod.report[1:3]) if pod.report and unreadable else pod.waiting
     return None, waiting

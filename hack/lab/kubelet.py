@@ -130,7 +130,9 @@ class Kubelet(Loop):
                 self.client.delete(path_of(pod), metadata["uid"], gracePeriodSeconds=0)
         elif pod["status"].get("phase") not in ("Succeeded", "Failed"):
             boot, status, sent = self._ran.get(metadata["uid"], ("", {}, None))
-            if boot != machine.boot or (retry and not status["started"]):
+            if boot and boot != machine.boot and machine.skips_init and status["started"]:
+                status = status | {"containerStatuses": [c | {"restartCount": 1} for c in status["containerStatuses"]]}
+            elif boot != machine.boot or (retry and not status["started"]):
                 before = len(machine.journal)
                 status = self._run_pod(pod, machine)
                 if any(entry.startswith("unload") for entry in machine.journal[before:]):

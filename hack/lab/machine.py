@@ -22,6 +22,8 @@ class Machine:
     boot: str = field(default_factory=lambda: str(uuid.uuid4()))
     up: bool = True
     kvm: bool = True
+    # As the real kubelet was seen to do: after a reboot it starts pods again without their agent.
+    skips_init: bool = False
     # Virtual functions on offer, by the physical function's ID.
     devices: dict[str, int] = field(default_factory=dict)
     # Something that no drain removes holds the module, or a VM holds a function.

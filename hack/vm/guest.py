@@ -12,6 +12,8 @@ from hack.vm.debian import cached, run
 from hack.vm.kernels import Kernel
 
 _QEMU = "qemu-system-x86_64 -M q35 -accel tcg -nodefaults -display none -no-reboot -serial stdio"
+# Without address randomisation, QEMU can reuse the code that it has translated for each new process.
+_FOR_SPEED = "norandmaps mitigations=off cryptomgr.notests init_on_alloc=0 apparmor=0 audit=0"
 DISK = "format=raw,if=virtio,cache=unsafe"
 IOMMU = "-device intel-iommu,intremap=on,caching-mode=on"
 SRIOV = (
@@ -56,7 +58,7 @@ class Guest:
         command = [
             *f"{_QEMU} -drive file={folder}/disk,{DISK} {self._machine}".split(),
             *("-kernel", str(kernel.folder / f"boot/vmlinuz-{kernel.release}"), "-initrd", str(kernel.initramfs())),
-            *("-append", "console=ttyS0 quiet panic=-1 intel_iommu=on mitigations=off cryptomgr.notests"),
+            *("-append", f"console=ttyS0 quiet panic=-1 intel_iommu=on {_FOR_SPEED}"),
             *(
                 "-device",
                 "virtio-serial",

@@ -33,6 +33,7 @@ _KUBELET = {
     "makeIPTablesUtilChains": False,
     "resolvConf": "",
     "enableServer": False,
+    "localStorageCapacityIsolation": False,
     "containerRuntimeEndpoint": "unix:///run/containerd/containerd.sock",
     # So that the images, which cannot be pulled again, are never collected.
     "imageGCHighThresholdPercent": 100,
@@ -49,7 +50,8 @@ until ctr version > /dev/null 2>&1; do sleep 0.5; done
 # As udev would, the in-tree driver loads at boot.
 _JOIN = """
 modprobe kt_main
-kubelet --config /shared/kubelet.json --kubeconfig /shared/kubeconfig --node-ip 10.0.2.15 > /var/log/kubelet.log 2>&1 &
+kubelet --config /shared/kubelet.json --kubeconfig /shared/kubeconfig --node-ip 10.0.2.15 \
+  --housekeeping-interval 10m > /var/log/kubelet.log 2>&1 &
 """
 
 

@@ -209,6 +209,13 @@ class TestDaemonSetLoader:
         fleet.wait_status(kmmStatus="2/2")
         assert (fleet.journals(), fleet.dropped) == ([["load v1"]] * 2, [])
 
+    def test_a_pod_that_the_kubelet_restarts_without_its_agent_is_replaced(self, fleet):
+        (node,) = fleet.start(1, virtualization={"kvm": True})
+        node.skips_init = True
+        fleet.kubelet.reboot(node.name)
+        fleet.wait(lambda: fleet.dropped and fleet.wait_ready()["kvmStatus"] == "1/1")
+        assert fleet.journals() == [["load v1", "reboot", "load v1"]]
+
     def test_it_says_that_building_needs_kmm(self, fleet):
         fleet.add()
         fleet.apply(
