@@ -11,5 +11,5 @@ spec:
     image: registry.example.com/xe:1.0-${KERNEL_FULL_VERSION}
     kernelMappings:
     - regexp: '\.el9.*\.x86_64$'
-      containerImage: registry.example.com/xe-el9:1.0
+      containerImage: registry.example.com/xe-el9:1.0-${KERNEL_FULL_VERSION}
     - regexp: '^6\.8\..*-generic$'

@@ -4,7 +4,7 @@ from typing import BinaryIO
 
 import click
 
-from api import Json, kinds
+from api import Json, kinds, labels
 from controller.cli import options
 from controller.cli.files import BadInput, checked, read_objects, to_yaml
 from controller.loaders.module import container_of, kernel_module_of
@@ -23,6 +23,8 @@ def _convert(module: Json) -> tuple[Json, list[str]]:
         raise ValueError("spec.moduleLoader.container.modprobe.moduleName is needed; rawArgs cannot be carried")
     if kernel_module["moduleName"] not in kernel_module.get("inTreeModulesToRemove", ()):
         notes.append(f"a policy always unloads an in-tree {kernel_module['moduleName']} first")
+    if labels.POLICY in (module["metadata"].get("labels") or {}):
+        notes.append("a policy made this Module; do not apply its selector, tolerations or version to that policy")
     policy_name = name.removesuffix("-gpu")
     if "$MOD_NAME" in str(kernel_module).replace("{", ""):
         notes.append(f"MOD_NAME becomes {policy_name}-gpu, and MOD_NAMESPACE the operator's namespace")

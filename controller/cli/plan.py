@@ -109,7 +109,7 @@ def _against_cluster(cluster: Cluster, policies: list[Policy], kernels: tuple[st
 
 def _print(result: Json) -> None:
     for row in result["kernels"]:
-        nodes = f" ({row['nodes']} nodes)" if row["nodes"] else ""
+        nodes = f" ({row['nodes']} node{'s' * (row['nodes'] > 1)})" if row["nodes"] else ""
         outcome = row["image"] or (
             "NOT COVERED: NoKernelMapping" if row["reason"] == "NoKernelMapping" else "the in-tree driver"
         )

@@ -25,7 +25,7 @@ metadata:
               "kernelMappings": [
                 {
                   "regexp": "\\.el9.*\\.x86_64$",
-                  "containerImage": "registry.example.com/xe-el9:1.0"
+                  "containerImage": "registry.example.com/xe-el9:1.0-${KERNEL_FULL_VERSION}"
                 },
                 {
                   "regexp": "^6\\.8\\..*-generic$"
