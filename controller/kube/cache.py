@@ -91,9 +91,11 @@ class Cache(Generic[T]):
         return True
 
     def _set_served(self, served: bool | None, error: str = "") -> None:
-        changed, self.error = served != self.served or not self.answered.is_set(), error
+        changed = served != self.served or not self.answered.is_set()
         if changed:
             self.served_since, self.served = time.time(), served
+        if changed or error != self.error:
+            self.error = error
             self.answered.set()
             self.notify()
 
