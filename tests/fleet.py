@@ -139,7 +139,7 @@ class Fleet:
         return wait_for(lambda: (status := self.status()).items() >= fields.items() and status, str(fields))
 
     def wait_ready(self):
-        return wait_for(lambda: self.condition("Ready")["status"] == "True" and self.status(), "Ready")
+        return wait_for(lambda: (status := self.status())["conditions"][0]["status"] == "True" and status, "Ready")
 
     def wait_reason(self, kind, reason):
         return wait_for(lambda: (found := self.condition(kind)).get("reason") == reason and found, f"{kind}={reason}")

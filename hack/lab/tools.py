@@ -14,7 +14,7 @@ ROOT = Path(__file__).resolve().parents[2]
 CACHE = ROOT / ".cache"
 
 CONTROL_PLANE = ("etcd", "kubernetes-server 1.34.*", "kubernetes-client 1.34.*", "openssl")
-PACKAGING = ("kubernetes-helm", "kustomize", "prometheus")
+PACKAGING = ("kubernetes-helm", "kustomize")
 KUBELET = ("kubernetes-node 1.34.*",)
 
 

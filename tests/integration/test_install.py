@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import subprocess
 import sys
 
@@ -172,7 +173,13 @@ def test_the_main_job_runs_with_only_the_bundles_rights(idle_lab, fleets, shippe
             idle_lab.client.delete(path_of(obj))
 
 
-def test_each_alert_fires_when_it_should_and_has_its_entry(tmp_path):
+def test_each_alert_has_its_entry():
+    page = (ROOT / "docs/troubleshooting.md").read_text()
+    assert re.findall(r"### (\w+)", page) == [alert.name for alert in monitoring.ALERTS]
+
+
+@pytest.mark.skipif(not shutil.which("promtool"), reason="needs promtool, which conda-forge lacks")
+def test_each_alert_fires_when_it_should(tmp_path):
     series = {
         "KmodPolicyStalled": ('kmod_operator_condition{policy="p",type="Stalled",reason="R"}', "1x60", "0x60"),
         "KmodNodesNotReady": ('kmod_operator_nodes{policy="p",state="not_ready"}', "2x60", "2x20 0x40"),
@@ -183,7 +190,6 @@ def test_each_alert_fires_when_it_should_and_has_its_entry(tmp_path):
     }
     tests = []
     for alert in monitoring.ALERTS:
-        assert f"### {alert.name}\n" in (ROOT / "docs/troubleshooting.md").read_text()
         name, bad, good = series[alert.name]
         for values, expected in ((bad, [{"labels": "{}", "value": 1}]), (good, [])):
             check = {
@@ -197,7 +203,7 @@ def test_each_alert_fires_when_it_should_and_has_its_entry(tmp_path):
     (tmp_path / "tests.yaml").write_text(
         json.dumps({"rule_files": [str(ROOT / "config/monitoring/alerts.yaml")], "tests": tests})
     )
-    assert "SUCCESS" in tool("promtool", "test", "rules", tmp_path / "tests.yaml")
+    assert "SUCCESS" in tool(shutil.which("promtool"), "test", "rules", tmp_path / "tests.yaml")
 
 
 def test_the_wheel_holds_everything_that_the_commands_need(tmp_path):

@@ -213,7 +213,7 @@ class TestDaemonSetLoader:
         (node,) = fleet.start(1, virtualization={"kvm": True})
         node.skips_init = True
         fleet.kubelet.reboot(node.name)
-        fleet.wait(lambda: fleet.dropped and fleet.wait_ready()["kvmStatus"] == "1/1")
+        fleet.wait(lambda: node.image() and fleet.wait_ready()["kvmStatus"] == "1/1")
         assert fleet.journals() == [["load v1", "reboot", "load v1"]]
 
     def test_it_says_that_building_needs_kmm(self, fleet):

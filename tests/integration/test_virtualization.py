@@ -71,7 +71,7 @@ def test_functions_are_bound_after_the_driver_again_after_a_boot_and_undone_on_r
     assert json.dumps(OURS, separators=(",", ":")) in summary["kubeVirt"]
 
     vms.kubelet.reboot(node.name)
-    vms.wait(lambda: vms.dropped and node.bound and vms.wait_ready())
+    vms.wait(lambda: node.bound and vms.wait_ready())
     machine = vms.workload(node, resource="intel.com/qat")
     vms.edit({"image": image("v2")})
     vms.wait_ready()

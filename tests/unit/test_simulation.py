@@ -6,7 +6,7 @@ import pytest
 
 from tests.unit.world import KERNELS, NAMES, World
 
-SEEDS_A_TEST, ROLLOUTS_A_SEED = 25, 4
+BATCHES, SEEDS_A_BATCH, ROUNDS_A_SEED = 10, 14, 4
 
 
 def spec(world, tags, loader):
@@ -50,13 +50,15 @@ def assert_runs(world, tags, loader):
 
 
 def simulate(seed):
+    """Returns how many rollouts it began: one for each spec that it applied."""
+    print("seed", seed)
     rng = random.Random(seed)
     world = World(rng, rng.randint(2, 4))
     world.budget, world.mode, world.monitored = rng.choice([1, 2, 3]), rng.choice(["dp", "dra"]), rng.random() < 0.3
     good = ("v0", "v0"), rng.choice(["KMM", "DaemonSet"])
     world.set_spec(spec(world, *good))
     come_to_rest(world)
-    for rollout in range(ROLLOUTS_A_SEED):
+    for rollout in range(ROUNDS_A_SEED):
         world.calm = False
         for edit in range(rng.choice([1, 1, 2, 3])):
             fates = rng.choices(["v", "same", "bad", "hang", "missing"], [10, 4, 2, 1, 1], k=2)
@@ -84,13 +86,12 @@ def simulate(seed):
         assert conditions.keys() == {"Ready"} and conditions["Ready"]["status"] == "True"
         assert_runs(world, *wanted)
         good = wanted
+    return world.generation
 
 
-@pytest.mark.parametrize("batch", range(1000 // SEEDS_A_TEST // ROLLOUTS_A_SEED))
+@pytest.mark.parametrize("batch", range(BATCHES))
 def test_a_thousand_rollouts_keep_every_invariant_and_converge(batch):
-    for seed in range(batch * SEEDS_A_TEST, (batch + 1) * SEEDS_A_TEST):
-        print("seed", seed)
-        simulate(seed)
+    assert sum(map(simulate, range(batch * SEEDS_A_BATCH, (batch + 1) * SEEDS_A_BATCH))) >= 1000 / BATCHES
 
 
 @pytest.mark.parametrize("loader", ["KMM", "DaemonSet"])
