@@ -42,7 +42,6 @@ def deployment_spec(image: str) -> Json:
         "ports": [{"name": "metrics", "containerPort": 8080}, {"name": "probes", "containerPort": 8081}],
         "livenessProbe": _probe("/healthz") | {"initialDelaySeconds": 30},
         "readinessProbe": _probe("/readyz"),
-        # From docs/performance.md: room for 5,000 nodes that each run three of our pods.
         "resources": {"requests": {"cpu": "50m", "memory": "128Mi"}, "limits": {"cpu": "1", "memory": "256Mi"}},
         "securityContext": LOCKED_DOWN,
     }
