@@ -27,9 +27,9 @@ setup: .venv/installed ## install the Python packages, and nothing else
 demo: setup ## see it work on a local control plane; KEEP=1 leaves the cluster up
 	@$(BIN)/python -m hack.demo $(if $(KEEP),--keep)
 
-test: setup ## unit tests, and integration tests on a real API server
+test: setup ## unit tests, and integration tests on a real API server; FAULTS=1 adds the fault tests
 	@$(BIN)/python -m hack.lab.tools
-	$(BIN)/pytest -q -n 3 --dist worksteal $(ARGS)
+	$(BIN)/pytest -q -n 3 --dist worksteal $(if $(FAULTS),,--ignore tests/integration/test_faults.py) $(ARGS)
 
 guests: setup
 	@$(BIN)/python -m hack.vm.prepare
