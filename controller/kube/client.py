@@ -172,9 +172,10 @@ class Client:
         return self.request("PATCH", path_of(obj), obj, content_type=APPLY, query=query)
 
     def delete(self, path: str, uid: str = "", **options: object) -> Json | None:
-        """With a uid, a newer object of the same name is left alone."""
+        """Returns the object if the server does. With a uid, a newer object of the same name is left alone."""
         try:
-            return self.request("DELETE", path, {**options, "preconditions": {"uid": uid} if uid else None})
+            reply = self.request("DELETE", path, {**options, "preconditions": {"uid": uid} if uid else None})
+            return None if reply.get("kind") == "Status" else reply
         except ApiError as error:
             if error.status in (404, 409):
                 return None
