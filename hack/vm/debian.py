@@ -13,9 +13,9 @@ from hack.lab.tools import CACHE
 
 VM_CACHE = CACHE / "vm"
 _HOST_PACKAGES = (
-    "qemu-system-x86 debootstrap buildah kmod cpio e2fsprogs busybox-static xz-utils zstd gcc-12 make libelf1 openssl"
+    "qemu-system-x86 mmdebstrap buildah kmod cpio e2fsprogs busybox-static xz-utils zstd gcc-12 make libelf1 openssl"
 )
-_ROOT_PACKAGES = "python3,python3-venv,kmod,zstd,ca-certificates,iproute2,containerd,runc,containernetworking-plugins"
+_ROOT_PACKAGES = "python3-venv,mount,kmod,zstd,ca-certificates,iproute2,containerd,crun,containernetworking-plugins"
 
 
 def run(*command: str | Path, cwd: Path | None = None, stdin: str = "") -> str:
@@ -44,7 +44,7 @@ def cached(name: str, inputs: object, make: Callable[[Path], object]) -> Path:
 def install_host_packages() -> None:
     if os.geteuid() or not shutil.which("apt-get"):
         raise SystemExit(
-            "The kernel tests need root on Debian 12, to install packages and to run debootstrap and buildah."
+            "The kernel tests need root on Debian 12, to install packages and to run mmdebstrap and buildah."
         )
     run("apt-get", "update")
     run("apt-get", "install", "-y", "--no-install-recommends", *_HOST_PACKAGES.split())
@@ -64,8 +64,8 @@ def unpack(packages: list[str], folder: Path) -> None:
 
 def root() -> Path:
     def make(folder: Path) -> None:
-        run("debootstrap", "--variant=minbase", f"--include={_ROOT_PACKAGES}", "bookworm", folder)
-        for unneeded in ("var/cache/apt", "var/lib/apt/lists", "usr/share/doc", "usr/share/locale", "usr/share/man"):
+        run("mmdebstrap", "--variant=essential", f"--include={_ROOT_PACKAGES}", "bookworm", folder)
+        for unneeded in ("usr/share/doc", "usr/share/locale", "usr/share/man"):
             shutil.rmtree(folder / unneeded)
 
     return cached("root", _ROOT_PACKAGES, make)

@@ -11,7 +11,8 @@ from hack.vm import debian
 from hack.vm.debian import cached, run
 from hack.vm.kernels import Kernel
 
-_QEMU = "qemu-system-x86_64 -M q35 -accel tcg -nodefaults -display none -no-reboot -serial stdio"
+# One CPU: a second can run code that the kernel has since patched, and the guest then panics on a stale int3.
+_QEMU = "qemu-system-x86_64 -M q35 -accel tcg -smp 1 -m 2048 -nodefaults -display none -no-reboot -serial stdio"
 # Without address randomisation, QEMU can reuse the code that it has translated for each new process.
 _FOR_SPEED = "norandmaps mitigations=off cryptomgr.notests init_on_alloc=0 apparmor=0 audit=0"
 DISK = "format=raw,if=virtio,cache=unsafe"
@@ -44,9 +45,9 @@ def disk() -> Path:
 class Guest:
     """It sees `folder`/shared at /shared, read-only."""
 
-    def __init__(self, folder: Path, kernel: Kernel, *, svm: bool = True, hardware: str = "", cpus: int = 1) -> None:
+    def __init__(self, folder: Path, kernel: Kernel, *, svm: bool = True, hardware: str = "") -> None:
         self._folder, self.shared = folder, folder / "shared"
-        self._machine = f"-cpu qemu64,{'+' if svm else '-'}svm -smp {cpus} -m {1024 * cpus} {hardware}"
+        self._machine = f"-cpu qemu64,{'+' if svm else '-'}svm {hardware}"
         self.shared.mkdir(exist_ok=True)
         run("cp", "--sparse=always", disk(), folder / "disk")
         self._boot(kernel)

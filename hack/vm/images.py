@@ -15,7 +15,7 @@ OPERATOR = "localhost/kmod-operator:test"
 PAUSE = "localhost/pause:test"
 _DEBIAN = "localhost/debian:test"
 _IMPORT_ONLY = 'version = 2\ndisabled_plugins = ["io.containerd.grpc.v1.cri", "io.containerd.internal.v1.opt"]\n'
-_NODE_ONLY = ("usr/bin/containerd*", "usr/bin/ctr", "usr/sbin/runc", "usr/lib/cni", "dev/*")
+_NODE_ONLY = ("usr/bin/containerd*", "usr/bin/ctr", "usr/sbin/runc", "usr/bin/crun", "usr/lib/cni", "dev/*")
 
 
 def _buildah(*arguments: str | Path) -> str:
@@ -73,7 +73,9 @@ def operator() -> Path:
     def make(folder: Path) -> None:
         _build(OPERATOR, sources[0], ROOT, folder, BASE=_DEBIAN)
 
-    return cached("image-operator", [path.read_text() for path in sorted(sources)], make) / "image.tar"
+    return (
+        cached("image-operator", [bases().stat().st_mtime, *map(Path.read_text, sorted(sources))], make) / "image.tar"
+    )
 
 
 def driver(kernel: Kernel, build: str) -> Path:

@@ -12,12 +12,14 @@ from hack.vm.kernels import Kernel
 
 NAME = "guest"
 
+# Under emulation crun starts a container, or a probe, several times as fast as runc.
 _CONTAINERD = f"""version = 2
 [plugins."io.containerd.grpc.v1.cri"]
 sandbox_image = "{images.PAUSE}"
 disable_apparmor = true
 cni.bin_dir = "/usr/lib/cni"
 cni.conf_dir = "/shared/cni"
+containerd.runtimes.runc = {{runtime_type = "io.containerd.runc.v2", options = {{BinaryName = "crun"}}}}
 """
 # Pods take addresses in QEMU's own emulated network, so the guest needs no NAT.
 _POD_NETWORK = {
@@ -32,6 +34,7 @@ _KUBELET = {
     "cgroupDriver": "cgroupfs",
     "makeIPTablesUtilChains": False,
     "resolvConf": "",
+    "clusterDNS": ["10.0.2.3"],
     "enableServer": False,
     "localStorageCapacityIsolation": False,
     "containerRuntimeEndpoint": "unix:///run/containerd/containerd.sock",
@@ -64,7 +67,7 @@ class RealNode(Guest):
         network = f"-netdev user,id=net,restrict=on,guestfwd=tcp:{SERVICE_ADDRESS}:443-cmd:{relay}"
         run("cp", "--sparse=always", store, folder / "store")
         devices = f"-device virtio-net,netdev=net,romfile= -drive file={folder}/store,{DISK}"
-        super().__init__(folder, kernel, hardware=f"{network} {devices}", cpus=2)
+        super().__init__(folder, kernel, hardware=f"{network} {devices}")
         try:
             self._configure(plane)
             self.run(_NETWORK + _JOIN)

@@ -1,4 +1,4 @@
-"""Makes what the kernel tests share. The real node's images are built by its own test, while the others run."""
+"""Makes the kernels, disks and images that the kernel tests use."""
 
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -28,5 +28,6 @@ if __name__ == "__main__":
     with ThreadPoolExecutor(1) as pool:
         building = pool.submit(_kernels)
         guest.disk()
-        images.bases()
+        images.operator()
         building.result()
+    image_store()
