@@ -231,6 +231,8 @@ rules:
   - leases
   verbs:
   - get
+  - list
+  - watch
   - create
   - update
 - apiGroups:

@@ -38,6 +38,6 @@ CLUSTER_RULES = [
 NAMESPACE_RULES = [
     rule("", "pods", "list watch create delete"),
     rule(kinds.MODULE.group, kinds.MODULE_IMAGES.plural, "list watch"),
-    rule(kinds.LEASE.group, kinds.LEASE.plural, "get create update"),
+    rule(kinds.LEASE.group, kinds.LEASE.plural, f"{_READ} create update"),
     *_for_children(namespaced=True),
 ]

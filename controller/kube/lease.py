@@ -8,9 +8,11 @@ import uuid
 from datetime import UTC, datetime
 
 from api import Json, kinds
+from controller.kube.cache import Cache
 from controller.kube.client import ApiError, Client
 
 log = logging.getLogger(__name__)
+_POLL_SECONDS = 1
 
 
 class Elector:
@@ -18,7 +20,7 @@ class Elector:
         self.identity = f"{socket.gethostname()}_{uuid.uuid4()}"
         self._client, self._namespace, self._name, self._duration = client, namespace, name, duration
         self._seen: Json = {}
-        self._seen_at = self._leads_until = 0.0
+        self._expires = self._leads_until = 0.0
 
     def leads(self) -> bool:
         """False a third of the lease before anyone else may take it, also in a process that was frozen."""
@@ -39,11 +41,14 @@ class Elector:
                 lease, method = {"metadata": {"name": self._name}}, "POST"
             record = lease.get("spec", {})
             if record != self._seen:
-                self._seen, self._seen_at = record, time.monotonic()
+                self._seen, self._expires = (
+                    record,
+                    time.monotonic() + record.get("leaseDurationSeconds", self._duration),
+                )
             holder, now = record.get("holderIdentity"), datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
             if holder != self.identity:
                 self._leads_until = 0
-                if holder and time.monotonic() < self._seen_at + record.get("leaseDurationSeconds", self._duration):
+                if holder and time.monotonic() < self._expires:
                     return
                 record = {"acquireTime": now, "leaseTransitions": record.get("leaseTransitions", -1) + 1}
             claim = {"holderIdentity": self.identity, "leaseDurationSeconds": self._duration, "renewTime": now}
@@ -53,12 +58,22 @@ class Elector:
             log.warning("cannot claim the lease", extra={"error": str(error)})
 
     def acquire(self, stop: threading.Event) -> bool:
+        """The watch shows each renewal as it happens, so a lease is taken the moment that it runs out."""
+        renewed, decided = threading.Event(), threading.Event()
+        watch = Cache(
+            self._client, kinds.LEASE, dict, namespace=self._namespace, fieldSelector=f"metadata.name={self._name}"
+        )
+        watch.notify = renewed.set
+        threading.Thread(target=watch.run, args=(60, decided), daemon=True).start()
         while not stop.is_set():
+            renewed.clear()
             self._claim()
             if self.leads():
-                return True
-            stop.wait(self._duration / 20)
-        return False
+                break
+            left = self._expires - time.monotonic()
+            renewed.wait(left if 0 < left < _POLL_SECONDS else _POLL_SECONDS)
+        decided.set()
+        return self.leads()
 
     def hold(self, stop: threading.Event) -> None:
         """Returns when told to stop, or when the lease is lost."""

@@ -238,6 +238,8 @@ rules:
   - leases
   verbs:
   - get
+  - list
+  - watch
   - create
   - update
 - apiGroups:

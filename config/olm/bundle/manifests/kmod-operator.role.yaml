@@ -28,6 +28,8 @@ rules:
   - leases
   verbs:
   - get
+  - list
+  - watch
   - create
   - update
 - apiGroups:
