@@ -55,7 +55,8 @@ def daemon_set(builder: Builder, driver: Driver) -> Json:
     pod["containers"][0]["readinessProbe"] = {
         "exec": {"command": ["sha256sum", "--check", "--status", "/work/loaded.sha256"]},
         "periodSeconds": _PROBE_SECONDS,
-        "timeoutSeconds": _PROBE_SECONDS,
+        # A probe that is only slow must not count as one that failed.
+        "timeoutSeconds": 30,
         "failureThreshold": 2,
     }
     return builder.daemon_set(

@@ -18,6 +18,8 @@ KMM_PULL, KMM_BUILD, KMM_PLUGIN = "kmm-pull", "kmm-build", "kmm-plugin"
 SUCCEEDED = "Succeeded"
 UNREADABLE = "UnreadableReport"
 _PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
+# On a busy node a container can run for this long before its first probe has an answer.
+_FIRST_PROBE_SECONDS = 60
 
 
 class Report(NamedTuple):
@@ -122,6 +124,14 @@ def _waiting(spec: Json, status: Json, containers: list[Json]) -> Problem | None
     return None
 
 
+def _unready_since(main: Json, conditions: Json) -> float | None:
+    if "running" not in main.get("state", {}) or main.get("ready"):
+        return None
+    changed = parse_time((conditions.get("ContainersReady") or conditions.get("Ready", {})).get("lastTransitionTime"))
+    started = parse_time(main["state"]["running"].get("startedAt"))
+    return started + _FIRST_PROBE_SECONDS if 0 < changed < started else max(changed, started)
+
+
 def trim_pod(obj: Json) -> Pod:
     metadata, spec, status = obj["metadata"], obj["spec"], obj.get("status", {})
     role, owner, driver = map(intern, _role(metadata, spec))
@@ -135,10 +145,6 @@ def trim_pod(obj: Json) -> Pod:
         for c in (*inits, *mains)
         if c is not agent and (last := _last_exit(c)).get("exitCode") and not c.get("ready")
     ]
-    unready_since = None
-    if mains and "running" in mains[0].get("state", {}) and not mains[0].get("ready"):
-        changed = (conditions.get("ContainersReady") or conditions.get("Ready", {})).get("lastTransitionTime")
-        unready_since = max(parse_time(changed), parse_time(mains[0]["state"]["running"].get("startedAt")))
     return Pod(
         name=metadata["name"],
         uid=metadata["uid"],
@@ -156,6 +162,6 @@ def trim_pod(obj: Json) -> Pod:
         agent_done=agent.get("state", {}).get("terminated", {}).get("exitCode") == 0,
         waiting=_waiting(spec, status, inits + mains),
         crash=crashes[0] if crashes else "",
-        unready_since=unready_since,
+        unready_since=_unready_since(mains[0], conditions) if mains else None,
         restarted=any(c.get("restartCount") and "running" in c.get("state", {}) for c in mains),
     )
