@@ -9,7 +9,7 @@ IMAGE ?= $(REGISTRY)/kmod-operator:$(VERSION)
 BUNDLE_IMAGE ?= $(REGISTRY)/kmod-operator-bundle:$(VERSION)
 CATALOG_IMAGE ?= $(REGISTRY)/kmod-operator-catalog:$(VERSION)
 
-.PHONY: help setup demo test guests test-kernel bench lint generate dist \
+.PHONY: help setup demo test test-faults guests test-kernel test-node test-agent bench lint generate dist \
 	image-build image-push bundle-build bundle-push catalog-build catalog-push
 
 help:
@@ -27,15 +27,23 @@ setup: .venv/installed ## install the Python packages, and nothing else
 demo: setup ## see it work on a local control plane; KEEP=1 leaves the cluster up
 	@$(BIN)/python -m hack.demo $(if $(KEEP),--keep)
 
-test: setup ## unit tests, and integration tests on a real API server; FAULTS=1 adds the fault tests
+test: setup ## unit tests, and integration tests on a real API server
 	@$(BIN)/python -m hack.lab.tools
-	$(BIN)/pytest -q -n 3 --dist worksteal $(if $(FAULTS),,--ignore tests/integration/test_faults.py) $(ARGS)
+	$(BIN)/pytest -q -n 3 --dist worksteal $(ARGS)
+
+test-faults: setup ## an API server that misbehaves, and an operator that is killed
+	$(BIN)/pytest -q tests/faults $(ARGS)
 
 guests: setup
 	@$(BIN)/python -m hack.vm.prepare
 
-test-kernel: guests ## the agent and the whole path, in QEMU guests; needs root on Debian 12
-	$(BIN)/pytest -q -n 2 --dist loadfile tests/kernel $(ARGS)
+test-kernel: test-node test-agent ## the whole path, and the agent, in QEMU guests; needs root on Debian 12
+
+test-node: guests
+	$(BIN)/pytest -q tests/kernel/test_real_node.py $(ARGS)
+
+test-agent: guests
+	$(BIN)/pytest -q tests/kernel --ignore tests/kernel/test_real_node.py $(ARGS)
 
 bench: setup ## speed and memory, beside their baselines
 	@$(BIN)/python -m hack.bench $(ARGS)

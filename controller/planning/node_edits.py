@@ -4,8 +4,15 @@ from api import labels
 from controller.driver.consumers import is_changing_gpu_driver
 from controller.driver.marks import label_changes, labels_for
 from controller.driver.member import Member
-from controller.view.node import NodeEdit
-from controller.view.state import EMPTY
+from controller.view.node import Node, NodeEdit
+from controller.view.state import EMPTY, State
+
+
+def _drifted(node: Node, stored: State, names: labels.Names) -> tuple[str, ...]:
+    if stored == EMPTY:
+        return ()
+    changes = label_changes(node, labels_for(stored, stored, names))
+    return tuple(key for key in (names.ready, names.load, names.kmm, names.kmm_version, names.plugin) if key in changes)
 
 
 def node_edits(
@@ -42,8 +49,8 @@ def node_edits(
         changes = label_changes(node, wanted)
         if keep_drivers and state == EMPTY:
             changes = {label: value for label, value in changes.items() if label not in (names.kmm, names.kmm_version)}
-        if state != stored:
-            edits[node.name] = NodeEdit(changes, {names.state: None if state == EMPTY else state.encode()})
-        elif changes:
-            edits[node.name] = NodeEdit(changes)
+        if changes or state != stored:
+            edits[node.name] = edit = NodeEdit(changes, drifted=_drifted(node, before, names))
+            if state != stored:
+                edit.annotations[names.state] = None if state == EMPTY else state.encode()
     return edits

@@ -61,6 +61,7 @@ class Writer:
         self._apply(plan, snapshot)
         self._edit_nodes(plan, snapshot)
         for each in plan.policies:
+            self._report_drift(each)
             self._run_pods(each)
             self._evict(each)
         if plan.kubevirt_patch:
@@ -114,6 +115,11 @@ class Writer:
         list(self._pool.map(edit_node, (freeing + others)[:NODE_WRITES_A_PASS]))
         if self.unwritten.isdisjoint(freeing):
             list(self._pool.map(edit_node, taking[:NODE_WRITES_A_PASS]))
+
+    def _report_drift(self, plan: PolicyPlan) -> None:
+        repaired = (name for name, edit in plan.edits.items() if edit.drifted and name not in self.unwritten)
+        if found := "; ".join(f"Node {name}: label {', '.join(plan.edits[name].drifted)}" for name in repaired):
+            events.record(self._client, plan.builder.policy, Problem("DriftRepaired", found[:1000]))
 
     def _run_pods(self, plan: PolicyPlan) -> None:
         builder, cache = plan.builder, self._cluster.pods

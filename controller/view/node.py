@@ -74,6 +74,7 @@ class NodeEdit:
     labels: dict[str, str | None] = field(default_factory=dict)
     annotations: dict[str, str | None] = field(default_factory=dict)
     taints: tuple[Taint, ...] | None = None
+    drifted: tuple[str, ...] = ()  # labels of ours that someone else changed
 
     def patch(self, resource_version: str) -> Json:
         # The version makes the write fail, and not act on a node that has changed since it was planned.

@@ -156,7 +156,7 @@ def test_deleting_a_policy_unloads_and_then_removes_everything(fleet):
 def test_labels_and_state_that_are_removed_by_hand_come_back(fleet):
     (node,) = fleet.start(1)
     fleet.patch_node(node, {fleet.names.ready: None})
-    fleet.wait(lambda: fleet.is_ready(node))
+    assert fleet.events("DriftRepaired") == [f"Node {node.name}: label {fleet.names.ready}"] and fleet.is_ready(node)
     for damage in (None, '{"loader": 7'):
         fleet.patch_node(node, annotations={fleet.names.state: damage})
         fleet.wait(lambda: '"ready":true' in fleet.node(node)["metadata"]["annotations"][fleet.names.state])

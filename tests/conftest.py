@@ -61,6 +61,11 @@ def describe(fleet):
         print(*operator.log.read_text().splitlines()[-6:], sep="\n")
 
 
+def drain(findings):
+    """So that one test's fault fails no later test."""
+    return [findings.pop() for _ in findings.copy()]
+
+
 @pytest.fixture
 def fleets(request):
     """Makes fleets. Afterwards it checks what must hold in every test, and that each policy can be deleted."""
@@ -74,7 +79,7 @@ def fleets(request):
     if not made:
         return
     lab = made[0].lab
-    violations, lab.kubelet.violations = lab.kubelet.violations, []
+    violations = drain(lab.kubelet.violations)
     for fleet in made:
         if request.session.testsfailed > failures:
             describe(fleet)
@@ -84,7 +89,7 @@ def fleets(request):
     for fleet in made:
         fleet.wait_gone()
     assert violations == []
-    assert lab.kubelet.errors + getattr(lab.kmm, "errors", []) == []
+    assert drain(lab.kubelet.errors) + drain(getattr(lab.kmm, "errors", [])) == []
     assert [
         line for operator in lab.operators for line in operator.log.read_text().splitlines() if '"trace"' in line
     ] == []

@@ -111,6 +111,19 @@ def test_a_rotated_token_hand_edits_and_garbled_reports(idle_lab, proxy, fleets)
     trial.finish()
 
 
+@pytest.mark.parametrize("label", ["kmm", "kmm_version"])
+def test_kmm_unloads_a_node_whose_label_is_removed_and_we_report_it_and_recover(idle_lab, fleets, label):
+    operator, fleet = idle_lab.start_operator(), fleets(idle_lab, "KMM")
+    victim, _ = fleet.start(2)
+    operator.stop()
+    fleet.patch_node(victim, {getattr(fleet.names, label): None})
+    fleet.wait_images(None, "v1")
+    operator.start()
+    assert fleet.events("DriftRepaired") == [f"Node {victim.name}: label {getattr(fleet.names, label)}"]
+    fleet.wait_images("v1", "v1"), fleet.wait_ready()
+    assert (fleet.journals(), fleet.dropped) == ([["load v1", "unload v1", "load v1"], ["load v1"]], [victim.name])
+
+
 def test_retries_are_bounded_and_status_turns_unknown_when_nodes_cannot_be_read(idle_lab, proxy, fleets):
     operator = idle_lab.start_operator(server=proxy.url)
     trial = Trial(idle_lab, fleets)
