@@ -1,8 +1,10 @@
 """Reads the cluster into a snapshot: through watches for the controller, or once for a command."""
 
+import math
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from api import Json, kinds, labels
@@ -30,6 +32,8 @@ _ESSENTIAL = (
 _UNLABELLED = (kinds.DAEMON_SET, kinds.CONFIG_MAP, kinds.MODULE, kinds.CLAIM_TEMPLATE)
 _KUBEVIRT = (kinds.KUBEVIRT, kinds.HYPERCONVERGED, kinds.HYPERCONVERGED_BETA)
 _MODULE_CRD = f"{kinds.MODULE.plural}.{kinds.MODULE.group}"
+_READERS = 4
+_PODS_WORTH_A_REQUEST = 8
 
 
 class Cluster:
@@ -54,6 +58,7 @@ class Cluster:
         typed: list[Cache[Any]] = [self.policies, self.nodes, self.pods, self._node_modules, self._images, self._slices]
         self._caches = {cache.kind: cache for cache in (*typed, self._crds, *self.objects.values())}
         self._dra_support = ("", False)
+        self._readers = ThreadPoolExecutor(_READERS, "read")
 
     def watch(self, on_change: Callable[[], None], on_policy_change: Callable[[], None], watch_seconds: int) -> None:
         def on_crd_change() -> None:
@@ -127,16 +132,25 @@ class Cluster:
             and self._supports_dra(),
         )
 
-    def read_workloads(self, nodes: set[str], fleet: int) -> dict[str, list[Workload]]:
-        """Straight from the server. For much of the fleet at once, one pass over all pods costs less."""
+    def _count_pods(self) -> float:
+        listed = self._client.request("GET", kinds.POD.path(), query={"limit": 1})["metadata"]
+        return float(listed.get("remainingItemCount", math.inf if listed.get("continue") else 0))
+
+    def read_workloads(self, nodes: set[str]) -> dict[str, list[Workload]]:
+        """Straight from the server, node by node, unless the cluster has so few pods that one list costs less."""
         found: dict[str, list[Workload]] = {node: [] for node in nodes}
-        selectors = [""] if len(nodes) > max(8, fleet // 25) else [f"spec.nodeName={node}" for node in nodes]
-        for selector in selectors:
+
+        def read(selector: str) -> None:
             for pod in self._client.items(kinds.POD.path(), fieldSelector=selector):
                 if (node := pod["spec"].get("nodeName")) in found and not workload.finished(pod):
                     paths = (kinds.CLAIM.path(pod["metadata"]["namespace"], name) for name in workload.claim_names(pod))
                     claims = list(filter(None, map(self._client.get, paths)))
                     found[node].append(workload.trim_workload(pod, claims, self._settings.namespace))
+
+        if len(nodes) > _READERS and self._count_pods() < _PODS_WORTH_A_REQUEST * len(nodes):
+            read("")
+        else:
+            list(self._readers.map(read, [f"spec.nodeName={node}" for node in nodes]))
         return found
 
 

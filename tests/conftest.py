@@ -108,8 +108,3 @@ def fleet(lab, fleets, loader):
 @pytest.fixture
 def daemon_set_fleet(lab, fleets):
     return fleets(lab, "DaemonSet")
-
-
-@pytest.fixture
-def kmm_fleet(lab, fleets):
-    return fleets(lab, "KMM")

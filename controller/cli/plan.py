@@ -95,7 +95,7 @@ def _against_cluster(cluster: Cluster, policies: list[Policy], kernels: tuple[st
         running.update(dict.fromkeys(kernels, 0))
         result["kernels"] += _kernel_rows(policy, snapshot.settings.namespace, running)
         moving = [(m, action) for m in each.members if (action := _action(m, each.builder.names.state))]
-        workloads = cluster.read_workloads({member.node.name for member, _ in moving}, len(snapshot.nodes))
+        workloads = cluster.read_workloads({member.node.name for member, _ in moving})
         for member, action in moving:
             node = member.node.name
             result["nodes"].append({"policy": policy.name, "node": node, "action": action})

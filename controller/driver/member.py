@@ -64,3 +64,6 @@ class Observer(Protocol):
 
     def usage(self, node: Node) -> Usage | None:
         """None until the node's pods have been read; asking is what has them read."""
+
+    def is_free(self, node: Node) -> bool | None:
+        """Whether a node that is yet to be taken on has no consumer. Only so many are read in one pass."""

@@ -104,12 +104,10 @@ class Steps:
             if state.plugin == "dp" and not member.plugin:
                 return state._replace(plugin="")
         elif member.target and not state.loader and not state.plugin:
-            if not self._goal.available:
+            if not self._goal.available or not self._may_load(member, member.target):
                 return state
-            if not state.vacant and (usage := self._observer.usage(member.node)) is None:
-                return state
-            if state.vacant or not (usage and usage.consumers):
-                return self._proceed(member, state._replace(vacant=True))
+            if (free := state.vacant or self._observer.is_free(member.node)) is not False:
+                return self._proceed(member, state._replace(vacant=True)) if free else state
         self.queue.append(member)
         return state
 

@@ -16,15 +16,14 @@ from controller.view import pod as pods
 from controller.view.clock import Clock
 from controller.view.node import Node
 from controller.view.state import DAEMON_SET, EMPTY, KMM, RESTORING, UNLOADING, State
-from controller.view.workload import Workload
+from controller.view.workload import Unread, Workload
 
 
 class ClusterObserver:
     def __init__(self, builder: Builder, goal: Goal, history: History, clock: Clock) -> None:
         self._builder, self._goal, self._history = builder, goal, history
         self.daemon_sets, self.kmm = DaemonSetLoader(builder, clock), KMMLoader(builder, clock)
-        self.unread: set[str] = set()
-        self.occupied: set[str] = set()
+        self.unread = Unread()
         self._drivers: dict[tuple[str, str], Driver | None] = {}
         names = builder.names
         self._ours = {(role, names.child(role)) for role in (pods.MONITOR, pods.DEVICE_PLUGIN, pods.DRA_PLUGIN)}
@@ -74,12 +73,22 @@ class ClusterObserver:
     def usage(self, node: Node) -> Usage | None:
         workloads = self._builder.snapshot.workloads.get(node.name)
         if workloads is None:
-            self.unread.add(node.name)
+            self.unread.changing.add(node.name)
             return None
-        if found := self.consumers(node):
-            self.occupied.add(node.name)
         running = {(workload.own.role, workload.own.owner) for workload in workloads if workload.own}
         return Usage(
-            tuple(sorted(f"{workload.namespace}/{workload.name}" for workload in found)),
+            tuple(sorted(f"{workload.namespace}/{workload.name}" for workload in self.consumers(node))),
             frozenset(role for role, _ in running & self._must_stop(node)),
         )
+
+    def is_free(self, node: Node) -> bool | None:
+        snapshot = self._builder.snapshot
+        if node.name in snapshot.workloads:
+            if not self.consumers(node):
+                return True
+        # That a node was in use a while ago is safe to believe. That it was free is not.
+        elif node.name not in snapshot.in_use.get(self._builder.policy.name, ()):
+            self.unread.new.add(node.name)
+            return None
+        self.unread.in_use.add(node.name)
+        return False

@@ -33,11 +33,6 @@ class Plan:
     # Deleted policies of which nothing is left.
     finished: list[Policy] = field(default_factory=list)
 
-    @property
-    def unread(self) -> set[str]:
-        """Nodes whose pods must be read before the plan can go further."""
-        return set().union(*(plan.unread for plan in self.policies))
-
 
 def _plan_or_hold(policy: Policy, oldest_first: list[Policy], snapshot: Snapshot, clock: Clock) -> PolicyPlan:
     try:

@@ -22,7 +22,7 @@ from controller.view.policy import Policy
 from controller.view.problem import Problem
 from controller.view.snapshot import Snapshot
 from controller.view.state import DAEMON_SET, EMPTY, KMM, State
-from controller.view.workload import Workload
+from controller.view.workload import Unread, Workload
 from controller.virtualization.plan import plan_virtualization
 
 _ERRANDS = (pods.CHECK, pods.UNLOAD, pods.UNDO_PASSTHROUGH)
@@ -35,8 +35,7 @@ class PolicyPlan:
     findings: Findings | None = None
     edits: dict[str, NodeEdit] = field(default_factory=dict)
     evictions: list[Workload] = field(default_factory=list)
-    unread: set[str] = field(default_factory=set)
-    occupied: set[str] = field(default_factory=set)
+    unread: Unread = field(default_factory=Unread)
     # Nothing of a deleted policy is left on any node.
     released: bool = False
     # Objects that outlive the policy, by kind and name.
@@ -117,7 +116,6 @@ def plan_policy(policy: Policy, oldest_first: list[Policy], snapshot: Snapshot, 
         edits=node_edits(names, members, virtualization.passthrough.labels, rivals, keep_drivers=goal.keep_drivers),
         evictions=[pod for m in outcome.evict for pod in observer.consumers(m.node) if not pod.terminating],
         unread=observer.unread,
-        occupied=observer.occupied,
         orphans=orphans,
     )
     plan.released = policy.deleting and _is_released(plan, course)

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import random
 import time
 from dataclasses import replace
 from typing import NamedTuple
@@ -19,13 +20,14 @@ from controller.view.clock import Clock
 from controller.view.policy import Policy
 from controller.view.problem import Problem
 from controller.view.snapshot import Snapshot
-from controller.view.workload import Workload
+from controller.view.workload import Unread
 
 log = logging.getLogger(__name__)
 _POLL_SECONDS = 1.0
 _FINALIZERS = (labels.FINALIZER, labels.INTEL_FINALIZER)
 _BLIP_SECONDS = 2
 _CONFLICT_SECONDS = 0.2
+_SECOND_LOOKS_A_PASS = 25
 
 
 class Result(NamedTuple):
@@ -35,11 +37,17 @@ class Result(NamedTuple):
     unfinished: bool = False
 
 
+def _to_read(unread: Unread) -> list[str]:
+    """The pods of a whole fleet would fit neither in memory nor in one pass."""
+    again = random.sample(list(unread.in_use), min(len(unread.in_use), _SECOND_LOOKS_A_PASS))
+    return [*unread.changing, *sorted(unread.new)[:NODE_WRITES_A_PASS], *again]
+
+
 class Reconciler:
     def __init__(self, client: Client, cluster: Cluster, metrics: Metrics) -> None:
         self._client, self._cluster, self._metrics = client, cluster, metrics
         self._writer = Writer(client, cluster)
-        self._occupied: dict[str, tuple[float, list[Workload]]] = {}
+        self._in_use: dict[str, set[str]] = {}
         self._failed = False
 
     def reconcile(self) -> Result:
@@ -59,32 +67,28 @@ class Reconciler:
             if not policy.deleting and labels.FINALIZER not in policy.finalizers and name not in unprotected:
                 return Result(again_in=0, unfinished=True)
         snapshot.policies |= unprotected
-        plan, clock, polling = self._plan(snapshot)
+        plan, clock = self._plan(snapshot)
         self._writer.write(plan, snapshot)
         snapshot.refusals = self._writer.refusals
         self._report(plan, clock)
         for policy in plan.finished:
             self._set_finalizers(policy, [name for name in policy.finalizers if name not in _FINALIZERS])
-        again_in = min(clock.next_deadline - observe.now(), _POLL_SECONDS if polling else math.inf)
+        again_in = min(clock.next_deadline - observe.now(), _POLL_SECONDS if snapshot.workloads else math.inf)
         if self._writer.conflicted and not self._writer.failed:
             again_in = min(again_in, _CONFLICT_SECONDS)
-        return Result(self._failed or self._writer.failed, again_in, len(plan.edits) > NODE_WRITES_A_PASS)
+        unfinished = len(plan.edits) > NODE_WRITES_A_PASS or any(each.unread.new for each in plan.policies)
+        return Result(self._failed or self._writer.failed, again_in, unfinished)
 
-    def _plan(self, snapshot: Snapshot) -> tuple[Plan, Clock, bool]:
+    def _plan(self, snapshot: Snapshot) -> tuple[Plan, Clock]:
         """Plans twice if the first plan asks which pods are on a node."""
-        now = time.monotonic()
-        # That a node was in use a moment ago is safe to believe. That it was free is not.
-        self._occupied = {node: seen for node, seen in self._occupied.items() if now - seen[0] < _POLL_SECONDS / 2}
-        snapshot.workloads = {node: workloads for node, (_, workloads) in self._occupied.items()}
-        clock = Clock(observe.now(), self._cluster.watching_since)
+        snapshot.in_use, clock = self._in_use, Clock(observe.now(), self._cluster.watching_since)
         plan = plan_cluster(snapshot, clock)
-        if unread := plan.unread:
+        if nodes := {node for each in plan.policies for node in _to_read(each.unread)}:
             del plan
-            snapshot.workloads |= self._cluster.read_workloads(unread, len(snapshot.nodes))
+            snapshot.workloads = self._cluster.read_workloads(nodes)
             plan = plan_cluster(snapshot, clock)
-            occupied = set().union(*(each.occupied for each in plan.policies))
-            self._occupied |= {node: (time.monotonic(), snapshot.workloads[node]) for node in occupied & unread}
-        return plan, clock, bool(snapshot.workloads)
+        self._in_use = {each.builder.policy.name: each.unread.in_use for each in plan.policies}
+        return plan, clock
 
     def _set_finalizers(self, policy: Policy, finalizers: list[str]) -> str:
         """Returns why that was refused, if it was."""

@@ -47,6 +47,8 @@ class Snapshot:
     kmm_supports_dra: bool = False
     # Only for the nodes that a plan asked about.
     workloads: dict[str, list[Workload]] = field(default_factory=dict)
+    # By policy, what the last plan left in Unread.in_use.
+    in_use: dict[str, set[str]] = field(default_factory=dict)
     # The API server's words on each write that it last refused, by policy and then by what was written.
     refusals: dict[str, dict[str, str]] = field(default_factory=dict)
 

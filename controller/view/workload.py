@@ -1,5 +1,6 @@
 """Any pod on a node, read only while that node's driver is changing and never cached for long."""
 
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from api import Json
@@ -18,6 +19,16 @@ class Workload(NamedTuple):
     terminating: bool = False
     # Set for a pod of the operator's own or of KMM's, which is never a consumer.
     own: Pod | None = None
+
+
+@dataclass
+class Unread:
+    """The nodes whose pods a policy's plan would like to see."""
+
+    changing: set[str] = field(default_factory=set)
+    # Not yet taken on: those of which nothing is known, and those that had a consumer when last seen.
+    new: set[str] = field(default_factory=set)
+    in_use: set[str] = field(default_factory=set)
 
 
 def finished(obj: Json) -> bool:

@@ -10,6 +10,7 @@ from controller.view.node import UPGRADING, Taint
 from controller.view.pod import Report
 from controller.view.policy import trim_policy
 from controller.view.state import State
+from controller.view.workload import Unread
 from tests.unit.world import KERNELS, NAMES, Host, World
 
 
@@ -186,3 +187,17 @@ def test_a_first_driver_that_fails_on_one_kernel_takes_nothing_from_the_other(lo
     world.set_spec(spec("", loader, kernelMappings=mappings))
     assert "Stalled" in run(world)
     assert good.loaded and not bad.node.taints and NAMES.plugin in bad.node.labels
+
+
+def test_a_new_node_is_believed_to_be_in_use_but_never_to_be_free():
+    world = World(random.Random(1), 3)
+    busy, unseen, free = world.hosts.values()
+    busy.consumer, world.unreadable = True, {unseen.node.name}
+    world.set_spec(spec("1", upgradePolicy={"paused": True}))
+    run(world, 5)
+    world.unreadable, busy.consumer = set(world.hosts), False
+    run(world, 5)
+    assert (bool(free.loaded), busy.loaded, unseen.loaded) == (True, None, None)
+    assert world.result.unread == Unread(new={unseen.node.name}, in_use={busy.node.name})
+    world.unreadable = set()
+    assert run(world, 5) == {"Ready": "Ready"}

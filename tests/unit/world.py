@@ -48,6 +48,7 @@ class World:
         self.errand_images, self.images = {}, {}
         self.seen = {}
         self.calm = True
+        self.unreadable, self.in_use = set(), {}
         self.other_policies = {}
         self.served = dict.fromkeys((*kinds.KMM, kinds.DAEMON_SET, kinds.REVISION, kinds.DEVICE_CLASS), True)
         self.refresh("nodes", "pods", "kmm")
@@ -89,7 +90,7 @@ class World:
                 assert host.loaded[0] == state.loader, "a ready label for another loader's driver"
 
     def run_operator(self):
-        workloads = {name: self.workloads(host) for name, host in self.hosts.items()}
+        workloads = {name: self.workloads(host) for name, host in self.hosts.items() if name not in self.unreadable}
         cached = {name: dict(content) for name, content in self.seen.items()}
         snapshot = Snapshot(
             Settings("ns", "agent"),
@@ -97,12 +98,13 @@ class World:
             objects=self.objects,
             served=self.served,
             workloads=workloads,
+            in_use=self.in_use,
             **cached,
         )
         plan = plan_cluster(snapshot, Clock(self.now, self.started))
         ours = plan.policies[0]
         assert ours.findings, ours.builder.errors
-        self.result = ours
+        self.result, self.in_use = ours, {"p": ours.unread.in_use}
         writes = [lambda child=child: self.apply(child) for _, child in plan.children]
         writes += [lambda obj=obj: self.objects[identity(obj)[0]].pop(identity(obj)[1]) for obj in plan.prune]
         # As the writer does: a node is tainted only once those that give up a slot are written.
