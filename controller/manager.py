@@ -4,17 +4,16 @@ import gc
 import logging
 import os
 import signal
-import sys
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-import orjson
 from prometheus_client import start_http_server
 
 from api import VERSION, labels
+from controller import logs
 from controller.kube.backoff import Backoff
 from controller.kube.client import ApiError, Client
 from controller.kube.lease import Elector
@@ -22,7 +21,6 @@ from controller.kube.trigger import Trigger
 from controller.metrics import Metrics
 from controller.observe import Cluster
 from controller.reconcile.reconciler import Reconciler, Result
-from controller.view.clock import format_time
 from controller.view.snapshot import Settings
 
 log = logging.getLogger(__name__)
@@ -32,7 +30,6 @@ Address = tuple[str, int]
 _REST_FOR_EACH_CPU_SECOND = 10
 _RESYNC_SECONDS = 300
 _HUNG_SECONDS = 900
-_RECORD_FIELDS = {*vars(logging.makeLogRecord({})), "message"}
 
 
 @dataclass(frozen=True)
@@ -42,18 +39,6 @@ class Options:
     watch_seconds: int
     metrics_address: Address | None
     probe_address: Address | None
-
-
-class JsonLog(logging.Formatter):
-    """A constant message plus fields, with the number of the pass that it belongs to."""
-
-    passes = 0
-
-    def format(self, record: logging.LogRecord) -> str:
-        line = {"time": format_time(record.created), "level": record.levelname.lower(), "message": record.getMessage()}
-        fields = {key: value for key, value in vars(record).items() if key not in _RECORD_FIELDS}
-        trace = {"trace": self.formatException(record.exc_info)} if record.exc_info else {}
-        return orjson.dumps({**line, "pass": self.passes, **fields, **trace}, default=str).decode()
 
 
 def _serve_probes(address: Address, probes: dict[str, Callable[[], bool]]) -> None:
@@ -72,7 +57,7 @@ def _serve_probes(address: Address, probes: dict[str, Callable[[], bool]]) -> No
 class Manager:
     def __init__(self, client: Client, settings: Settings, options: Options) -> None:
         self._client, self._options = client, options
-        self._metrics, self._trigger, self._log = Metrics(), Trigger(), JsonLog()
+        self._metrics, self._trigger = Metrics(), Trigger()
         self._cluster = Cluster(client, settings)
         self._elector = Elector(client.sibling(), settings.namespace, labels.OPERATOR, options.lease_seconds)
         self._stop, self._stopped = threading.Event(), threading.Event()
@@ -80,10 +65,7 @@ class Manager:
         self._last_pass = time.monotonic()
         client.on_response = self._metrics.count_request
 
-    def run(self, level: str) -> None:
-        handler = logging.StreamHandler(sys.stderr)
-        handler.setFormatter(self._log)
-        logging.basicConfig(level=level.upper(), handlers=[handler], force=True)
+    def run(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: self._stop.set())
         self._listen()
@@ -144,7 +126,7 @@ class Manager:
     def _work(self) -> None:
         reconciler, backoff = Reconciler(self._client, self._cluster, self._metrics), Backoff(0.1, 10)
         while not self._stop.is_set():
-            self._log.passes += 1
+            logs.JsonLog.passes += 1
             cpu = time.thread_time()
             with self._metrics.reconcile_seconds.time():
                 try:

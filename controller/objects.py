@@ -1,4 +1,4 @@
-"""What every builder shares: a policy's children, their metadata, and the shape of a pod that runs the agent."""
+"""What every builder shares: a policy's children and their metadata."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -7,7 +7,7 @@ import orjson
 
 from api import Json, kinds, labels
 from api.kinds import Kind
-from controller.view.pod import Pod
+from controller.view.pod import CHECK, Pod
 from controller.view.policy import Policy
 from controller.view.problem import Problem
 from controller.view.snapshot import Snapshot
@@ -15,12 +15,7 @@ from controller.view.snapshot import Snapshot
 # Stands for the policy in objects that several policies use, and that go with the last of them. No id begins so.
 SHARED = "Shared"
 EVERY_TAINT = [{"operator": "Exists"}]
-STATE_DIRECTORY = "/var/lib/kmod-operator"
 LOCKED_DOWN = {"allowPrivilegeEscalation": False, "readOnlyRootFilesystem": True, "capabilities": {"drop": ["ALL"]}}
-UNPRIVILEGED = {**LOCKED_DOWN, "runAsNonRoot": True, "runAsUser": 65532, "seccompProfile": {"type": "RuntimeDefault"}}
-_SLEEP = ["/bin/sh", "-c", "trap 'exit 0' TERM; sleep infinity & wait"]
-# Small, since what an init container requests stays reserved for the life of its pod.
-INIT_RESOURCES = {"requests": {"cpu": "10m", "memory": "8Mi"}}
 
 
 class Child(NamedTuple):
@@ -76,16 +71,6 @@ class HostPath(NamedTuple):
             "mountPath": self.mount or self.path,
             **({"readOnly": True} if self.read_only else {}),
         }
-
-
-_AGENT_PATHS = (
-    HostPath("host", "/", "/host", read_only=True),
-    # The container's own /sys can be read-only, privileged or not.
-    HostPath("sys", "/sys"),
-    HostPath("host-modules", "/lib/modules", read_only=True),
-    HostPath("state", STATE_DIRECTORY, create=True),
-)
-WORK_MOUNT = {"name": "work", "mountPath": "/work"}
 
 
 @dataclass
@@ -148,39 +133,6 @@ class Builder:
     def pod_labels(self, role: str, driver: str = "") -> dict[str, str]:
         return {labels.POLICY: self.names.id, labels.COMPONENT: role, **({labels.DRIVER: driver} if driver else {})}
 
-    def agent_pod(self, action: str, request: Json, *, before: Json | None = None, stays: bool = True) -> Json:
-        """The agent is the last init container, so the pod is privileged only while that runs."""
-        image = {"image": self.snapshot.settings.agent_image, "imagePullPolicy": "IfNotPresent"}
-        agent = {
-            "name": "agent",
-            **image,
-            "command": ["kmod-agent", action, orjson.dumps(request).decode()],
-            "resources": INIT_RESOURCES,
-            "securityContext": {"privileged": True, "runAsUser": 0},
-            "terminationMessagePolicy": "FallbackToLogsOnError",
-            "volumeMounts": [WORK_MOUNT, *(path.volume_mount() for path in _AGENT_PATHS)],
-        }
-        main = {
-            "name": "sleep",
-            **image,
-            "command": _SLEEP if stays else ["/bin/true"],
-            "resources": {**INIT_RESOURCES, "limits": {"memory": "32Mi"}},
-            "securityContext": UNPRIVILEGED,
-            "volumeMounts": [WORK_MOUNT | {"readOnly": True}],
-        }
-        return {
-            "serviceAccountName": self.loader_account,
-            "automountServiceAccountToken": False,
-            "enableServiceLinks": False,
-            "priorityClassName": "system-node-critical",
-            "terminationGracePeriodSeconds": 120,
-            "tolerations": EVERY_TAINT,
-            **self.pull_secrets,
-            "initContainers": [*([before] if before else []), agent],
-            "containers": [main],
-            "volumes": [{"name": "work", "emptyDir": {}}, *(path.volume() for path in _AGENT_PATHS)],
-        }
-
     def daemon_set(
         self, name: str, selector: dict[str, str], pod: Json, strategy: Json, *, config: str = "", owned: bool = True
     ) -> Json:
@@ -191,7 +143,7 @@ class Builder:
 
     def run_once(self, name: str, role: str, node: str, pod: Json) -> None:
         spec = pod | {"nodeName": node, "restartPolicy": "Never"}
-        obj = self.make(kinds.POD, name, owned=role == "check", spec=spec)
+        obj = self.make(kinds.POD, name, owned=role == CHECK, spec=spec)
         obj["metadata"]["labels"] |= self.pod_labels(role)
         self.create_pods.append(obj)
 

@@ -6,6 +6,7 @@ import lzma
 import re
 import subprocess
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -14,6 +15,7 @@ from controller.agent import kernel
 from controller.agent.kernel import Failure, Json, canonical
 
 WORK = Path("/work")
+_DECOMPRESS: dict[str, Callable[[bytes], bytes]] = {".xz": lzma.decompress, ".gz": gzip.decompress}
 _GENERIC_PARAMETERS = ("dyndbg", "async_probe")
 
 
@@ -26,14 +28,7 @@ class ModuleFile:
     def content(self) -> bytes:
         if self.path.suffix == ".zst":
             return subprocess.run(["zstd", "-dc", self.path], capture_output=True, check=True).stdout
-        data = self.path.read_bytes()
-        return (
-            lzma.decompress(data)
-            if self.path.suffix == ".xz"
-            else gzip.decompress(data)
-            if self.path.suffix == ".gz"
-            else data
-        )
+        return _DECOMPRESS.get(self.path.suffix, bytes)(self.path.read_bytes())
 
     @cached_property
     def plain(self) -> Path:

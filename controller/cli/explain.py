@@ -20,7 +20,7 @@ from controller.view import pod as pods
 from controller.view.clock import Clock
 from controller.view.node import Node
 from controller.view.problem import Problem
-from controller.view.state import EMPTY, LOADING
+from controller.view.state import EMPTY, KMM, LOADING
 
 
 class Step(NamedTuple):
@@ -55,9 +55,7 @@ def _driver_steps(plan: PolicyPlan, findings: Findings, member: Member) -> Itera
     elif member.differs and state.loader:
         yield Step("rollout", True, "waits for its turn")
     if revision.spec or state.loader:
-        loaded = (
-            f"{state.module} is loaded by {'KMM' if state.loader == 'KMM' else 'the DaemonSet loader'}, in this boot"
-        )
+        loaded = f"{state.module} is loaded by {KMM if state.loader == KMM else 'the DaemonSet loader'}, in this boot"
         yield Step("driver", state.ready, loaded if state.ready else "is not loaded")
     else:
         yield Step("driver", True, "the in-tree one; the policy has no kernelModule")

@@ -8,6 +8,7 @@ from api import Json, kinds, labels
 from controller.cli import options
 from controller.cli.files import BadInput, checked, read_objects, to_yaml
 from controller.loaders.module import container_of, kernel_module_of
+from controller.objects import manifest
 
 _CARRIED = ("selector", "tolerations", "imageRepoSecret", "moduleLoader")
 
@@ -42,12 +43,7 @@ def _convert(module: Json) -> tuple[Json, list[str]]:
         "pullSecret": source.get("imageRepoSecret"),
     }
     spec = {key: value for key, value in spec.items() if value} | {"kernelModule": kernel_module}
-    return {
-        "apiVersion": kinds.POLICY.api_version,
-        "kind": kinds.POLICY.name,
-        "metadata": {"name": policy_name},
-        "spec": spec,
-    }, notes
+    return manifest(kinds.POLICY, policy_name, spec=spec), notes
 
 
 @click.command("import")

@@ -5,6 +5,7 @@ import os
 import click
 from kubernetes.config import ConfigException
 
+from controller import logs
 from controller.cli import options
 from controller.cli.files import BadInput, to_yaml
 from controller.install import manifests as install
@@ -66,7 +67,8 @@ def run(
         raise BadInput("not in a pod, so --kubeconfig is needed") from None
     settings = Settings(namespace, agent_image, {name: os.environ.get(name, "") for name in images.DEFAULTS})
     chosen = Options(leader_elect, lease_seconds, watch_seconds, metrics_bind_address, health_probe_bind_address)
-    Manager(client, settings, chosen).run(log_level)
+    logs.set_up(log_level)
+    Manager(client, settings, chosen).run()
 
 
 @click.command()

@@ -1,0 +1,1 @@
+"""The runtime. It knows Kubernetes, and nothing of drivers."""

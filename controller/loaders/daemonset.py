@@ -1,10 +1,11 @@
 """The DaemonSet loader: one DaemonSet for each driver, whose pod loads it and then only sleeps."""
 
 from api import Json, kinds, labels
+from controller.agent_pod import INIT_RESOURCES, WORK_MOUNT, agent_pod
 from controller.driver.member import Check, Evidence
 from controller.driver.resolve import Driver
 from controller.errands import Errands, copy_failure
-from controller.objects import INIT_RESOURCES, LOCKED_DOWN, WORK_MOUNT, Builder, content_hash
+from controller.objects import LOCKED_DOWN, Builder, content_hash
 from controller.view import pod as pods
 from controller.view.clock import Clock
 from controller.view.node import Node
@@ -46,7 +47,7 @@ def _driver_pod(builder: Builder, action: str, driver: Driver) -> Json:
         "parameters": driver.parameters,
         "firmware": driver.firmware,
     }
-    return builder.agent_pod(action, request, before=copy, stays=action == "load")
+    return agent_pod(builder, action, request, before=copy, stays=action == "load")
 
 
 def daemon_set(builder: Builder, driver: Driver) -> Json:
@@ -130,7 +131,7 @@ class DaemonSetLoader:
             if self._builder.snapshot.kmm is False:
                 request["order"] = (driver and driver.order) or [state.module]
         result = self._unloads.run(
-            [node.name, state.since], node, lambda: self._builder.agent_pod("unload", request, stays=False)
+            [node.name, state.since], node, lambda: agent_pod(self._builder, "unload", request, stays=False)
         )
         return Evidence(released=result.done, failure=result.failure, waiting=result.waiting)
 

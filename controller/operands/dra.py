@@ -98,7 +98,7 @@ def add_support(builder: Builder, *, by_kmm: bool, frozen: bool) -> None:
         (kinds.CLUSTER_ROLE, {"rules": _RULES}),
         (kinds.CLUSTER_ROLE_BINDING, binding(kinds.CLUSTER_ROLE, name, name, namespace)),
     ):
-        builder.add(builder.make(kind, name, owned=False, shared=False, **fields), frozen=frozen)
+        builder.add(builder.make(kind, name, owned=False, **fields), frozen=frozen)
     for class_name, selectors in () if by_kmm else _device_classes(builder).items():
         spec = {
             "selectors": selectors,

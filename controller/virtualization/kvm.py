@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from api import labels
+from controller.agent_pod import agent_pod
 from controller.driver.selection import untolerated
 from controller.objects import Builder, rolling
 from controller.view import pod as pods
@@ -35,7 +36,7 @@ def current_report(
 
 def plan_kvm(builder: Builder, nodes: list[Node]) -> dict[str, KVMNode]:
     spec = builder.policy.spec
-    pod = builder.agent_pod("kvm", {}) | {"nodeSelector": spec.selector, "tolerations": builder.tolerations}
+    pod = agent_pod(builder, "kvm", {}) | {"nodeSelector": spec.selector, "tolerations": builder.tolerations}
     builder.add(builder.daemon_set(builder.names.child(pods.KVM), builder.pod_labels(pods.KVM), pod, rolling("25%")))
     found = {}
     for node in nodes:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from api.v1alpha1.common import seconds
 from api.v1alpha1.virtualization import Passthrough
+from controller.agent_pod import agent_pod
 from controller.driver.member import Member
 from controller.driver.selection import untolerated
 from controller.errands import Errands
@@ -46,7 +47,7 @@ def plan_passthrough(
     request = {"owner": names.id, "devices": [entry.dump() for entry in entries]}
     config, undoing = content_hash(request), Errands(builder, pods.UNDO_PASSTHROUGH, clock)
     if entries:
-        pod = builder.agent_pod("passthrough", request) | {"nodeSelector": {names.passthrough: _BIND}}
+        pod = agent_pod(builder, "passthrough", request) | {"nodeSelector": {names.passthrough: _BIND}}
         selector = builder.pod_labels(pods.PASSTHROUGH)
         builder.add(builder.daemon_set(names.child(pods.PASSTHROUGH), selector, pod, rolling("10%"), config=config))
     for member in members:
@@ -71,7 +72,7 @@ def plan_passthrough(
             grace = seconds(policy.spec.upgrade.leave_grace_period)
             done = policy.deleting and not node.up and clock.passed(node.down_since + grace)
             if label == _UNDO and node.name not in builder.snapshot.pods_by_node(pods.PASSTHROUGH, names.id):
-                undo = builder.agent_pod("passthrough", request | {"devices": []}, stays=False)
+                undo = agent_pod(builder, "passthrough", request | {"devices": []}, stays=False)
                 result = undoing.run([node.name, node.boot], node, undo.copy)
                 done = done or result.done
                 if problem := result.failure or result.waiting:

@@ -1,0 +1,53 @@
+"""The shape of every pod that runs the agent."""
+
+import orjson
+
+from api import Json
+from controller.objects import EVERY_TAINT, LOCKED_DOWN, Builder, HostPath
+
+_UNPRIVILEGED = {**LOCKED_DOWN, "runAsNonRoot": True, "runAsUser": 65532, "seccompProfile": {"type": "RuntimeDefault"}}
+_SLEEP = ["/bin/sh", "-c", "trap 'exit 0' TERM; sleep infinity & wait"]
+# Small, since what an init container requests stays reserved for the life of its pod.
+INIT_RESOURCES = {"requests": {"cpu": "10m", "memory": "8Mi"}}
+_AGENT_PATHS = (
+    HostPath("host", "/", "/host", read_only=True),
+    # The container's own /sys can be read-only, privileged or not.
+    HostPath("sys", "/sys"),
+    HostPath("host-modules", "/lib/modules", read_only=True),
+    HostPath("state", "/var/lib/kmod-operator", create=True),
+)
+WORK_MOUNT = {"name": "work", "mountPath": "/work"}
+
+
+def agent_pod(builder: Builder, action: str, request: Json, *, before: Json | None = None, stays: bool = True) -> Json:
+    """The agent is the last init container, so the pod is privileged only while that runs."""
+    image = {"image": builder.snapshot.settings.agent_image, "imagePullPolicy": "IfNotPresent"}
+    agent = {
+        "name": "agent",
+        **image,
+        "command": ["kmod-agent", action, orjson.dumps(request).decode()],
+        "resources": INIT_RESOURCES,
+        "securityContext": {"privileged": True, "runAsUser": 0},
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+        "volumeMounts": [WORK_MOUNT, *(path.volume_mount() for path in _AGENT_PATHS)],
+    }
+    main = {
+        "name": "sleep",
+        **image,
+        "command": _SLEEP if stays else ["/bin/true"],
+        "resources": {**INIT_RESOURCES, "limits": {"memory": "32Mi"}},
+        "securityContext": _UNPRIVILEGED,
+        "volumeMounts": [WORK_MOUNT | {"readOnly": True}],
+    }
+    return {
+        "serviceAccountName": builder.loader_account,
+        "automountServiceAccountToken": False,
+        "enableServiceLinks": False,
+        "priorityClassName": "system-node-critical",
+        "terminationGracePeriodSeconds": 120,
+        "tolerations": EVERY_TAINT,
+        **builder.pull_secrets,
+        "initContainers": [*([before] if before else []), agent],
+        "containers": [main],
+        "volumes": [{"name": "work", "emptyDir": {}}, *(path.volume() for path in _AGENT_PATHS)],
+    }
