@@ -1,0 +1,187 @@
+"""An API server that misbehaves."""
+
+import itertools
+import json
+import subprocess
+import threading
+
+import pytest
+from kubernetes.config.incluster_config import InClusterConfigLoader
+
+from api import kinds, labels
+from controller.kube.client import ApiError, Client
+from controller.objects import manifest
+from hack.lab import crds
+from hack.lab.lab import NAMESPACE, Lab
+from hack.lab.process import free_port, wait_for
+from hack.lab.proxy import Fault, Proxy
+from tests.faults.trial import Trial
+from tests.fleet import image, metric
+
+GONE = {"type": "ERROR", "object": {"kind": "Status", "code": 410, "message": "too old resource version"}}
+
+
+def every(n, fault, wanted=lambda request: True):
+    turns = itertools.count()
+    return lambda request: fault if wanted(request) and next(turns) % n == 0 else None
+
+
+def is_write(request):
+    return request.method != "GET"
+
+
+def test_broken_watches(idle_lab, proxy, fleets):
+    idle_lab.start_operator("--watch-seconds=2", server=proxy.url)
+    trial = Trial(idle_lab, fleets)
+    for fault in (
+        proxy.silence_watches,
+        lambda: proxy.end_watches(b'{"type":"MODIFIED","object":{"kind":"No'),
+        lambda: proxy.end_watches(json.dumps(GONE).encode() + b"\n"),
+    ):
+        trial.begin()
+        fault()
+        trial.finish()
+
+
+def test_refusals_slow_and_lost_replies(idle_lab, proxy, fleets):
+    operator = idle_lab.start_operator(server=proxy.url)
+    trial = Trial(idle_lab, fleets)
+    faults = itertools.cycle(
+        [Fault(500), Fault(delay=0.2), Fault(503), Fault(lose_reply=True), Fault(429, retry_after=1)]
+    )
+    turns = itertools.count()
+    for rule in (
+        every(2, Fault(409), is_write),
+        lambda request: next(faults) if not request.watch and next(turns) % 5 == 0 else None,
+    ):
+        proxy.rule = rule
+        trial.begin()
+        trial.finish()
+    proxy.rule = lambda request: None
+    assert all(metric(operator, "kmod_operator_api_requests_total", code=code) for code in ("0", "409", "429", "500"))
+
+
+def test_retries_are_bounded_and_status_turns_unknown_when_nodes_cannot_be_read(idle_lab, proxy, fleets):
+    operator = idle_lab.start_operator(server=proxy.url)
+    trial = Trial(idle_lab, fleets)
+    trial.begin()
+    proxy.rule = lambda request: Fault(500) if request.path.startswith("/api/v1/nodes?") else None
+    seen = len(proxy.requests)
+    proxy.end_watches()
+    trial.still[0].wait_status(kmmStatus="Unknown")
+    assert trial.still[0].condition("Ready")["status"] == "Unknown"
+    assert sum(request.path.startswith("/api/v1/nodes?") for request in proxy.requests[seen:]) < 12
+    proxy.rule = lambda request: None
+    trial.finish()
+    assert operator.child.poll() is None
+
+
+def test_kmms_api_is_forbidden_unavailable_or_wrongly_absent(idle_lab, proxy, fleets):
+    idle_lab.start_operator(server=proxy.url)
+    trial = Trial(idle_lab, fleets)
+    for status in (403, 503, 404):
+        trial.begin()
+        proxy.rule = lambda request, status=status: Fault(status) if request.path.startswith("/apis/kmm") else None
+        proxy.end_watches()
+        watched = trial.still[1]
+        watched.wait(lambda: f"injected {status}" in watched.status()["errors"][0])  # noqa: B023
+        assert watched.status()["kmmStatus"] == "Unknown"
+        trial.moving[0].wait_ready()
+        proxy.rule = lambda request: None
+        trial.finish()
+
+
+@pytest.mark.parametrize("webhook", ["refuses", "is down"])
+def test_the_words_of_kmms_webhook_reach_status(lab, fleets, webhook):
+    fleet = fleets(lab)
+    fleet.start(2)
+    rule = {"apiGroups": [kinds.MODULE.group], "apiVersions": ["*"], "resources": ["modules"], "operations": ["UPDATE"]}
+    if webhook == "refuses":
+        spec = {
+            "matchConstraints": {"resourceRules": [rule]},
+            "validations": [{"expression": "false", "message": "KMM says no"}],
+        }
+        fleet.create(manifest(kinds.ADMISSION_POLICY, fleet.pool, spec=spec))
+        fleet.create(
+            manifest(
+                kinds.ADMISSION_BINDING, fleet.pool, spec={"policyName": fleet.pool, "validationActions": ["Deny"]}
+            )
+        )
+    else:
+        hook = {"name": "vmodule.kb.io", "rules": [rule], "sideEffects": "None", "admissionReviewVersions": ["v1"]}
+        hook["clientConfig"] = {"url": f"https://127.0.0.1:{free_port()}/"}
+        fleet.create(
+            {"metadata": {"name": fleet.pool}, "webhooks": [hook]},
+            "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations",
+        )
+    path = kinds.MODULE.path(NAMESPACE, fleet.names.module)
+    fleet.wait(lambda: lab.try_request("PUT", path, fleet.module(), dryRun="All"))
+    fleet.edit({"image": image("v2")})
+    assert ("KMM says no" if webhook == "refuses" else "vmodule.kb.io") in fleet.wait(lambda: fleet.status()["errors"])[
+        0
+    ]
+    assert (fleet.status()["kmmStatus"], fleet.most_tainted) == ("2/2", 0)
+    fleet.client.delete(fleet.cleanup[-1])
+    assert fleet.wait_ready()["kernelModule"]["loader"] == "KMM"
+    fleet.wait_images("v2", "v2")
+
+
+def test_the_token_rotates(idle_lab, proxy, fleets):
+    operator = idle_lab.start_operator(server=proxy.url)
+    trial = Trial(idle_lab, fleets)
+    trial.begin()
+    old, new = proxy.requests[-1].token.split()[1], idle_lab.token(NAMESPACE, labels.OPERATOR)
+    operator.kubeconfig.write_text(operator.kubeconfig.read_text().replace(old, new))
+    proxy.rule = lambda request: Fault(401) if old in request.token else None
+    trial.finish()
+    assert new in proxy.requests[-1].token
+
+
+def test_a_pods_token_file_is_read_again_once_the_server_refuses_it(shared_lab, tmp_path):
+    (token := tmp_path / "token").write_text("expired")
+    service = {"KUBERNETES_SERVICE_HOST": "127.0.0.1", "KUBERNETES_SERVICE_PORT": str(shared_lab.port)}
+    client = Client(InClusterConfigLoader(token, str(shared_lab.certificate), environ=service).load_and_set)
+    token.write_text(shared_lab.token(NAMESPACE, labels.OPERATOR))
+    with pytest.raises(ApiError, match="Unauthorized"):
+        client.get(kinds.NODE.path())
+    assert client.get(kinds.NODE.path())["kind"] == "NodeList"
+
+
+@pytest.fixture
+def own_lab():
+    """With no watch cache, so that a compaction of etcd reaches the watches."""
+    with Lab(crds.kmm(), api_flags=("--watch-cache=false",)) as lab:
+        lab.start_kmm()
+        lab.proxy = Proxy(lab)
+        yield lab
+        lab.proxy.close()
+
+
+def test_etcd_is_compacted_and_the_api_server_restarts(own_lab, fleets):
+    lab, proxy = own_lab, own_lab.proxy
+    operator = lab.start_operator("--watch-seconds=4", server=proxy.url)
+    trial, resuming, compacted = Trial(lab, fleets), threading.Event(), threading.Event()
+
+    def hold_the_watch_of_nodes(request):
+        if request.watch and request.path.startswith("/api/v1/nodes?"):
+            resuming.set()
+            compacted.wait()
+
+    proxy.rule = hold_the_watch_of_nodes
+    wait_for(resuming.is_set)
+    trial.begin()
+    revision = lab.client.request("GET", kinds.NODE.path())["metadata"]["resourceVersion"]
+    subprocess.run([lab.bin / "etcdctl", f"--endpoints=127.0.0.1:{lab.etcd_port}", "compact", revision], check=True)
+    seen = len(proxy.requests)
+    compacted.set()
+    wait_for(
+        lambda: any(request.path.startswith("/api/v1/nodes?limit") for request in proxy.requests[seen:]), "a relist"
+    )
+    trial.finish()
+
+    trial.begin()
+    lab.processes["kube-apiserver"].stop()
+    lab.processes["kube-apiserver"].start()
+    lab.wait_until_ready()
+    trial.finish()
+    assert operator.child.poll() is None
