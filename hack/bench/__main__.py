@@ -1,6 +1,7 @@
 import argparse
 import itertools
 import queue
+import random
 import statistics
 import threading
 import time
@@ -79,12 +80,8 @@ def _rest(seconds: float) -> None:
 
 
 def _settled(lab: Lab, operator: Operator, window: int = 60) -> Row:
-    size, cpu, position, started = (
-        len(lab.kubelet.machines),
-        operator.cpu_seconds(),
-        lab.audit_position(),
-        time.monotonic(),
-    )
+    size, started = len(lab.kubelet.machines), time.monotonic()
+    cpu, position = operator.cpu_seconds(), lab.audit_position()
     for count, name in enumerate(itertools.islice(lab.kubelet.machines, size * window // _HEARTBEAT_SECONDS), 1):
         lab.kubelet.heartbeat(name)
         _rest(started + count * _HEARTBEAT_SECONDS / size - time.monotonic())
@@ -95,7 +92,8 @@ def _settled(lab: Lab, operator: Operator, window: int = 60) -> Row:
 
 def memory(size: int) -> Iterator[Row]:
     size *= 5
-    with fleet(size) as lab:
+    with fleet(size, kmm_api=bool(KMM_MANAGER)) as lab:
+        kmm = f"KMM with no Module {baselines.kmm_idle_memory(lab) / 1024:.0f} MiB" if KMM_MANAGER else ""
         operator = start_operator(lab, "--leader-elect", "--lease-seconds=300")
         apply_and_wait(lab, policy())
         ready = operator.status("VmHWM")
@@ -107,7 +105,7 @@ def memory(size: int) -> Iterator[Row]:
         wait_for(operator.is_ready, "the relist", 600)
         apply_and_wait(lab, policy(loadTimeout="11m"))
         measured = f"{ready / 1024:.0f} MiB; {operator.status('VmHWM') / 1024:.0f} MiB"
-        yield f"Peak memory, {size} nodes ready; through a relist", measured, "", "125 MiB"
+        yield f"Peak memory, {size} nodes ready; through a relist", measured, kmm, "125 MiB"
 
 
 def soak(size: int) -> Iterator[Row]:
@@ -131,11 +129,32 @@ def soak(size: int) -> Iterator[Row]:
         yield f"Soak, {size} nodes, after 40 rounds of churn", samples[-1], f"after 10: {samples[9]}", "flat"
 
 
+def failover(size: int) -> Iterator[Row]:
+    with fleet(size // 10) as lab:
+        path, takeovers = kinds.LEASE.path(NAMESPACE, labels.OPERATOR), list[float]()
+
+        def transitions() -> int:
+            return int(lab.client.request("GET", path)["spec"]["leaseTransitions"])
+
+        leader = start_operator(lab, "--leader-elect")
+        duration = wait_for(lambda: lab.client.get(path))["spec"]["leaseDurationSeconds"]
+        for _ in range(5):
+            standby = start_operator(lab, "--leader-elect")
+            _rest(random.uniform(2, 5))
+            leader.stop()
+            started, leader = time.monotonic(), standby
+            wait_for(lambda: transitions() > len(takeovers), "a takeover", every=0.02)
+            takeovers.append(time.monotonic() - started)
+        yield "Leader killed to Lease taken, slowest of 5", f"{max(takeovers):.1f} s", "", f"the Lease's {duration} s"
+
+
 def main() -> None:
-    parts = {part.__name__: part for part in (install, edit, memory, soak)}
+    parts = {part.__name__: part for part in (install, edit, memory, soak, failover)}
     parser = argparse.ArgumentParser(description="Prints each figure beside its baseline.")
     parser.add_argument("--only", action="append", choices=parts)
-    parser.add_argument("--nodes", type=int, default=1000, help="memory uses five times as many, and soak a tenth")
+    parser.add_argument(
+        "--nodes", type=int, default=1000, help="memory uses five times as many, and the last two a tenth"
+    )
     arguments = parser.parse_args()
     print("| Measure | kmod-operator | Baseline | Target |\n|---|---|---|---|")
     for name in arguments.only or parts:

@@ -14,7 +14,7 @@ from controller.view.pod import trim_pod
 from controller.view.policy import trim_policy
 from controller.view.snapshot import Settings
 from hack.bench.fleet import KERNELS, NAMES, fleet, policy
-from hack.lab.lab import AGENT_IMAGE, NAMESPACE
+from hack.lab.lab import AGENT_IMAGE, NAMESPACE, Lab
 from hack.lab.process import Process, wait_for
 
 
@@ -58,6 +58,21 @@ def floor(size: int) -> Install:
         return Install(time.monotonic() - started)
 
 
+def _start_kmm(lab: Lab) -> Process:
+    lab.start_kmm()
+    kmm = lab.kmm
+    assert isinstance(kmm, Process)
+    wait_for(lambda: kmm.log.read_text().count("Starting workers") > 8, "KMM", 300)
+    return kmm
+
+
+def kmm_idle_memory(lab: Lab) -> int:
+    """Its peak in KiB, once it has read the nodes."""
+    peak = _start_kmm(lab).status("VmHWM")
+    lab.stop_kmm()
+    return peak
+
+
 def kmm_install(size: int) -> Install:
     mappings = [{"regexp": ".", "containerImage": "r.example.com/xe:v1-${KERNEL_FULL_VERSION}"}]
     loader = {"container": {"modprobe": {"moduleName": "xe"}, "kernelMappings": mappings}}
@@ -65,10 +80,7 @@ def kmm_install(size: int) -> Install:
         kinds.MODULE, NAMES.module, NAMESPACE, spec={"selector": {"kubernetes.io/os": "linux"}, "moduleLoader": loader}
     )
     with fleet(size, kmm_api=True) as lab:
-        lab.start_kmm()
-        kmm = lab.kmm
-        assert isinstance(kmm, Process)
-        wait_for(lambda: kmm.log.read_text().count("Starting workers") > 8, "KMM", 300)
+        kmm = _start_kmm(lab)
         started, cpu, position = time.monotonic(), kmm.cpu_seconds(), lab.audit_position()
         lab.client.create(module)
         path = kinds.MODULE.path(NAMESPACE, NAMES.module)
