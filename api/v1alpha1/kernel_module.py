@@ -186,7 +186,7 @@ class KernelModule(Model):
 
     @property
     def mappings(self) -> list[KernelMapping]:
-        return self.kernel_mappings or [KernelMapping.model_validate({"regexp": "^.+$", "containerImage": self.image})]
+        return self.kernel_mappings or [KernelMapping.model_construct(regexp="^.+$", container_image=self.image)]
 
     @property
     def tls(self) -> RegistryTLS:

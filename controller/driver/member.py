@@ -20,6 +20,9 @@ class Evidence(NamedTuple):
     waiting: Problem | None = None
 
 
+LOADED = Evidence(loaded=True)
+
+
 class Check(NamedTuple):
     passed: bool = False
     failure: Problem | None = None

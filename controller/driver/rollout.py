@@ -66,7 +66,7 @@ class _Rollout:
         self._stage()
 
         outcome.evict, outcome.abandoned = steps.evict, steps.abandoned
-        outcome.busy = sum(member.state.slot and self._is_out(member) for member in self._members)
+        outcome.busy = sum(self._is_out(member) for member in self._members if member.state.slot)
         outcome.queued = sum(not member.state.slot for member in steps.queue)
         outcome.blocked = outcome.blocked or next((m.problem for m in busy if m.problem and m.node.up), None)
         outcome.good = self._is_good()
@@ -100,15 +100,17 @@ class _Rollout:
         goal, outcome = self._goal, self._outcome
         if goal.halted or not (goal.available or goal.recreating):
             return False
-        groups: dict[Target, list[Member]] = defaultdict(list)
+        by_kernel: dict[str, list[Member]] = defaultdict(list)
         for member in waiting:
-            if member.differs and member.target and member.target.key not in self._proven and member.node.up:
-                groups[member.target].append(member)
+            if member.differs and member.target and member.node.up:
+                by_kernel[member.node.kernel].append(member)
         passed = True
-        for target, members in groups.items():
+        for members in by_kernel.values():
+            if not (target := members[0].target) or target.key in self._proven:
+                continue
             check = self._observer.check(target, members)
             passed &= check.passed
-            for member in members:
+            for member in members if check.failure or check.waiting else ():
                 member.problem = member.problem or check.failure or check.waiting
             if check.failure:
                 failure = Problem("ImageCheckFailed", f"For kernel {target.driver.kernel}: {check.failure.message}")
@@ -128,9 +130,10 @@ class _Rollout:
             member.state = self._steps.stop(member)
 
     def _admit(self, busy: list[Member], checked: bool) -> None:
-        goal, queue = self._goal, sorted(self._steps.queue, key=lambda member: member.node.name)
-        if not queue or (goal.upgrade.paused and not goal.failure and not goal.deleting):
+        goal = self._goal
+        if not self._steps.queue or (goal.upgrade.paused and not goal.failure and not goal.deleting):
             return
+        queue = sorted(self._steps.queue, key=lambda member: member.node.name)
         out = sum(map(self._is_out, self._members))
         free = goal.upgrade.budget(len(self._members)) - out
         loads = [m for m in queue if m.differs and m.target]
@@ -165,7 +168,7 @@ class _Rollout:
         """KMM checks only the images of nodes that its Module selects, so a node is selected ahead of its turn."""
         goal = self._goal
         wanted = goal.revision.loader == KMM and not goal.revision.manual and not goal.recreating
-        queued = {id(member) for member in self._steps.queue}
+        queued = {id(member) for member in self._steps.queue if wanted}
         for member in self._members:
             state = member.state
             if state.staged or (wanted and goal.available and (state.slot or id(member) in queued)):

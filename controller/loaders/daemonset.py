@@ -2,7 +2,7 @@
 
 from api import Json, kinds, labels
 from controller.agent_pod import INIT_RESOURCES, WORK_MOUNT, agent_pod
-from controller.driver.member import Check, Evidence
+from controller.driver.member import LOADED, Check, Evidence
 from controller.driver.resolve import Driver
 from controller.errands import Errands, copy_failure
 from controller.objects import LOCKED_DOWN, Builder, content_hash
@@ -97,7 +97,7 @@ class DaemonSetLoader:
         if report and report.boot == node.boot and report.reason == pods.SUCCEEDED:
             since = pod.unready_since
             if since is None or not node.up or not self._clock.overdue(since, _UNREADY_SECONDS):
-                return Evidence(loaded=True)
+                return LOADED
             if not state.ready:
                 self._builder.delete_pods.append(pod)
             gone = Problem("WrongModule", f"{state.module} was unloaded or replaced on the host; loading it again.")

@@ -1,7 +1,7 @@
 """The KMM loader: what KMM's objects and pods show of a node. Its own .ready label and counts go stale."""
 
 from api import kinds
-from controller.driver.member import Check, Evidence
+from controller.driver.member import LOADED, Check, Evidence
 from controller.driver.resolve import Driver, trimmed
 from controller.driver.steps import BUILD_PENDING
 from controller.objects import Builder
@@ -48,7 +48,7 @@ class KMMLoader:
             wanted is not None and wanted.version == state.version and (not driver or wanted.image == driver.image)
         )
         if state.phase != UNLOADING and assigned and loaded == wanted and boot == node.boot:
-            return Evidence(loaded=True)
+            return LOADED
         loaders, unloaders = self._workers(pods.KMM_LOAD, node), self._workers(pods.KMM_UNLOAD, node)
         empty = not (wanted or (loaded and boot == node.boot) or loaders or unloaders)
         if state.phase == UNLOADING:

@@ -129,7 +129,10 @@ def _edit_nodes(plan: Plan, snapshot: Snapshot) -> None:
         states = node.states
         if edit_ := plan.edits.get(node.name):
             states = states | {key: decode(text or "") for key, text in edit_.annotations.items() if key in annotations}
-        upgrading = any(state and state.slot and key in annotations for key, state in states.items())
+        upgrading = False
+        for key, state in states.items():
+            if state and state.slot and key in annotations:
+                upgrading = True
         if not upgrading and not node.taints:
             continue
         taints = node.taints

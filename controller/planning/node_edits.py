@@ -31,16 +31,7 @@ def node_edits(
         node, state = member.node, member.state
         stored = node.states.get(names.state, EMPTY)
         before = stored or EMPTY
-        key = (
-            state[:6],
-            state.ready,
-            state.phase,
-            state.detached,
-            state.staged,
-            state.plugin,
-            before.loader,
-            before.manual,
-        )
+        key = state[:6], state.ready, state.phase, state.detached, state.staged, state.plugin, before[:6]
         wanted = by_state.get(key) or by_state.setdefault(key, labels_for(state, before, names))
         if rivals and any(is_changing_gpu_driver(node.states.get(rival) or EMPTY) for rival in rivals):
             wanted = wanted | {names.monitor: None}

@@ -92,8 +92,8 @@ def plan_policy(policy: Policy, oldest_first: list[Policy], snapshot: Snapshot, 
     )
 
     # Until a node's write is made, it needs the objects of its old state as well as its new.
-    states = (state for m in members for state in (m.state, m.node.states.get(names.state)) if state and state.loader)
-    held = list({state[:4]: state for state in states}.values())
+    old = [state for m in members if (state := m.node.states.get(names.state)) and state is not m.state]
+    held = list({state[:4]: state for state in [m.state for m in members] + old if state.loader}.values())
     runs_agent = not policy.deleting and (spec.kernel_module or spec.virtualization)
     if runs_agent or held or any(names.passthrough in member.node.labels for member in members):
         add_loader_account(builder)
