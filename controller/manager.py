@@ -106,7 +106,10 @@ class Manager:
             _serve_probes(address, probes)
 
     def _hold_lease(self) -> None:
-        self._elector.hold(self._stopped)
+        try:
+            self._elector.hold(self._stopped)
+        except Exception:
+            log.exception("cannot hold the lease")
         if not self._stopped.is_set():
             log.error("lost the lease")
             os._exit(1)

@@ -38,7 +38,8 @@ class Elector:
             except ApiError as error:
                 if error.status != 404:
                     raise
-                lease, method = {"metadata": {"name": self._name}}, "POST"
+                # Deleting the Lease does not stop its holder.
+                lease, method = {"metadata": {"name": self._name}, "spec": self._seen}, "POST"
             record = lease.get("spec", {})
             if record != self._seen:
                 self._seen, self._expires = (

@@ -70,6 +70,20 @@ def test_the_standby_takes_over_and_there_are_never_two_writers(idle_lab, proxy,
     assert (still.dropped, moving.most_tainted) == ([], 1)
 
 
+def test_deleting_the_lease_does_not_make_a_second_leader(idle_lab, proxy):
+    idle_lab.client.delete(LEASE)
+    leader = idle_lab.start_operator(*ELECT)
+    holder = wait_for(lambda: idle_lab.client.get(LEASE))["spec"]["holderIdentity"]
+    standby = idle_lab.start_operator(*ELECT, server=proxy.url)
+    wait_for(lambda: sum(request.path == LEASE for request in proxy.requests) > 1, "the standby to see the Lease")
+    for _ in range(3):
+        renewed = idle_lab.client.get(LEASE)["spec"]
+        wait_for(lambda renewed=renewed: idle_lab.client.get(LEASE)["spec"] != renewed)
+        idle_lab.client.delete(LEASE)
+        assert wait_for(lambda: idle_lab.client.get(LEASE))["spec"]["holderIdentity"] == holder
+    assert leads(leader) and not leads(standby)
+
+
 def test_the_operator_can_read_no_secret_and_change_no_workload(shared_lab):
     client = Client.from_kubeconfig(
         str(shared_lab.write_kubeconfig("operator", shared_lab.token(NAMESPACE, labels.OPERATOR)))
