@@ -6,8 +6,8 @@ replicas: 2
 imagePullSecrets: []
 resources:
   requests:
-    cpu: 50m
+    cpu: 100m
     memory: 128Mi
   limits:
     cpu: '1'
-    memory: 256Mi
+    memory: 384Mi

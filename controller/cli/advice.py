@@ -67,7 +67,7 @@ ADVICE = {
         "KueueNotInstalled": "Install Kueue, or unset enableKueue.",
         "BadConfigMapOverride": "Create or mend the ConfigMap. Running pods are left as they are.",
         "BadRevision": "Nothing: it is deleted, and a rollback to it is no longer possible.",
-        "DriftRepaired": "Edit the policy and not its objects.",
+        "DriftRepaired": "Edit the policy, and not its objects or its node labels.",
         "NoEffect": "Remove the field, or set what it needs.",
         "InternalError": "Report it as a bug, with the trace from the operator's log.",
     },

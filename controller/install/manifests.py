@@ -42,7 +42,8 @@ def deployment_spec(image: str) -> Json:
         "ports": [{"name": "metrics", "containerPort": 8080}, {"name": "probes", "containerPort": 8081}],
         "livenessProbe": _probe("/healthz") | {"initialDelaySeconds": 30},
         "readinessProbe": _probe("/readyz"),
-        "resources": {"requests": {"cpu": "50m", "memory": "128Mi"}, "limits": {"cpu": "1", "memory": "256Mi"}},
+        # docs/performance.md says where these come from.
+        "resources": {"requests": {"cpu": "100m", "memory": "128Mi"}, "limits": {"cpu": "1", "memory": "384Mi"}},
         "securityContext": LOCKED_DOWN,
     }
     apart = {"labelSelector": {"matchLabels": SELECTOR}, "topologyKey": "kubernetes.io/hostname"}

@@ -546,11 +546,11 @@ spec:
                   failureThreshold: 6
                 resources:
                   requests:
-                    cpu: 50m
+                    cpu: 100m
                     memory: 128Mi
                   limits:
                     cpu: '1'
-                    memory: 256Mi
+                    memory: 384Mi
                 securityContext:
                   allowPrivilegeEscalation: false
                   readOnlyRootFilesystem: true
