@@ -1,10 +1,8 @@
 """Reads the cluster into a snapshot: through watches for the controller, or once for a command."""
 
-import math
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from api import Json, kinds, labels
@@ -12,11 +10,12 @@ from api.kinds import Kind
 from controller.kube.cache import Cache
 from controller.kube.client import ApiError, Client
 from controller.view import kmm, workload
+from controller.view.clock import Clock
 from controller.view.node import trim_node
 from controller.view.pod import trim_pod
 from controller.view.policy import trim_policy
 from controller.view.snapshot import Settings, Snapshot, trim_slice
-from controller.view.workload import Workload
+from controller.workloads import WorkloadReader
 
 # Nothing is decided unless all of these can be read.
 _ESSENTIAL = (
@@ -32,8 +31,6 @@ _ESSENTIAL = (
 _UNLABELLED = (kinds.DAEMON_SET, kinds.CONFIG_MAP, kinds.MODULE, kinds.CLAIM_TEMPLATE)
 _KUBEVIRT = (kinds.KUBEVIRT, kinds.HYPERCONVERGED, kinds.HYPERCONVERGED_BETA)
 _MODULE_CRD = f"{kinds.MODULE.plural}.{kinds.MODULE.group}"
-_READERS = 4
-_PODS_WORTH_A_REQUEST = 8
 
 
 class Cluster:
@@ -58,7 +55,7 @@ class Cluster:
         typed: list[Cache[Any]] = [self.policies, self.nodes, self.pods, self._node_modules, self._images, self._slices]
         self._caches = {cache.kind: cache for cache in (*typed, self._crds, *self.objects.values())}
         self._dra_support = ("", False)
-        self._readers = ThreadPoolExecutor(_READERS, "read")
+        self.read_workloads = WorkloadReader(client, namespace).read
 
     def watch(self, on_change: Callable[[], None], on_policy_change: Callable[[], None], watch_seconds: int) -> None:
         def on_crd_change() -> None:
@@ -96,14 +93,19 @@ class Cluster:
         return max((cache.served_since for cache in self._caches.values() if cache.served is None), default=0)
 
     @property
-    def watching_since(self) -> float:
-        return max(self._caches[kind].served_since for kind in (*_ESSENTIAL, *kinds.KMM))
+    def last_change(self) -> float:
+        """When any kind last came or went."""
+        return max(cache.served_since for cache in self._caches.values())
+
+    def clock(self) -> Clock:
+        caches = [self._caches[kind] for kind in (*_ESSENTIAL, *kinds.KMM)]
+        return Clock(now(), max(cache.steady_since for cache in caches), max(cache.served_since for cache in caches))
 
     def _served(self, kind: Kind) -> bool | None:
         served = self._caches[kind].served
-        # A 404 from a server that is starting, or from a proxy, is not KMM's absence while its CRD exists.
-        if served is False and kind in kinds.KMM and self._crds.get(f"{kind.plural}.{kind.group}"):
-            return None
+        # A 404 from a server that is starting, or from a proxy, is not KMM's absence while its CRD may exist.
+        if served is False and kind in kinds.KMM:
+            return None if not self._crds.served or self._crds.get(f"{kind.plural}.{kind.group}") else False
         return served
 
     def _supports_dra(self) -> bool:
@@ -131,27 +133,6 @@ class Cluster:
             kmm_supports_dra=any(p.spec.operands_managed_by == "KMM" for p in policies.values())
             and self._supports_dra(),
         )
-
-    def _count_pods(self) -> float:
-        listed = self._client.request("GET", kinds.POD.path(), query={"limit": 1})["metadata"]
-        return float(listed.get("remainingItemCount", math.inf if listed.get("continue") else 0))
-
-    def read_workloads(self, nodes: set[str]) -> dict[str, list[Workload]]:
-        """Straight from the server, node by node, unless the cluster has so few pods that one list costs less."""
-        found: dict[str, list[Workload]] = {node: [] for node in nodes}
-
-        def read(selector: str) -> None:
-            for pod in self._client.items(kinds.POD.path(), fieldSelector=selector):
-                if (node := pod["spec"].get("nodeName")) in found and not workload.finished(pod):
-                    paths = (kinds.CLAIM.path(pod["metadata"]["namespace"], name) for name in workload.claim_names(pod))
-                    claims = list(filter(None, map(self._client.get, paths)))
-                    found[node].append(workload.trim_workload(pod, claims, self._settings.namespace))
-
-        if len(nodes) > _READERS and self._count_pods() < _PODS_WORTH_A_REQUEST * len(nodes):
-            read("")
-        else:
-            list(self._readers.map(read, [f"spec.nodeName={node}" for node in nodes]))
-        return found
 
 
 def now() -> float:

@@ -144,7 +144,9 @@ def unknown_status(policy: Policy, causes: list[Problem], now: float, *, stalled
 def build_status(builder: Builder, findings: Findings | None, now: float) -> Json:
     policy, spec = builder.policy, builder.policy.spec
     refused = builder.snapshot.refusals.get(policy.name, {})
-    errors = builder.errors + [Problem("WriteRefused", f"{what}: {why}") for what, why in sorted(refused.items())]
+    errors = builder.errors + [
+        Problem("WriteRefused", f"{what}: {why.message}") for what, why in sorted(refused.items())
+    ]
     if findings is None:
         return unknown_status(policy, errors, now, stalled=True)
     members, virtualization = findings.members, findings.virtualization

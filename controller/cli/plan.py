@@ -95,7 +95,9 @@ def _against_cluster(cluster: Cluster, policies: list[Policy], kernels: tuple[st
         running.update(dict.fromkeys(kernels, 0))
         result["kernels"] += _kernel_rows(policy, snapshot.settings.namespace, running)
         moving = [(m, action) for m in each.members if (action := _action(m, each.builder.names.state))]
-        workloads = cluster.read_workloads({member.node.name for member, _ in moving})
+        workloads, errors = cluster.read_workloads({member.node.name for member, _ in moving})
+        if errors:
+            raise click.ClickException(f"the pods of node {min(errors)} cannot be read: {errors[min(errors)]}")
         for member, action in moving:
             node = member.node.name
             result["nodes"].append({"policy": policy.name, "node": node, "action": action})

@@ -14,6 +14,7 @@ from controller.kube.client import METADATA_LIST, ApiError, Client
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
+_SHORT_BREAK_SECONDS = 60
 
 
 class Cache(Generic[T]):
@@ -34,6 +35,8 @@ class Cache(Generic[T]):
         # True or False once the server has said; None before that, and while it cannot be read.
         self.served: bool | None = None
         self.served_since = 0.0
+        # The same, but for breaks that were short.
+        self.steady_since = 0.0
         self.error = ""
         self.answered = threading.Event()
         self._client, self._trim, self._query = client, trim, query
@@ -93,7 +96,10 @@ class Cache(Generic[T]):
     def _set_served(self, served: bool | None, error: str = "") -> None:
         changed = served != self.served or not self.answered.is_set()
         if changed:
-            self.served_since, self.served = time.time(), served
+            now = time.time()
+            if served is not None and (self.served is not None or now - self.served_since > _SHORT_BREAK_SECONDS):
+                self.steady_since = now
+            self.served_since, self.served = now, served
         if changed or error != self.error:
             self.error = error
             self.answered.set()
@@ -120,10 +126,12 @@ class Cache(Generic[T]):
         self.notify()
 
     def fail(self, error: ApiError) -> None:
-        if error.status == 404:
+        # First, so that whoever finds the copy emptied can tell why.
+        self._set_served(False if error.status == 404 else None, str(error))
+        if error.status == 404 and self._items:
             with self._lock:
                 self._items, self._versions = {}, {}
-        self._set_served(False if error.status == 404 else None, str(error))
+            self.notify()
 
     def _watch(self, seconds: int) -> None:
         for event in self._client.watch(self._path, str(self._cursor), seconds, self._accept, **self._query):
@@ -158,7 +166,9 @@ class Cache(Generic[T]):
                         backoff.reset()
             except ApiError as error:
                 # An expired version is routine on a quiet kind, and says nothing against the copy so far.
-                if error.status != 410:
+                if error.status == 410:
+                    log.debug("watch expired", extra={"kind": self.kind.name})
+                else:
                     if error.status != 404 and not stop.is_set():
                         log.warning("cannot watch", extra={"kind": self.kind.name, "error": str(error)})
                     self.fail(error)

@@ -20,6 +20,8 @@ from controller.view.state import DAEMON_SET, KMM
 
 KMM_MISSING = Problem("KMMNotInstalled", "KMM is not installed in the cluster.")
 _FINALIZER_SECONDS = 5
+# A shorter refusal of the Module would put new nodes on the DaemonSets, only to reload them under KMM.
+_REFUSAL_SECONDS = 30
 
 
 @dataclass
@@ -39,7 +41,8 @@ def kmm_is_working(live: Json | None) -> bool:
 def kmm_may_answer(builder: Builder, live: Json | None, clock: Clock) -> bool:
     """Whether the Module is too new for KMM's silence to mean anything."""
     if live is None:
-        return f"Module {builder.names.module}" not in builder.snapshot.refusals.get(builder.policy.name, {})
+        refusal = builder.snapshot.refusals.get(builder.policy.name, {}).get(f"Module {builder.names.module}")
+        return not refusal or not clock.passed(refusal.since + _REFUSAL_SECONDS)
     return not clock.passed(parse_time(live["metadata"]["creationTimestamp"]) + _FINALIZER_SECONDS)
 
 

@@ -8,11 +8,11 @@ from controller.view.node import Node, NodeEdit
 from controller.view.state import EMPTY, State
 
 
-def _drifted(node: Node, stored: State, names: labels.Names) -> tuple[str, ...]:
-    if stored == EMPTY:
-        return ()
-    changes = label_changes(node, labels_for(stored, stored, names))
-    return tuple(key for key in (names.ready, names.load, names.kmm, names.kmm_version, names.plugin) if key in changes)
+def _drifted(node: Node, stored: State, changes: dict[str, str | None], names: labels.Names) -> tuple[str, ...]:
+    """Of the labels that are to change, those that the stored state already asked for."""
+    ours = (names.ready, names.load, names.kmm, names.kmm_version, names.plugin)
+    wrong = {} if stored == EMPTY else label_changes(node, labels_for(stored, stored, names))
+    return tuple(key for key in ours if key in changes and key in wrong and changes[key] == wrong[key])
 
 
 def node_edits(
@@ -41,7 +41,7 @@ def node_edits(
         if keep_drivers and state == EMPTY:
             changes = {label: value for label, value in changes.items() if label not in (names.kmm, names.kmm_version)}
         if changes or state != stored:
-            edits[node.name] = edit = NodeEdit(changes, drifted=_drifted(node, before, names))
+            edits[node.name] = edit = NodeEdit(changes, drifted=_drifted(node, before, changes, names))
             if state != stored:
                 edit.annotations[names.state] = None if state == EMPTY else state.encode()
     return edits

@@ -108,6 +108,9 @@ def plan_policy(policy: Policy, oldest_first: list[Policy], snapshot: Snapshot, 
     observer.kmm.free_stuck_pods()
     virtualization = plan_virtualization(builder, members, clock, needs_driver=bool(goal.revision.spec))
 
+    if failed := snapshot.workload_errors.keys() & (observer.unread.changing | observer.unread.new):
+        message = f"Node {min(failed)} waits, since its pods cannot be read: {snapshot.workload_errors[min(failed)]}"
+        builder.errors.append(Problem("APIUnavailable", message))
     stalled = course.stalled or (KMM_MISSING if KMM_MISSING in builder.errors else None)
     rivals = {labels.Names(other.name, names.namespace).state for other in oldest_first if other is not policy}
     plan = PolicyPlan(

@@ -51,7 +51,7 @@ class Reconciler:
         self._failed = False
 
     def reconcile(self) -> Result:
-        self._failed = False
+        self._failed, began = False, time.time()
         if not self._cluster.answered:
             return Result()
         # A watch that is back within moments is not worth a status of Unknown.
@@ -62,6 +62,9 @@ class Reconciler:
         self._writer.settle_doubts()
         unprotected = self._add_finalizers()
         snapshot = self._cluster.snapshot()
+        # A cache that was emptied since the checks above would look like a cluster with nothing in it.
+        if self._cluster.last_change >= began:
+            return Result(again_in=0)
         snapshot.refusals = self._writer.refusals
         for name, policy in snapshot.policies.items():
             if not policy.deleting and labels.FINALIZER not in policy.finalizers and name not in unprotected:
@@ -81,11 +84,12 @@ class Reconciler:
 
     def _plan(self, snapshot: Snapshot) -> tuple[Plan, Clock]:
         """Plans twice if the first plan asks which pods are on a node."""
-        snapshot.in_use, clock = self._in_use, Clock(observe.now(), self._cluster.watching_since)
+        snapshot.in_use, clock = self._in_use, self._cluster.clock()
         plan = plan_cluster(snapshot, clock)
         if nodes := {node for each in plan.policies for node in _to_read(each.unread)}:
             del plan
-            snapshot.workloads = self._cluster.read_workloads(nodes)
+            snapshot.workloads, snapshot.workload_errors = self._cluster.read_workloads(nodes)
+            self._failed |= bool(snapshot.workload_errors)
             plan = plan_cluster(snapshot, clock)
         self._in_use = {each.builder.policy.name: each.unread.in_use for each in plan.policies}
         return plan, clock

@@ -17,7 +17,7 @@ from controller.planning.policy import PolicyPlan
 from controller.reconcile import events
 from controller.view.node import UPGRADING
 from controller.view.problem import Problem
-from controller.view.snapshot import Snapshot
+from controller.view.snapshot import Refusal, Snapshot
 
 log = logging.getLogger(__name__)
 # More would keep an edit to a policy waiting behind them.
@@ -31,7 +31,8 @@ class Writer:
         self._pool = ThreadPoolExecutor(8, "write")
         self._doubtful: set[str] = set()
         self._evicted_at: dict[str, float] = {}
-        self.refusals: dict[str, dict[str, str]] = {}
+        self.refusals: dict[str, dict[str, Refusal]] = {}
+        self._earlier_refusals = self.refusals
         self.failed = self.conflicted = False
         self.unwritten: set[str] = set()
 
@@ -53,10 +54,11 @@ class Writer:
             log.log(level, "write failed", extra={"object": what, "status": error.status, "error": str(error)})
             if error.status not in (0, 409, 429):
                 for policy in policies:
-                    self.refusals[policy][what] = str(error)
+                    earlier = self._earlier_refusals.get(policy, {}).get(what)
+                    self.refusals[policy][what] = Refusal(str(error), earlier.since if earlier else time.time())
 
     def write(self, plan: Plan, snapshot: Snapshot) -> None:
-        self.refusals, self.unwritten = defaultdict(dict), set(plan.edits)
+        self._earlier_refusals, self.refusals, self.unwritten = self.refusals, defaultdict(dict), set(plan.edits)
         self.failed = self.conflicted = False
         self._apply(plan, snapshot)
         self._edit_nodes(plan, snapshot)

@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
+_CATCH_UP_SECONDS = 60
+
 
 def parse_time(text: str | None) -> float:
     return datetime.fromisoformat(text).timestamp() if text else 0.0
@@ -20,6 +22,8 @@ class Clock:
     now: float
     # Time in which the operator could not see the cluster counts against no node.
     watching_since: float = 0.0
+    # A short break only gives nodes time to catch up, or a flaky watch would put every timeout off for ever.
+    last_break: float = 0.0
     next_deadline: float = math.inf
 
     def passed(self, deadline: float) -> bool:
@@ -28,4 +32,5 @@ class Clock:
         return self.now >= deadline
 
     def overdue(self, since: float, seconds: float) -> bool:
-        return self.passed(max(since, self.watching_since) + seconds)
+        caught_up = self.last_break + min(seconds, _CATCH_UP_SECONDS)
+        return self.passed(max(max(since, self.watching_since) + seconds, caught_up))

@@ -21,6 +21,11 @@ class Settings(NamedTuple):
     operand_images: Mapping[str, str] = {}
 
 
+class Refusal(NamedTuple):
+    message: str
+    since: float
+
+
 class Slice(NamedTuple):
     node: str
     gpus: int
@@ -47,10 +52,11 @@ class Snapshot:
     kmm_supports_dra: bool = False
     # Only for the nodes that a plan asked about.
     workloads: dict[str, list[Workload]] = field(default_factory=dict)
+    workload_errors: dict[str, str] = field(default_factory=dict)
     # By policy, what the last plan left in Unread.in_use.
     in_use: dict[str, set[str]] = field(default_factory=dict)
     # The API server's words on each write that it last refused, by policy and then by what was written.
-    refusals: dict[str, dict[str, str]] = field(default_factory=dict)
+    refusals: dict[str, dict[str, Refusal]] = field(default_factory=dict)
 
     def get(self, kind: Kind, name: str) -> Json | None:
         return self.objects.get(kind, {}).get(name)

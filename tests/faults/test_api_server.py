@@ -2,8 +2,10 @@
 
 import itertools
 import json
+import re
+import signal
 import subprocess
-import threading
+import time
 
 import pytest
 from kubernetes.config.incluster_config import InClusterConfigLoader
@@ -24,6 +26,11 @@ GONE = {"type": "ERROR", "object": {"kind": "Status", "code": 410, "message": "t
 def every(n, fault, wanted=lambda request: True):
     turns = itertools.count()
     return lambda request: fault if wanted(request) and next(turns) % n == 0 else None
+
+
+def once(fault, wanted):
+    faults = iter([fault])
+    return lambda request: next(faults, None) if wanted(request) else None
 
 
 def is_write(request):
@@ -61,6 +68,58 @@ def test_refusals_slow_and_lost_replies(idle_lab, proxy, fleets):
     assert all(metric(operator, "kmod_operator_api_requests_total", code=code) for code in ("0", "409", "429", "500"))
 
 
+def test_a_write_that_arrives_after_its_timeout(idle_lab, proxy, fleets):
+    operator = idle_lab.start_operator(server=proxy.url)
+    trial = Trial(idle_lab, fleets)
+    trial.begin()
+    proxy.rule = once(Fault(delay=16), lambda request: is_write(request) and "/nodes/" in request.path)
+    trial.finish()
+    assert metric(operator, "kmod_operator_api_requests_total", method="PATCH", code="0") == 1
+
+
+def test_retry_after_is_honoured_a_bounded_number_of_times(idle_lab, proxy):
+    client, times = Client.from_kubeconfig(str(idle_lab.write_kubeconfig("throttled", "any", proxy.url))), []
+    proxy.rule = lambda request: times.append(time.monotonic()) or Fault(429, retry_after=1)
+    with pytest.raises(ApiError, match="injected 429"):
+        client.get(kinds.NODE.path())
+    assert [later - earlier >= 1 for earlier, later in itertools.pairwise(times)] == [True, True]
+
+
+def test_a_module_that_is_refused_a_few_times_does_not_put_new_nodes_on_the_daemon_sets(idle_lab, proxy, fleets):
+    refusals = iter([Fault(503)] * 4)
+    proxy.rule = lambda request: next(refusals, None) if is_write(request) and "/modules/" in request.path else None
+    idle_lab.start_operator(server=proxy.url)
+    fleet = fleets(idle_lab)
+    fleet.start(2)
+    assert (fleet.status()["kernelModule"]["loader"], fleet.journals()) == ("KMM", [["load v1"]] * 2)
+
+
+def test_a_node_whose_pods_cannot_be_read_waits_alone_and_status_says_why(idle_lab, proxy, fleets):
+    idle_lab.start_operator(server=proxy.url)
+    fleet = fleets(idle_lab, "DaemonSet")
+    unreadable, _ = fleet.add(2)
+    proxy.rule = lambda request: Fault(500) if f"nodeName%3D{unreadable.name}" in request.path else None
+    fleet.apply({})
+    assert fleet.wait_status(kmmStatus="1/2")["errors"] == [
+        f"Node {unreadable.name} waits, since its pods cannot be read: injected 500"
+    ]
+    proxy.rule = lambda request: None
+    fleet.wait_ready()
+
+
+def test_a_spell_of_404s_is_neither_an_empty_cluster_nor_kmms_absence(idle_lab, proxy, fleets):
+    operator = idle_lab.start_operator(server=proxy.url)
+    trial = Trial(idle_lab, fleets)
+    trial.begin()
+    proxy.rule = lambda request: Fault(404)
+    proxy.end_watches()
+    wait_for(lambda: not operator.is_ready())
+    proxy.rule = lambda request: Fault(404) if request.path.startswith(("/apis/kmm", "/apis/apiextensions")) else None
+    trial.still[1].wait_reason("Ready", "KMMUnavailable")
+    proxy.rule = lambda request: None
+    trial.finish()
+
+
 def test_retries_are_bounded_and_status_turns_unknown_when_nodes_cannot_be_read(idle_lab, proxy, fleets):
     operator = idle_lab.start_operator(server=proxy.url)
     trial = Trial(idle_lab, fleets)
@@ -94,7 +153,10 @@ def test_kmms_api_is_forbidden_unavailable_or_wrongly_absent(idle_lab, proxy, fl
 @pytest.mark.parametrize("webhook", ["refuses", "is down"])
 def test_the_words_of_kmms_webhook_reach_status(lab, fleets, webhook):
     fleet = fleets(lab)
-    fleet.start(2)
+    fleet.workload(fleet.start(2)[1])
+    budget = fleet.protect_workloads()
+    fleet.edit({"image": image("v2")})
+    fleet.wait(lambda: fleet.taints(fleet.machines[1]))
     rule = {"apiGroups": [kinds.MODULE.group], "apiVersions": ["*"], "resources": ["modules"], "operations": ["UPDATE"]}
     if webhook == "refuses":
         spec = {
@@ -116,25 +178,30 @@ def test_the_words_of_kmms_webhook_reach_status(lab, fleets, webhook):
         )
     path = kinds.MODULE.path(NAMESPACE, fleet.names.module)
     fleet.wait(lambda: lab.try_request("PUT", path, fleet.module(), dryRun="All"))
-    fleet.edit({"image": image("v2")})
-    assert ("KMM says no" if webhook == "refuses" else "vmodule.kb.io") in fleet.wait(lambda: fleet.status()["errors"])[
-        0
-    ]
-    assert (fleet.status()["kmmStatus"], fleet.most_tainted) == ("2/2", 0)
+    fleet.edit({"image": image("v3")})
+    fleet.client.delete(budget)
+    error = fleet.wait(lambda: fleet.status()["errors"])[0]
+    assert ("KMM says no" if webhook == "refuses" else "vmodule.kb.io") in error
+    fleet.wait(lambda: not fleet.taints(fleet.machines[1]))
+    assert (fleet.status()["kmmStatus"], [machine.image() for machine in fleet.machines]) == (
+        "2/2",
+        [image("v2"), image("v1")],
+    )
     fleet.client.delete(fleet.cleanup[-1])
     assert fleet.wait_ready()["kernelModule"]["loader"] == "KMM"
-    fleet.wait_images("v2", "v2")
+    fleet.wait_images("v3", "v3")
 
 
 def test_the_token_rotates(idle_lab, proxy, fleets):
-    operator = idle_lab.start_operator(server=proxy.url)
+    operator = idle_lab.start_operator("--leader-elect", server=proxy.url)
     trial = Trial(idle_lab, fleets)
     trial.begin()
     old, new = proxy.requests[-1].token.split()[1], idle_lab.token(NAMESPACE, labels.OPERATOR)
     operator.kubeconfig.write_text(operator.kubeconfig.read_text().replace(old, new))
     proxy.rule = lambda request: Fault(401) if old in request.token else None
     trial.finish()
-    assert new in proxy.requests[-1].token
+    wait_for(lambda: any("/leases" in r.path and r.method == "PUT" and new in r.token for r in proxy.requests))
+    assert operator.stop(signal.SIGTERM) == 0
 
 
 def test_a_pods_token_file_is_read_again_once_the_server_refuses_it(shared_lab, tmp_path):
@@ -159,24 +226,24 @@ def own_lab():
 
 def test_etcd_is_compacted_and_the_api_server_restarts(own_lab, fleets):
     lab, proxy = own_lab, own_lab.proxy
-    operator = lab.start_operator("--watch-seconds=4", server=proxy.url)
-    trial, resuming, compacted = Trial(lab, fleets), threading.Event(), threading.Event()
-
-    def hold_the_watch_of_nodes(request):
-        if request.watch and request.path.startswith("/api/v1/nodes?"):
-            resuming.set()
-            compacted.wait()
-
-    proxy.rule = hold_the_watch_of_nodes
-    wait_for(resuming.is_set)
-    trial.begin()
-    revision = lab.client.request("GET", kinds.NODE.path())["metadata"]["resourceVersion"]
-    subprocess.run([lab.bin / "etcdctl", f"--endpoints=127.0.0.1:{lab.etcd_port}", "compact", revision], check=True)
-    seen = len(proxy.requests)
-    compacted.set()
-    wait_for(
-        lambda: any(request.path.startswith("/api/v1/nodes?limit") for request in proxy.requests[seen:]), "a relist"
+    operator = lab.start_operator(
+        "--watch-seconds=2", "--leader-elect", "--lease-seconds=120", "--log-level=debug", server=proxy.url
     )
+    trial = Trial(lab, fleets)
+
+    def compact_before_the_watch_of_nodes_resumes(request):
+        if request.watch and request.path.startswith("/api/v1/nodes?"):
+            for _ in range(2):
+                lab.kubelet.heartbeat(trial.still[0].machines[0].name)
+            revision = lab.client.request("GET", kinds.NODE.path())["metadata"]["resourceVersion"]
+            subprocess.run(
+                [lab.bin / "etcdctl", f"--endpoints=127.0.0.1:{lab.etcd_port}", "compact", revision], check=True
+            )
+
+    trial.begin()
+    proxy.rule = compact_before_the_watch_of_nodes_resumes
+    wait_for(lambda: re.search('"watch expired".*"Node"', operator.log.read_text()), "a 410")
+    proxy.rule = lambda request: None
     trial.finish()
 
     trial.begin()

@@ -7,6 +7,7 @@ import pytest
 
 from api import kinds
 from hack.lab.lab import NAMESPACE
+from hack.lab.process import wait_for
 from hack.lab.proxy import Fault
 from tests.faults.trial import Trial
 from tests.fleet import image
@@ -14,14 +15,19 @@ from tests.fleet import image
 
 def test_deleted_children_edited_labels_and_garbled_reports(lab, fleets):
     trial = Trial(lab, fleets)
-    trial.moving[0].machines[1].garble = '{"bootID": "trunc'
-    trial.still[0].machines[0].garble = "Traceback (most recent call last)"
+    children = (kinds.DAEMON_SET, kinds.SERVICE_ACCOUNT, kinds.REVISION)
+    garbled, before = [trial.moving[0].machines[1], trial.still[0].machines[0]], []
+    for machine, report in zip(garbled, ('{"bootID": "trunc', "Traceback (most recent call last)"), strict=True):
+        machine.garble = report
     trial.begin()
     for fleet in trial.still + trial.moving:
-        for kind in (kinds.DAEMON_SET, kinds.SERVICE_ACCOUNT, kinds.REVISION):
-            for obj in fleet.objects(kind):
-                fleet.client.delete(kind.path(NAMESPACE, obj["metadata"]["name"]))
-        fleet.patch_node(fleet.machines[0], {fleet.names.load: None}, taints=None)
+        for path in [kind.path(NAMESPACE, o["metadata"]["name"]) for kind in children for o in fleet.objects(kind)]:
+            fleet.client.delete(path)
+            before += [path] * (fleet in trial.still)
+        fleet.patch_node(fleet.machines[0], {fleet.names.load: None})
+    trial.finish()
+    wait_for(lambda: all(map(lab.client.get, before)) and not any(machine.garble for machine in garbled))
+    wait_for(lambda: trial.still[0].names.load in trial.still[0].labels(garbled[1]))
     trial.finish()
 
 

@@ -1,5 +1,6 @@
 """No fault may unload a driver, drop a ready label or switch the loader."""
 
+from hack.lab.process import wait_for
 from tests.fleet import image
 
 
@@ -17,10 +18,15 @@ class Trial:
         self.version = 1
 
     def begin(self):
-        self.version += 1
+        """Returns with the first node of each moving fleet done, and the second in its slot."""
+        self.version, budgets = self.version + 1, []
         for fleet in self.moving:
+            fleet.workload(fleet.machines[1], f"job{self.version}")
+            budgets.append(fleet.protect_workloads())
             fleet.edit({"image": image(f"v{self.version}")})
-        self.moving[0].wait(lambda: len(self.moving[0].dropped) > 2 * (self.version - 2), "the rollout to begin")
+        wait_for(lambda: all(fleet.taints(fleet.machines[1]) for fleet in self.moving), "the second drain")
+        for budget in budgets:
+            self.moving[0].client.delete(budget)
 
     def finish(self):
         for fleet in self.moving + self.still:

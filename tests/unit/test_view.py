@@ -1,8 +1,8 @@
-"""What is read from a pod's status."""
+"""Time, and what is read from a pod's status."""
 
 import pytest
 
-from controller.view.clock import format_time
+from controller.view.clock import Clock, format_time
 from controller.view.pod import trim_pod
 
 START = 1_000_000
@@ -22,3 +22,13 @@ def test_a_container_is_unready_only_once_a_probe_could_have_answered(ready, cha
     }
     metadata = {"name": "p", "uid": "u", "creationTimestamp": format_time(START - 20)}
     assert trim_pod({"metadata": metadata, "spec": {"nodeName": "n"}, "status": status}).unready_since == expected
+
+
+@pytest.mark.parametrize(
+    ("watching_since", "last_break", "seconds", "deadline"),
+    [(0, 0, 600, 1600), (1500, 1500, 600, 2100), (0, 1300, 600, 1600), (0, 1590, 600, 1650), (0, 1010, 12, 1022)],
+    ids=["no break", "a long break", "a short one", "a short one near the end", "a short timeout"],
+)
+def test_only_a_long_break_starts_a_timeout_again(watching_since, last_break, seconds, deadline):
+    verdicts = [Clock(now, watching_since, last_break).overdue(1000, seconds) for now in (deadline - 1, deadline)]
+    assert verdicts == [False, True]
