@@ -175,7 +175,8 @@ class Client:
         """Returns the object if the server does. With a uid, a newer object of the same name is left alone."""
         try:
             reply = self.request("DELETE", path, {**options, "preconditions": {"uid": uid} if uid else None})
-            return None if reply.get("kind") == "Status" else reply
+            # The reply may be a Status or, if another delete came first, the object with no version.
+            return reply if "resourceVersion" in reply["metadata"] else None
         except ApiError as error:
             if error.status in (404, 409):
                 return None

@@ -3,13 +3,15 @@
 import json
 import re
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 
 import pytest
 
 from api import kinds, labels
 from controller.install import monitoring
-from controller.kube.client import ApiError, Client
+from controller.kube.client import ApiError, Client, path_of
+from controller.objects import manifest
 from controller.operands import images
 from hack.generate.dashboard import dashboard
 from hack.lab.lab import NAMESPACE
@@ -82,6 +84,17 @@ def test_deleting_the_lease_does_not_make_a_second_leader(idle_lab, proxy):
         idle_lab.client.delete(LEASE)
         assert wait_for(lambda: idle_lab.client.get(LEASE))["spec"]["holderIdentity"] == holder
     assert leads(leader) and not leads(standby)
+
+
+def test_deletes_that_race_give_nothing_that_a_cache_cannot_take(shared_lab):
+    client, replies = shared_lab.client, []
+    pod = manifest(
+        kinds.POD, "raced", "default", spec={"schedulerName": "none", "containers": [{"name": "a", "image": "a"}]}
+    )
+    with ThreadPoolExecutor(4) as pool:
+        for _ in range(30):
+            replies += filter(None, pool.map(client.delete, [path_of(client.create(pod))] * 4))
+    assert replies and all(reply["metadata"]["resourceVersion"] for reply in replies)
 
 
 def test_the_operator_can_read_no_secret_and_change_no_workload(shared_lab):
