@@ -43,7 +43,8 @@ class Loop:
         self._thread.join()
 
     def _run(self) -> None:
-        while self.wake.wait() and not self._stop.wait(self.pause):
+        # The stop is looked at first too, since clearing may have swallowed the wake-up that came with it.
+        while not self._stop.is_set() and self.wake.wait() and not self._stop.wait(self.pause):
             self.wake.clear()
             try:
                 if all(cache.served for cache in self.caches):
