@@ -12,7 +12,7 @@ from hack.vm.kernels import Kernel
 
 NAME = "guest"
 
-# Under emulation crun starts a container, or a probe, several times as fast as runc.
+# Under emulation crun starts a container, or a probe, faster than runc.
 _CONTAINERD = f"""version = 2
 [plugins."io.containerd.grpc.v1.cri"]
 sandbox_image = "{images.PAUSE}"
