@@ -1,6 +1,7 @@
 """Reads the pods of some nodes straight from the server, since no cache holds the cluster's pods."""
 
 import math
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from controller.kube.client import ApiError, Client
 from controller.view.workload import Workload, claim_names, finished, trim_workload
 
 _READERS = 4
-_PODS_WORTH_A_REQUEST = 8
+_SECONDS_A_LISTED_POD = 0.0004
 
 
 class Reading(NamedTuple):
@@ -26,19 +27,28 @@ class WorkloadReader:
         self._pool = ThreadPoolExecutor(_READERS, "read")
 
     def read(self, nodes: set[str]) -> Reading:
-        """Node by node, unless the cluster has so few pods that one list costs less."""
-        with suppress(ApiError):
-            if len(nodes) > _READERS and self._count_pods() < _PODS_WORTH_A_REQUEST * len(nodes):
-                return Reading(self._list(nodes), {})
+        """Node by node, unless the first few show that one list of every pod would be quicker.
+
+        An API server with an old etcd scans every pod to answer for one node.
+        """
         reading = Reading({}, {})
 
-        def read_one(node: str) -> None:
+        def read_one(node: str) -> float:
+            started = time.monotonic()
             try:
                 reading.workloads.update(self._list({node}, f"spec.nodeName={node}"))
             except ApiError as error:
                 reading.errors[node] = str(error)
+            return time.monotonic() - started
 
-        list(self._pool.map(read_one, nodes))
+        first = sorted(nodes)[:_READERS]
+        rest = nodes.difference(first)
+        one_by_one = min(self._pool.map(read_one, first), default=0) * len(rest) / _READERS
+        with suppress(ApiError):
+            if rest and self._count_pods() * _SECONDS_A_LISTED_POD < one_by_one:
+                reading.workloads.update(self._list(rest))
+                return reading
+        list(self._pool.map(read_one, rest))
         return reading
 
     def _count_pods(self) -> float:

@@ -106,8 +106,11 @@ class Steps:
         elif member.target and not state.loader and not state.plugin:
             if not self._goal.available or not self._may_load(member, member.target):
                 return state
-            if (free := state.vacant or self._observer.is_free(member.node)) is not False:
-                return self._proceed(member, state._replace(vacant=True)) if free else state
+            free = state.vacant or self._observer.is_free(member.node)
+            if free is None:
+                return state
+            if free:
+                return self._give(member, member.target, state._replace(vacant=True))
         self.queue.append(member)
         return state
 
@@ -184,6 +187,9 @@ class Steps:
             return self._finish(member)
         if not self._goal.available or not self._may_load(member, target):
             return member.state
+        return self._give(member, target, state)
+
+    def _give(self, member: Member, target: Target, state: State) -> State:
         driver = target.driver
         given = State(target.loader, driver.digest, driver.module, driver.kernel, target.version)
         given = given._replace(manual=self._goal.revision.manual, boot=member.node.boot, barred=state.barred)

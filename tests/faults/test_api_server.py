@@ -13,6 +13,7 @@ from kubernetes.config.incluster_config import InClusterConfigLoader
 from api import kinds, labels
 from controller.kube.client import ApiError, Client
 from controller.objects import manifest
+from controller.workloads import WorkloadReader
 from hack.lab import crds
 from hack.lab.lab import NAMESPACE, Lab
 from hack.lab.process import free_port, wait_for
@@ -28,8 +29,8 @@ def every(n, fault, wanted=lambda request: True):
     return lambda request: fault if wanted(request) and next(turns) % n == 0 else None
 
 
-def once(fault, wanted):
-    faults = iter([fault])
+def first(n, fault, wanted):
+    faults = iter([fault] * n)
     return lambda request: next(faults, None) if wanted(request) else None
 
 
@@ -72,7 +73,7 @@ def test_a_write_that_arrives_after_its_timeout(idle_lab, proxy, fleets):
     operator = idle_lab.start_operator(server=proxy.url)
     trial = Trial(idle_lab, fleets)
     trial.begin()
-    proxy.rule = once(Fault(delay=16), lambda request: is_write(request) and "/nodes/" in request.path)
+    proxy.rule = first(1, Fault(delay=16), lambda request: is_write(request) and "/nodes/" in request.path)
     trial.finish()
     assert metric(operator, "kmod_operator_api_requests_total", method="PATCH", code="0") == 1
 
@@ -86,8 +87,7 @@ def test_retry_after_is_honoured_a_bounded_number_of_times(idle_lab, proxy):
 
 
 def test_a_module_that_is_refused_a_few_times_does_not_put_new_nodes_on_the_daemon_sets(idle_lab, proxy, fleets):
-    refusals = iter([Fault(503)] * 4)
-    proxy.rule = lambda request: next(refusals, None) if is_write(request) and "/modules/" in request.path else None
+    proxy.rule = first(4, Fault(503), lambda request: is_write(request) and "/modules/" in request.path)
     idle_lab.start_operator(server=proxy.url)
     fleet = fleets(idle_lab)
     fleet.start(2)
@@ -105,6 +105,20 @@ def test_a_node_whose_pods_cannot_be_read_waits_alone_and_status_says_why(idle_l
     ]
     proxy.rule = lambda request: None
     fleet.wait_ready()
+
+
+@pytest.mark.parametrize(("whole_list", "single_reads"), [(None, 4), (Fault(500), 12)], ids=["served", "refused"])
+def test_pods_are_listed_at_once_where_one_node_is_slow_to_read(idle_lab, proxy, fleets, whole_list, single_reads):
+    fleet = fleets(idle_lab)
+    nodes = fleet.add(12)
+    for busy in (nodes[0], nodes[-1]):
+        fleet.workload(busy)
+    token = idle_lab.token(NAMESPACE, labels.OPERATOR)
+    client = Client.from_kubeconfig(str(idle_lab.write_kubeconfig("reader", token, proxy.url)))
+    proxy.rule = lambda request: Fault(delay=0.3) if "nodeName" in request.path else whole_list
+    workloads, errors = WorkloadReader(client, NAMESPACE).read({node.name for node in nodes})
+    assert ([len(workloads[node.name]) for node in nodes], errors) == ([1, *[0] * 10, 1], {})
+    assert sum("nodeName" in request.path for request in proxy.requests) == single_reads
 
 
 def test_a_spell_of_404s_is_neither_an_empty_cluster_nor_kmms_absence(idle_lab, proxy, fleets):

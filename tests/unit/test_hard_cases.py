@@ -9,6 +9,7 @@ from api import kinds, labels
 from controller.view.node import UPGRADING, Taint
 from controller.view.pod import Report
 from controller.view.policy import trim_policy
+from controller.view.snapshot import Refusal
 from controller.view.state import State
 from controller.view.workload import Unread
 from tests.unit.world import KERNELS, NAMES, Host, World
@@ -201,3 +202,13 @@ def test_a_new_node_is_believed_to_be_in_use_but_never_to_be_free():
     assert world.result.unread == Unread(new={unseen.node.name}, in_use={busy.node.name})
     world.unreadable = set()
     assert run(world, 5) == {"Ready": "Ready"}
+
+
+def test_auto_turns_to_the_daemon_sets_once_the_module_has_been_refused_for_half_a_minute():
+    world = World(random.Random(1), 1)
+    world.refusals[f"Module {NAMES.module}"] = Refusal("no", world.now)
+    world.set_spec(spec("1", "Auto"))
+    run(world, 14)
+    assert world.hosts["n0"].loaded is None
+    run(world, 10)
+    assert world.hosts["n0"].loaded[0] == "DaemonSet"

@@ -49,7 +49,7 @@ class World:
         self.seen = {}
         self.calm = True
         self.unreadable, self.in_use = set(), {}
-        self.other_policies = {}
+        self.other_policies, self.refusals = {}, {}
         self.served = dict.fromkeys((*kinds.KMM, kinds.DAEMON_SET, kinds.REVISION, kinds.DEVICE_CLASS), True)
         self.refresh("nodes", "pods", "kmm")
 
@@ -99,6 +99,7 @@ class World:
             served=self.served,
             workloads=workloads,
             in_use=self.in_use,
+            refusals={"p": self.refusals},
             **cached,
         )
         plan = plan_cluster(snapshot, Clock(self.now, self.started))
@@ -131,7 +132,7 @@ class World:
     def apply(self, child):
         kind, name = identity(child.obj)
         live = self.objects[kind].get(name)
-        if not (live and child.frozen):
+        if not (live and child.frozen) and f"{kind.name} {name}" not in self.refusals:
             server = (
                 {"creationTimestamp": format_time(self.now), "finalizers": [FINALIZER]} if kind == kinds.MODULE else {}
             )
