@@ -29,8 +29,8 @@ def _is_dra_plugin(pod: Json) -> bool:
     return "/kubelet-gpu-plugin" in pod["spec"]["containers"][0].get("command", ())
 
 
-def _is_workload(pod: Json) -> bool:
-    return _label(pod, "uses") == "gpu"
+def _needs_the_driver(pod: Json) -> bool:
+    return _label(pod, "uses") == "gpu" or pod["spec"]["containers"][0]["name"] == "xpumd"
 
 
 class Kubelet(Loop):
@@ -156,16 +156,10 @@ class Kubelet(Loop):
                 raise
 
     def _note_unload(self, machine: Machine) -> None:
-        on_node = (
-            self.client.items(kinds.POD.path(), fieldSelector=f"spec.nodeName={machine.name}")
-            if any(
-                _is_workload(pod) or pod["spec"]["containers"][0]["name"] == "xpumd"
-                for pod in self._by_node[machine.name]
-            )
-            else ()
-        )
-        for pod in on_node:
-            if _is_workload(pod) or pod["spec"]["containers"][0]["name"] == "xpumd":
+        # The cache may still show a pod that has gone, so the server has the last word.
+        if any(map(_needs_the_driver, self._by_node[machine.name])):
+            on_node = self.client.items(kinds.POD.path(), fieldSelector=f"spec.nodeName={machine.name}")
+            for pod in filter(_needs_the_driver, on_node):
                 self.violations.append(f"{machine.name}: unloaded under pod {pod['metadata']['name']}")
 
     def _probe(self, pod: Json, machine: Machine, status: Json) -> Json:

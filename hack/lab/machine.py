@@ -56,9 +56,8 @@ class Machine:
             return "KernelMismatch", f"This pod is for kernel {kernel}.", {}
         if before == (loader, image, settings) and loader == "agent":
             return "Succeeded", f"Adopted {module}.", {}
-        for outcome in (self.check(image), self.unload(module) if "wrong-kernel" not in image else self.check(image)):
-            if outcome[0] != "Succeeded":
-                return outcome
+        if (outcome := self.check(image))[0] != "Succeeded" or (outcome := self.unload(module))[0] != "Succeeded":
+            return outcome
         if "broken" in image:
             if before and loader == "agent":
                 self.loaded[module] = before

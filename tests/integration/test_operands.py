@@ -271,15 +271,9 @@ class TestManagedByKMM:
 
 
 def test_integrations_and_shared_objects_go_with_the_last_policy(gpus, fleets):
-    other, asked = (
-        fleets(gpus.lab),
-        {
-            "resourceRegistration": "dp",
-            "useNFDLabeling": True,
-            "resourceMonitoring": True,
-            "prometheusIntegration": True,
-        },
-    )
+    other = fleets(gpus.lab)
+    asked = {"resourceRegistration": "dp", "useNFDLabeling": True}
+    asked |= {"resourceMonitoring": True, "prometheusIntegration": True}
     gpus.add(3, node_labels={labels.NFD_GPU: "true"}), gpus.add()
     queues = [
         {"name": f"{gpus.pool}-{i}", "localQueues": [{"name": f"{gpus.pool}-{i}", "namespace": "default"}]}
