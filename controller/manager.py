@@ -77,7 +77,7 @@ class Manager:
             threading.Thread(target=self._hold_lease, daemon=True).start()
         # Only a leader lists, so its caches hold every write of the leader before it.
         self._leading, self._last_pass = True, time.monotonic()
-        self._metrics.leader.set(1)
+        self._metrics.leader.set_function(self._client.may_write)
         log.info("leading")
         gc.freeze()
         gc.set_threshold(20_000, 20, 20)

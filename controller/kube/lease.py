@@ -30,7 +30,8 @@ class Elector:
         path = kinds.LEASE.path(self._namespace, "" if method == "POST" else self._name)
         return self._client.request(method, path, lease, timeout=self._duration / 5, attempts=1)
 
-    def _claim(self) -> None:
+    def _claim(self, *, renewing: bool) -> bool:
+        """False if it is someone else's or, when renewing, may have been. An error says nothing about that."""
         started = time.monotonic()
         try:
             try:
@@ -38,25 +39,26 @@ class Elector:
             except ApiError as error:
                 if error.status != 404:
                     raise
+                if renewing and not self.leads():
+                    return False
                 # Deleting the Lease does not stop its holder.
                 lease, method = {"metadata": {"name": self._name}, "spec": self._seen}, "POST"
             record = lease.get("spec", {})
             if record != self._seen:
-                self._seen, self._expires = (
-                    record,
-                    time.monotonic() + record.get("leaseDurationSeconds", self._duration),
-                )
+                self._seen = record
+                self._expires = time.monotonic() + record.get("leaseDurationSeconds", self._duration)
             holder, now = record.get("holderIdentity"), datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
             if holder != self.identity:
                 self._leads_until = 0
-                if holder and time.monotonic() < self._expires:
-                    return
+                if renewing or (holder and time.monotonic() < self._expires):
+                    return False
                 record = {"acquireTime": now, "leaseTransitions": record.get("leaseTransitions", -1) + 1}
             claim = {"holderIdentity": self.identity, "leaseDurationSeconds": self._duration, "renewTime": now}
             self._request(method, lease | {"spec": record | claim})
             self._leads_until = started + self._duration * 2 / 3
         except ApiError as error:
             log.warning("cannot claim the lease", extra={"error": str(error)})
+        return True
 
     def acquire(self, stop: threading.Event) -> bool:
         """The watch shows each renewal as it happens, so a lease is taken the moment that it runs out."""
@@ -68,7 +70,7 @@ class Elector:
         threading.Thread(target=watch.run, args=(60, decided), daemon=True).start()
         while not stop.is_set():
             renewed.clear()
-            self._claim()
+            self._claim(renewing=False)
             if self.leads():
                 break
             left = self._expires - time.monotonic()
@@ -77,9 +79,9 @@ class Elector:
         return self.leads()
 
     def hold(self, stop: threading.Event) -> None:
-        """Returns when told to stop, or when the lease is lost."""
-        while not stop.wait(self._duration / 7) and self.leads():
-            self._claim()
+        """Returns when told to stop, or once another may have led. An outage only makes `leads` false for a while."""
+        while not stop.wait(self._duration / 7) and self._claim(renewing=True):
+            pass
 
     def release(self) -> None:
         self._leads_until = 0

@@ -94,7 +94,7 @@ def memory(size: int) -> Iterator[Row]:
     size *= 5
     with fleet(size, kmm_api=bool(KMM_MANAGER)) as lab:
         kmm = f"KMM with no Module {baselines.kmm_idle_memory(lab) / 1024:.0f} MiB" if KMM_MANAGER else ""
-        operator = start_operator(lab, "--leader-elect", "--lease-seconds=300")
+        operator = start_operator(lab, "--leader-elect")
         apply_and_wait(lab, policy())
         ready = operator.status("VmHWM")
         yield _settled(lab, operator)

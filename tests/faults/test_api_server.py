@@ -241,7 +241,7 @@ def own_lab():
 def test_etcd_is_compacted_and_the_api_server_restarts(own_lab, fleets):
     lab, proxy = own_lab, own_lab.proxy
     operator = lab.start_operator(
-        "--watch-seconds=2", "--leader-elect", "--lease-seconds=120", "--log-level=debug", server=proxy.url
+        "--watch-seconds=2", "--leader-elect", "--lease-seconds=6", "--log-level=debug", server=proxy.url
     )
     trial = Trial(lab, fleets)
 
@@ -262,6 +262,7 @@ def test_etcd_is_compacted_and_the_api_server_restarts(own_lab, fleets):
 
     trial.begin()
     lab.processes["kube-apiserver"].stop()
+    wait_for(lambda: not metric(operator, "kmod_operator_leader"), "the Lease to lapse")
     lab.processes["kube-apiserver"].start()
     lab.wait_until_ready()
     trial.finish()

@@ -86,6 +86,27 @@ def test_deleting_the_lease_does_not_make_a_second_leader(idle_lab, proxy):
     assert leads(leader) and not leads(standby)
 
 
+@pytest.mark.parametrize("meanwhile", ["released", "deleted"])
+def test_a_leader_that_cannot_renew_writes_nothing_and_exits_if_another_may_have_led(
+    idle_lab, proxy, fleets, meanwhile
+):
+    idle_lab.client.delete(LEASE)
+    leader, fleet = idle_lab.start_operator(*ELECT, server=proxy.url), fleets(idle_lab, "DaemonSet")
+    fleet.start(1)
+    proxy.rule = lambda request: Fault(503) if "/leases" in request.path else None
+    wait_for(lambda: not leads(leader))
+    seen, errors = len(proxy.requests), metric(leader, "kmod_operator_reconciles_total", result="error")
+    fleet.edit({"image": image("v2")})
+    wait_for(lambda: metric(leader, "kmod_operator_reconciles_total", result="error") > errors)
+    if meanwhile == "deleted":
+        idle_lab.client.delete(LEASE)
+    else:
+        idle_lab.client.patch(LEASE, {"spec": {"holderIdentity": ""}})
+    proxy.rule = lambda request: None
+    assert leader.child.wait(30) == 1
+    assert {request.method for request in proxy.requests[seen:]} == {"GET"}
+
+
 def test_deletes_that_race_give_nothing_that_a_cache_cannot_take(shared_lab):
     client, replies = shared_lab.client, []
     pod = manifest(
