@@ -37,12 +37,6 @@ class Result(NamedTuple):
     unfinished: bool = False
 
 
-def _to_read(unread: Unread) -> list[str]:
-    """The pods of a whole fleet would fit neither in memory nor in one pass."""
-    again = random.sample(list(unread.in_use), min(len(unread.in_use), _SECOND_LOOKS_A_PASS))
-    return [*unread.changing, *sorted(unread.new)[:NODE_WRITES_A_PASS], *again]
-
-
 class Reconciler:
     def __init__(self, client: Client, cluster: Cluster, metrics: Metrics) -> None:
         self._client, self._cluster, self._metrics = client, cluster, metrics
@@ -82,11 +76,16 @@ class Reconciler:
         unfinished = len(plan.edits) > NODE_WRITES_A_PASS or any(each.unread.new for each in plan.policies)
         return Result(self._failed or self._writer.failed, again_in, unfinished)
 
+    def _to_read(self, unread: Unread) -> list[str]:
+        """The pods of a whole fleet would fit neither in memory nor in one pass."""
+        again = random.sample(list(unread.in_use), min(len(unread.in_use), _SECOND_LOOKS_A_PASS))
+        return [*unread.changing, *self._writer.next_nodes(sorted(unread.new)), *again]
+
     def _plan(self, snapshot: Snapshot) -> tuple[Plan, Clock]:
         """Plans twice if the first plan asks which pods are on a node."""
         snapshot.in_use, clock = self._in_use, self._cluster.clock()
         plan = plan_cluster(snapshot, clock)
-        if nodes := {node for each in plan.policies for node in _to_read(each.unread)}:
+        if nodes := {node for each in plan.policies for node in self._to_read(each.unread)}:
             del plan
             snapshot.workloads, snapshot.workload_errors = self._cluster.read_workloads(nodes)
             self._failed |= bool(snapshot.workload_errors)

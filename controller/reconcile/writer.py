@@ -30,6 +30,7 @@ class Writer:
         self._client, self._cluster, self._applier = client, cluster, Applier(client)
         self._pool = ThreadPoolExecutor(8, "write")
         self._doubtful: set[str] = set()
+        self._failed_at: dict[str, float] = {}
         self._evicted_at: dict[str, float] = {}
         self.refusals: dict[str, dict[str, Refusal]] = {}
         self._earlier_refusals = self.refusals
@@ -42,6 +43,10 @@ class Writer:
             if node := self._client.get(kinds.NODE.path(name=name)):
                 self._cluster.nodes.absorb(node)
             self._doubtful.discard(name)
+
+    def next_nodes(self, nodes: list[str]) -> list[str]:
+        """As many as one pass writes. Those whose write failed go last, or enough of them would fill every pass."""
+        return sorted(nodes, key=lambda name: self._failed_at.get(name, 0))[:NODE_WRITES_A_PASS]
 
     @contextmanager
     def _attempt(self, policies: list[str], what: str) -> Iterator[None]:
@@ -104,19 +109,22 @@ class Writer:
             version = self._cluster.nodes.version_if_unchanged(name, snapshot.nodes[name])
             if version:
                 self._doubtful.add(name)
+                self._failed_at[name] = time.monotonic()
                 with self._attempt([each.builder.policy.name for each in plan.policies if name in each.edits], "Node"):
                     self._cluster.nodes.absorb(self._client.patch(kinds.NODE.path(name=name), edit.patch(version)))
                     self._doubtful.discard(name)
                     self.unwritten.discard(name)
+                    del self._failed_at[name]
 
         # The plan may spend a slot that it also frees, so nodes are tainted only once the others are untainted.
         taking, freeing, others = list[str](), list[str](), list[str]()
         for name, edit in sorted(plan.edits.items()):
             takes = UPGRADING in (edit.taints or ()) and UPGRADING not in snapshot.nodes[name].taints
             (others if edit.taints is None else taking if takes else freeing).append(name)
-        list(self._pool.map(edit_node, (freeing + others)[:NODE_WRITES_A_PASS]))
+        list(self._pool.map(edit_node, self.next_nodes(freeing + others)))
         if self.unwritten.isdisjoint(freeing):
-            list(self._pool.map(edit_node, taking[:NODE_WRITES_A_PASS]))
+            list(self._pool.map(edit_node, self.next_nodes(taking)))
+        self._failed_at = {name: at for name, at in self._failed_at.items() if name in snapshot.nodes}
 
     def _report_drift(self, plan: PolicyPlan) -> None:
         repaired = (name for name, edit in plan.edits.items() if edit.drifted and name not in self.unwritten)

@@ -13,6 +13,7 @@ from kubernetes.config.incluster_config import InClusterConfigLoader
 from api import kinds, labels
 from controller.kube.client import ApiError, Client
 from controller.objects import manifest
+from controller.reconcile.writer import NODE_WRITES_A_PASS
 from controller.workloads import WorkloadReader
 from hack.lab import crds
 from hack.lab.lab import NAMESPACE, Lab
@@ -105,6 +106,16 @@ def test_a_node_whose_pods_cannot_be_read_waits_alone_and_status_says_why(idle_l
     ]
     proxy.rule = lambda request: None
     fleet.wait_ready()
+
+
+def test_more_nodes_than_a_pass_takes_refuse_writes_and_the_next_still_loads(idle_lab, proxy, fleets):
+    fleet = fleets(idle_lab, "DaemonSet")
+    last = fleet.add(NODE_WRITES_A_PASS + 1)[-1]
+    proxy.rule = lambda r: Fault(403) if is_write(r) and "/nodes/" in r.path and last.name not in r.path else None
+    idle_lab.start_operator(server=proxy.url)
+    fleet.apply({})
+    assert "injected 403" in fleet.wait_status(kmmStatus=f"1/{len(fleet.machines)}")["errors"][0]
+    assert last.image() == image("v1")
 
 
 @pytest.mark.parametrize(("whole_list", "single_reads"), [(None, 4), (Fault(500), 12)], ids=["served", "refused"])
