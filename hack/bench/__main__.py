@@ -25,9 +25,9 @@ _HEARTBEAT_SECONDS = 300
 def _install_and_upgrade(size: int) -> tuple[Install, float]:
     with fleet(size) as lab:
         operator = start_operator(lab)
-        cpu, position = operator.cpu_seconds(), lab.audit_position()
+        cpu, since = operator.cpu_seconds(), time.time()
         seconds = apply_and_wait(lab, policy())
-        installed = Install(seconds, operator.cpu_seconds() - cpu, len(lab.writes(_USER, position)) / size)
+        installed = Install(seconds, operator.cpu_seconds() - cpu, len(lab.writes(_USER, since)) / size)
         cpu = operator.cpu_seconds()
         apply_and_wait(lab, policy("v2"))
         return installed, operator.cpu_seconds() - cpu
@@ -81,12 +81,12 @@ def _rest(seconds: float) -> None:
 
 def _settled(lab: Lab, operator: Operator, window: int = 60) -> Row:
     size, started = len(lab.kubelet.machines), time.monotonic()
-    cpu, position = operator.cpu_seconds(), lab.audit_position()
+    cpu, since = operator.cpu_seconds(), time.time()
     for count, name in enumerate(itertools.islice(lab.kubelet.machines, size * window // _HEARTBEAT_SECONDS), 1):
         lab.kubelet.heartbeat(name)
         _rest(started + count * _HEARTBEAT_SECONDS / size - time.monotonic())
     share = (operator.cpu_seconds() - cpu) / (time.monotonic() - started)
-    writes = sum(write["objectRef"]["resource"] != "leases" for write in lab.writes(_USER, position))
+    writes = sum(write["objectRef"]["resource"] != "leases" for write in lab.writes(_USER, since))
     return f"Settled, {size} nodes sending heartbeats", f"{writes} writes, {share:.1%} of a core", "", "0 writes, 5%"
 
 

@@ -81,7 +81,7 @@ def kmm_install(size: int) -> Install:
     )
     with fleet(size, kmm_api=True) as lab:
         kmm = _start_kmm(lab)
-        started, cpu, position = time.monotonic(), kmm.cpu_seconds(), lab.audit_position()
+        started, cpu, since = time.monotonic(), kmm.cpu_seconds(), time.time()
         lab.client.create(module)
         path = kinds.MODULE.path(NAMESPACE, NAMES.module)
         wait_for(
@@ -90,4 +90,4 @@ def kmm_install(size: int) -> Install:
             3600,
             0.5,
         )
-        return Install(time.monotonic() - started, kmm.cpu_seconds() - cpu, len(lab.writes("kmm", position)) / size)
+        return Install(time.monotonic() - started, kmm.cpu_seconds() - cpu, len(lab.writes("kmm", since)) / size)

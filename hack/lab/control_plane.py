@@ -3,6 +3,7 @@
 import json
 import secrets
 import subprocess
+from datetime import datetime
 from pathlib import Path
 
 from api import Json
@@ -106,15 +107,15 @@ class ControlPlane:
         path = f"/api/v1/namespaces/{namespace}/serviceaccounts/{account}/token"
         return str(self.client.request("POST", path, {"spec": {"expirationSeconds": 86400, **spec}})["status"]["token"])
 
-    def writes(self, user: str, since: int = 0) -> list[Json]:
-        """From the audit log, after a position that audit_position gave."""
+    def writes(self, user: str, since: float = 0) -> list[Json]:
+        """By the time that each arrived, since a write can be seen before it is in the audit log."""
         with (self.folder / "audit.log").open("rb") as log:
-            log.seek(since)
-            events = [json.loads(line) for line in log if line.endswith(b"\n")]
-        return [event for event in events if event["user"]["username"].endswith(user)]
-
-    def audit_position(self) -> int:
-        return (self.folder / "audit.log").stat().st_size
+            return [
+                event
+                for event in (json.loads(line) for line in log if line.endswith(b"\n"))
+                if event["user"]["username"].endswith(user)
+                and datetime.fromisoformat(event["requestReceivedTimestamp"]).timestamp() >= since
+            ]
 
     def try_request(self, method: str, path: str, body: object = None, **query: str) -> str:
         """The server's refusal, or nothing."""

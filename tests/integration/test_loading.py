@@ -1,6 +1,7 @@
 """The main job, on both loaders: a policy loads its driver, and its status is true."""
 
 import json
+import time
 
 import pytest
 
@@ -104,21 +105,21 @@ def test_a_kernel_that_loses_its_mapping_keeps_its_driver(fleet):
 def test_a_settled_cluster_gets_no_writes(fleet):
     nodes = fleet.add_with_slices(2)
     fleet.start(0, resourceRegistration="dra", resourceMonitoring=True, prometheusIntegration=True)
-    operator, position = fleet.lab.operators[0], fleet.lab.audit_position()
+    operator, since = fleet.lab.operators[0], time.time()
     for round_ in range(3):
         passes = metric(operator, "kmod_operator_reconciles_total")
         for node in nodes:
             fleet.kubelet.heartbeat(node.name)
         fleet.patch_node(nodes[0], {"unrelated": str(round_)})
         fleet.wait(lambda passes=passes: metric(operator, "kmod_operator_reconciles_total") > passes)
-    writes = [w["requestURI"] for w in fleet.lab.writes(f":{labels.OPERATOR}", position)]
+    writes = [w["requestURI"] for w in fleet.lab.writes(f":{labels.OPERATOR}", since)]
     assert [uri for uri in writes if "/events" not in uri] == []
 
 
 def test_a_first_install_writes_each_node_twice(fleet):
-    position = fleet.lab.audit_position()
+    since = time.time()
     fleet.start(4)
-    writes = fleet.lab.writes(f":{labels.OPERATOR}", position)
+    writes = fleet.lab.writes(f":{labels.OPERATOR}", since)
     assert sum(w["objectRef"]["resource"] == "nodes" and w["responseStatus"]["code"] == 200 for w in writes) == 8
 
 
