@@ -10,7 +10,7 @@ from controller.operands.plan import kmm_has_plugin
 from controller.planning.course import Course, kmm_is_working, kmm_may_answer
 from controller.view.clock import Clock
 from controller.view.problem import Problem
-from controller.view.state import DAEMON_SET, KMM, RESTORING, UNLOADING
+from controller.view.state import DAEMON_SET, EMPTY, KMM, RESTORING, UNLOADING
 
 
 def asks_for_kmm_plugin(builder: Builder, mode: str) -> bool:
@@ -92,14 +92,14 @@ def add_module(
     """With `probe`, there is a Module even if it is empty, to see whether KMM takes it up."""
     names, live = builder.names, builder.snapshot.get(kinds.MODULE, builder.names.module)
     holders = [member for member in members if _holds(member)]
-    if live and "deletionTimestamp" in live["metadata"]:
-        if holders and not builder.policy.deleting:
-            message = (
-                f"Module {names.module} was deleted, so KMM is unloading every node. It is made again once it is gone."
-            )
-            builder.errors.append(Problem("ModuleRemoved", message))
-        return
-    if not builder.snapshot.kmm or (builder.policy.deleting and not live):
+    going = live and "deletionTimestamp" in live["metadata"]
+    # KMM can finish a deletion between two passes, and then only the nodes' stored state tells of it.
+    stored = (member.node.states.get(names.state) or EMPTY for member in members)
+    gone = builder.snapshot.kmm and not live and any(state.ready and state.loader == KMM for state in stored)
+    if (gone or (going and holders)) and not builder.policy.deleting:
+        message = f"Module {names.module} was deleted, so KMM unloads every node. It is made again once it is gone."
+        builder.errors.append(Problem("ModuleRemoved", message))
+    if going or not builder.snapshot.kmm or (builder.policy.deleting and not live):
         return
     loader = _loader_section(builder, course, holders, observer)
     if not (loader or plugin or probe):

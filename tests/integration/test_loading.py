@@ -294,9 +294,16 @@ class TestKMMLoader:
             lambda: (fleet.client.get(path) or pod | {"metadata": {}})["metadata"].get("uid") != pod["metadata"]["uid"]
         )
 
-    def test_a_deleted_module_is_reported_and_the_fleet_recovers(self, fleet):
+    @pytest.mark.parametrize("found", ["going", "gone"])
+    def test_a_deleted_module_is_reported_and_the_fleet_recovers(self, fleet, found):
         fleet.start(2)
+        (operator,) = fleet.lab.operators
+        if found == "gone":
+            operator.stop()
         fleet.client.delete(path_of(fleet.module()))
+        if found == "gone":
+            fleet.wait(lambda: not fleet.module())
+            operator.start()
         assert fleet.events("ModuleRemoved")
         fleet.wait(lambda: len(fleet.dropped) == 2 and fleet.wait_ready())
         assert fleet.journals() == [["load v1", "unload v1", "load v1"]] * 2
