@@ -202,11 +202,11 @@ def test_the_words_of_kmms_webhook_reach_status(lab, fleets, webhook):
             "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations",
         )
     path = kinds.MODULE.path(NAMESPACE, fleet.names.module)
-    fleet.wait(lambda: lab.try_request("PUT", path, fleet.module(), dryRun="All"))
+    words = "KMM says no" if webhook == "refuses" else "vmodule.kb.io"
+    fleet.wait(lambda: words in lab.try_request("PUT", path, fleet.module(), dryRun="All"))
     fleet.edit({"image": image("v3")})
     fleet.client.delete(budget)
-    error = fleet.wait(lambda: fleet.status()["errors"])[0]
-    assert ("KMM says no" if webhook == "refuses" else "vmodule.kb.io") in error
+    assert words in fleet.wait(lambda: fleet.status()["errors"])[0]
     fleet.wait(lambda: not fleet.taints(fleet.machines[1]))
     assert (fleet.status()["kmmStatus"], [machine.image() for machine in fleet.machines]) == (
         "2/2",
