@@ -116,14 +116,15 @@ class Writer:
                     self.unwritten.discard(name)
                     del self._failed_at[name]
 
-        # The plan may spend a slot that it also frees, so nodes are tainted only once the others are untainted.
+        # A policy may spend a slot that it also frees, so it taints nodes only once its others are untainted.
         taking, freeing, others = list[str](), list[str](), list[str]()
         for name, edit in sorted(plan.edits.items()):
             takes = UPGRADING in (edit.taints or ()) and UPGRADING not in snapshot.nodes[name].taints
             (others if edit.taints is None else taking if takes else freeing).append(name)
         list(self._pool.map(edit_node, self.next_nodes(freeing + others)))
-        if self.unwritten.isdisjoint(freeing):
-            list(self._pool.map(edit_node, self.next_nodes(taking)))
+        unfreed = self.unwritten.intersection(freeing)
+        held = {name for each in plan.policies if not unfreed.isdisjoint(each.edits) for name in each.edits}
+        list(self._pool.map(edit_node, self.next_nodes([name for name in taking if name not in held])))
         self._failed_at = {name: at for name, at in self._failed_at.items() if name in snapshot.nodes}
 
     def _report_drift(self, plan: PolicyPlan) -> None:

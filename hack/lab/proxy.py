@@ -17,6 +17,7 @@ class Request(NamedTuple):
     method: str
     path: str
     token: str
+    body: bytes
 
     @property
     def watch(self) -> bool:
@@ -116,7 +117,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _forward(self) -> None:
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        request = Request(self.command, self.path, self.headers.get("Authorization", ""))
+        request = Request(self.command, self.path, self.headers.get("Authorization", ""), body)
         self.server.requests.append(request)
         fault = self.server.rule(request) or Fault()
         self.server.closed.wait(fault.delay)

@@ -118,6 +118,22 @@ def test_more_nodes_than_a_pass_takes_refuse_writes_and_the_next_still_loads(idl
     assert last.image() == image("v1")
 
 
+def test_a_node_that_cannot_be_untainted_holds_up_its_own_policy_alone(idle_lab, proxy, fleets):
+    idle_lab.start_operator(server=proxy.url)
+    stuck, other = fleets(idle_lab, "DaemonSet"), fleets(idle_lab, "DaemonSet")
+    canary, _ = stuck.start(2)
+    other.start(2)
+    proxy.rule = lambda r: Fault(403) if canary.name in r.path and re.search(rb'"taints": ?\[\]', r.body) else None
+    stuck.edit({"image": image("v2")})
+    assert "injected 403" in stuck.wait(lambda: stuck.status()["errors"])[0]
+    other.edit({"image": image("v2")})
+    other.wait_images("v2", "v2")
+    assert stuck.tainted_sets == [{canary.name}]
+    proxy.rule = lambda request: None
+    stuck.wait_images("v2", "v2")
+    assert stuck.most_tainted == other.most_tainted == 1
+
+
 @pytest.mark.parametrize(("whole_list", "single_reads"), [(None, 4), (Fault(500), 12)], ids=["served", "refused"])
 def test_pods_are_listed_at_once_where_one_node_is_slow_to_read(idle_lab, proxy, fleets, whole_list, single_reads):
     fleet = fleets(idle_lab)
