@@ -193,7 +193,8 @@ def test_kmms_api_is_forbidden_unavailable_or_wrongly_absent(idle_lab, proxy, fl
 
 @pytest.mark.parametrize("webhook", ["refuses", "is down"])
 def test_the_words_of_kmms_webhook_reach_status(lab, fleets, webhook):
-    fleet = fleets(lab)
+    fleet, settled = fleets(lab), fleets(lab)
+    settled.start(1)
     fleet.workload(fleet.start(2)[1])
     budget = fleet.protect_workloads()
     fleet.edit({"image": image("v2")})
@@ -228,9 +229,12 @@ def test_the_words_of_kmms_webhook_reach_status(lab, fleets, webhook):
         "2/2",
         [image("v2"), image("v1")],
     )
+    settled.edit({"image": image("v2")})
+    assert words in settled.wait(lambda: settled.status()["errors"])[0]
+    assert (settled.journals(), settled.dropped) == ([["load v1"]], [])
     fleet.client.delete(fleet.cleanup[-1])
-    assert fleet.wait_ready()["kernelModule"]["loader"] == "KMM"
-    fleet.wait_images("v3", "v3")
+    assert [each.wait_ready()["kernelModule"]["loader"] for each in (fleet, settled)] == ["KMM", "KMM"]
+    fleet.wait_images("v3", "v3"), settled.wait_images("v2")
 
 
 def test_the_token_rotates(idle_lab, proxy, fleets):

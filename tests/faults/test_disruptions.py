@@ -44,6 +44,26 @@ def test_kmm_unloads_a_node_whose_label_is_removed_and_we_report_it_and_recover(
     assert (fleet.journals(), fleet.dropped) == ([["load v1", "unload v1", "load v1"], ["load v1"]], [victim.name])
 
 
+@pytest.mark.parametrize("label", ["kmm", "kmm_version"])
+def test_a_label_removed_in_mid_rollout_reloads_that_node_alone(idle_lab, fleets, label):
+    operator, fleet = idle_lab.start_operator(), fleets(idle_lab, "KMM")
+    victim, draining = fleet.start(2)
+    fleet.workload(draining)
+    budget = fleet.protect_workloads()
+    fleet.edit({"image": image("v2")})
+    fleet.wait(lambda: fleet.taints(draining))
+    operator.stop()
+    fleet.patch_node(victim, {getattr(fleet.names, label): None})
+    fleet.wait_images(None, "v1")
+    operator.start()
+    assert fleet.events("DriftRepaired") == [f"Node {victim.name}: label {getattr(fleet.names, label)}"]
+    fleet.wait_images("v2", "v1")
+    fleet.client.delete(budget)
+    fleet.wait_images("v2", "v2"), fleet.wait_ready()
+    upgrade = ["load v1", "unload v1", "load v2"]
+    assert fleet.journals() == [[*upgrade, "unload v2", "load v2"], upgrade]
+
+
 def test_the_operator_is_killed_after_each_write_of_a_rollout(idle_lab, proxy, fleets):
     operator = idle_lab.start_operator(server=proxy.url)
     pair = [fleets(idle_lab, loader) for loader in ("DaemonSet", "KMM")]
@@ -91,6 +111,17 @@ def test_upgrading_the_operator_reloads_no_driver(idle_lab, fleets):
     trial.finish()
     assert "kmod-operator:next" in str(own.objects(kinds.DAEMON_SET)[0]["spec"])
     assert (by_kmm.module()["spec"], own.pods(own.machines[0])[0]["metadata"]["uid"]) == (module, pod["uid"])
+
+
+def test_nodes_join_and_leave_a_settled_fleet_by_the_hundred(daemon_set_fleet):
+    fleet = daemon_set_fleet
+    fleet.start(2)
+    visitors = fleet.add(100)
+    fleet.wait_status(kmmStatus="102/102")
+    for node in visitors:
+        fleet.kubelet.remove(node.name)
+    fleet.wait_status(kmmStatus="2/2"), fleet.wait_ready()
+    assert (fleet.journals(), fleet.dropped) == ([["load v1"]] * 102, [])
 
 
 def test_nodes_join_and_leave_by_the_hundred(daemon_set_fleet):
