@@ -11,8 +11,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from api import kinds, labels
 from api.v1alpha1.status import Status
 from controller.kube.cache import Cache
-from controller.objects import manifest
-from controller.view.node import trim_node
+from controller.objects.manifests import manifest
+from controller.snapshot.node import trim_node
 from hack.lab.lab import COMMAND, NAMESPACE
 from hack.lab.process import clean_environment, wait_for
 

@@ -7,20 +7,20 @@ import click
 from rich.text import Text
 
 from api import Json
-from controller import observe
+from api.reasons import CURES
 from controller.cli import options
-from controller.cli.advice import CURES
 from controller.cli.files import BadInput
-from controller.driver.member import Member
-from controller.driver.resolve import find_mapping
+from controller.drivers.member import Member
+from controller.drivers.resolve import find_mapping
 from controller.planning.cluster import plan_cluster
 from controller.planning.policy import PolicyPlan
-from controller.status import Findings, stalled_by
-from controller.view import pod as pods
-from controller.view.clock import Clock
-from controller.view.node import Node
-from controller.view.problem import Problem
-from controller.view.state import EMPTY, KMM, LOADING
+from controller.snapshot import pod as pods
+from controller.snapshot import watches as observe
+from controller.snapshot.clock import Clock
+from controller.snapshot.node import Node
+from controller.snapshot.problem import Problem
+from controller.snapshot.state import EMPTY, KMM, LOADING
+from controller.status.policy import Findings, stalled_by
 
 
 class Step(NamedTuple):

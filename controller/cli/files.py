@@ -10,7 +10,7 @@ import yaml
 from api import Json, kinds
 from api.kinds import Kind
 from api.v1alpha1.common import NAME_PATTERN
-from controller.view.policy import Policy, trim_policy
+from controller.snapshot.policy import Policy, trim_policy
 
 _LARGEST_FILE = 4 * 2**20
 

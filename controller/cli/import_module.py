@@ -8,7 +8,7 @@ from api import Json, kinds, labels
 from controller.cli import options
 from controller.cli.files import BadInput, checked, read_objects, to_yaml
 from controller.loaders.module import container_of, kernel_module_of
-from controller.objects import manifest
+from controller.objects.manifests import manifest
 
 _CARRIED = ("selector", "tolerations", "imageRepoSecret", "moduleLoader")
 

@@ -13,8 +13,8 @@ from api import kinds, labels
 from controller.cli.files import BadInput, to_yaml
 from controller.install.manifests import AGENT_IMAGE_VARIABLE, DEFAULT_NAMESPACE, NAME, PLACEHOLDER_IMAGE
 from controller.kube.client import Client
-from controller.observe import Cluster
-from controller.view.snapshot import Settings
+from controller.snapshot.snapshot import Settings
+from controller.snapshot.watches import Cluster
 
 
 def matching(pattern: str, wanted: str) -> Any:

@@ -7,22 +7,22 @@ from typing import BinaryIO
 import click
 
 from api import Json, kinds, labels
-from controller import observe
 from controller.cli import options
 from controller.cli.files import read_policies
-from controller.driver.consumers import consumers
-from controller.driver.member import Member
-from controller.driver.resolve import resolve, unmapped
+from controller.drivers.consumers import consumers
+from controller.drivers.member import Member
+from controller.drivers.resolve import resolve, unmapped
 from controller.install.manifests import DEFAULT_NAMESPACE
 from controller.kube.apply import differences
 from controller.loaders.daemonset import daemon_set
-from controller.objects import identity
-from controller.observe import Cluster
+from controller.objects.manifests import identity
 from controller.planning.cluster import Plan, plan_cluster
-from controller.view.clock import Clock
-from controller.view.policy import Policy
-from controller.view.snapshot import Snapshot
-from controller.view.state import DAEMON_SET, EMPTY
+from controller.snapshot import watches as observe
+from controller.snapshot.clock import Clock
+from controller.snapshot.policy import Policy
+from controller.snapshot.snapshot import Snapshot
+from controller.snapshot.state import DAEMON_SET, EMPTY
+from controller.snapshot.watches import Cluster
 
 
 def _kernel_rows(policy: Policy, namespace: str, kernels: Counter[str]) -> list[Json]:

@@ -7,12 +7,12 @@ import click
 from api import labels
 from controller.cli import options
 from controller.cli.files import read_policies, to_yaml
-from controller.driver.resolve import resolve, unmapped
+from controller.drivers.resolve import resolve, unmapped
 from controller.install.manifests import DEFAULT_NAMESPACE, PLACEHOLDER_IMAGE
-from controller.objects import identity
+from controller.objects.manifests import identity
 from controller.planning import offline
-from controller.view.snapshot import Settings
-from controller.view.state import DAEMON_SET, KMM
+from controller.snapshot.snapshot import Settings
+from controller.snapshot.state import DAEMON_SET, KMM
 
 
 @click.command()

@@ -8,7 +8,7 @@ from api import kinds, labels
 from controller.cli import options
 from controller.cli.files import BadInput
 from controller.cli.status import condition
-from controller.view.policy import trim_policy
+from controller.snapshot.policy import trim_policy
 
 
 @click.command()

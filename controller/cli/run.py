@@ -5,14 +5,14 @@ import os
 import click
 from kubernetes.config import ConfigException
 
-from controller import logs
 from controller.cli import options
 from controller.cli.files import BadInput, to_yaml
 from controller.install import manifests as install
 from controller.kube.client import Client
-from controller.manager import Address, Manager, Options
 from controller.operands import images
-from controller.view.snapshot import Settings
+from controller.process import logs
+from controller.process.manager import Address, Manager, Options
+from controller.snapshot.snapshot import Settings
 
 
 def _address(context: click.Context, parameter: click.Parameter, value: str) -> Address | None:

@@ -12,7 +12,7 @@ from api import Json, kinds
 from controller.cli import options
 from controller.cli.files import BadInput
 from controller.kube.cache import Cache
-from controller.view.policy import Policy, trim_policy
+from controller.snapshot.policy import Policy, trim_policy
 
 _BAR = 30
 _COUNTS = {

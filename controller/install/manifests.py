@@ -2,7 +2,7 @@
 
 from api import VERSION, Json, crd, kinds, labels
 from controller.install import rbac
-from controller.objects import LOCKED_DOWN, binding, field_env, manifest
+from controller.objects.manifests import LOCKED_DOWN, binding, field_env, manifest
 from controller.operands import images
 
 NAME = labels.OPERATOR

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from api import Json, kinds
 from controller.install.manifests import NAME, SELECTOR
-from controller.objects import Builder
+from controller.objects.manifests import Builder
 
 
 class Alert(NamedTuple):

@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from api import Json, kinds
-from controller.objects import rule
+from controller.objects.manifests import rule
 
 _READ = "get list watch"
 _MANAGE = f"{_READ} create patch delete"

@@ -1,16 +1,16 @@
 """The DaemonSet loader: one DaemonSet for each driver, whose pod loads it and then only sleeps."""
 
 from api import Json, kinds, labels
-from controller.agent_pod import INIT_RESOURCES, WORK_MOUNT, agent_pod
-from controller.driver.member import LOADED, Check, Evidence
-from controller.driver.resolve import Driver
-from controller.errands import Errands, copy_failure
-from controller.objects import LOCKED_DOWN, Builder, content_hash
-from controller.view import pod as pods
-from controller.view.clock import Clock
-from controller.view.node import Node
-from controller.view.problem import Problem
-from controller.view.state import KMM, State
+from controller.drivers.member import LOADED, Check, Evidence
+from controller.drivers.resolve import Driver
+from controller.objects.agent_pod import INIT_RESOURCES, WORK_MOUNT, agent_pod
+from controller.objects.manifests import LOCKED_DOWN, Builder, content_hash
+from controller.objects.one_shot_pods import Errands, copy_failure
+from controller.snapshot import pod as pods
+from controller.snapshot.clock import Clock
+from controller.snapshot.node import Node
+from controller.snapshot.problem import Problem
+from controller.snapshot.state import KMM, State
 
 _PROBE_SECONDS = 5
 # A kubelet that restarts calls every container unready until its first probe, which must not drop a label.

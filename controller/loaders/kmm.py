@@ -1,16 +1,16 @@
 """The KMM loader: what KMM's objects and pods show of a node. Its own .ready label and counts go stale."""
 
 from api import kinds
-from controller.driver.member import LOADED, Check, Evidence
-from controller.driver.resolve import Driver, trimmed
-from controller.driver.steps import BUILD_PENDING
-from controller.objects import Builder
-from controller.view import pod as pods
-from controller.view.clock import Clock
-from controller.view.kmm import EXISTS, NodeModule
-from controller.view.node import Node
-from controller.view.problem import Problem
-from controller.view.state import KMM, LOADING, UNLOADING, State
+from controller.drivers.member import LOADED, Check, Evidence
+from controller.drivers.resolve import Driver, trimmed
+from controller.drivers.steps import BUILD_PENDING
+from controller.objects.manifests import Builder
+from controller.snapshot import pod as pods
+from controller.snapshot.clock import Clock
+from controller.snapshot.kmm import EXISTS, NodeModule
+from controller.snapshot.node import Node
+from controller.snapshot.problem import Problem
+from controller.snapshot.state import KMM, LOADING, UNLOADING, State
 
 _BUILD_SECONDS = 3600
 _NOTHING = NodeModule()

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 from api import Json, kinds
 from api.v1alpha1.kernel_module import KernelMapping, KernelModule
-from controller.driver.resolve import trimmed
-from controller.objects import EVERY_TAINT, Builder
+from controller.drivers.resolve import trimmed
+from controller.objects.manifests import EVERY_TAINT, Builder
 
 
 def _present(**fields: object) -> Json:

@@ -4,19 +4,19 @@ import math
 
 from api import labels
 from api.v1alpha1.common import seconds
-from controller.driver.consumers import consumers, is_changing_gpu_driver
-from controller.driver.goal import Goal, Target
-from controller.driver.history import History
-from controller.driver.member import Check, Evidence, Member, Usage
-from controller.driver.resolve import Driver
+from controller.drivers.consumers import consumers, is_changing_gpu_driver
+from controller.drivers.goal import Goal, Target
+from controller.drivers.history import History
+from controller.drivers.member import Check, Evidence, Member, Usage
+from controller.drivers.resolve import Driver
 from controller.loaders.daemonset import DaemonSetLoader
 from controller.loaders.kmm import KMMLoader
-from controller.objects import Builder
-from controller.view import pod as pods
-from controller.view.clock import Clock
-from controller.view.node import Node
-from controller.view.state import DAEMON_SET, EMPTY, KMM, RESTORING, UNLOADING, State
-from controller.view.workload import Unread, Workload
+from controller.objects.manifests import Builder
+from controller.snapshot import pod as pods
+from controller.snapshot.clock import Clock
+from controller.snapshot.node import Node
+from controller.snapshot.state import DAEMON_SET, EMPTY, KMM, RESTORING, UNLOADING, State
+from controller.snapshot.workload import Unread, Workload
 
 
 class ClusterObserver:

@@ -1,7 +1,7 @@
 """ServiceAccounts for a policy's pods, and on OpenShift the SCC that each needs."""
 
 from api import kinds
-from controller.objects import Builder, binding, rule
+from controller.objects.manifests import Builder, binding, rule
 
 
 def add_account(

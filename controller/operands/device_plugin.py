@@ -1,11 +1,11 @@
 """Intel's GPU device plugin."""
 
 from api import Json
-from controller.objects import Builder, HostPath, field_env
+from controller.objects.manifests import Builder, HostPath, field_env
 from controller.operands import images
 from controller.operands.access import add_account
 from controller.operands.plugin import XPUMD_SOCKETS, Plugin
-from controller.view.pod import DEVICE_PLUGIN
+from controller.snapshot.pod import DEVICE_PLUGIN
 
 _KUBELET_SOCKETS = "/var/lib/kubelet/device-plugins"
 

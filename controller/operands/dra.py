@@ -1,12 +1,12 @@
 """Intel's DRA kubelet plugin, its rights and its DeviceClasses."""
 
 from api import Json, kinds
-from controller.objects import Builder, HostPath, binding, field_env, rule
+from controller.objects.manifests import Builder, HostPath, binding, field_env, rule
 from controller.operands import images
 from controller.operands.access import add_account
 from controller.operands.plugin import XPUMD_SOCKETS, Plugin
-from controller.view.pod import DRA_PLUGIN
-from controller.view.workload import GPU_DRIVER
+from controller.snapshot.pod import DRA_PLUGIN
+from controller.snapshot.workload import GPU_DRIVER
 
 _HEALTH_PORT = 51516
 # KMM always probes this one.

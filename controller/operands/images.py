@@ -1,6 +1,6 @@
 """The pinned operand images, by the variable that replaces each."""
 
-from controller.objects import Builder
+from controller.objects.manifests import Builder
 
 DEVICE_PLUGIN = "RELATED_IMAGE_DEVICE_PLUGIN"
 DRA = "RELATED_IMAGE_DRA"

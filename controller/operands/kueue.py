@@ -6,10 +6,10 @@ from functools import lru_cache
 from kubernetes.utils.quantity import parse_quantity
 
 from api import kinds
-from controller.objects import Builder
-from controller.view.node import Node
-from controller.view.problem import Problem
-from controller.view.workload import GPU_DRIVER
+from controller.objects.manifests import Builder
+from controller.snapshot.node import Node
+from controller.snapshot.problem import Problem
+from controller.snapshot.workload import GPU_DRIVER
 
 _FLAVOR = f"{GPU_DRIVER}-kueue-flavor"
 _GPUS = {"dp": (f"{GPU_DRIVER}/i915", f"{GPU_DRIVER}/xe"), "dra": (f"dra.{GPU_DRIVER}",)}

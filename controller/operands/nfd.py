@@ -1,8 +1,8 @@
 """The NodeFeatureRule. It matches on PCI alone, so that a node with no driver yet is found."""
 
 from api import Json, kinds, labels
-from controller.objects import Builder
-from controller.view.problem import Problem
+from controller.objects.manifests import Builder
+from controller.snapshot.problem import Problem
 
 _PRODUCTS = {
     "Arc_Pro_B50": ("Xe2", ["e212"]),

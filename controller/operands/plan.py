@@ -3,11 +3,11 @@
 from typing import NamedTuple
 
 from api import Json, kinds
-from controller.driver.member import Member
-from controller.objects import Builder
+from controller.drivers.member import Member
+from controller.objects.manifests import Builder
 from controller.operands import device_plugin, dra, kueue, nfd, xpu_manager
-from controller.view import pod as pods
-from controller.view.problem import Problem
+from controller.snapshot import pod as pods
+from controller.snapshot.problem import Problem
 
 NOT_APPLICABLE = "N/A"
 _PLUGINS = {"dp": device_plugin, "dra": dra}

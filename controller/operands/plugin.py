@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from api import Json, kinds
-from controller.objects import LOCKED_DOWN, Builder, HostPath, rolling
+from controller.objects.manifests import LOCKED_DOWN, Builder, HostPath, rolling
 
 XPUMD_SOCKETS = HostPath("xpumd", "/run/xpumd", create=True)
 

@@ -3,13 +3,13 @@
 import yaml
 
 from api import Json, kinds
-from controller.objects import Builder, content_hash
+from controller.objects.manifests import Builder, content_hash
 from controller.operands import collector, images
 from controller.operands.access import add_account
 from controller.operands.plugin import XPUMD_SOCKETS, Plugin
-from controller.view.pod import MONITOR
-from controller.view.problem import Problem
-from controller.view.workload import GPU_DRIVER
+from controller.snapshot.pod import MONITOR
+from controller.snapshot.problem import Problem
+from controller.snapshot.workload import GPU_DRIVER
 
 _APP = {"app": "intel-xpumanager"}
 _KEY = "config.yaml"

@@ -5,16 +5,16 @@ from dataclasses import dataclass, field
 
 from api import Json, kinds, labels
 from controller.install import monitoring
-from controller.objects import SHARED, Builder, Child, identity
+from controller.objects.manifests import SHARED, Builder, Child, identity
 from controller.operands.plan import ROLES
 from controller.planning.policy import PolicyPlan, plan_policy
-from controller.view import pod as pods
-from controller.view.clock import Clock, parse_time
-from controller.view.node import UPGRADING, Node, NodeEdit
-from controller.view.policy import Policy
-from controller.view.problem import Problem
-from controller.view.snapshot import Snapshot
-from controller.view.state import EMPTY, STEADY, decode
+from controller.snapshot import pod as pods
+from controller.snapshot.clock import Clock, parse_time
+from controller.snapshot.node import UPGRADING, Node, NodeEdit
+from controller.snapshot.policy import Policy
+from controller.snapshot.problem import Problem
+from controller.snapshot.snapshot import Snapshot
+from controller.snapshot.state import EMPTY, STEADY, decode
 from controller.virtualization import kubevirt
 
 log = logging.getLogger(__name__)

@@ -6,17 +6,17 @@ from pydantic import ValidationError
 
 from api import Json, kinds, labels
 from api.v1alpha1.kernel_module import KernelModule
-from controller.driver import goal as goals
-from controller.driver.goal import Goal
-from controller.driver.history import History, Revision
-from controller.driver.member import Member
+from controller.drivers import goal as goals
+from controller.drivers.goal import Goal
+from controller.drivers.history import History, Revision
+from controller.drivers.member import Member
 from controller.loaders.module import container_of, kernel_module_of
-from controller.objects import Builder
+from controller.objects.manifests import Builder
 from controller.planning import revisions
-from controller.view import kmm
-from controller.view.clock import Clock, parse_time
-from controller.view.problem import Problem
-from controller.view.state import DAEMON_SET, KMM
+from controller.snapshot import kmm
+from controller.snapshot.clock import Clock, parse_time
+from controller.snapshot.problem import Problem
+from controller.snapshot.state import DAEMON_SET, KMM
 
 KMM_MISSING = Problem("KMMNotInstalled", "KMM is not installed in the cluster.")
 _FINALIZER_SECONDS = 5

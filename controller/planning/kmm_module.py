@@ -1,16 +1,16 @@
 """Whether a policy has a Module, and what may safely be written to it."""
 
 from api import Json, kinds
-from controller.driver.member import Member
+from controller.drivers.member import Member
 from controller.loaders import module
 from controller.loaders.observer import ClusterObserver
-from controller.objects import Builder, identity
+from controller.objects.manifests import Builder, identity
 from controller.operands.access import add_loader_account
 from controller.operands.plan import kmm_has_plugin
 from controller.planning.course import Course, kmm_is_working, kmm_may_answer
-from controller.view.clock import Clock
-from controller.view.problem import Problem
-from controller.view.state import DAEMON_SET, EMPTY, KMM, RESTORING, UNLOADING
+from controller.snapshot.clock import Clock
+from controller.snapshot.problem import Problem
+from controller.snapshot.state import DAEMON_SET, EMPTY, KMM, RESTORING, UNLOADING
 
 
 def asks_for_kmm_plugin(builder: Builder, mode: str) -> bool:

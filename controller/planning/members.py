@@ -1,14 +1,14 @@
 """The nodes that a policy concerns, each with its state."""
 
-from controller.driver.member import Member
-from controller.driver.selection import Rivals, untolerated
+from controller.drivers.member import Member
+from controller.drivers.selection import Rivals, untolerated
 from controller.loaders.kmm import KMMLoader
-from controller.objects import Builder
+from controller.objects.manifests import Builder
 from controller.operands.plan import ROLES
-from controller.view.clock import Clock
-from controller.view.node import Node
-from controller.view.policy import Policy
-from controller.view.state import DAEMON_SET, EMPTY, LOADING, STEADY, State
+from controller.snapshot.clock import Clock
+from controller.snapshot.node import Node
+from controller.snapshot.policy import Policy
+from controller.snapshot.state import DAEMON_SET, EMPTY, LOADING, STEADY, State
 
 
 def _recover(builder: Builder, kmm: KMMLoader, node: Node, now: float) -> State:

@@ -1,11 +1,11 @@
 """The label and annotation changes that carry a policy's planned states to its nodes."""
 
 from api import labels
-from controller.driver.consumers import is_changing_gpu_driver
-from controller.driver.marks import label_changes, labels_for
-from controller.driver.member import Member
-from controller.view.node import Node, NodeEdit
-from controller.view.state import EMPTY, State
+from controller.drivers.consumers import is_changing_gpu_driver
+from controller.drivers.marks import label_changes, labels_for
+from controller.drivers.member import Member
+from controller.snapshot.node import Node, NodeEdit
+from controller.snapshot.state import EMPTY, State
 
 
 def _drifted(node: Node, stored: State, changes: dict[str, str | None], names: labels.Names) -> tuple[str, ...]:

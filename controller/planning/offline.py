@@ -1,15 +1,15 @@
 """The objects that a policy settles on, worked out with no cluster."""
 
 from api import Json, kinds, labels
-from controller.driver.history import Revision
+from controller.drivers.history import Revision
 from controller.loaders import daemonset, module
-from controller.objects import Builder
+from controller.objects.manifests import Builder
 from controller.operands.access import add_loader_account
 from controller.operands.plan import plan_operands
-from controller.view.clock import Clock
-from controller.view.policy import Policy
-from controller.view.snapshot import Settings, Snapshot
-from controller.view.state import KMM
+from controller.snapshot.clock import Clock
+from controller.snapshot.policy import Policy
+from controller.snapshot.snapshot import Settings, Snapshot
+from controller.snapshot.state import KMM
 from controller.virtualization.plan import plan_virtualization
 
 

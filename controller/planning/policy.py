@@ -4,25 +4,25 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from api import kinds, labels
-from controller.driver.member import Member
-from controller.driver.rollout import Outcome, plan_rollout
+from controller.drivers.member import Member
+from controller.drivers.rollout import Outcome, plan_rollout
 from controller.loaders.observer import ClusterObserver
-from controller.objects import Builder
+from controller.objects.manifests import Builder
 from controller.operands.access import add_loader_account
 from controller.operands.plan import plan_operands, usable_mode
 from controller.planning import kmm_module, revisions
 from controller.planning.course import KMM_MISSING, Course, set_course
 from controller.planning.members import find_members
 from controller.planning.node_edits import node_edits
-from controller.status import Findings
-from controller.view import pod as pods
-from controller.view.clock import Clock
-from controller.view.node import NodeEdit
-from controller.view.policy import Policy
-from controller.view.problem import Problem
-from controller.view.snapshot import Snapshot
-from controller.view.state import DAEMON_SET, EMPTY, KMM, State
-from controller.view.workload import Unread, Workload
+from controller.snapshot import pod as pods
+from controller.snapshot.clock import Clock
+from controller.snapshot.node import NodeEdit
+from controller.snapshot.policy import Policy
+from controller.snapshot.problem import Problem
+from controller.snapshot.snapshot import Snapshot
+from controller.snapshot.state import DAEMON_SET, EMPTY, KMM, State
+from controller.snapshot.workload import Unread, Workload
+from controller.status.policy import Findings
 from controller.virtualization.plan import plan_virtualization
 
 _ERRANDS = (pods.CHECK, pods.UNLOAD, pods.UNDO_PASSTHROUGH)

@@ -7,9 +7,9 @@ import orjson
 from api import Json, kinds, labels
 from api.v1alpha1.kernel_module import KernelModule
 from api.v1alpha1.upgrade import UpgradePolicy
-from controller.driver.history import History, Record, Revision
-from controller.objects import Builder
-from controller.view.problem import Problem
+from controller.drivers.history import History, Record, Revision
+from controller.objects.manifests import Builder
+from controller.snapshot.problem import Problem
 
 _FORMAT = 1
 

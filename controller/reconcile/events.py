@@ -5,9 +5,9 @@ import time
 
 from api import Json, labels
 from controller.kube.client import ApiError, Client
-from controller.view.clock import format_time
-from controller.view.policy import Policy
-from controller.view.problem import Problem
+from controller.snapshot.clock import format_time
+from controller.snapshot.policy import Policy
+from controller.snapshot.problem import Problem
 
 log = logging.getLogger(__name__)
 

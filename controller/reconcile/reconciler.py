@@ -8,19 +8,19 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from api import Json, kinds, labels
-from controller import observe
 from controller.kube.client import JSON_PATCH, ApiError, Client
-from controller.metrics import Metrics
-from controller.observe import Cluster
 from controller.planning.cluster import Plan, plan_cluster
 from controller.reconcile import events
 from controller.reconcile.writer import NODE_WRITES_A_PASS, Writer
-from controller.status import build_status, unknown_status
-from controller.view.clock import Clock
-from controller.view.policy import Policy
-from controller.view.problem import Problem
-from controller.view.snapshot import Snapshot
-from controller.view.workload import Unread
+from controller.snapshot import watches as observe
+from controller.snapshot.clock import Clock
+from controller.snapshot.policy import Policy
+from controller.snapshot.problem import Problem
+from controller.snapshot.snapshot import Snapshot
+from controller.snapshot.watches import Cluster
+from controller.snapshot.workload import Unread
+from controller.status.metrics import Metrics
+from controller.status.policy import build_status, unknown_status
 
 log = logging.getLogger(__name__)
 _POLL_SECONDS = 1.0

@@ -10,14 +10,14 @@ from contextlib import contextmanager
 from api import kinds, labels
 from controller.kube.apply import Applier
 from controller.kube.client import ApiError, Client, path_of
-from controller.objects import identity
-from controller.observe import Cluster
+from controller.objects.manifests import identity
 from controller.planning.cluster import Plan
 from controller.planning.policy import PolicyPlan
 from controller.reconcile import events
-from controller.view.node import UPGRADING
-from controller.view.problem import Problem
-from controller.view.snapshot import Refusal, Snapshot
+from controller.snapshot.node import UPGRADING
+from controller.snapshot.problem import Problem
+from controller.snapshot.snapshot import Refusal, Snapshot
+from controller.snapshot.watches import Cluster
 
 log = logging.getLogger(__name__)
 # More would keep an edit to a policy waiting behind them.

@@ -6,7 +6,7 @@ import orjson
 
 from api import Json, kinds, labels
 from api.kinds import Kind
-from controller.view.snapshot import Snapshot
+from controller.snapshot.snapshot import Snapshot
 
 _GATE = "HostDevices"
 

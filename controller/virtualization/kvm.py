@@ -3,12 +3,12 @@
 from typing import NamedTuple
 
 from api import labels
-from controller.agent_pod import agent_pod
-from controller.driver.selection import untolerated
-from controller.objects import Builder, rolling
-from controller.view import pod as pods
-from controller.view.node import Node
-from controller.view.problem import Problem
+from controller.drivers.selection import untolerated
+from controller.objects.agent_pod import agent_pod
+from controller.objects.manifests import Builder, rolling
+from controller.snapshot import pod as pods
+from controller.snapshot.node import Node
+from controller.snapshot.problem import Problem
 
 
 class KVMNode(NamedTuple):

@@ -5,15 +5,15 @@ from dataclasses import dataclass, field
 
 from api.v1alpha1.common import seconds
 from api.v1alpha1.virtualization import Passthrough
-from controller.agent_pod import agent_pod
-from controller.driver.member import Member
-from controller.driver.selection import untolerated
-from controller.errands import Errands
-from controller.objects import Builder, content_hash, rolling
-from controller.view import pod as pods
-from controller.view.clock import Clock
-from controller.view.problem import Problem
-from controller.view.state import DRAINING, STEADY
+from controller.drivers.member import Member
+from controller.drivers.selection import untolerated
+from controller.objects.agent_pod import agent_pod
+from controller.objects.manifests import Builder, content_hash, rolling
+from controller.objects.one_shot_pods import Errands
+from controller.snapshot import pod as pods
+from controller.snapshot.clock import Clock
+from controller.snapshot.problem import Problem
+from controller.snapshot.state import DRAINING, STEADY
 from controller.virtualization.kvm import current_report
 
 _BIND, _WAIT, _UNDO = "true", "waiting", "undo"

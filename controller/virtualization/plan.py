@@ -7,10 +7,10 @@ from kubernetes.utils.quantity import parse_quantity
 
 from api import Json, kinds
 from api.v1alpha1.virtualization import Passthrough, Virtualization
-from controller.driver.member import Member
-from controller.objects import Builder
-from controller.view.clock import Clock
-from controller.view.problem import Problem
+from controller.drivers.member import Member
+from controller.objects.manifests import Builder
+from controller.snapshot.clock import Clock
+from controller.snapshot.problem import Problem
 from controller.virtualization import kubevirt
 from controller.virtualization.kvm import KVMNode, plan_kvm
 from controller.virtualization.passthrough import NO_DEVICE, PassthroughPlan, plan_passthrough

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from api import Json, kinds
 from controller.kube.cache import Cache
-from controller.objects import manifest
+from controller.objects.manifests import manifest
 from controller.planning import offline
-from controller.view.pod import trim_pod
-from controller.view.policy import trim_policy
-from controller.view.snapshot import Settings
+from controller.snapshot.pod import trim_pod
+from controller.snapshot.policy import trim_policy
+from controller.snapshot.snapshot import Settings
 from hack.bench.fleet import KERNELS, NAMES, fleet, policy
 from hack.lab.lab import AGENT_IMAGE, NAMESPACE, Lab
 from hack.lab.process import Process, wait_for

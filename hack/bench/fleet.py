@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 from api import Json, kinds, labels
-from controller.objects import manifest
+from controller.objects.manifests import manifest
 from hack.lab import crds
 from hack.lab.lab import NAMESPACE, Lab, Operator
 from hack.lab.process import wait_for

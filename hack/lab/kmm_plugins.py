@@ -2,7 +2,7 @@
 
 from api import Json, kinds, labels
 from controller.kube.client import path_of
-from controller.objects import manifest
+from controller.objects.manifests import manifest
 from hack.lab.loop import Loop
 
 _KMM = labels.KMM_PREFIX

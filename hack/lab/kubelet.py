@@ -8,7 +8,7 @@ import yaml
 
 from api import Json, kinds, labels
 from controller.kube.client import ApiError, Client, path_of
-from controller.view.clock import format_time
+from controller.snapshot.clock import format_time
 from hack.lab.loop import Loop
 from hack.lab.machine import Machine
 

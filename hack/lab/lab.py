@@ -14,7 +14,7 @@ from typing import Self
 from api import Json, kinds, labels
 from controller.install import manifests
 from controller.kube.client import path_of
-from controller.objects import manifest
+from controller.objects.manifests import manifest
 from hack.lab import crds
 from hack.lab.control_plane import ControlPlane
 from hack.lab.kmm import StandInKMM

@@ -12,9 +12,9 @@ from kubernetes.config.incluster_config import InClusterConfigLoader
 
 from api import kinds, labels
 from controller.kube.client import ApiError, Client
-from controller.objects import manifest
+from controller.objects.manifests import manifest
 from controller.reconcile.writer import NODE_WRITES_A_PASS
-from controller.workloads import WorkloadReader
+from controller.snapshot.workload_reader import WorkloadReader
 from hack.lab import crds
 from hack.lab.lab import NAMESPACE, Lab
 from hack.lab.process import free_port, wait_for

@@ -7,10 +7,10 @@ import yaml
 
 from api import crd, kinds
 from api.v1alpha1.spec import Spec
-from controller.objects import manifest
+from controller.objects.manifests import manifest
 from controller.planning import offline
-from controller.view.policy import trim_policy
-from controller.view.snapshot import Settings
+from controller.snapshot.policy import trim_policy
+from controller.snapshot.snapshot import Settings
 from hack.lab import crds
 from hack.lab.lab import NAMESPACE
 from hack.lab.tools import ROOT

@@ -5,7 +5,7 @@ import subprocess
 import threading
 
 from api import kinds, labels
-from controller.objects import manifest
+from controller.objects.manifests import manifest
 from hack.lab.lab import COMMAND
 from hack.lab.process import clean_environment
 from tests.fleet import RHEL, TALOS, UBUNTU, cli, image

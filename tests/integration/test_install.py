@@ -12,7 +12,7 @@ import yaml
 from api import kinds, labels
 from controller.install import bundle, manifests, monitoring
 from controller.kube.client import path_of
-from controller.objects import binding, manifest
+from controller.objects.manifests import binding, manifest
 from hack.lab import crds, tools
 from hack.lab.lab import AGENT_IMAGE, NAMESPACE
 from hack.lab.process import clean_environment

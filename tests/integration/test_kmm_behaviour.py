@@ -4,7 +4,7 @@ import pytest
 
 from api import kinds, labels
 from controller.kube.client import ApiError, path_of
-from controller.objects import manifest
+from controller.objects.manifests import manifest
 from hack.lab.lab import NAMESPACE
 from tests.fleet import RHEL, TALOS, UBUNTU, image
 

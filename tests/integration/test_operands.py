@@ -7,7 +7,7 @@ import yaml
 
 from api import kinds, labels
 from controller.kube.client import ApiError, Client
-from controller.objects import manifest
+from controller.objects.manifests import manifest
 from controller.operands import images
 from hack.lab.lab import NAMESPACE
 from tests.fleet import image

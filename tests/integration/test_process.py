@@ -11,7 +11,7 @@ import pytest
 from api import kinds, labels
 from controller.install import monitoring
 from controller.kube.client import ApiError, Client, path_of
-from controller.objects import manifest
+from controller.objects.manifests import manifest
 from controller.operands import images
 from hack.generate.dashboard import dashboard
 from hack.lab.lab import NAMESPACE

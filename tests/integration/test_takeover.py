@@ -3,7 +3,7 @@
 import pytest
 
 from api import kinds, labels
-from controller.objects import manifest
+from controller.objects.manifests import manifest
 from hack.lab.lab import NAMESPACE
 from tests.fleet import image
 

@@ -7,7 +7,7 @@ import pytest
 
 from api import kinds, labels
 from controller.kube.client import ApiError
-from controller.objects import manifest
+from controller.objects.manifests import manifest
 from hack.lab import crds
 from tests.fleet import cli, image
 

@@ -6,12 +6,12 @@ from dataclasses import replace
 import pytest
 
 from api import kinds, labels
-from controller.view.node import UPGRADING, Taint
-from controller.view.pod import Report
-from controller.view.policy import trim_policy
-from controller.view.snapshot import Refusal
-from controller.view.state import State
-from controller.view.workload import Unread
+from controller.snapshot.node import UPGRADING, Taint
+from controller.snapshot.pod import Report
+from controller.snapshot.policy import trim_policy
+from controller.snapshot.snapshot import Refusal
+from controller.snapshot.state import State
+from controller.snapshot.workload import Unread
 from tests.unit.world import KERNELS, NAMES, Host, World
 
 

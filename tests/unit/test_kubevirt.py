@@ -1,7 +1,7 @@
 import pytest
 
 from api import kinds
-from controller.view.snapshot import Settings, Snapshot
+from controller.snapshot.snapshot import Settings, Snapshot
 from controller.virtualization import kubevirt
 
 WANTED, IDS = {"8086:4940": "intel.com/qat"}, {"8086:4940": "8086:4941"}

@@ -7,7 +7,7 @@ import pytest
 import yaml
 from click.testing import CliRunner
 
-from controller.cli.advice import CURES
+from api.reasons import CURES
 from controller.cli.main import cli as commands
 from hack.lab.process import free_port
 from hack.lab.tools import ROOT
@@ -199,7 +199,7 @@ def test_import_merges_the_containers_build_and_names_what_it_cannot_carry():
 
 
 def test_every_reason_for_a_problem_has_advice():
-    source = "".join(path.read_text() for path in (ROOT / "controller").rglob("*.py") if path.name != "advice.py")
+    source = "".join(path.read_text() for path in (ROOT / "controller").rglob("*.py"))
     progress = {"Ready", "Deleting", "Paused", "Loading", "OperandsStarting", "PreparingVirtualization"}
     assert set(re.findall(r'(?:Problem|Failure|_crash)\(\s*"(\w+)"', source)) - progress <= CURES.keys()
     assert [reason for reason in CURES if f'"{reason}"' not in source] == []

@@ -4,7 +4,7 @@ import pytest
 
 from api import labels
 from api.v1alpha1.kernel_module import KernelModule
-from controller.driver.resolve import resolve
+from controller.drivers.resolve import resolve
 from hack.lab import crds
 
 NAMES = labels.Names("p", "drv")

@@ -4,13 +4,13 @@ import pytest
 
 from api import kinds, labels
 from api.v1alpha1.kernel_module import KernelModule
-from controller.driver.history import Revision
-from controller.objects import Builder
+from controller.drivers.history import Revision
+from controller.objects.manifests import Builder
 from controller.planning import revisions
-from controller.view import state
-from controller.view.policy import trim_policy
-from controller.view.problem import Problem
-from controller.view.snapshot import Settings, Snapshot
+from controller.snapshot import state
+from controller.snapshot.policy import trim_policy
+from controller.snapshot.problem import Problem
+from controller.snapshot.snapshot import Settings, Snapshot
 from tests.policies import EVERY_DRIVER_FIELD
 
 NAMES = labels.Names("p", "ns")

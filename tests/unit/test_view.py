@@ -2,8 +2,8 @@
 
 import pytest
 
-from controller.view.clock import Clock, format_time
-from controller.view.pod import trim_pod
+from controller.snapshot.clock import Clock, format_time
+from controller.snapshot.pod import trim_pod
 
 START = 1_000_000
 

@@ -4,19 +4,19 @@ import re
 from dataclasses import dataclass, field
 
 from api import kinds, labels
-from controller.objects import identity
+from controller.objects.manifests import identity
 from controller.planning.cluster import plan_cluster
-from controller.status import build_status
-from controller.view import pod as roles
-from controller.view.clock import Clock, format_time
-from controller.view.kmm import FINALIZER, Entry, NodeModule
-from controller.view.node import UPGRADING, Node
-from controller.view.pod import Pod, Report
-from controller.view.policy import trim_policy
-from controller.view.problem import Problem
-from controller.view.snapshot import Settings, Snapshot
-from controller.view.state import decode
-from controller.view.workload import Workload
+from controller.snapshot import pod as roles
+from controller.snapshot.clock import Clock, format_time
+from controller.snapshot.kmm import FINALIZER, Entry, NodeModule
+from controller.snapshot.node import UPGRADING, Node
+from controller.snapshot.pod import Pod, Report
+from controller.snapshot.policy import trim_policy
+from controller.snapshot.problem import Problem
+from controller.snapshot.snapshot import Settings, Snapshot
+from controller.snapshot.state import decode
+from controller.snapshot.workload import Workload
+from controller.status.policy import build_status
 
 NAMES = labels.Names("p", "ns")
 KERNELS = ("6.8.0-a", "6.9.0-b")

@@ -9,7 +9,7 @@ import orjson
 from api import labels
 from api.v1alpha1.base import compile_re2
 from api.v1alpha1.kernel_module import KernelMapping, KernelModule
-from controller.view.problem import Problem
+from controller.snapshot.problem import Problem
 
 _compile = lru_cache(maxsize=1024)(compile_re2)
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from api import kinds
 from controller.kube.client import ApiError, Client
-from controller.view.workload import Workload, claim_names, finished, trim_workload
+from controller.snapshot.workload import Workload, claim_names, finished, trim_workload
 
 _READERS = 4
 _SECONDS_A_LISTED_POD = 0.0004

@@ -2,8 +2,8 @@
 
 from api.v1alpha1.spec import Spec
 from api.v1alpha1.upgrade import UpgradePolicy
-from controller.view.state import State
-from controller.view.workload import GPU_DRIVER, Workload
+from controller.snapshot.state import State
+from controller.snapshot.workload import GPU_DRIVER, Workload
 
 _GPU_MODULES = ("xe", "i915")
 _GPU_RESOURCES = (f"{GPU_DRIVER}/", "intel.com/gpu", f"deviceclass.resource.kubernetes.io/{GPU_DRIVER}")

@@ -3,8 +3,8 @@ from sys import intern
 from typing import NamedTuple
 
 from api import Json, labels
-from controller.view import state
-from controller.view.clock import parse_time
+from controller.snapshot import state
+from controller.snapshot.clock import parse_time
 
 
 class Taint(NamedTuple):

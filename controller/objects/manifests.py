@@ -7,10 +7,10 @@ import orjson
 
 from api import Json, kinds, labels
 from api.kinds import Kind
-from controller.view.pod import CHECK, Pod
-from controller.view.policy import Policy
-from controller.view.problem import Problem
-from controller.view.snapshot import Snapshot
+from controller.snapshot.pod import CHECK, Pod
+from controller.snapshot.policy import Policy
+from controller.snapshot.problem import Problem
+from controller.snapshot.snapshot import Snapshot
 
 # Stands for the policy in objects that several policies use, and that go with the last of them. No id begins so.
 SHARED = "Shared"

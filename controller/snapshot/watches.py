@@ -9,13 +9,13 @@ from api import Json, kinds, labels
 from api.kinds import Kind
 from controller.kube.cache import Cache
 from controller.kube.client import ApiError, Client
-from controller.view import kmm, workload
-from controller.view.clock import Clock
-from controller.view.node import trim_node
-from controller.view.pod import trim_pod
-from controller.view.policy import trim_policy
-from controller.view.snapshot import Settings, Snapshot, trim_slice
-from controller.workloads import WorkloadReader
+from controller.snapshot import kmm, workload
+from controller.snapshot.clock import Clock
+from controller.snapshot.node import trim_node
+from controller.snapshot.pod import trim_pod
+from controller.snapshot.policy import trim_policy
+from controller.snapshot.snapshot import Settings, Snapshot, trim_slice
+from controller.snapshot.workload_reader import WorkloadReader
 
 # Nothing is decided unless all of these can be read.
 _ESSENTIAL = (

@@ -5,17 +5,17 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from api import Json
-from controller.driver.goal import Goal
-from controller.driver.history import Revision
-from controller.driver.member import Member
-from controller.driver.rollout import Outcome
-from controller.driver.steps import BUILD_PENDING
-from controller.objects import Builder
+from controller.drivers.goal import Goal
+from controller.drivers.history import Revision
+from controller.drivers.member import Member
+from controller.drivers.rollout import Outcome
+from controller.drivers.steps import BUILD_PENDING
+from controller.objects.manifests import Builder
 from controller.operands.plan import NOT_APPLICABLE, Operands
-from controller.view.clock import format_time
-from controller.view.policy import Policy
-from controller.view.problem import Problem
-from controller.view.state import EMPTY, KMM, STEADY
+from controller.snapshot.clock import format_time
+from controller.snapshot.policy import Policy
+from controller.snapshot.problem import Problem
+from controller.snapshot.state import EMPTY, KMM, STEADY
 from controller.virtualization.plan import VirtualizationPlan
 
 UNKNOWN = "Unknown"

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from api import Json, kinds
 from api.kinds import Kind
-from controller.view.kmm import NodeModules
-from controller.view.node import Node
-from controller.view.pod import Pod
-from controller.view.policy import Policy
-from controller.view.workload import GPU_DRIVER, Workload
+from controller.snapshot.kmm import NodeModules
+from controller.snapshot.node import Node
+from controller.snapshot.pod import Pod
+from controller.snapshot.policy import Policy
+from controller.snapshot.workload import GPU_DRIVER, Workload
 
 
 class Settings(NamedTuple):

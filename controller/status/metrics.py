@@ -8,8 +8,8 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from api import Json
-from controller.status import Findings
-from controller.view.state import DRAINING
+from controller.snapshot.state import DRAINING
+from controller.status.policy import Findings
 
 _PREFIX = "kmod_operator"
 _POLICY_GAUGES = {

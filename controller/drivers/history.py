@@ -9,8 +9,8 @@ import orjson
 from api import Json, labels
 from api.v1alpha1.kernel_module import KernelModule
 from api.v1alpha1.upgrade import UpgradePolicy
-from controller.driver.resolve import Driver, resolve
-from controller.view.problem import Problem
+from controller.drivers.resolve import Driver, resolve
+from controller.snapshot.problem import Problem
 
 _NOT_PART_OF_A_REVISION = ("loader", "upgradePolicy", "serviceAccountName")
 

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from controller.driver.goal import Target
-from controller.view.node import Node
-from controller.view.problem import Problem
-from controller.view.state import State
+from controller.drivers.goal import Target
+from controller.snapshot.node import Node
+from controller.snapshot.problem import Problem
+from controller.snapshot.state import State
 
 
 class Evidence(NamedTuple):

@@ -7,13 +7,13 @@ from collections.abc import Callable
 
 from api import labels
 from api.v1alpha1.common import seconds
-from controller.driver.aim import bar
-from controller.driver.goal import Goal, Target
-from controller.driver.member import Member, Observer
-from controller.view import pod
-from controller.view.clock import Clock, format_time
-from controller.view.problem import Problem
-from controller.view.state import (
+from controller.drivers.aim import bar
+from controller.drivers.goal import Goal, Target
+from controller.drivers.member import Member, Observer
+from controller.snapshot import pod
+from controller.snapshot.clock import Clock, format_time
+from controller.snapshot.problem import Problem
+from controller.snapshot.state import (
     DAEMON_SET,
     DRAINING,
     EMPTY,

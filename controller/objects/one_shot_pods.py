@@ -4,11 +4,11 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from api import Json
-from controller.objects import Builder, content_hash
-from controller.view.clock import Clock
-from controller.view.node import Node
-from controller.view.pod import SUCCEEDED, UNREADABLE, Pod
-from controller.view.problem import Problem
+from controller.objects.manifests import Builder, content_hash
+from controller.snapshot.clock import Clock
+from controller.snapshot.node import Node
+from controller.snapshot.pod import SUCCEEDED, UNREADABLE, Pod
+from controller.snapshot.problem import Problem
 
 _RETRY_SECONDS = 30
 

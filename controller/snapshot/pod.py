@@ -6,8 +6,8 @@ from typing import NamedTuple
 import orjson
 
 from api import Json, labels
-from controller.view.clock import parse_time
-from controller.view.problem import Problem
+from controller.snapshot.clock import parse_time
+from controller.snapshot.problem import Problem
 
 LOADER, CHECK, UNLOAD = "loader", "check", "unload"
 DEVICE_PLUGIN, DRA_PLUGIN, MONITOR = "device-plugin", "gpu-dra", "xpu-manager"

@@ -4,13 +4,13 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from api.v1alpha1.common import seconds
-from controller.driver.aim import Aimer
-from controller.driver.goal import Goal, Target
-from controller.driver.member import Member, Observer
-from controller.driver.steps import Steps, heading
-from controller.view.clock import Clock
-from controller.view.problem import Problem
-from controller.view.state import DRAINING, KMM, LOADING, STEADY, UNLOADING, State
+from controller.drivers.aim import Aimer
+from controller.drivers.goal import Goal, Target
+from controller.drivers.member import Member, Observer
+from controller.drivers.steps import Steps, heading
+from controller.snapshot.clock import Clock
+from controller.snapshot.problem import Problem
+from controller.snapshot.state import DRAINING, KMM, LOADING, STEADY, UNLOADING, State
 
 _UNTRIED_SECONDS = 3600
 

@@ -3,7 +3,7 @@
 import orjson
 
 from api import Json
-from controller.objects import EVERY_TAINT, LOCKED_DOWN, Builder, HostPath
+from controller.objects.manifests import EVERY_TAINT, LOCKED_DOWN, Builder, HostPath
 
 _UNPRIVILEGED = {**LOCKED_DOWN, "runAsNonRoot": True, "runAsUser": 65532, "seccompProfile": {"type": "RuntimeDefault"}}
 _SLEEP = ["/bin/sh", "-c", "trap 'exit 0' TERM; sleep infinity & wait"]

@@ -1,12 +1,12 @@
 """Brings a node's state up to date with what has happened to it, and works out where it should be."""
 
 from api.v1alpha1.common import seconds
-from controller.driver.goal import Goal, Target
-from controller.driver.member import Member, Observer
-from controller.driver.resolve import unmapped
-from controller.view.clock import Clock
-from controller.view.problem import Problem
-from controller.view.state import DRAINING, EMPTY, KMM, LOADING, RESTORING, STEADY, STOPPING, UNLOADING, State
+from controller.drivers.goal import Goal, Target
+from controller.drivers.member import Member, Observer
+from controller.drivers.resolve import unmapped
+from controller.snapshot.clock import Clock
+from controller.snapshot.problem import Problem
+from controller.snapshot.state import DRAINING, EMPTY, KMM, LOADING, RESTORING, STEADY, STOPPING, UNLOADING, State
 
 
 def bar(state: State, goal: Goal) -> str:

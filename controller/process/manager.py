@@ -13,15 +13,15 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from prometheus_client import start_http_server
 
 from api import VERSION, labels
-from controller import logs
 from controller.kube.backoff import Backoff
 from controller.kube.client import ApiError, Client
 from controller.kube.lease import Elector
 from controller.kube.trigger import Trigger
-from controller.metrics import Metrics
-from controller.observe import Cluster
+from controller.process import logs
 from controller.reconcile.reconciler import Reconciler, Result
-from controller.view.snapshot import Settings
+from controller.snapshot.snapshot import Settings
+from controller.snapshot.watches import Cluster
+from controller.status.metrics import Metrics
 
 log = logging.getLogger(__name__)
 Address = tuple[str, int]

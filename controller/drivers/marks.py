@@ -1,8 +1,8 @@
 """The node labels that follow from a state. The loaders and the operands are steered by these alone."""
 
 from api import labels
-from controller.view.node import Node
-from controller.view.state import DAEMON_SET, DRAINING, KMM, RESTORING, STEADY, UNLOADING, State
+from controller.snapshot.node import Node
+from controller.snapshot.state import DAEMON_SET, DRAINING, KMM, RESTORING, STEADY, UNLOADING, State
 
 
 def labels_for(state: State, before: State, names: labels.Names) -> dict[str, str | None]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from api import Json
-from controller.view.pod import Pod, trim_pod
+from controller.snapshot.pod import Pod, trim_pod
 
 GPU_DRIVER = "gpu.intel.com"
 

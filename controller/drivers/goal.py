@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from api.v1alpha1.upgrade import UpgradePolicy
-from controller.driver.history import History, Revision
-from controller.driver.resolve import Driver
-from controller.view.problem import Problem
-from controller.view.state import KMM
+from controller.drivers.history import History, Revision
+from controller.drivers.resolve import Driver
+from controller.snapshot.problem import Problem
+from controller.snapshot.state import KMM
 
 
 class Target(NamedTuple):

@@ -4,7 +4,7 @@ import logging
 
 import orjson
 
-from controller.view.clock import format_time
+from controller.snapshot.clock import format_time
 
 _RECORD_FIELDS = {*vars(logging.makeLogRecord({})), "message"}
 

@@ -3,10 +3,10 @@
 from api import labels
 from api.v1alpha1.kernel_module import canonical
 from api.v1alpha1.spec import Spec
-from controller.view.node import Node
-from controller.view.policy import Policy
-from controller.view.problem import Problem
-from controller.view.state import EMPTY, State
+from controller.snapshot.node import Node
+from controller.snapshot.policy import Policy
+from controller.snapshot.problem import Problem
+from controller.snapshot.state import EMPTY, State
 
 # What Kubernetes itself tolerates for every DaemonSet, and our own.
 _HARMLESS_TAINTS = ("node.kubernetes.io/", labels.UPGRADING_TAINT, labels.STARTUP_TAINT)

@@ -1,0 +1,1 @@
+"""The controller as a process: election, the loop, probes and the log."""

@@ -1,0 +1,1 @@
+"""What the operator tells of a policy: its status and its metrics."""

@@ -1,1 +1,0 @@
-"""What the operator keeps of the cluster: small, immutable and comparable."""
