@@ -1,4 +1,7 @@
-"""What to do about each reason. The explain command prints these, and docs/reasons.md is made from them."""
+"""Every reason that the operator gives, with what to do about it.
+
+The explain command prints these, and docs/reasons.md is made from them.
+"""
 
 _WAIT = "Nothing: it clears by itself."
 
@@ -50,6 +53,7 @@ ADVICE = {
         "UnloadStuck": "Look at the node's unload pod, or check that KMM is running.",
         "VersionUnchanged": "Change kernelModule.version with the edit, or add an upgradePolicy.",
         "RecreateRequired": "In a maintenance window, annotate the policy kmod.intel.com/allow-recreate=true.",
+        "UnknownPhase": "Run the release that stored it. Or see that the node works, and remove its state annotation.",
         "NodesAbandoned": "Reboot those nodes when they return, if they did not reboot already.",
     },
     "The policy": {

@@ -10,17 +10,20 @@ from api import Json
 from api.reasons import CURES
 from controller.cli import options
 from controller.cli.files import BadInput
-from controller.drivers.member import Member
+from controller.drivers.desired_revision import DesiredRevision
 from controller.drivers.resolve import find_mapping
+from controller.loaders.kmm.reading import KMM
+from controller.loaders.registry import Loaders
+from controller.node.transitions import reason_for_phase
 from controller.planning.cluster import plan_cluster
 from controller.planning.policy import PolicyPlan
+from controller.rollout.managed_node import ManagedNode
 from controller.snapshot import pod as pods
-from controller.snapshot import watches as observe
-from controller.snapshot.clock import Clock
+from controller.snapshot.clock import Clock, format_time, now
 from controller.snapshot.node import Node
 from controller.snapshot.problem import Problem
-from controller.snapshot.state import EMPTY, KMM, LOADING
-from controller.status.policy import Findings, stalled_by
+from controller.stored.phases import AwaitingLoad, Queued
+from controller.stored.state import EMPTY
 
 
 class Step(NamedTuple):
@@ -29,50 +32,66 @@ class Step(NamedTuple):
     detail: str
 
 
-def _driver_steps(plan: PolicyPlan, findings: Findings, member: Member) -> Iterator[Step]:
-    node, names, revision = member.node, plan.builder.names, findings.goal.revision
-    state = node.states.get(names.state) or EMPTY
-    if revision.spec:
-        mapping, driver = find_mapping(revision.spec, node.kernel), revision.driver(node.kernel)
-        if mapping and driver:
-            yield Step("mapping", True, f"{node.kernel} matches {mapping.literal or mapping.regexp}")
-            yield Step(
-                "image",
-                True,
-                driver.image + " (the last good one)" * bool(findings.goal.failure and not findings.goal.halted),
-            )
-        else:
-            yield Step("mapping", False, f"nothing matches {node.kernel}")
-    owners = dict.fromkeys((pods.LOADER, pods.CHECK, pods.UNLOAD), names.id)
-    for role, owner in (owners | dict.fromkeys((pods.KMM_LOAD, pods.KMM_UNLOAD), names.module)).items():
-        for pod in plan.builder.snapshot.pods_by_node(role, owner).get(node.name, ()):
-            trouble = pod.waiting.message if pod.waiting else pod.crash
-            yield Step("pod", not trouble, f"{names.namespace}/{pod.name} {trouble}".strip())
-            if (report := pod.report) and report.boot == node.boot:
-                yield Step("agent", report.reason == pods.SUCCEEDED, f"{report.reason}: {report.message}")
-    if state.phase and (state.slot or state.phase != LOADING):
-        yield Step("rollout", True, f"{state.phase.lower()} now")
-    elif member.differs and state.loader:
+def _image_steps(revision: DesiredRevision, node: Node) -> Iterator[Step]:
+    if not (spec := revision.revision.spec):
+        return
+    mapping, driver = find_mapping(spec, node.kernel), revision.revision.driver(node.kernel)
+    if not mapping or not driver:
+        yield Step("mapping", False, f"nothing matches {node.kernel}")
+        return
+    yield Step("mapping", True, f"{node.kernel} matches {mapping.literal or mapping.regexp}")
+    rolled_back = revision.failure and not revision.halted
+    yield Step("image", True, f"{driver.image} (the last good one)" if rolled_back else driver.image)
+
+
+def _driver_steps(plan: PolicyPlan, managed: ManagedNode) -> Iterator[Step]:
+    node, names, revision = managed.node, plan.context.names, managed.facts.revision
+    state = node.state(names)
+    yield from _image_steps(revision, node)
+    for pod in (pod for loader in Loaders(plan.context) for pod in loader.pods_on(node)):
+        trouble = pod.waiting.message if pod.waiting else pod.crash
+        yield Step("pod", not trouble, f"{names.namespace}/{pod.name} {trouble}".strip())
+        if (report := pod.report) and report.boot == node.boot:
+            yield Step("agent", report.reason == pods.SUCCEEDED, f"{report.reason}: {report.message}")
+    if not state.at_rest and (state.holds_budget or not isinstance(state.phase, AwaitingLoad)):
+        yield Step("rollout", True, f"{state.phase.name.lower()} now")
+    elif managed.desired.driver_differs and state.driver:
         yield Step("rollout", True, "waits for its turn")
-    if revision.spec or state.loader:
-        loaded = f"{state.module} is loaded by {KMM if state.loader == KMM else 'the DaemonSet loader'}, in this boot"
-        yield Step("driver", state.ready, loaded if state.ready else "is not loaded")
+    if state.driver.loaded:
+        loader = KMM if state.driver.loader == KMM else f"the {state.driver.loader} loader"
+        yield Step("driver", True, f"{state.driver.module} is loaded by {loader}, in this boot")
+    elif revision.has_driver or state.driver:
+        yield Step("driver", False, "is not loaded")
     else:
         yield Step("driver", True, "the in-tree one; the policy has no kernelModule")
 
 
-def _explain(plan: PolicyPlan, node: Node) -> tuple[list[Step], list[Problem]]:
-    spec, findings = plan.builder.policy.spec, plan.findings
-    if findings is None:
-        return [Step("policy", False, "cannot be acted on")], plan.builder.errors
+def _phase(plan: PolicyPlan, managed: ManagedNode | None) -> Json | None:
+    """The stored phase and the transition that led to it, and what the operator's next step would be."""
+    if managed is None or not managed.transitions:
+        return None
+    stored, following = managed.node.state(plan.context.names), managed.transitions[-1]
+    if isinstance(managed.state.phase, Queued):
+        return {"name": "Queued", "since": None, "reason": following.reason, "next": "it waits for its turn"}
+    return {
+        "name": stored.phase.name,
+        "since": format_time(stored.since) if stored.since else None,
+        "reason": reason_for_phase(stored),
+        "next": f"to {managed.state.phase.name}, since {following.reason}" if following.move else following.reason,
+    }
+
+
+def _explain(plan: PolicyPlan, node: Node, managed: ManagedNode | None) -> tuple[list[Step], list[Problem]]:
+    spec, result = plan.policy.spec, plan.result
+    if result is None:
+        return [Step("policy", False, "cannot be acted on")], plan.effects.errors
     lacking = [f"{key}={value}" for key, value in spec.selector.items() if node.labels.get(key) != value]
     steps = [Step("selected", not lacking, f"the node lacks {', '.join(lacking)}" if lacking else "yes")]
-    member = next((member for member in plan.members if member.node.name == node.name), None)
-    if member is None:
+    if managed is None:
         return steps, []
-    steps += _driver_steps(plan, findings, member) if spec.kernel_module or member.state != EMPTY else ()
-    problems = [member.problem, *plan.builder.errors, stalled_by(findings)]
-    virtualization = findings.virtualization
+    steps += _driver_steps(plan, managed) if spec.kernel_module or managed.state != EMPTY else ()
+    problems = [managed.problem, *plan.effects.errors, result.stalled_by]
+    virtualization = result.virtualization
     if kvm := (virtualization.kvm or {}).get(node.name):
         found = (kvm.report and kvm.report.details) or {"/dev/kvm": kvm.label == "true"}
         steps += [Step(need, bool(present), "yes" if present else "no") for need, present in found.items()]
@@ -91,6 +110,9 @@ def _print(node: Node, explained: list[Json]) -> None:
         for step in policy["steps"]:
             mark = Text("  ok ", "green") if step["ok"] else Text("  NO ", "red")
             console.print(mark + f"{step['step']:<15} {step['detail']}")
+        if phase := policy["phase"]:
+            since, reason = phase["since"] and f" since {phase['since']}", phase["reason"] and f": {phase['reason']}"
+            console.print(f"  {phase['name']}{since or ''}{reason}.\n    Now: {phase['next']}.")
         for problem in policy["problems"]:
             console.print(f"  {problem['reason']}: {problem['message']}\n    Next: {problem['next']}")
     if not explained:
@@ -112,11 +134,17 @@ def explain(
         raise BadInput(f"there is no node {node_name}")
     explained: list[Json] = []
     wrong = False
-    for plan in plan_cluster(snapshot, Clock(observe.now())).policies:
-        steps, problems = _explain(plan, node)
+    for plan in plan_cluster(snapshot, Clock(now())).policies:
+        managed = next((managed for managed in plan.nodes if managed.node.name == node.name), None)
+        steps, problems = _explain(plan, node, managed)
         advice = [{**p._asdict(), "next": CURES.get(p.reason, "See docs/reasons.md.")} for p in problems]
         explained.append(
-            {"policy": plan.builder.policy.name, "steps": [s._asdict() for s in steps], "problems": advice}
+            {
+                "policy": plan.policy.name,
+                "phase": _phase(plan, managed),
+                "steps": [s._asdict() for s in steps],
+                "problems": advice,
+            }
         )
         wrong |= bool(problems) or any(step.step == "driver" and not step.ok for step in steps)
     data = {"node": node.name, "kernel": node.kernel, "policies": explained}

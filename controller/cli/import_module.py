@@ -7,7 +7,8 @@ import click
 from api import Json, kinds, labels
 from controller.cli import options
 from controller.cli.files import BadInput, checked, read_objects, to_yaml
-from controller.loaders.module import container_of, kernel_module_of
+from controller.loaders.kmm.importing import kernel_module_of
+from controller.loaders.kmm.module import container_of
 from controller.objects.manifests import manifest
 
 _CARRIED = ("selector", "tolerations", "imageRepoSecret", "moduleLoader")

@@ -13,6 +13,7 @@ from api import kinds, labels
 from controller.cli.files import BadInput, to_yaml
 from controller.install.manifests import AGENT_IMAGE_VARIABLE, DEFAULT_NAMESPACE, NAME, PLACEHOLDER_IMAGE
 from controller.kube.client import Client
+from controller.planning.sources import SOURCES
 from controller.snapshot.snapshot import Settings
 from controller.snapshot.watches import Cluster
 
@@ -69,7 +70,9 @@ def read_cluster(client: Client, namespace_name: str | None) -> Cluster:
     deployment = client.get(kinds.DEPLOYMENT.path(namespace_name, NAME))
     variables = deployment["spec"]["template"]["spec"]["containers"][0].get("env", ()) if deployment else ()
     found = {variable["name"]: variable.get("value", "") for variable in variables}
-    cluster = Cluster(client, Settings(namespace_name, found.get(AGENT_IMAGE_VARIABLE, PLACEHOLDER_IMAGE), found))
+    cluster = Cluster(
+        client, Settings(namespace_name, found.get(AGENT_IMAGE_VARIABLE, PLACEHOLDER_IMAGE), found), SOURCES
+    )
     cluster.read_once()
     return cluster
 

@@ -9,19 +9,20 @@ import click
 from api import Json, kinds, labels
 from controller.cli import options
 from controller.cli.files import read_policies
-from controller.drivers.consumers import consumers
-from controller.drivers.member import Member
 from controller.drivers.resolve import resolve, unmapped
 from controller.install.manifests import DEFAULT_NAMESPACE
 from controller.kube.apply import differences
-from controller.loaders.daemonset import daemon_set
+from controller.loaders.daemonset.loader import DAEMON_SET
+from controller.loaders.daemonset.objects import daemon_set
+from controller.objects.effects import Child
 from controller.objects.manifests import identity
+from controller.operands.node_pods import PolicyPods
+from controller.operands.registry import Operands
 from controller.planning.cluster import Plan, plan_cluster
-from controller.snapshot import watches as observe
-from controller.snapshot.clock import Clock
+from controller.rollout.managed_node import ManagedNode
+from controller.snapshot.clock import Clock, now
 from controller.snapshot.policy import Policy
 from controller.snapshot.snapshot import Snapshot
-from controller.snapshot.state import DAEMON_SET, EMPTY
 from controller.snapshot.watches import Cluster
 
 
@@ -43,34 +44,32 @@ def _kernel_rows(policy: Policy, namespace: str, kernels: Counter[str]) -> list[
 
 
 def _object_changes(plan: Plan, snapshot: Snapshot, names: set[str]) -> list[Json]:
-    wanted = {identity(child.obj): child for each, child in plan.children if each.builder.policy.name in names}
-    for each in (each for each in plan.policies if each.builder.policy.name in names):
-        for driver in {
-            m.target.driver for m in each.members if m.target and m.differs and m.target.loader == DAEMON_SET
-        }:
-            each.builder.add(daemon_set(each.builder, driver))
-            wanted[identity(each.builder.children[-1].obj)] = each.builder.children[-1]
+    wanted = {identity(child.obj): child for each, child in plan.children if each.policy.name in names}
+    for each in (each for each in plan.policies if each.policy.name in names):
+        # These are made only once the rollout reaches a node.
+        for target in {managed.desired.new_driver for managed in each.nodes}:
+            if target and target.loader == DAEMON_SET:
+                obj = daemon_set(each.context, target.driver)
+                wanted[identity(obj)] = Child(obj)
     changes: list[Json] = []
-    for (kind, name), (obj, frozen) in sorted(wanted.items()):
-        live = snapshot.get(kind, name)
-        if kind != kinds.REVISION and (not live or (not frozen and differences(live, obj))):
+    for (kind, name), child in sorted(wanted.items()):
+        live, obj = snapshot.get(kind, name), child.obj
+        if kind != kinds.REVISION and (not live or (not child.frozen and differences(live, obj))):
             diff = differences(live, obj) if live else []
             changes.append({"action": "update" if live else "create", "kind": kind.name, "name": name, "diff": diff})
     pruned = (identity(obj) for obj in plan.prune if obj["kind"] != kinds.REVISION.name)
     return changes + [{"action": "delete", "kind": kind.name, "name": name, "diff": []} for kind, name in pruned]
 
 
-def _action(member: Member, annotation: str) -> str:
-    before = member.node.states.get(annotation) or EMPTY
-    if member.differs:
-        return "unload" if not member.target else "reload" if before.loader else "load"
-    if before.loader and not member.selected:
+def _action(managed: ManagedNode, names: labels.Names) -> str:
+    before, desired = managed.node.state(names), managed.desired
+    if desired.new_driver:
+        return "reload" if before.driver else "load"
+    if desired.driver_differs or (before.driver and not managed.selected):
         return "unload"
-    return (
-        "replug"
-        if before.plugin and before.plugin != member.plugin and (member.plugin or before.plugin == "dra")
-        else ""
-    )
+    if not before.operands or before.operands == desired.operands:
+        return ""
+    return "replug" if desired.operands or managed.facts.pods.outlive_consumers(before.operands) else ""
 
 
 def _against_cluster(cluster: Cluster, policies: list[Policy], kernels: tuple[str, ...]) -> Json:
@@ -81,7 +80,7 @@ def _against_cluster(cluster: Cluster, policies: list[Policy], kernels: tuple[st
             policy = replace(live, generation=live.generation + (live.spec != policy.spec), **edits)  # type: ignore[arg-type]
         snapshot.policies[policy.name] = policy
     names = {policy.name for policy in policies}
-    plan = plan_cluster(snapshot, Clock(observe.now(), observe.now()))
+    plan = plan_cluster(snapshot, Clock(now(), now()))
     result: Json = {
         "kernels": [],
         "objects": _object_changes(plan, snapshot, names),
@@ -89,23 +88,25 @@ def _against_cluster(cluster: Cluster, policies: list[Policy], kernels: tuple[st
         "evictions": [],
         "problems": [],
     }
-    for each in (each for each in plan.policies if each.builder.policy.name in names):
-        policy, findings = each.builder.policy, each.findings
-        running = Counter(sorted(m.node.kernel for m in each.members if m.selected and m.node.kernel))
+    for each in (each for each in plan.policies if each.policy.name in names):
+        policy, decision = each.policy, each.result and each.result.decision
+        running = Counter(sorted(m.node.kernel for m in each.nodes if m.selected and m.node.kernel))
         running.update(dict.fromkeys(kernels, 0))
         result["kernels"] += _kernel_rows(policy, snapshot.settings.namespace, running)
-        moving = [(m, action) for m in each.members if (action := _action(m, each.builder.names.state))]
-        workloads, errors = cluster.read_workloads({member.node.name for member, _ in moving})
+        moving = [(managed, action) for managed in each.nodes if (action := _action(managed, each.context.names))]
+        workloads, errors = cluster.read_workloads({managed.node.name for managed, _ in moving})
         if errors:
             raise click.ClickException(f"the pods of node {min(errors)} cannot be read: {errors[min(errors)]}")
-        for member, action in moving:
-            node = member.node.name
+        for managed, action in moving:
+            node = managed.node.name
             result["nodes"].append({"policy": policy.name, "node": node, "action": action})
-            for pod in consumers(policy.spec, findings.goal.upgrade, member.state, workloads[node]) if findings else ():
+            pods = PolicyPods(each.context, Operands(each.context).all, managed.facts.revision.upgrade)
+            for pod in pods.consumers(workloads[node], managed.state):
                 result["evictions"].append({"node": node, "namespace": pod.namespace, "pod": pod.name})
-        conflicts = (m.problem for m in each.members if m.problem and m.problem.reason == "Conflict")
-        problems = [*each.builder.errors, *conflicts, *((findings.stalled, findings.goal.failure) if findings else ())]
-        result["problems"] += [{"policy": policy.name, **p._asdict()} for p in dict.fromkeys(problems) if p]
+        conflicts = (m.problem for m in each.nodes if m.problem and m.problem.reason == "Conflict")
+        stalls = (decision.stalled, decision.desired.failure) if decision else ()
+        problems = dict.fromkeys([*each.effects.errors, *conflicts, *stalls])
+        result["problems"] += [{"policy": policy.name, **problem._asdict()} for problem in problems if problem]
     return result
 
 

@@ -9,10 +9,11 @@ from controller.cli import options
 from controller.cli.files import read_policies, to_yaml
 from controller.drivers.resolve import resolve, unmapped
 from controller.install.manifests import DEFAULT_NAMESPACE, PLACEHOLDER_IMAGE
+from controller.loaders.daemonset.loader import DAEMON_SET
+from controller.loaders.kmm.reading import KMM
 from controller.objects.manifests import identity
 from controller.planning import offline
 from controller.snapshot.snapshot import Settings
-from controller.snapshot.state import DAEMON_SET, KMM
 
 
 @click.command()

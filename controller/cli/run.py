@@ -9,7 +9,7 @@ from controller.cli import options
 from controller.cli.files import BadInput, to_yaml
 from controller.install import manifests as install
 from controller.kube.client import Client
-from controller.operands import images
+from controller.operands.intel import images
 from controller.process import logs
 from controller.process.manager import Address, Manager, Options
 from controller.snapshot.snapshot import Settings

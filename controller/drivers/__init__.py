@@ -1,1 +1,1 @@
-"""Which node runs which driver, and how it gets there. Pure: no I/O, and time is an argument."""
+"""Which driver a kernel gets, the revisions of a policy's driver settings, and which revision is wanted."""

@@ -1,63 +1,33 @@
-"""A policy's revisions, and the record of which one is good, on trial or failed."""
+"""A policy's revisions, and which of them is good, on trial or failed."""
 
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import dataclass
 from typing import NamedTuple
 
-import orjson
-
-from api import Json, labels
-from api.v1alpha1.kernel_module import KernelModule
 from api.v1alpha1.upgrade import UpgradePolicy
-from controller.drivers.resolve import Driver, resolve
+from controller.drivers.resolve import Driver
+from controller.drivers.revision import Revision
 from controller.snapshot.problem import Problem
-
-_NOT_PART_OF_A_REVISION = ("loader", "upgradePolicy", "serviceAccountName")
-
-
-@dataclass(frozen=True, eq=False)
-class Revision:
-    """Driver settings and a loader. With no settings it stands for the in-tree driver."""
-
-    names: labels.Names
-    spec: KernelModule | None = None
-    loader: str = ""
-    manual: bool = False
-    _drivers: dict[str, Driver | None] = field(default_factory=dict)
-
-    @cached_property
-    def settings(self) -> Json:
-        dumped = self.spec.dump() if self.spec else {}
-        return {key: value for key, value in dumped.items() if key not in _NOT_PART_OF_A_REVISION}
-
-    @cached_property
-    def hash(self) -> str:
-        """KMM's version for it, so a change to this formula would rewrite every Module."""
-        return labels.short_hash(orjson.dumps(self.settings, option=orjson.OPT_SORT_KEYS).decode())
-
-    @cached_property
-    def name(self) -> str:
-        return self.names.child(f"{self.hash}-{self.loader.lower() or 'in-tree'}{'-manual' * self.manual}")
-
-    @property
-    def version(self) -> str:
-        return self.spec.version if self.spec and self.manual else self.hash
-
-    def driver(self, kernel: str) -> Driver | None:
-        if kernel not in self._drivers:
-            self._drivers[kernel] = resolve(self.spec, kernel, self.names) if self.spec else None
-        return self._drivers[kernel]
+from controller.stored.revisions import Fate
+from controller.stored.state import AssignedDriver
 
 
 class Record(NamedTuple):
     revision: Revision
     number: int
-    good: bool = False
-    attempt: str = ""  # the generation and retry that the fields below belong to
-    since: float = 0.0
-    failure: Problem | None = None
-    # Kept for the way out, since removing kernelModule removes its upgradePolicy too.
-    upgrade: UpgradePolicy | None = None
+    fate: Fate
+
+    @property
+    def failure(self) -> Problem | None:
+        return Problem(*self.fate.failure) if self.fate.failure else None
+
+    @property
+    def is_judged(self) -> bool:
+        return self.fate.good or self.fate.failure is not None
+
+    def driver_of(self, assigned: AssignedDriver) -> Driver | None:
+        """The driver that a node was given, if this revision gives the same."""
+        driver = self.revision.driver(assigned.kernel)
+        return driver if driver and driver.digest == assigned.digest else None
 
 
 @dataclass(frozen=True)
@@ -68,42 +38,44 @@ class History:
 
     @property
     def last_good(self) -> Revision | None:
-        return next((record.revision for record in reversed(self.records) if record.good), None)
+        return next((record.revision for record in reversed(self.records) if record.fate.good), None)
 
     @property
     def latest(self) -> Record | None:
         return self.records[-1] if self.records else None
 
-    @property
-    def upgrade(self) -> UpgradePolicy | None:
-        return next((record.upgrade for record in reversed(self.records) if record.upgrade), None)
-
-    def want(self, revision: Revision, upgrade: UpgradePolicy, attempt: str, now: float) -> "History":
+    def with_latest(self, revision: Revision, upgrade: UpgradePolicy, attempt: str, now: float) -> "History":
         """Makes `revision` the latest. A failure is forgotten once the policy changes or a retry is asked for."""
         latest, good = self.latest, self.last_good
         is_good = good is not None and good.name == revision.name
-        number = latest.number + (latest.revision.name != revision.name) if latest else 1
-        if latest and number == latest.number and (is_good or latest.attempt == attempt):
-            return History((*self.records[:-1], latest._replace(upgrade=upgrade)))
+        if latest and latest.revision.name == revision.name:
+            if is_good or latest.fate.attempt == attempt:
+                return self._with_fate(latest.fate._replace(upgrade=upgrade))
+            number = latest.number
+        else:
+            number = latest.number + 1 if latest else 1
         others = (record for record in self.records if record.revision.name != revision.name)
-        return History((*others, Record(revision, number, is_good, attempt, now, upgrade=upgrade)))
+        return History((*others, Record(revision, number, Fate(is_good, attempt, now, upgrade=upgrade))))
 
-    def judge(self, *, good: bool, failure: Problem | None) -> "History":
-        latest = self.latest
-        if not latest or latest.good or latest.failure:
+    def with_verdict(self, *, good: bool, failure: Problem | None) -> "History":
+        """Records the verdict on the latest revision, unless it has one."""
+        if not self.latest or self.latest.is_judged:
             return self
-        return replace(self, records=(*self.records[:-1], latest._replace(good=good and not failure, failure=failure)))
+        return self._with_fate(self.latest.fate._replace(good=good and not failure, failure=failure))
 
-    def find(self, digest: str, kernel: str) -> Driver | None:
-        drivers = (record.revision.driver(kernel) for record in reversed(self.records))
-        return next((driver for driver in drivers if driver and driver.digest == digest), None)
+    def _with_fate(self, fate: Fate) -> "History":
+        return History((*self.records[:-1], self.records[-1]._replace(fate=fate)))
 
-    def pruned(self, held: set[tuple[str, str]]) -> "History":
-        """Keeps the latest, the last good, and for each (digest, kernel) that a node holds, one that explains it."""
-        kept, missing, good = [], set(held), self.last_good
+    def driver_of(self, assigned: AssignedDriver) -> Driver | None:
+        """The settings behind a node's digest. None if no revision has them."""
+        return next(filter(None, (record.driver_of(assigned) for record in reversed(self.records))), None)
+
+    def pruned(self, in_use: list[AssignedDriver]) -> "History":
+        """Keeps the latest, the last good, and for each driver that a node holds, one that explains it."""
+        kept, unexplained, good = [], in_use, self.last_good
         for record in reversed(self.records):
-            explained = {(d, k) for d, k in missing if (driver := record.revision.driver(k)) and driver.digest == d}
-            if explained or record is self.latest or record.revision is good:
+            rest = [assigned for assigned in unexplained if not record.driver_of(assigned)]
+            if rest != unexplained or record is self.latest or record.revision is good:
                 kept.append(record)
-                missing -= explained
+            unexplained = rest
         return History(tuple(reversed(kept)))

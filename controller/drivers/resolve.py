@@ -1,21 +1,22 @@
-"""From a kernel version to a driver, exactly as KMM would choose it."""
+"""From a kernel version to a driver. Every loader chooses by these rules, so a kernel gets the same image on each."""
 
 import re
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
-import orjson
-
 from api import labels
 from api.v1alpha1.base import compile_re2
 from api.v1alpha1.kernel_module import KernelMapping, KernelModule
 from controller.snapshot.problem import Problem
+from controller.stored import digests
 
 _compile = lru_cache(maxsize=1024)(compile_re2)
 
 
 @dataclass(frozen=True)
 class Driver:
+    """What is loaded on the nodes of one kernel."""
+
     kernel: str
     image: str
     module: str
@@ -30,17 +31,9 @@ class Driver:
 
     @cached_property
     def digest(self) -> str:
-        """Stored on nodes: a change to this formula would reload every driver."""
-        identity = (
-            self.kernel,
-            self.image,
-            self.module,
-            sorted(self.remove),
-            self.order,
-            self.parameters,
-            self.firmware,
+        return digests.driver_digest(
+            self.kernel, self.image, self.module, self.remove, self.order, self.parameters, self.firmware
         )
-        return labels.short_hash(orjson.dumps(identity).decode(), 12)
 
 
 def trimmed(kernel: str) -> str:
@@ -56,6 +49,7 @@ def find_mapping(spec: KernelModule, kernel: str) -> KernelMapping | None:
 
 
 def resolve(spec: KernelModule, kernel: str, names: labels.Names) -> Driver | None:
+    """None if no mapping covers the kernel."""
     mapping = find_mapping(spec, kernel)
     version = re.sub(r"[^A-Za-z0-9._-]", "_", trimmed(kernel))
     parts = re.split(r"[.-]", version)

@@ -3,7 +3,7 @@
 from api import VERSION, Json, crd, kinds, labels
 from controller.install import rbac
 from controller.objects.manifests import LOCKED_DOWN, binding, field_env, manifest
-from controller.operands import images
+from controller.operands.intel import images
 
 NAME = labels.OPERATOR
 DEFAULT_NAMESPACE = NAME

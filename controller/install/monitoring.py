@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from api import Json, kinds
 from controller.install.manifests import NAME, SELECTOR
-from controller.objects.manifests import Builder
+from controller.objects.context import PlanContext
 
 
 class Alert(NamedTuple):
@@ -70,8 +70,8 @@ def rule_groups() -> Json:
     return {"groups": [{"name": NAME, "rules": rules}]}
 
 
-def add_to(builder: Builder) -> None:
+def objects(context: PlanContext) -> list[Json]:
     scrape = {"selector": {"matchLabels": SELECTOR}, "endpoints": [{"port": "metrics"}]}
-    for kind, spec in ((kinds.SERVICE_MONITOR, scrape), (kinds.PROMETHEUS_RULE, rule_groups())):
-        if builder.snapshot.served.get(kind):
-            builder.add(builder.make(kind, NAME, shared=True, spec=spec))
+    specs = {kinds.SERVICE_MONITOR: scrape, kinds.PROMETHEUS_RULE: rule_groups()}
+    served = context.snapshot.served
+    return [context.make(kind, NAME, shared=True, spec=spec) for kind, spec in specs.items() if served.get(kind)]

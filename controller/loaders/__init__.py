@@ -1,1 +1,1 @@
-"""The two loaders. Each builds its objects and says what it shows of a node; neither decides anything."""
+"""The ways of getting a driver into a kernel. A loader carries out what the operator decided, and decides nothing."""

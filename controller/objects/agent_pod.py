@@ -3,7 +3,8 @@
 import orjson
 
 from api import Json
-from controller.objects.manifests import EVERY_TAINT, LOCKED_DOWN, Builder, HostPath
+from controller.objects.context import PlanContext
+from controller.objects.manifests import EVERY_TAINT, LOCKED_DOWN, HostPath
 
 _UNPRIVILEGED = {**LOCKED_DOWN, "runAsNonRoot": True, "runAsUser": 65532, "seccompProfile": {"type": "RuntimeDefault"}}
 _SLEEP = ["/bin/sh", "-c", "trap 'exit 0' TERM; sleep infinity & wait"]
@@ -19,9 +20,11 @@ _AGENT_PATHS = (
 WORK_MOUNT = {"name": "work", "mountPath": "/work"}
 
 
-def agent_pod(builder: Builder, action: str, request: Json, *, before: Json | None = None, stays: bool = True) -> Json:
+def agent_pod(
+    context: PlanContext, action: str, request: Json, *, before: Json | None = None, stays: bool = True
+) -> Json:
     """The agent is the last init container, so the pod is privileged only while that runs."""
-    image = {"image": builder.snapshot.settings.agent_image, "imagePullPolicy": "IfNotPresent"}
+    image = {"image": context.snapshot.settings.agent_image, "imagePullPolicy": "IfNotPresent"}
     agent = {
         "name": "agent",
         **image,
@@ -40,13 +43,13 @@ def agent_pod(builder: Builder, action: str, request: Json, *, before: Json | No
         "volumeMounts": [WORK_MOUNT | {"readOnly": True}],
     }
     return {
-        "serviceAccountName": builder.loader_account,
+        "serviceAccountName": context.loader_account,
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,
         "priorityClassName": "system-node-critical",
         "terminationGracePeriodSeconds": 120,
         "tolerations": EVERY_TAINT,
-        **builder.pull_secrets,
+        **context.pull_secrets,
         "initContainers": [*([before] if before else []), agent],
         "containers": [main],
         "volumes": [{"name": "work", "emptyDir": {}}, *(path.volume() for path in _AGENT_PATHS)],

@@ -1,15 +1,21 @@
-"""Bare pods that run the agent once: image checks, unloads and undoing passthrough."""
+"""Bare pods that run the agent once: image checks, unloads and undoing passthrough.
 
-from collections.abc import Callable
+Each is judged by the agent's report and not by its phase, and one that fails is tried again.
+"""
+
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from api import Json
-from controller.objects.manifests import Builder, content_hash
-from controller.snapshot.clock import Clock
+from api import Json, kinds
+from controller.objects.context import PlanContext
+from controller.objects.effects import CreatePod, DeletePod, Effect, KeepPod
+from controller.snapshot import pod as pods
 from controller.snapshot.node import Node
 from controller.snapshot.pod import SUCCEEDED, UNREADABLE, Pod
 from controller.snapshot.problem import Problem
+from controller.stored.digests import content_hash
 
+_ROLES = (pods.CHECK, pods.UNLOAD, pods.UNDO_PASSTHROUGH)
 _RETRY_SECONDS = 30
 
 
@@ -17,7 +23,9 @@ class Result(NamedTuple):
     done: bool = False
     failure: Problem | None = None
     waiting: Problem | None = None
-    since: float | None = None
+    # When the pod that has yet to answer was made; 0 if there is none.
+    since: float = 0.0
+    effects: tuple[Effect, ...] = ()
 
 
 def copy_failure(crash: str) -> Problem:
@@ -37,41 +45,52 @@ def _is_over(pod: Pod) -> bool:
     return bool(pod.report or pod.crash or (pod.waiting and pod.waiting.reason != "ImagePullFailed"))
 
 
-class Errands:
-    """Judges each pod by the agent's report and not by its phase. A pod that no pass asks about is deleted."""
+def _speaks_for(pod: Pod, host: Node) -> bool:
+    """A report from an earlier boot says nothing of this one."""
+    return not pod.terminating and (not pod.report or pod.report.reason == UNREADABLE or pod.report.boot == host.boot)
 
-    def __init__(self, builder: Builder, role: str, clock: Clock) -> None:
-        self._builder, self._role, self._clock = builder, role, clock
-        self._kept: set[str] = set()
 
-    def _speaks_for(self, pod: Pod, node: Node, anywhere: bool) -> bool:
-        host = self._builder.snapshot.nodes.get(pod.node) if anywhere else node
-        if pod.terminating or host is None or (anywhere and not host.up):
-            return False
-        return pod.report is None or pod.report.reason == UNREADABLE or pod.report.boot == host.boot
+def run(
+    context: PlanContext, role: str, identity: object, node: Node, spec: Callable[[], Json], *, anywhere: bool = False
+) -> Result:
+    """How far the run has got, and what it needs next. With `anywhere`, a run on any node that is up serves."""
+    snapshot = context.snapshot
 
-    def run(self, identity: object, node: Node, pod_spec: Callable[[], Json], *, anywhere: bool = False) -> Result:
-        """With `anywhere`, a run on another node that is up serves as well."""
-        builder, pods = self._builder, self._builder.snapshot.pods
-        # Tries take turns with two names, so that a failure stays in status until the next try has an answer.
-        names = [builder.names.child(f"{self._role}-{content_hash([identity, turn])}") for turn in range(2)]
-        tries = sorted(
-            (pods[name] for name in names if name in pods and self._speaks_for(pods[name], node, anywhere)),
-            key=lambda pod: pod.created,
-        )
-        if tries and _is_over(tries[-1]):
-            del tries[:-1]
-        result = _result(tries[0]) if tries else Result()
-        again = not tries or (
-            _is_over(tries[-1]) and not result.done and self._clock.passed(tries[-1].created + _RETRY_SECONDS)
-        )
-        free = [name for name in names if name not in pods]
-        if again and node.up and len(free) + len(tries) == len(names) and self._kept.isdisjoint(names):
-            builder.run_once(free[0], self._role, node.name, pod_spec())
-            self._kept.add(free[0])
-        self._kept.update(pod.name for pod in tries)
-        return result
+    def counts(pod: Pod) -> bool:
+        if not anywhere:
+            return _speaks_for(pod, node)
+        host = snapshot.nodes.get(pod.node)
+        return host is not None and host.up and _speaks_for(pod, host)
 
-    def sweep(self) -> None:
-        pods = self._builder.snapshot.pods_of(self._role, self._builder.names.id)
-        self._builder.delete_pods += [pod for pod in pods if pod.name not in self._kept and not pod.terminating]
+    # Tries take turns with two names, so that a failure stays in status until the next try has an answer.
+    names = [context.names.child(f"{role}-{content_hash([identity, turn])}") for turn in range(2)]
+    existing = [snapshot.pods[name] for name in names if name in snapshot.pods]
+    tries = sorted(filter(counts, existing), key=lambda pod: pod.created)
+    if tries and _is_over(tries[-1]):
+        del tries[:-1]
+    result = _result(tries[0]) if tries else Result()
+    effects: list[Effect] = [KeepPod(pod.name) for pod in tries]
+    due = not tries or (
+        _is_over(tries[-1]) and not result.done and context.clock.passed(tries[-1].created + _RETRY_SECONDS)
+    )
+    if due and node.up and len(existing) == len(tries):
+        name = next(name for name in names if name not in snapshot.pods)
+        effects.append(CreatePod(_pod(context, name, role, node, spec())))
+    return result._replace(effects=tuple(effects))
+
+
+def _pod(context: PlanContext, name: str, role: str, node: Node, spec: Json) -> Json:
+    pinned = spec | {"nodeName": node.name, "restartPolicy": "Never"}
+    obj = context.make(kinds.POD, name, owned=role == pods.CHECK, spec=pinned)
+    obj["metadata"]["labels"] |= context.pod_labels(role)
+    return obj
+
+
+def present(context: PlanContext) -> list[Pod]:
+    return [pod for role in _ROLES for pod in context.snapshot.pods_of(role, context.names.id) if not pod.terminating]
+
+
+def sweep(context: PlanContext, effects: Iterable[Effect]) -> list[Effect]:
+    """Deletes the policy's one-shot pods that none of these effects keeps."""
+    kept = {effect.name for effect in effects if isinstance(effect, KeepPod)}
+    return [DeletePod(pod) for pod in present(context) if pod.name not in kept]

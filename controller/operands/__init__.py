@@ -1,1 +1,1 @@
-"""Pure builders for what runs beside the driver, and for the integrations."""
+"""What runs beside the driver, such as plugins and monitors, and the pods that use what they offer."""

@@ -1,36 +1,40 @@
 """The objects that a policy settles on, worked out with no cluster."""
 
-from api import Json, kinds, labels
-from controller.drivers.history import Revision
-from controller.loaders import daemonset, module
-from controller.objects.manifests import Builder
-from controller.operands.access import add_loader_account
-from controller.operands.plan import plan_operands
+from api import Json, kinds
+from controller.drivers.revision import Revision
+from controller.loaders.daemonset.objects import daemon_set
+from controller.loaders.kmm import module, plugin
+from controller.loaders.kmm.reading import KMM
+from controller.objects.accounts import loader_account_objects
+from controller.objects.context import PlanContext
+from controller.objects.effects import Effects
+from controller.operands.plugin import Delegation
+from controller.operands.registry import Operands
 from controller.snapshot.clock import Clock
 from controller.snapshot.policy import Policy
 from controller.snapshot.snapshot import Settings, Snapshot
-from controller.snapshot.state import KMM
 from controller.virtualization.plan import plan_virtualization
 
 
 def render(policy: Policy, settings: Settings, loader: str, kernels: list[str]) -> list[Json]:
     """For a cluster that is not OpenShift, and has every API that the policy asks for."""
-    spec, names = policy.spec, labels.Names(policy.name, settings.namespace)
+    spec, driver, mode = policy.spec, policy.spec.kernel_module, policy.spec.resource_registration or ""
     snapshot = Snapshot(settings, served={kind: kind != kinds.SCC for kind in kinds.CHILDREN})
-    builder, driver, mode = Builder(policy, snapshot, names), spec.kernel_module, spec.resource_registration or ""
     if spec.xpu.config_map_override:
         snapshot.objects[kinds.CONFIG_MAP] = {spec.xpu.config_map_override: {"data": {"config.yaml": "{}"}}}
-    if driver or spec.virtualization:
-        add_loader_account(builder)
-    sections = plan_operands(builder, [], mode, by_kmm=bool(mode) and loader == spec.operands_managed_by == KMM).section
+    context = PlanContext(policy, snapshot, Clock(0))
+
+    objects = loader_account_objects(context) if driver or spec.virtualization else []
+    operands = Operands(context).plan([], mode, Delegation(mode if loader == spec.operands_managed_by == KMM else ""))
+    objects += (child.obj for child in Effects.of(operands.effects).children)
+    sections = plugin.section(operands.delegated_plugin)
     if driver:
-        revision = Revision(names, driver, loader, driver.manual)
+        revision = Revision(context.names, driver, loader, driver.manual)
         if loader == KMM:
-            sections = {"moduleLoader": module.module_loader(builder, driver, revision.version), **sections}
+            sections = {"moduleLoader": module.module_loader(context, driver, revision.version), **sections}
         else:
-            for resolved in filter(None, map(revision.driver, dict.fromkeys(kernels))):
-                builder.add(daemonset.daemon_set(builder, resolved))
+            objects += (daemon_set(context, each) for each in map(revision.driver, dict.fromkeys(kernels)) if each)
     if sections:
-        builder.add(module.module(builder, sections))
-    plan_virtualization(builder, [], Clock(0), needs_driver=bool(driver))
-    return [child.obj for child in builder.children]
+        objects.append(module.module(context, sections))
+    virtualization = plan_virtualization(context, [], needs_driver=bool(driver))
+    return objects + [child.obj for child in Effects.of(virtualization.effects).children]

@@ -1,125 +1,184 @@
-"""One policy's plan."""
+"""One policy's plan: find its nodes, decide the revision, roll it out, and build what the nodes then need."""
 
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from functools import cached_property
 
-from api import kinds, labels
-from controller.drivers.member import Member
-from controller.drivers.rollout import Outcome, plan_rollout
-from controller.loaders.observer import ClusterObserver
-from controller.objects.manifests import Builder
-from controller.operands.access import add_loader_account
-from controller.operands.plan import plan_operands, usable_mode
-from controller.planning import kmm_module, revisions
-from controller.planning.course import KMM_MISSING, Course, set_course
-from controller.planning.members import find_members
-from controller.planning.node_edits import node_edits
-from controller.snapshot import pod as pods
-from controller.snapshot.clock import Clock
+from controller.drivers.desired_revision import DesiredRevision, RevisionDecision, Target
+from controller.loaders.interface import Fleet
+from controller.loaders.registry import Loaders
+from controller.node.transitions import Action
+from controller.objects import one_shot_pods
+from controller.objects.accounts import loader_account_objects
+from controller.objects.context import PlanContext
+from controller.objects.effects import Child, Effect, Effects, Error
+from controller.operands.node_pods import PolicyPods
+from controller.operands.registry import Operands
+from controller.planning.decision import decide_revision
+from controller.planning.node_edits import NodeEditor
+from controller.planning.nodes import find_nodes, observe_nodes
+from controller.planning.revisions import history_objects, load_history
+from controller.rollout.image_checks import ImageCheck
+from controller.rollout.managed_node import ManagedNode
+from controller.rollout.plan import Rollout, plan_rollout
 from controller.snapshot.node import NodeEdit
 from controller.snapshot.policy import Policy
 from controller.snapshot.problem import Problem
-from controller.snapshot.snapshot import Snapshot
-from controller.snapshot.state import DAEMON_SET, EMPTY, KMM, State
 from controller.snapshot.workload import Unread, Workload
-from controller.status.policy import Findings
+from controller.status.result import PolicyResult
+from controller.stored.state import EMPTY, AssignedDriver
 from controller.virtualization.plan import plan_virtualization
 
-_ERRANDS = (pods.CHECK, pods.UNLOAD, pods.UNDO_PASSTHROUGH)
 
-
-@dataclass
+@dataclass(frozen=True)
 class PolicyPlan:
-    builder: Builder
+    context: PlanContext
+    effects: Effects
     # None for a policy that cannot be planned, all of whose objects and nodes are left as they are.
-    findings: Findings | None = None
+    result: PolicyResult | None = None
     edits: dict[str, NodeEdit] = field(default_factory=dict)
     evictions: list[Workload] = field(default_factory=list)
     unread: Unread = field(default_factory=Unread)
+    # Nodes that a deleted policy gives up on.
+    abandoned: list[str] = field(default_factory=list)
     # Nothing of a deleted policy is left on any node.
     released: bool = False
-    # Objects that outlive the policy, by kind and name.
-    orphans: set[tuple[kinds.Kind, str]] = field(default_factory=set)
+
+    @classmethod
+    def on_hold(cls, context: PlanContext, causes: list[Problem]) -> "PolicyPlan":
+        return cls(context, Effects.of(map(Error, causes)))
 
     @property
-    def members(self) -> list[Member]:
-        return self.findings.members if self.findings else []
+    def policy(self) -> Policy:
+        return self.context.policy
+
+    @property
+    def nodes(self) -> list[ManagedNode]:
+        return self.result.nodes if self.result else []
 
     @cached_property
     def taken_on(self) -> set[str]:
-        members = () if self.builder.policy.deleting else self.members
-        return {member.node.name for member in members if member.selected and not member.obstacle}
-
-    def forget_moves(self, unwritten: set[str]) -> None:
-        """Status tells what the nodes show, and not what was only planned for them."""
-        for member in self.members if unwritten else ():
-            stored = member.node.states.get(self.builder.names.state) or EMPTY
-            if member.node.name in unwritten and member.state != stored:
-                member.state, member.differs = stored._replace(ready=stored.ready and member.state.ready), True
+        nodes = () if self.policy.deleting else self.nodes
+        return {managed.node.name for managed in nodes if managed.selected and not managed.obstacle}
 
 
-def _store_history(builder: Builder, course: Course, outcome: Outcome, held: list[State]) -> None:
-    history = course.history.judge(good=outcome.good and not course.stalled, failure=outcome.failure)
-    revisions.store(builder, history.pruned({(state.driver, state.kernel) for state in held}))
-
-
-def _is_released(plan: PolicyPlan, course: Course) -> bool:
-    snapshot, names = plan.builder.snapshot, plan.builder.names
-    errands = (pod for role in _ERRANDS for pod in snapshot.pods_of(role, names.id) if not pod.terminating)
-    marked = (
-        m.state != EMPTY or names.state in m.node.states or names.passthrough in m.node.labels for m in plan.members
-    )
-    unknown = snapshot.kmm is None and any(record.revision.loader == KMM for record in course.history.records)
-    return not (any(marked) or plan.edits or unknown or any(errands))
-
-
-def plan_policy(policy: Policy, oldest_first: list[Policy], snapshot: Snapshot, clock: Clock) -> PolicyPlan:
-    builder = Builder(policy, snapshot, labels.Names(policy.name, snapshot.settings.namespace))
+def plan_policy(context: PlanContext, oldest_first: list[Policy]) -> PolicyPlan:
+    policy = context.policy
     if policy.faults and not policy.deleting:
-        builder.errors += [Problem("InvalidPolicy", fault) for fault in policy.faults]
-        return PolicyPlan(builder)
-    names, spec = builder.names, policy.spec
+        return PolicyPlan.on_hold(context, [Problem("InvalidPolicy", fault) for fault in policy.faults])
+    loaders, operands = Loaders(context), Operands(context)
 
-    members = find_members(builder, oldest_first, clock)
-    mode = "" if policy.deleting else usable_mode(builder, members)
-    course = set_course(builder, members, clock)
-    asked = kmm_module.asks_for_kmm_plugin(builder, mode)
-    course.goal = goal = replace(course.goal, plugin=mode, pinned=course.goal.pinned or asked)
-    observer = ClusterObserver(builder, goal, course.history, clock)
-    active = not policy.deleting and bool(spec.kernel_module or spec.resource_registration)
-    outcome = (
-        plan_rollout(goal, members, observer, clock) if active or any(m.state != EMPTY for m in members) else Outcome()
+    found = find_nodes(context, oldest_first, loaders, operands)
+    mode, mode_errors = operands.usable_mode(found)
+    history, history_notes = load_history(context)
+    decision, decision_effects = decide_revision(context, history, found, loaders, mode)
+    revision = decision.desired
+
+    pods = PolicyPods(context, operands.all, revision.upgrade)
+    rollout = _roll_out(context, observe_nodes(context, found, decision, loaders, pods), revision, loaders)
+    nodes, asked = rollout.nodes, _nodes_by_action(rollout.nodes)
+    unread = Unread(*(frozenset(managed.node.name for managed in asked[action]) for action in _READING))
+
+    operand_plan = operands.plan(nodes, mode, loaders.delegation(revision, nodes))
+    fleet = Fleet(decision, nodes, _drivers_in_use(context, nodes), operand_plan.delegated_plugin)
+    virtualization = plan_virtualization(context, nodes, needs_driver=revision.has_driver)
+    effects = [
+        *mode_errors,
+        *history_notes,
+        *decision_effects,
+        *loaders.delegation_notes(revision),
+        *_account_and_history(context, fleet, rollout),
+        *(effect for managed in nodes for effect in managed.facts.observation.effects),
+        *rollout.effects,
+        *operand_plan.effects,
+        *(effect for loader in loaders for effect in loader.objects(fleet)),
+        *virtualization.effects,
+        *_reading_errors(context, unread),
+    ]
+
+    editor = NodeEditor(context, loaders, operands, keep_drivers=revision.keep_drivers)
+    further = virtualization.passthrough.labels
+    edits = {
+        managed.node.name: edit
+        for managed in nodes
+        if (edit := editor.edit(managed, further.get(managed.node.name, {})))
+    }
+    unreadable = {loader.name for loader in loaders if not loader.is_readable()}
+    return PolicyPlan(
+        context,
+        Effects.of([*effects, *one_shot_pods.sweep(context, effects)]),
+        PolicyResult(decision, rollout, operand_plan, virtualization, unreadable),
+        edits=edits,
+        evictions=[
+            pod for each in asked[Action.EVICT_CONSUMERS] for pod in pods.consumers_on(each.node) if not pod.terminating
+        ],
+        unread=unread,
+        abandoned=[managed.node.name for managed in asked[Action.REPORT_ABANDONED]],
+        released=policy.deleting and not edits and _is_released(context, decision, nodes, unreadable),
     )
 
-    # Until a node's write is made, it needs the objects of its old state as well as its new.
-    old = [state for m in members if (state := m.node.states.get(names.state)) and state is not m.state]
-    held = list({state[:4]: state for state in [m.state for m in members] + old if state.loader}.values())
-    runs_agent = not policy.deleting and (spec.kernel_module or spec.virtualization)
-    if runs_agent or held or any(names.passthrough in member.node.labels for member in members):
-        add_loader_account(builder)
-    if active or held:
-        _store_history(builder, course, outcome, held)
-    kmm_mode = kmm_module.plugin_for_kmm(builder, course, members, clock, asked=asked)
-    operands = plan_operands(builder, members, kmm_mode or mode, by_kmm=bool(kmm_mode))
-    orphans = kmm_module.leave_drivers(builder, members) if goal.keep_drivers else set()
-    if not goal.keep_drivers:
-        kmm_module.add_module(builder, course, members, observer, operands.section, probe=asked)
-    observer.daemon_sets.build({state.driver: observer.driver(state) for state in held if state.loader == DAEMON_SET})
-    observer.kmm.free_stuck_pods()
-    virtualization = plan_virtualization(builder, members, clock, needs_driver=bool(goal.revision.spec))
 
-    if failed := snapshot.workload_errors.keys() & (observer.unread.changing | observer.unread.new):
-        message = f"Node {min(failed)} waits, since its pods cannot be read: {snapshot.workload_errors[min(failed)]}"
-        builder.errors.append(Problem("APIUnavailable", message))
-    stalled = course.stalled or (KMM_MISSING if KMM_MISSING in builder.errors else None)
-    rivals = {labels.Names(other.name, names.namespace).state for other in oldest_first if other is not policy}
-    plan = PolicyPlan(
-        builder,
-        Findings(members, goal, course.wanted, outcome, stalled, operands, virtualization),
-        edits=node_edits(names, members, virtualization.passthrough.labels, rivals, keep_drivers=goal.keep_drivers),
-        evictions=[pod for m in outcome.evict for pod in observer.consumers(m.node) if not pod.terminating],
-        unread=observer.unread,
-        orphans=orphans,
-    )
-    plan.released = policy.deleting and _is_released(plan, course)
-    return plan
+# In the order of Unread's fields.
+_READING = (Action.READ_PODS, Action.READ_NEW_NODE, Action.REMEMBER_IN_USE)
+
+
+def _is_active(policy: Policy) -> bool:
+    return not policy.deleting and bool(policy.spec.kernel_module or policy.spec.resource_registration)
+
+
+def _roll_out(context: PlanContext, nodes: list[ManagedNode], revision: DesiredRevision, loaders: Loaders) -> Rollout:
+    if not _is_active(context.policy) and all(managed.state == EMPTY for managed in nodes):
+        return Rollout([managed._replace(problem=None) for managed in nodes])
+
+    def check_image(target: Target, waiting: list[ManagedNode]) -> ImageCheck:
+        return loaders.by_name[target.loader].check_image(target, waiting, revision)
+
+    rollout = plan_rollout(revision, nodes, check_image)
+    nodes = rollout.nodes
+    for loader in loaders:
+        nodes = loader.prepare(nodes, revision)
+    return rollout._replace(nodes=nodes)
+
+
+def _nodes_by_action(nodes: list[ManagedNode]) -> dict[Action, list[ManagedNode]]:
+    asked: dict[Action, list[ManagedNode]] = {action: [] for action in Action}
+    for managed in nodes:
+        for transition in managed.transitions:
+            for action in transition.actions:
+                asked[action].append(managed)
+    return asked
+
+
+def _drivers_in_use(context: PlanContext, nodes: list[ManagedNode]) -> list[AssignedDriver]:
+    """Until a node's write is made, it needs the objects of its old state as well as its new."""
+    drivers = [managed.state.driver for managed in nodes]
+    drivers += [managed.node.state(context.names).driver for managed in nodes]
+    return list({(each.loader, each.digest, each.kernel): each for each in drivers if each.loader}.values())
+
+
+def _account_and_history(context: PlanContext, fleet: Fleet, rollout: Rollout) -> Iterator[Effect]:
+    policy, decision = context.policy, fleet.decision
+    runs_agent = not policy.deleting and (policy.spec.kernel_module or policy.spec.virtualization)
+    if runs_agent or fleet.drivers_in_use or any(context.names.passthrough in each.node.labels for each in fleet.nodes):
+        yield from map(Child, loader_account_objects(context))
+    if _is_active(policy) or fleet.drivers_in_use:
+        history = decision.history.with_verdict(good=rollout.good and not decision.stalled, failure=rollout.failure)
+        yield from history_objects(context, history.pruned(fleet.drivers_in_use))
+
+
+def _reading_errors(context: PlanContext, unread: Unread) -> Iterator[Effect]:
+    errors = context.snapshot.workload_errors
+    if failed := errors.keys() & (unread.changing | unread.new):
+        message = f"Node {min(failed)} waits, since its pods cannot be read: {errors[min(failed)]}"
+        yield Error(Problem("APIUnavailable", message))
+
+
+def _is_released(
+    context: PlanContext, decision: RevisionDecision, nodes: list[ManagedNode], unreadable_loaders: set[str]
+) -> bool:
+    names = context.names
+    for managed in nodes:
+        if managed.state != EMPTY or names.state in managed.node.states or names.passthrough in managed.node.labels:
+            return False
+    may_hold_more = any(record.revision.loader in unreadable_loaders for record in decision.history.records)
+    return not may_hold_more and not one_shot_pods.present(context)

@@ -1,64 +1,33 @@
-"""A policy's history as ControllerRevisions."""
+"""A policy's history as its ControllerRevisions."""
 
-from functools import lru_cache
-
-import orjson
-
-from api import Json, kinds, labels
-from api.v1alpha1.kernel_module import KernelModule
-from api.v1alpha1.upgrade import UpgradePolicy
-from controller.drivers.history import History, Record, Revision
-from controller.objects.manifests import Builder
+from api import kinds, labels
+from controller.drivers.history import History, Record
+from controller.drivers.revision import from_data
+from controller.objects.context import PlanContext
+from controller.objects.effects import Child, Effect, Note
 from controller.snapshot.problem import Problem
-
-_FORMAT = 1
-
-
-@lru_cache(maxsize=256)
-def _revision(names: labels.Names, data: bytes) -> Revision:
-    """Cached, since a Revision remembers what each kernel resolves to."""
-    stored = orjson.loads(data)
-    spec = KernelModule.model_validate(stored["kernelModule"]) if stored["kernelModule"] else None
-    return Revision(names, spec, stored["loader"], stored["manual"])
+from controller.stored import revisions
 
 
-def _data(revision: Revision) -> Json:
-    return {"format": _FORMAT, "kernelModule": revision.settings, "loader": revision.loader, "manual": revision.manual}
-
-
-def shared(revision: Revision) -> Revision:
-    return _revision(revision.names, orjson.dumps(_data(revision), option=orjson.OPT_SORT_KEYS))
-
-
-def load(builder: Builder) -> History:
-    records = []
-    for obj in builder.snapshot.objects.get(kinds.REVISION, {}).values():
-        if obj["metadata"]["labels"].get(labels.POLICY) != builder.names.id:
+def load_history(context: PlanContext) -> tuple[History, list[Effect]]:
+    """With a note for each revision that cannot be read."""
+    records, notes = [], list[Effect]()
+    for obj in context.snapshot.objects.get(kinds.REVISION, {}).values():
+        metadata = obj["metadata"]
+        if metadata["labels"].get(labels.POLICY) != context.names.id:
             continue
         try:
-            revision = _revision(builder.names, orjson.dumps(obj["data"], option=orjson.OPT_SORT_KEYS))
-            note = orjson.loads(obj["metadata"]["annotations"][labels.RECORD])
-            record = Record(revision, obj["revision"], note["good"], note["attempt"], float(note["since"]))
-            failure = Problem(*note["failure"]) if note["failure"] else None
-            records.append(
-                record._replace(failure=failure, upgrade=UpgradePolicy.model_validate(note["upgradePolicy"]))
-            )
-        except (ValueError, LookupError, TypeError):
-            builder.notes.append(Problem("BadRevision", f"ControllerRevision {obj['metadata']['name']} is unreadable."))
-    return History(tuple(sorted(records, key=lambda record: record.number)))
+            fate = revisions.decode_fate(metadata["annotations"])
+            records.append(Record(from_data(context.names, obj["data"]), obj["revision"], fate))
+        except revisions.DAMAGED:
+            notes.append(Note(Problem("BadRevision", f"ControllerRevision {metadata['name']} is unreadable.")))
+    return History(tuple(sorted(records, key=lambda record: record.number))), notes
 
 
-def store(builder: Builder, history: History) -> None:
-    for record in history.records:
-        obj = builder.make(
-            kinds.REVISION, record.revision.name, owned=False, revision=record.number, data=_data(record.revision)
-        )
-        note = {
-            "good": record.good,
-            "attempt": record.attempt,
-            "since": record.since,
-            "failure": list(record.failure or ()),
-            "upgradePolicy": record.upgrade.dump() if record.upgrade else {},
-        }
-        obj["metadata"]["annotations"] = {labels.RECORD: orjson.dumps(note).decode()}
-        builder.add(obj)
+def history_objects(context: PlanContext, history: History) -> list[Child]:
+    children = []
+    for revision, number, fate in history.records:
+        obj = context.make(kinds.REVISION, revision.name, owned=False, revision=number, data=revision.data)
+        obj["metadata"]["annotations"] = revisions.encode_fate(fate)
+        children.append(Child(obj))
+    return children

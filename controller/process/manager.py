@@ -17,6 +17,7 @@ from controller.kube.backoff import Backoff
 from controller.kube.client import ApiError, Client
 from controller.kube.lease import Elector
 from controller.kube.trigger import Trigger
+from controller.planning.sources import SOURCES
 from controller.process import logs
 from controller.reconcile.reconciler import Reconciler, Result
 from controller.snapshot.snapshot import Settings
@@ -58,7 +59,7 @@ class Manager:
     def __init__(self, client: Client, settings: Settings, options: Options) -> None:
         self._client, self._options = client, options
         self._metrics, self._trigger = Metrics(), Trigger()
-        self._cluster = Cluster(client, settings)
+        self._cluster = Cluster(client, settings, SOURCES)
         self._elector = Elector(client.sibling(), settings.namespace, labels.OPERATOR, options.lease_seconds)
         self._stop, self._stopped = threading.Event(), threading.Event()
         self._leading = not options.leader_elect

@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 from api import Json, kinds, labels
 from controller.kube.client import JSON_PATCH, ApiError, Client
+from controller.operands.registry import FORMER_FINALIZERS
 from controller.planning.cluster import Plan, plan_cluster
 from controller.reconcile import events
 from controller.reconcile.writer import NODE_WRITES_A_PASS, Writer
-from controller.snapshot import watches as observe
-from controller.snapshot.clock import Clock
+from controller.snapshot.clock import Clock, now
 from controller.snapshot.policy import Policy
 from controller.snapshot.problem import Problem
 from controller.snapshot.snapshot import Snapshot
@@ -24,7 +24,7 @@ from controller.status.policy import build_status, unknown_status
 
 log = logging.getLogger(__name__)
 _POLL_SECONDS = 1.0
-_FINALIZERS = (labels.FINALIZER, labels.INTEL_FINALIZER)
+_FINALIZERS = (labels.FINALIZER, *FORMER_FINALIZERS)
 _BLIP_SECONDS = 2
 _CONFLICT_SECONDS = 0.2
 _SECOND_LOOKS_A_PASS = 25
@@ -41,7 +41,7 @@ class Reconciler:
     def __init__(self, client: Client, cluster: Cluster, metrics: Metrics) -> None:
         self._client, self._cluster, self._metrics = client, cluster, metrics
         self._writer = Writer(client, cluster)
-        self._in_use: dict[str, set[str]] = {}
+        self._in_use: dict[str, frozenset[str]] = {}
         self._failed = False
 
     def reconcile(self) -> Result:
@@ -67,10 +67,10 @@ class Reconciler:
         plan, clock = self._plan(snapshot)
         self._writer.write(plan, snapshot)
         snapshot.refusals = self._writer.refusals
-        self._report(plan, clock)
+        self._report(plan)
         for policy in plan.finished:
             self._set_finalizers(policy, [name for name in policy.finalizers if name not in _FINALIZERS])
-        again_in = min(clock.next_deadline - observe.now(), _POLL_SECONDS if snapshot.workloads else math.inf)
+        again_in = min(clock.next_deadline - now(), _POLL_SECONDS if snapshot.workloads else math.inf)
         if self._writer.conflicted and not self._writer.failed:
             again_in = min(again_in, _CONFLICT_SECONDS)
         unfinished = len(plan.edits) > NODE_WRITES_A_PASS or any(each.unread.new for each in plan.policies)
@@ -90,7 +90,7 @@ class Reconciler:
             snapshot.workloads, snapshot.workload_errors = self._cluster.read_workloads(nodes)
             self._failed |= bool(snapshot.workload_errors)
             plan = plan_cluster(snapshot, clock)
-        self._in_use = {each.builder.policy.name: each.unread.in_use for each in plan.policies}
+        self._in_use = {each.policy.name: each.unread.in_use for each in plan.policies}
         return plan, clock
 
     def _set_finalizers(self, policy: Policy, finalizers: list[str]) -> str:
@@ -112,32 +112,33 @@ class Reconciler:
         return ""
 
     def _add_finalizers(self) -> dict[str, Policy]:
-        """Ours replaces Intel's. A policy that cannot be given it is not acted on."""
+        """Ours replaces that of an operator before us. A policy that cannot be given it is not acted on."""
         unprotected = {}
         for policy in self._cluster.policies.snapshot().values():
-            finalizers = [name for name in policy.finalizers if name != labels.INTEL_FINALIZER]
+            finalizers = [name for name in policy.finalizers if name not in FORMER_FINALIZERS]
             wanted = list(dict.fromkeys([*finalizers, labels.FINALIZER]))
             if not policy.deleting and (error := self._set_finalizers(policy, wanted)):
                 unprotected[policy.name] = replace(policy, faults=[f"metadata.finalizers: {error}"])
         return unprotected
 
-    def _report(self, plan: Plan, clock: Clock) -> None:
-        statuses = {}
+    def _report(self, plan: Plan) -> None:
+        statuses, results = {}, {}
         for each in plan.policies:
-            policy = each.builder.policy
-            each.forget_moves(self._writer.unwritten)
-            statuses[policy.name] = status = build_status(each.builder, each.findings, clock.now)
-            abandoned = each.findings.outcome.abandoned if each.findings else []
-            if abandoned:
-                message = f"These nodes are down, and may still hold the driver: {', '.join(abandoned)}."
+            policy = each.policy
+            result = each.result and each.result.without_writes_to(self._writer.unwritten, each.context.names)
+            status = build_status(each.context, each.effects, result)
+            statuses[policy.name], results[policy.name] = status, result
+            if each.abandoned:
+                message = f"These nodes are down, and may still hold the driver: {', '.join(each.abandoned)}."
                 events.record(self._client, policy, Problem("NodesAbandoned", message))
-            if policy not in plan.finished and self._write_status(policy, status):
-                if policy.status.get("observedGeneration") != policy.generation:
-                    for note in each.builder.notes:
-                        events.record(self._client, policy, note)
-                if each.findings and each.findings.outcome.failure and each.findings.goal.upgrade.auto_rollback:
-                    self._metrics.rollbacks.labels(policy.name).inc()
-        self._metrics.show({each.builder.policy.name: each.findings for each in plan.policies}, statuses)
+            if policy in plan.finished or not self._write_status(policy, status):
+                continue
+            if policy.status.get("observedGeneration") != policy.generation:
+                for note in each.effects.notes:
+                    events.record(self._client, policy, note)
+            if result and result.rollout.failure and result.revision.upgrade.auto_rollback:
+                self._metrics.rollbacks.labels(policy.name).inc()
+        self._metrics.show(results, statuses)
 
     def _write_status(self, policy: Policy, status: Json) -> bool:
         if status == policy.status:
@@ -160,5 +161,5 @@ class Reconciler:
     def _report_blindness(self, cause: str) -> Result:
         problem = Problem("APIUnavailable", f"Nothing changes while {cause}")
         for policy in self._cluster.policies.snapshot().values():
-            self._write_status(policy, unknown_status(policy, [problem], observe.now(), stalled=False))
+            self._write_status(policy, unknown_status(policy, [problem], now(), stalled=False))
         return Result(failed=True)

@@ -68,26 +68,27 @@ class Writer:
         self._apply(plan, snapshot)
         self._edit_nodes(plan, snapshot)
         for each in plan.policies:
+            self._log_transitions(each)
             self._report_drift(each)
             self._run_pods(each)
             self._evict(each)
         if plan.kubevirt_patch:
             installation, patch = plan.kubevirt_patch
-            users = [each.builder.policy.name for each in plan.policies if each.builder.policy.spec.virtualization]
+            users = [each.policy.name for each in plan.policies if each.policy.spec.virtualization]
             with self._attempt(users, installation.kind.name):
                 self._cluster.objects[installation.kind].absorb(self._client.patch(path_of(installation.obj), patch))
 
     def _apply(self, plan: Plan, snapshot: Snapshot) -> None:
         incomplete = set()
-        for each, (desired, frozen) in plan.children:
-            policy, (kind, key) = each.builder.policy, identity(desired)
+        for each, child in plan.children:
+            policy, (kind, key) = each.policy, identity(child.obj)
             live, what = snapshot.get(kind, key), f"{kind.name} {key}"
-            if live and (frozen or "deletionTimestamp" in live["metadata"]):
+            if live and (child.frozen or "deletionTimestamp" in live["metadata"]):
                 continue
-            incomplete.add((kind, key, each.builder.names.id))
+            incomplete.add((kind, key, each.context.names.id))
             with self._attempt([policy.name], what):
-                written, drift = self._applier.sync(desired, live, exclusive=kind == kinds.MODULE)
-                incomplete.remove((kind, key, each.builder.names.id))
+                written, drift = self._applier.sync(child.obj, live, exclusive=kind == kinds.MODULE)
+                incomplete.remove((kind, key, each.context.names.id))
                 if written:
                     self._cluster.objects[kind].absorb(written)
                     log.info("applied", extra={"policy": policy.name, "object": what})
@@ -98,7 +99,7 @@ class Writer:
             owner = obj["metadata"].get("labels", {}).get(labels.POLICY)
             # The old object may be all that there is until its successor is written.
             if not any((kind, owner) == (failed, policy) for failed, _, policy in incomplete):
-                owners = [each.builder.policy.name for each in plan.policies if each.builder.names.id == owner]
+                owners = [each.policy.name for each in plan.policies if each.context.names.id == owner]
                 with self._attempt(owners, f"{kind.name} {key}"):
                     self._client.delete(path_of(obj), obj["metadata"]["uid"], propagationPolicy="Background")
                     self._applier.forget(path_of(obj))
@@ -110,7 +111,7 @@ class Writer:
             if version:
                 self._doubtful.add(name)
                 self._failed_at[name] = time.monotonic()
-                with self._attempt([each.builder.policy.name for each in plan.policies if name in each.edits], "Node"):
+                with self._attempt([each.policy.name for each in plan.policies if name in each.edits], "Node"):
                     self._cluster.nodes.absorb(self._client.patch(kinds.NODE.path(name=name), edit.patch(version)))
                     self._doubtful.discard(name)
                     self.unwritten.discard(name)
@@ -127,22 +128,34 @@ class Writer:
         list(self._pool.map(edit_node, self.next_nodes([name for name in taking if name not in held])))
         self._failed_at = {name: at for name, at in self._failed_at.items() if name in snapshot.nodes}
 
+    def _log_transitions(self, plan: PolicyPlan) -> None:
+        written = plan.edits.keys() - self.unwritten
+        for managed in plan.nodes if written else ():
+            if managed.node.name not in written:
+                continue
+            phase = managed.node.state(plan.context.names).phase
+            for transition in managed.transitions:
+                if transition.move:
+                    fields = {"policy": plan.policy.name, "node": managed.node.name, "reason": transition.reason}
+                    log.info("transition", extra=fields | {"from": phase.name, "to": transition.state.phase.name})
+                phase = transition.state.phase
+
     def _report_drift(self, plan: PolicyPlan) -> None:
         repaired = (name for name, edit in plan.edits.items() if edit.drifted and name not in self.unwritten)
         if found := "; ".join(f"Node {name}: label {', '.join(plan.edits[name].drifted)}" for name in repaired):
-            events.record(self._client, plan.builder.policy, Problem("DriftRepaired", found[:1000]))
+            events.record(self._client, plan.policy, Problem("DriftRepaired", found[:1000]))
 
     def _run_pods(self, plan: PolicyPlan) -> None:
-        builder, cache = plan.builder, self._cluster.pods
-        for pod in {pod.uid: pod for pod in builder.delete_pods}.values():
-            node = builder.snapshot.nodes.get(pod.node)
+        context, cache = plan.context, self._cluster.pods
+        for pod in plan.effects.delete_pods:
+            node = context.snapshot.nodes.get(pod.node)
             # No kubelet would ever confirm the end of a pod on a dead node.
             force = {} if node and node.up else {"gracePeriodSeconds": 0}
-            with self._attempt([builder.policy.name], "Pod"):
-                if deleted := self._client.delete(kinds.POD.path(builder.names.namespace, pod.name), pod.uid, **force):
+            with self._attempt([context.policy.name], "Pod"):
+                if deleted := self._client.delete(kinds.POD.path(context.names.namespace, pod.name), pod.uid, **force):
                     cache.absorb(deleted)
-        for obj in builder.create_pods:
-            with self._attempt([builder.policy.name], "Pod"):
+        for obj in plan.effects.create_pods:
+            with self._attempt([context.policy.name], "Pod"):
                 cache.absorb(self._client.create(obj))
 
     def _evict(self, plan: PolicyPlan) -> None:
@@ -157,7 +170,7 @@ class Writer:
                 "metadata": {"name": pod.name, "namespace": pod.namespace},
                 "deleteOptions": {"preconditions": {"uid": pod.uid}},
             }
-            fields = {"policy": plan.builder.policy.name, "pod": f"{pod.namespace}/{pod.name}"}
+            fields = {"policy": plan.policy.name, "pod": f"{pod.namespace}/{pod.name}"}
             try:
                 self._client.request(
                     "POST", kinds.POD.path(pod.namespace, pod.name) + "/eviction", eviction, attempts=1

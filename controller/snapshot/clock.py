@@ -1,10 +1,15 @@
 """Time as planning sees it."""
 
 import math
+import time
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
 _CATCH_UP_SECONDS = 60
+
+
+def now() -> float:
+    return round(time.time(), 3)
 
 
 def parse_time(text: str | None) -> float:
@@ -17,7 +22,11 @@ def format_time(seconds: float) -> str:
 
 @dataclass
 class Clock:
-    """One instant. It remembers the next deadline that it was asked about, which is when to plan again."""
+    """One instant. It notes the nearest deadline that it is asked about, which is when to plan again.
+
+    No answer and no plan depends on that note. Taking it here means that no rule can wait for a time and forget to
+    ask for a pass at it.
+    """
 
     now: float
     # Time in which the operator could not see the cluster counts against no node.

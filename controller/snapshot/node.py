@@ -1,10 +1,14 @@
+"""What is kept of a Node, and the one write that a pass makes to it."""
+
 from dataclasses import dataclass, field
 from sys import intern
 from typing import NamedTuple
 
 from api import Json, labels
-from controller.snapshot import state
+from api.labels import Names
 from controller.snapshot.clock import parse_time
+from controller.stored import state_format
+from controller.stored.state import EMPTY, NodeState
 
 
 class Taint(NamedTuple):
@@ -29,12 +33,17 @@ class Node(NamedTuple):
     up: bool = True
     down_since: float = 0.0
     taints: tuple[Taint, ...] = ()
-    states: dict[str, state.State | None] = {}  # noqa: RUF012 (never changed)
+    # By annotation. None is for one that is damaged.
+    states: dict[str, NodeState | None] = {}  # noqa: RUF012 (never changed)
     kvm_boot: str = ""
     allocatable: tuple[tuple[str, str], ...] = ()
 
     def has_taint(self, key: str) -> bool:
         return any(taint.key == key for taint in self.taints)
+
+    def state(self, names: Names) -> NodeState:
+        """What is stored for one policy; empty if that is nothing, or is damaged."""
+        return self.states.get(names.state) or EMPTY
 
 
 def trim_node(obj: Json) -> Node:
@@ -54,7 +63,7 @@ def trim_node(obj: Json) -> Node:
             for t in obj.get("spec", {}).get("taints", ())
         ),
         states={
-            intern(key): state.decode(value)
+            intern(key): state_format.decode(value)
             for key, value in annotations.items()
             if key.endswith(labels.STATE_SUFFIX) and key.startswith(labels.PREFIX)
         },

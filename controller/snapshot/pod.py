@@ -1,5 +1,6 @@
-"""Pods in the operator's namespace: the loaders', KMM's and the operands'."""
+"""Pods in the operator's namespace: the agent's, the loaders' and the operands'."""
 
+from collections.abc import Callable, Sequence
 from sys import intern
 from typing import NamedTuple
 
@@ -9,11 +10,9 @@ from api import Json, labels
 from controller.snapshot.clock import parse_time
 from controller.snapshot.problem import Problem
 
+# The roles of the pods that run the agent, which are also their component labels.
 LOADER, CHECK, UNLOAD = "loader", "check", "unload"
-DEVICE_PLUGIN, DRA_PLUGIN, MONITOR = "device-plugin", "gpu-dra", "xpu-manager"
 KVM, PASSTHROUGH, UNDO_PASSTHROUGH = "kvm", "passthrough", "undo-passthrough"
-KMM_LOAD, KMM_UNLOAD = "kmm-Load", "kmm-Unload"
-KMM_PULL, KMM_BUILD, KMM_PLUGIN = "kmm-pull", "kmm-build", "kmm-plugin"
 
 SUCCEEDED = "Succeeded"
 UNREADABLE = "UnreadableReport"
@@ -31,13 +30,28 @@ class Report(NamedTuple):
     details: Json | None = None
 
 
+class Identity(NamedTuple):
+    """What a pod is for. All empty for a pod that is none of the operator's business."""
+
+    role: str = ""
+    # A policy's id, or the name of the object that the pod belongs to.
+    owner: str = ""
+    # The digest or image of the driver that the pod is about.
+    driver: str = ""
+
+
+# From a pod's metadata and spec. None for a pod that the recogniser does not know.
+Recogniser = Callable[[Json, Json], Identity | None]
+
+
 class Pod(NamedTuple):
     name: str
     uid: str
     node: str
+    # As in Identity.
     role: str
-    owner: str  # a policy's id, a Module's name, or for an operand its DaemonSet's name
-    driver: str  # our hash of what it applies, KMM's version, or for a pull pod its image
+    owner: str
+    driver: str
     created: float
     template: str = ""
     adoptable: bool = False  # it runs without a label of ours letting it
@@ -55,25 +69,14 @@ class Pod(NamedTuple):
         return self.restarted and not self.terminating and self.report is not None and self.report.boot != boot
 
 
-def _role(metadata: Json, spec: Json) -> tuple[str, str, str]:
+def _identify(metadata: Json, spec: Json, recognisers: Sequence[Recogniser]) -> Identity:
+    for recognise in recognisers:
+        if identity := recognise(metadata, spec):
+            return identity
     found = metadata.get("labels", {})
-    for owner in metadata.get("ownerReferences", ()):
-        # By owner and not by label, since pods that Intel's operator started count too.
-        for role in (DEVICE_PLUGIN, DRA_PLUGIN, MONITOR):
-            if owner["kind"] == "DaemonSet" and owner["name"].endswith(f"-{role}"):
-                return role, owner["name"], ""
-    if labels.COMPONENT in found:
-        return found[labels.COMPONENT], found.get(labels.POLICY, ""), found.get(labels.DRIVER, "")
-    module = found.get(labels.KMM_PREFIX + "module.name", "")
-    if action := found.get(labels.KMM_PREFIX + "worker-action"):
-        return f"kmm-{action}", module, ""
-    if found.get(labels.KMM_PREFIX + "role") in ("device-plugin", "dra"):
-        return KMM_PLUGIN, module, ""
-    if labels.KMM_PREFIX + "resource-type" in found:
-        return KMM_BUILD, module, ""
-    if labels.KMM_PREFIX + "pull-pod-type" in found:
-        return KMM_PULL, found.get(labels.KMM_PREFIX + "image-owner", ""), spec["containers"][0]["image"]
-    return "", "", ""
+    if labels.COMPONENT not in found:
+        return Identity()
+    return Identity(found[labels.COMPONENT], found.get(labels.POLICY, ""), found.get(labels.DRIVER, ""))
 
 
 def _node(spec: Json) -> str:
@@ -132,13 +135,14 @@ def _unready_since(main: Json, conditions: Json) -> float | None:
     return started + _FIRST_PROBE_SECONDS if 0 < changed < started else max(changed, started)
 
 
-def trim_pod(obj: Json) -> Pod:
+def trim_pod(obj: Json, recognisers: Sequence[Recogniser] = ()) -> Pod:
     metadata, spec, status = obj["metadata"], obj["spec"], obj.get("status", {})
-    role, owner, driver = map(intern, _role(metadata, spec))
+    role, owner, driver = map(intern, _identify(metadata, spec, recognisers))
     inits, mains = status.get("initContainerStatuses", []), status.get("containerStatuses", [])
     conditions = {condition["type"]: condition for condition in status.get("conditions", ())}
-    agent_name = spec["initContainers"][-1]["name"] if spec.get("initContainers") else ""
-    agent: Json = next((c for c in inits if c["name"] == agent_name and not role.startswith("kmm-")), {})
+    runs_agent = labels.COMPONENT in metadata.get("labels", {}) and spec.get("initContainers")
+    agent_name = spec["initContainers"][-1]["name"] if runs_agent else ""
+    agent: Json = next((c for c in inits if c["name"] == agent_name), {})
     ended = _last_exit(agent)
     crashes = [
         f"Container {c['name']} exited with code {last['exitCode']}. {last.get('message', '')[-300:]}".strip()

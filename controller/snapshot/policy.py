@@ -1,3 +1,5 @@
+"""What is kept of a ClusterPolicy."""
+
 from dataclasses import dataclass
 from functools import lru_cache
 

@@ -4,15 +4,14 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from api import Json, kinds
+from api import Json
 from api.kinds import Kind
-from controller.snapshot.kmm import NodeModules
 from controller.snapshot.node import Node
 from controller.snapshot.pod import Pod
 from controller.snapshot.policy import Policy
-from controller.snapshot.workload import GPU_DRIVER, Workload
+from controller.snapshot.workload import Workload
 
 
 class Settings(NamedTuple):
@@ -26,45 +25,31 @@ class Refusal(NamedTuple):
     since: float
 
 
-class Slice(NamedTuple):
-    node: str
-    gpus: int
-
-
-def trim_slice(obj: Json) -> Slice:
-    spec = obj["spec"]
-    return Slice(spec.get("nodeName", ""), len(spec.get("devices") or ()) if spec["driver"] == GPU_DRIVER else 0)
-
-
 @dataclass
 class Snapshot:
     settings: Settings
     policies: dict[str, Policy] = field(default_factory=dict)
     nodes: dict[str, Node] = field(default_factory=dict)
     pods: dict[str, Pod] = field(default_factory=dict)
-    node_modules: dict[str, NodeModules] = field(default_factory=dict)
-    image_states: dict[str, dict[str, str]] = field(default_factory=dict)
-    slices: dict[str, Slice] = field(default_factory=dict)
+    # What loaders and operands keep of the kinds that they watch, each in a form of its own.
+    kept: dict[Kind, dict[str, Any]] = field(default_factory=dict)
+    # Whole: the kinds that the operator writes.
     objects: dict[Kind, dict[str, Json]] = field(default_factory=dict)
     # True: served. False: absent. None: cannot be read, which must change nothing.
     served: dict[Kind, bool | None] = field(default_factory=dict)
     read_errors: dict[Kind, str] = field(default_factory=dict)
-    kmm_supports_dra: bool = False
+    # The fields that the cluster's version of a kind has in its spec, where a policy needs to know.
+    spec_fields: dict[Kind, frozenset[str]] = field(default_factory=dict)
     # Only for the nodes that a plan asked about.
     workloads: dict[str, list[Workload]] = field(default_factory=dict)
     workload_errors: dict[str, str] = field(default_factory=dict)
     # By policy, what the last plan left in Unread.in_use.
-    in_use: dict[str, set[str]] = field(default_factory=dict)
+    in_use: dict[str, frozenset[str]] = field(default_factory=dict)
     # The API server's words on each write that it last refused, by policy and then by what was written.
     refusals: dict[str, dict[str, Refusal]] = field(default_factory=dict)
 
     def get(self, kind: Kind, name: str) -> Json | None:
         return self.objects.get(kind, {}).get(name)
-
-    @cached_property
-    def kmm(self) -> bool | None:
-        answers = {self.served.get(k, False) for k in kinds.KMM}
-        return None if None in answers else self.served.get(kinds.MODULE, False)
 
     @cached_property
     def _pods_by_owner(self) -> dict[tuple[str, str], dict[str, list[Pod]]]:

@@ -1,20 +1,20 @@
 """Reads the cluster into a snapshot: through watches for the controller, or once for a command."""
 
 import threading
-import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from api import Json, kinds, labels
 from api.kinds import Kind
 from controller.kube.cache import Cache
 from controller.kube.client import ApiError, Client
-from controller.snapshot import kmm, workload
-from controller.snapshot.clock import Clock
+from controller.snapshot.clock import Clock, now
 from controller.snapshot.node import trim_node
 from controller.snapshot.pod import trim_pod
 from controller.snapshot.policy import trim_policy
-from controller.snapshot.snapshot import Settings, Snapshot, trim_slice
+from controller.snapshot.snapshot import Settings, Snapshot
+from controller.snapshot.sources import Sources
 from controller.snapshot.workload_reader import WorkloadReader
 
 # Nothing is decided unless all of these can be read.
@@ -27,35 +27,47 @@ _ESSENTIAL = (
     kinds.SERVICE_ACCOUNT,
     kinds.CONFIG_MAP,
 )
-# Read whole, since what Intel's operator or the admin made has no label of ours.
-_UNLABELLED = (kinds.DAEMON_SET, kinds.CONFIG_MAP, kinds.MODULE, kinds.CLAIM_TEMPLATE)
+# Read whole, since what another operator or the admin made has no label of ours.
+_UNLABELLED = (kinds.DAEMON_SET, kinds.CONFIG_MAP, kinds.CLAIM_TEMPLATE)
 _KUBEVIRT = (kinds.KUBEVIRT, kinds.HYPERCONVERGED, kinds.HYPERCONVERGED_BETA)
-_MODULE_CRD = f"{kinds.MODULE.plural}.{kinds.MODULE.group}"
+
+
+def _crd_name(kind: Kind) -> str:
+    return f"{kind.plural}.{kind.group}"
+
+
+def _spec_fields(crd: Json, kind: Kind) -> frozenset[str]:
+    return frozenset(
+        name
+        for version in crd["spec"]["versions"]
+        if f"{kind.group}/{version['name']}" == kind.api_version
+        for name in version["schema"]["openAPIV3Schema"]["properties"]["spec"].get("properties", {})
+    )
 
 
 class Cluster:
-    def __init__(self, client: Client, settings: Settings) -> None:
-        self._client, self._settings, namespace = client, settings, settings.namespace
+    def __init__(self, client: Client, settings: Settings, sources: Sources) -> None:
+        self._client, self._settings, self._sources, namespace = client, settings, sources, settings.namespace
         self.policies = Cache(client, kinds.POLICY, trim_policy)
         self.nodes = Cache(client, kinds.NODE, trim_node)
-        self.pods = Cache(client, kinds.POD, trim_pod, namespace=namespace)
-        self._node_modules = Cache(client, kinds.NODE_MODULES, kmm.trim_node_modules)
-        self._images = Cache(client, kinds.MODULE_IMAGES, kmm.trim_image_states, namespace=namespace)
-        self._slices = Cache(
-            client, kinds.RESOURCE_SLICE, trim_slice, fieldSelector=f"spec.driver={workload.GPU_DRIVER}"
-        )
+        self.pods = Cache(client, kinds.POD, partial(trim_pod, recognisers=sources.recognisers), namespace=namespace)
+        self._kept = [
+            Cache(client, each.kind, each.trim, namespace=namespace, fieldSelector=each.field_selector)
+            for each in sources.watches
+        ]
         self._crds: Cache[str] = Cache(
             client, kinds.CRD, lambda crd: crd["metadata"]["resourceVersion"], metadata_only=True
         )
         self.objects: dict[Kind, Cache[Json]] = {kind: Cache(client, kind, dict) for kind in _KUBEVIRT}
         for kind in kinds.CHILDREN:
-            selector = "" if kind in _UNLABELLED else f"{labels.MANAGED_BY}={labels.OPERATOR}"
+            selector = "" if kind in (*_UNLABELLED, *sources.loader_kinds) else f"{labels.MANAGED_BY}={labels.OPERATOR}"
             scope = "" if kind == kinds.LOCAL_QUEUE else namespace
             self.objects[kind] = Cache(client, kind, dict, namespace=scope, labelSelector=selector)
-        typed: list[Cache[Any]] = [self.policies, self.nodes, self.pods, self._node_modules, self._images, self._slices]
+        typed: list[Cache[Any]] = [self.policies, self.nodes, self.pods, *self._kept]
         self._caches = {cache.kind: cache for cache in (*typed, self._crds, *self.objects.values())}
-        self._dra_support = ("", False)
-        self.read_workloads = WorkloadReader(client, namespace).read
+        # By kind: its CRD's version, and the fields of its spec.
+        self._schemas: dict[Kind, tuple[str, frozenset[str]]] = {}
+        self.read_workloads = WorkloadReader(client, namespace, sources.recognisers).read
 
     def watch(self, on_change: Callable[[], None], on_policy_change: Callable[[], None], watch_seconds: int) -> None:
         def on_crd_change() -> None:
@@ -98,22 +110,24 @@ class Cluster:
         return max(cache.served_since for cache in self._caches.values())
 
     def clock(self) -> Clock:
-        caches = [self._caches[kind] for kind in (*_ESSENTIAL, *kinds.KMM)]
+        caches = [self._caches[kind] for kind in (*_ESSENTIAL, *self._sources.loader_kinds)]
         return Clock(now(), max(cache.steady_since for cache in caches), max(cache.served_since for cache in caches))
 
     def _served(self, kind: Kind) -> bool | None:
         served = self._caches[kind].served
-        # A 404 from a server that is starting, or from a proxy, is not KMM's absence while its CRD may exist.
-        if served is False and kind in kinds.KMM:
-            return None if not self._crds.served or self._crds.get(f"{kind.plural}.{kind.group}") else False
+        # A 404 from a server that is starting, or from a proxy, is not a loader's absence while its CRD may exist.
+        if served is False and kind in self._sources.loader_kinds:
+            return None if not self._crds.served or self._crds.get(_crd_name(kind)) else False
         return served
 
-    def _supports_dra(self) -> bool:
-        version = self._crds.get(_MODULE_CRD) or ""
-        if version and version != self._dra_support[0]:
-            crd = self._client.get(kinds.CRD.path(name=_MODULE_CRD))
-            self._dra_support = version, crd is not None and kmm.supports_dra(crd)
-        return self._dra_support[1]
+    def _read_spec_fields(self, kind: Kind) -> frozenset[str]:
+        version = self._crds.get(_crd_name(kind)) or ""
+        known, fields = self._schemas.get(kind, ("", frozenset()))
+        if version and version != known:
+            crd = self._client.get(kinds.CRD.path(name=_crd_name(kind)))
+            fields = _spec_fields(crd, kind) if crd else frozenset()
+            self._schemas[kind] = version, fields
+        return fields
 
     def snapshot(self) -> Snapshot:
         # Whether a kind is served is read before its objects, so that a kind that has just arrived is not seen empty.
@@ -126,14 +140,11 @@ class Cluster:
             policies=policies,
             nodes=self.nodes.snapshot(),
             pods=self.pods.snapshot(),
-            node_modules=self._node_modules.snapshot(),
-            image_states=self._images.snapshot(),
-            slices=self._slices.snapshot(),
+            kept={cache.kind: cache.snapshot() for cache in self._kept},
             objects={kind: cache.snapshot() for kind, cache in self.objects.items()},
-            kmm_supports_dra=any(p.spec.operands_managed_by == "KMM" for p in policies.values())
-            and self._supports_dra(),
+            spec_fields={
+                schema.kind: self._read_spec_fields(schema.kind)
+                for schema in self._sources.schemas
+                if any(schema.needed_by(policy.spec) for policy in policies.values())
+            },
         )
-
-
-def now() -> float:
-    return round(time.time(), 3)

@@ -1,12 +1,10 @@
 """Any pod on a node, read only while that node's driver is changing and never cached for long."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from api import Json
-from controller.snapshot.pod import Pod, trim_pod
-
-GPU_DRIVER = "gpu.intel.com"
+from controller.snapshot.pod import Pod, Recogniser, trim_pod
 
 
 class Workload(NamedTuple):
@@ -17,18 +15,17 @@ class Workload(NamedTuple):
     resources: frozenset[str]
     claim_drivers: frozenset[str] = frozenset()
     terminating: bool = False
-    # Set for a pod of the operator's own or of KMM's, which is never a consumer.
+    # Set for a pod of the operator's own or of a loader's, which is never a consumer.
     own: Pod | None = None
 
 
-@dataclass
-class Unread:
+class Unread(NamedTuple):
     """The nodes whose pods a policy's plan would like to see."""
 
-    changing: set[str] = field(default_factory=set)
+    changing: frozenset[str] = frozenset()
     # Not yet taken on: those of which nothing is known, and those that had a consumer when last seen.
-    new: set[str] = field(default_factory=set)
-    in_use: set[str] = field(default_factory=set)
+    new: frozenset[str] = frozenset()
+    in_use: frozenset[str] = frozenset()
 
 
 def finished(obj: Json) -> bool:
@@ -45,9 +42,11 @@ def claim_names(obj: Json) -> list[str]:
     return [reference["resourceClaimName"] for reference in references if reference.get("resourceClaimName")]
 
 
-def trim_workload(obj: Json, claims: list[Json], operator_namespace: str) -> Workload:
+def trim_workload(
+    obj: Json, claims: list[Json], operator_namespace: str, recognisers: Sequence[Recogniser]
+) -> Workload:
     metadata, spec = obj["metadata"], obj["spec"]
-    own = trim_pod(obj) if metadata["namespace"] == operator_namespace else None
+    own = trim_pod(obj, recognisers) if metadata["namespace"] == operator_namespace else None
     return Workload(
         namespace=metadata["namespace"],
         name=metadata["name"],

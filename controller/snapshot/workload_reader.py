@@ -2,12 +2,14 @@
 
 import math
 import time
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import NamedTuple
 
 from api import kinds
 from controller.kube.client import ApiError, Client
+from controller.snapshot.pod import Recogniser
 from controller.snapshot.workload import Workload, claim_names, finished, trim_workload
 
 _READERS = 4
@@ -22,8 +24,8 @@ class Reading(NamedTuple):
 
 
 class WorkloadReader:
-    def __init__(self, client: Client, namespace: str) -> None:
-        self._client, self._namespace = client, namespace
+    def __init__(self, client: Client, namespace: str, recognisers: Sequence[Recogniser] = ()) -> None:
+        self._client, self._namespace, self._recognisers = client, namespace, recognisers
         self._pool = ThreadPoolExecutor(_READERS, "read")
 
     def read(self, nodes: set[str]) -> Reading:
@@ -60,7 +62,6 @@ class WorkloadReader:
         for pod in self._client.items(kinds.POD.path(), fieldSelector=selector):
             if (node := pod["spec"].get("nodeName")) in found and not finished(pod):
                 paths = (kinds.CLAIM.path(pod["metadata"]["namespace"], name) for name in claim_names(pod))
-                found[node].append(
-                    trim_workload(pod, list(filter(None, map(self._client.get, paths))), self._namespace)
-                )
+                claims = list(filter(None, map(self._client.get, paths)))
+                found[node].append(trim_workload(pod, claims, self._namespace, self._recognisers))
         return found

@@ -8,8 +8,9 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from api import Json
-from controller.snapshot.state import DRAINING
-from controller.status.policy import Findings
+from controller.rollout.managed_node import ManagedNode
+from controller.status.result import PolicyResult
+from controller.stored.phases import Draining
 
 _PREFIX = "kmod_operator"
 _POLICY_GAUGES = {
@@ -49,9 +50,9 @@ class Metrics(Collector):
         self._requests.labels(method, status).inc()
         self._request_seconds.labels(method).observe(seconds)
 
-    def show(self, findings: dict[str, Findings | None], statuses: dict[str, Json]) -> None:
+    def show(self, results: dict[str, PolicyResult | None], statuses: dict[str, Json]) -> None:
         self._samples = [
-            sample for name, status in statuses.items() for sample in _samples(name, findings[name], status)
+            sample for name, status in statuses.items() for sample in _samples(name, results[name], status)
         ]
         for name in statuses:
             self.rollbacks.labels(name)
@@ -65,20 +66,24 @@ class Metrics(Collector):
             yield family
 
 
-def _samples(policy: str, findings: Findings | None, status: Json) -> Iterator[Sample]:
+def _state(managed: ManagedNode) -> str:
+    if managed.state.holds_budget:
+        return "changing"
+    return "ready" if managed.has_driver_loaded else "not_ready"
+
+
+def _samples(policy: str, result: PolicyResult | None, status: Json) -> Iterator[Sample]:
     for condition in status["conditions"]:
         yield "condition", (policy, condition["type"], condition["reason"]), condition["status"] == "True"
-    if findings is None:
+    if result is None:
         return
-    members = findings.members
-    for reason, count in Tally(member.problem.reason for member in members if member.problem).items():
+    nodes = result.nodes
+    for reason, count in Tally(managed.problem.reason for managed in nodes if managed.problem).items():
         yield "node_problems", (policy, reason), count
-    if drains := [member.state.since for member in members if member.state.phase == DRAINING]:
+    if drains := [managed.state.since for managed in nodes if isinstance(managed.state.phase, Draining)]:
         yield "drain_started_timestamp_seconds", (policy,), min(drains)
     if summary := status.get("kernelModule"):
-        states = Tally(
-            "changing" if m.state.slot else "ready" if m.serving else "not_ready" for m in members if m.selected
-        )
+        states = Tally(_state(managed) for managed in nodes if managed.selected)
         for state in ("ready", "changing", "not_ready"):
             yield "nodes", (policy, state), states[state]
         yield "nodes_updated", (policy,), summary["updated"]

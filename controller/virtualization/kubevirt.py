@@ -2,11 +2,11 @@
 
 from typing import Any, NamedTuple
 
-import orjson
-
 from api import Json, kinds, labels
 from api.kinds import Kind
 from controller.snapshot.snapshot import Snapshot
+from controller.stored import permitted
+from controller.stored.permitted import Permitted
 
 _GATE = "HostDevices"
 
@@ -52,18 +52,12 @@ def find(snapshot: Snapshot) -> Installation | None:
     return None
 
 
-def _record(obj: Json) -> tuple[dict[str, list[str]], bool]:
-    try:
-        record = orjson.loads(obj["metadata"].get("annotations", {}).get(labels.PERMITTED, "{}"))
-        return {pf: [device, name] for pf, (device, name) in record.get("devices", {}).items()}, bool(
-            record.get("gate")
-        )
-    except (ValueError, TypeError, AttributeError):
-        return {}, False
+def _record(obj: Json) -> Permitted:
+    return permitted.decode(obj["metadata"].get("annotations", {}))
 
 
 def recorded_resources(installation: Installation) -> dict[str, str]:
-    return {function: resource for function, (_, resource) in _record(installation.obj)[0].items()}
+    return {function: resource for function, (_, resource) in _record(installation.obj).devices.items()}
 
 
 def patch(installation: Installation, wanted: dict[str, str], device_ids: dict[str, str]) -> Json | None:
@@ -99,6 +93,6 @@ def patch(installation: Installation, wanted: dict[str, str], device_ids: dict[s
                 body["developerConfiguration"] = {"featureGates": [gate for gate in gates if gate != _GATE] or None}
     if not body and (ours, our_gate) == _record(obj):
         return None
-    record = orjson.dumps({"devices": ours, "gate": our_gate}).decode() if ours or our_gate else None
-    metadata = {"resourceVersion": obj["metadata"]["resourceVersion"], "annotations": {labels.PERMITTED: record}}
+    record = permitted.encode(Permitted(ours, our_gate))
+    metadata = {"resourceVersion": obj["metadata"]["resourceVersion"], "annotations": record}
     return {"metadata": metadata, **(_nest(installation.parent, body) if body else {})}

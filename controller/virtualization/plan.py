@@ -1,30 +1,36 @@
 """A policy's spec.virtualization as a whole."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import orjson
 from kubernetes.utils.quantity import parse_quantity
 
 from api import Json, kinds
 from api.v1alpha1.virtualization import Passthrough, Virtualization
-from controller.drivers.member import Member
-from controller.objects.manifests import Builder
-from controller.snapshot.clock import Clock
+from controller.objects.context import PlanContext
+from controller.objects.effects import Effect, Error
+from controller.rollout.managed_node import ManagedNode
+from controller.snapshot import pod as pods
 from controller.snapshot.problem import Problem
-from controller.virtualization import kubevirt
-from controller.virtualization.kvm import KVMNode, plan_kvm
+from controller.virtualization import kubevirt, kvm
+from controller.virtualization.kvm import KVMNode
 from controller.virtualization.passthrough import NO_DEVICE, PassthroughPlan, plan_passthrough
+from controller.virtualization.reports import replace_skipped
 
 
-@dataclass
+@dataclass(frozen=True)
 class VirtualizationPlan:
-    kvm: dict[str, KVMNode] | None = None
-    passthrough: PassthroughPlan = field(default_factory=PassthroughPlan)
-    resources: list[Json] = field(default_factory=list)
-    # Resource names for KubeVirt to permit, by physical function.
-    permit: dict[str, str] = field(default_factory=dict)
-    kubevirt: str = ""
-    unpermitted: int = 0
+    # By node. None if the policy does not ask for KVM.
+    kvm: dict[str, KVMNode] | None
+    passthrough: PassthroughPlan
+    # As in status.
+    resources: list[Json]
+    kubevirt: str
+    # Resource names for KubeVirt to permit, by physical function, and how many it does not permit yet.
+    permit: dict[str, str]
+    unpermitted: int
+    effects: list[Effect]
 
     @property
     def pending(self) -> int:
@@ -39,59 +45,85 @@ class VirtualizationPlan:
         ]
 
 
+class _InKubeVirt(NamedTuple):
+    """How the bound functions compare with what KubeVirt permits."""
+
+    summary: str
+    permitted: set[str]
+    unpermitted: int
+    errors: list[Effect]
+
+
 def _function(entry: Passthrough) -> str:
     return entry.physical_function.lower()
 
 
-def _compare_with_kubevirt(builder: Builder, spec: Virtualization, plan: VirtualizationPlan) -> None:
-    found, passthrough = kubevirt.find(builder.snapshot), plan.passthrough
-    if not found and spec.permit_in_kube_virt:
+def _bound(spec: Virtualization, by_function: dict[str, int], resource: str) -> int:
+    return sum(by_function.get(_function(entry), 0) for entry in spec.passthrough if entry.resource_name == resource)
+
+
+def _compare_with_kubevirt(context: PlanContext, spec: Virtualization, device_ids: dict[str, str]) -> _InKubeVirt:
+    found, errors = kubevirt.find(context.snapshot), list[Effect]()
+    if not found and spec.permit_in_kube_virt and spec.passthrough:
         missing = Problem("KubeVirtNotInstalled", "permitInKubeVirt is set, but KubeVirt is not installed.")
-        if builder.served(kinds.KUBEVIRT, missing):
-            builder.errors.append(missing)
+        errors.append(Error(context.lacks(kinds.KUBEVIRT, missing) or missing))
     lacking, permitted = [], set()
     for entry in spec.passthrough:
-        if device := passthrough.device_ids.get(_function(entry)):
-            name = found and found.permits(device)
-            if name == entry.resource_name:
-                permitted.add(name)
-                continue
-            lacking.append(
-                {found.selector if found else "pciVendorSelector": device, "resourceName": entry.resource_name}
-            )
-            if name and spec.permit_in_kube_virt:
-                builder.errors.append(Problem("KubeVirtConflict", f"KubeVirt already offers {device} as {name}."))
-    plan.unpermitted = len(lacking) if found and spec.permit_in_kube_virt else 0
+        if not (device := device_ids.get(_function(entry))):
+            continue
+        name = found.permits(device) if found else None
+        if name == entry.resource_name:
+            permitted.add(entry.resource_name)
+            continue
+        lacking.append({found.selector if found else "pciVendorSelector": device, "resourceName": entry.resource_name})
+        if name and spec.permit_in_kube_virt:
+            errors.append(Error(Problem("KubeVirtConflict", f"KubeVirt already offers {device} as {name}.")))
+    summary = "Permitted" if permitted else ""
     if lacking:
         where = ".".join(found.parent) + f" of the {found.kind.name} object" if found else "KubeVirt's configuration"
-        plan.kubevirt = f"Add to permittedHostDevices.pciHostDevices in {where}: {orjson.dumps(lacking).decode()}"
-    elif permitted:
-        plan.kubevirt = "Permitted"
-    for node, bound in passthrough.bound.items():
-        advertised = dict(builder.snapshot.nodes[node].allocatable)
+        summary = f"Add to permittedHostDevices.pciHostDevices in {where}: {orjson.dumps(lacking).decode()}"
+    return _InKubeVirt(summary, permitted, len(lacking) if found and spec.permit_in_kube_virt else 0, errors)
+
+
+def _unadvertised(
+    context: PlanContext, spec: Virtualization, passthrough: PassthroughPlan, permitted: set[str]
+) -> dict[str, Problem]:
+    problems: dict[str, Problem] = {}
+    for node, by_function in passthrough.bound.items():
+        advertised = dict(context.snapshot.nodes[node].allocatable)
         for name in sorted(permitted):
-            count = sum(bound.get(_function(entry), 0) for entry in spec.passthrough if entry.resource_name == name)
-            if (offered := int(parse_quantity(advertised.get(name, "0")))) < count:
+            count, offered = _bound(spec, by_function, name), int(parse_quantity(advertised.get(name, "0")))
+            if offered < count:
                 message = (
                     f"{count} of {name} are bound but the node advertises {offered}; restart its virt-handler pod."
                 )
-                passthrough.problems.setdefault(node, Problem("NotAdvertised", message))
+                problems.setdefault(node, Problem("NotAdvertised", message))
+    return problems
 
 
-def plan_virtualization(
-    builder: Builder, members: list[Member], clock: Clock, *, needs_driver: bool
-) -> VirtualizationPlan:
-    policy, plan = builder.policy, VirtualizationPlan()
+def plan_virtualization(context: PlanContext, nodes: list[ManagedNode], *, needs_driver: bool) -> VirtualizationPlan:
+    policy, effects, with_kvm = context.policy, list[Effect](), None
     spec = (not policy.deleting and policy.spec.virtualization) or Virtualization()
     if spec.kvm:
-        plan.kvm = plan_kvm(builder, [member.node for member in members if member.selected])
-    plan.passthrough = plan_passthrough(builder, spec.passthrough, members, clock, needs_driver=needs_driver)
+        selected = [managed.node for managed in nodes if managed.selected]
+        with_kvm = {node.name: kvm.observe(context, node) for node in selected}
+        effects += [kvm.daemon_set(context), *replace_skipped(context, pods.KVM, selected)]
+    passthrough = plan_passthrough(context, spec.passthrough, nodes, needs_driver=needs_driver)
+    resources: list[Json] = []
     for name in sorted({entry.resource_name for entry in spec.passthrough}):
-        functions = [_function(entry) for entry in spec.passthrough if entry.resource_name == name]
-        counts = [sum(bound.get(function, 0) for function in functions) for bound in plan.passthrough.bound.values()]
-        plan.resources.append({"resourceName": name, "nodes": sum(map(bool, counts)), "functions": sum(counts)})
-    if spec.permit_in_kube_virt:
-        plan.permit = {_function(entry): entry.resource_name for entry in spec.passthrough}
-    if spec.passthrough:
-        _compare_with_kubevirt(builder, spec, plan)
-    return plan
+        counts = [_bound(spec, by_function, name) for by_function in passthrough.bound.values()]
+        resources.append({"resourceName": name, "nodes": sum(map(bool, counts)), "functions": sum(counts)})
+    compared = _compare_with_kubevirt(context, spec, passthrough.device_ids)
+    unadvertised = _unadvertised(context, spec, passthrough, compared.permitted)
+    problems = passthrough.problems | {
+        node: each for node, each in unadvertised.items() if node not in passthrough.problems
+    }
+    return VirtualizationPlan(
+        kvm=with_kvm,
+        passthrough=replace(passthrough, problems=problems),
+        resources=resources,
+        kubevirt=compared.summary,
+        permit={_function(entry): entry.resource_name for entry in spec.passthrough if spec.permit_in_kube_virt},
+        unpermitted=compared.unpermitted,
+        effects=[*effects, *passthrough.effects, *compared.errors],
+    )

@@ -7,8 +7,8 @@ from api import Json, kinds, labels
 from api.v1alpha1.base import compile_re2
 from controller.kube.cache import Cache
 from controller.kube.client import Client, path_of
+from controller.loaders.kmm.reading import FINALIZER
 from controller.objects.manifests import manifest
-from controller.snapshot.kmm import FINALIZER
 from hack.lab.kmm_plugins import Plugins
 from hack.lab.loop import Loop
 

@@ -8,7 +8,7 @@ import yaml
 from api import kinds, labels
 from controller.kube.client import ApiError, Client
 from controller.objects.manifests import manifest
-from controller.operands import images
+from controller.operands.intel import images
 from hack.lab.lab import NAMESPACE
 from tests.fleet import image
 

@@ -12,7 +12,7 @@ from api import kinds, labels
 from controller.install import monitoring
 from controller.kube.client import ApiError, Client, path_of
 from controller.objects.manifests import manifest
-from controller.operands import images
+from controller.operands.intel import images
 from hack.generate.dashboard import dashboard
 from hack.lab.lab import NAMESPACE
 from hack.lab.process import wait_for

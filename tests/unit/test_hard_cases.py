@@ -10,8 +10,9 @@ from controller.snapshot.node import UPGRADING, Taint
 from controller.snapshot.pod import Report
 from controller.snapshot.policy import trim_policy
 from controller.snapshot.snapshot import Refusal
-from controller.snapshot.state import State
 from controller.snapshot.workload import Unread
+from controller.stored.state import NodeState
+from controller.stored.state_format import decode, encode
 from tests.unit.world import KERNELS, NAMES, Host, World
 
 
@@ -46,12 +47,12 @@ def add_policy(world, wanted):
 def test_a_node_that_dies_in_its_slot_does_not_keep_the_revision_on_trial():
     world, hosts = settled(spec("1"))
     world.set_spec(spec("2"))
-    while hosts[2].node.states[NAMES.state].phase != "Stopping":
+    while hosts[2].node.states[NAMES.state].phase.name != "Stopping":
         world.step()
     set_up(world, hosts[2], False)
     world.now += 700
     assert run(world) == {"Ready": "NodeDown"}
-    assert not world.result.findings.goal.trial and [host.unloads for host in hosts] == [1, 1, 0, 1]
+    assert not world.plan.result.revision.on_trial and [host.unloads for host in hosts] == [1, 1, 0, 1]
 
 
 def test_a_new_node_that_dies_before_it_loads_rolls_nothing_back():
@@ -83,7 +84,7 @@ def test_drivers_that_a_vanished_kmm_left_loaded_are_replaced_within_the_budget(
     world.served |= dict.fromkeys(kinds.KMM, False)
     world.objects[kinds.MODULE].clear()
     run(world, 10)
-    assert sorted(host.node.states[NAMES.state].phase for host in hosts) == ["Draining", *["Loading"] * 3]
+    assert sorted(host.node.states[NAMES.state].phase.name for host in hosts) == ["Draining", *["Reloading"] * 3]
 
 
 @pytest.mark.parametrize("loader", ["DaemonSet", "KMM"])
@@ -97,7 +98,7 @@ def test_a_reboot_does_not_end_a_blocked_drain(loader):
         world.run_kmm(host), world.run_kubelet(host)
     host.consumer = True
     run(world, 20)
-    assert host.loaded and host.node.states[NAMES.state].phase == "Draining"
+    assert host.loaded and host.node.states[NAMES.state].phase.name == "Draining"
 
 
 def test_a_node_that_returns_late_gets_its_full_time_for_kmms_check():
@@ -170,7 +171,7 @@ def test_a_check_that_keeps_failing_keeps_the_policy_stalled_between_tries():
 def test_the_slot_of_a_policy_that_is_gone_holds_no_taint():
     world, (host,) = settled(spec("1"), 1)
     host.node = host.node._replace(
-        taints=(UPGRADING,), states=host.node.states | {"kmod.intel.com/gone.state": State(slot=True)}
+        taints=(UPGRADING,), states=host.node.states | {"kmod.intel.com/gone.state": NodeState(holds_budget=True)}
     )
     run(world, 2)
     assert host.node.taints == ()
@@ -199,7 +200,7 @@ def test_a_new_node_is_believed_to_be_in_use_but_never_to_be_free():
     world.unreadable, busy.consumer = set(world.hosts), False
     run(world, 5)
     assert (bool(free.loaded), busy.loaded, unseen.loaded) == (True, None, None)
-    assert world.result.unread == Unread(new={unseen.node.name}, in_use={busy.node.name})
+    assert world.plan.unread == Unread(new={unseen.node.name}, in_use={busy.node.name})
     world.unreadable = set()
     assert run(world, 5) == {"Ready": "Ready"}
 
@@ -212,3 +213,66 @@ def test_auto_turns_to_the_daemon_sets_once_the_module_has_been_refused_for_half
     assert world.hosts["n0"].loaded is None
     run(world, 10)
     assert world.hosts["n0"].loaded[0] == "DaemonSet"
+
+
+def phases(hosts):
+    return [host.node.state(NAMES).phase.name for host in hosts]
+
+
+def run_until(world, condition):
+    for _ in range(100):
+        if condition():
+            return
+        world.step()
+    pytest.fail(f"never came about: {world.status()}")
+
+
+@pytest.mark.parametrize("loader", ["DaemonSet", "KMM"])
+def test_a_pause_does_not_hold_up_a_rollback(loader):
+    def by_kernel(*tags, **upgrade):
+        mappings = [
+            {"literal": kernel, "containerImage": f"r/xe:{tag}-$KERNEL_VERSION"}
+            for kernel, tag in zip(KERNELS, tags, strict=True)
+        ]
+        return spec("", loader, kernelMappings=mappings, upgradePolicy=upgrade)
+
+    world, (changed, failing) = settled(by_kernel("1", "1"), 2)
+    world.set_spec(by_kernel("2", "hang"))
+    run_until(world, lambda: phases([changed, failing]) == ["Serving", "Loading"])
+    assert changed.loaded == (loader, f"r/xe:2-{KERNELS[0]}")
+    world.set_spec(by_kernel("2", "hang", paused=True, loadTimeout="20s"))
+    assert run(world)["Stalled"] == "LoadTimeout"
+    assert [host.loaded for host in (changed, failing)] == [(loader, f"r/xe:1-{kernel}") for kernel in KERNELS]
+
+
+def test_a_node_that_is_reloading_after_a_reboot_counts_against_the_budget():
+    world, (rebooted, other) = settled(spec("1", upgradePolicy={"maxUnavailable": 1}), 2)
+    run_kubelet = world.run_kubelet
+    world.run_kubelet = lambda host: host is rebooted or run_kubelet(host)
+    rebooted.node, rebooted.loaded = rebooted.node._replace(boot="again"), None
+    world.set_spec(spec("1", plugin="dra", upgradePolicy={"maxUnavailable": 1}))
+    run(world, 20)
+    assert phases([rebooted, other]) == ["Reloading", "Serving"] and other.node.labels[NAMES.plugin] == "dp"
+    world.run_kubelet = run_kubelet
+    assert run(world) == {"Ready": "Ready"} and other.node.labels[NAMES.plugin] == "dra"
+
+
+def test_no_pod_is_evicted_from_a_node_that_lacks_its_taint():
+    world, (host,) = settled(spec("1"), 1)
+    host.consumer = host.protected = True
+    world.set_spec(spec("2"))
+    run_until(world, lambda: host.evicted)
+    host.node, host.evicted = host.node._replace(taints=()), False
+    world.step()
+    assert (host.evicted, host.node.taints) == (False, (UPGRADING,))
+    world.step()
+    assert host.evicted
+
+
+def test_a_phase_from_another_release_keeps_its_taint_and_its_place_in_the_budget():
+    world, (odd, other) = settled(spec("1"), 2)
+    text = encode(odd.node.state(NAMES))[:-1] + ',"phase":"Dancing","slot":true}'
+    odd.node = before = odd.node._replace(taints=(UPGRADING,), states={NAMES.state: decode(text)})
+    world.set_spec(spec("2"))
+    assert run(world)["Stalled"] == "UnknownPhase"
+    assert (odd.node, other.unloads, other.node.taints) == (before, 0, ())

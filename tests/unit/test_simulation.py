@@ -28,14 +28,16 @@ def come_to_rest(world):
     quiet = 0
     for _ in range(300):
         world.step()
-        findings = world.result.findings
+        result = world.plan.result
         # A revision is good once every node that is up runs it, so one that was down can still fail it, alone.
-        doomed = any(
-            m.state.slot and m.problem and m.target and ":v" not in m.target.driver.image for m in findings.members
+        failing = [m.desired.target for m in result.nodes if m.state.holds_budget and m.problem]
+        doomed = any(target and ":v" not in target.driver.image for target in failing)
+        late_failure = doomed and not result.revision.on_trial
+        moving = any(
+            m.state.holds_budget or (not m.problem and (not m.state.at_rest or m.desired.driver_differs))
+            for m in result.nodes
         )
-        late_failure = doomed and not findings.goal.trial
-        moving = any(m.state.slot or (not m.problem and (m.state.phase or m.differs)) for m in findings.members)
-        busy = world.result.edits or (moving and not late_failure)
+        busy = world.plan.edits or (moving and not late_failure)
         if (quiet := 0 if busy else quiet + 1) == 3:
             assert late_failure or not any(host.node.taints for host in world.hosts.values())
             return {condition["type"]: condition for condition in world.status()["conditions"]}

@@ -1,16 +1,21 @@
 """What users' clusters hold. If one of these fails, upgrading the operator would reload drivers or lose progress."""
 
+import json
+
 import pytest
 
 from api import kinds, labels
 from api.v1alpha1.kernel_module import KernelModule
-from controller.drivers.history import Revision
-from controller.objects.manifests import Builder
+from controller.drivers.revision import Revision
+from controller.objects.context import PlanContext
 from controller.planning import revisions
-from controller.snapshot import state
+from controller.snapshot.clock import Clock
 from controller.snapshot.policy import trim_policy
 from controller.snapshot.problem import Problem
 from controller.snapshot.snapshot import Settings, Snapshot
+from controller.stored import phases
+from controller.stored.state import AssignedDriver, NodeState
+from controller.stored.state_format import decode, encode
 from tests.policies import EVERY_DRIVER_FIELD
 
 NAMES = labels.Names("p", "ns")
@@ -27,15 +32,46 @@ def test_a_stored_state_opens_whole():
     text = (
         '{"loader":"KMM","driver":"d","module":"xe","kernel":"6.8.0","version":"v","manual":true,"boot":"b","ready":true,'
         '"proven":true,"vacant":true,"reboots":2,"barred":"d/1","phase":"Draining","since":1.5,"slot":true,"heading":"h",'
-        '"detached":true,"staged":true,"left":2.0,"plugin":"dra"}'
+        '"staged":true,"left":2.0,"plugin":"dra"}'
     )
-    assert state.decode(text).encode() == text
-    assert state.decode('{"plugin":"dp","fromALaterRelease":1}') == state.State(plugin="dp")
+    driver = AssignedDriver("KMM", "d", "xe", "6.8.0", "v", True, "b", loaded=True, ever_loaded=True, reboots=2)
+    assert decode(text) == NodeState(
+        phase=phases.Draining("h"),
+        since=1.5,
+        driver=driver,
+        operands="dra",
+        holds_budget=True,
+        no_consumers=True,
+        quarantined="d/1",
+        staged=True,
+        unselected_since=2.0,
+    )
+    assert json.loads(encode(decode(text))) == json.loads(text)
+    assert decode('{"plugin":"dp","fromALaterRelease":1}') == NodeState(phases.Serving(), operands="dp")
 
 
-@pytest.mark.parametrize("text", ["", "[]", "7", '{"ready":"yes"}', '{"phase":"Dancing"}', '{"loader":"KMM"'])
+@pytest.mark.parametrize(
+    ("stored", "phase"),
+    [
+        ({"vacant": True}, phases.Unmanaged()),
+        ({"loader": "KMM"}, phases.Serving()),
+        ({"phase": "Stopping"}, phases.Stopping(changes_driver=False)),
+        ({"phase": "Stopping", "detached": True}, phases.Stopping(changes_driver=True)),
+        ({"phase": "Unloading"}, phases.Unloading()),
+        ({"phase": "Restoring"}, phases.Restoring()),
+        ({"phase": "Loading"}, phases.Loading()),
+        ({"phase": "Loading", "proven": True}, phases.Reloading()),
+        ({"phase": "Dancing", "slot": True}, phases.Unknown("Dancing")),
+    ],
+)
+def test_each_phase_has_its_stored_form(stored, phase):
+    state = decode(json.dumps(stored))
+    assert (state.phase, json.loads(encode(state))) == (phase, stored)
+
+
+@pytest.mark.parametrize("text", ["", "[]", "7", '{"ready":"yes"}', '{"loader":"Other"}', '{"loader":"KMM"'])
 def test_a_damaged_state_is_no_state(text):
-    assert state.decode(text) is None
+    assert decode(text) is None
 
 
 def test_a_stored_revision_opens_whole():
@@ -48,12 +84,11 @@ def test_a_stored_revision_opens_whole():
         "data": {"format": 1, "kernelModule": {"image": "r/xe:1"}, "loader": "KMM", "manual": False},
     }
     snapshot = Snapshot(Settings("ns", "agent"), objects={kinds.REVISION: {"r": stored}})
-    builder = Builder(trim_policy({"metadata": {"name": "p"}}), snapshot, NAMES)
-    history = revisions.load(builder)
+    context = PlanContext(trim_policy({"metadata": {"name": "p"}}), snapshot, Clock(0))
+    history, _ = revisions.load_history(context)
     assert (history.latest.failure, history.latest.revision.driver("6.8.0").image) == (
         Problem("LoadFailed", "why"),
         "r/xe:1",
     )
-    revisions.store(builder, history)
-    (written,) = (child.obj for child in builder.children)
+    (written,) = (child.obj for child in revisions.history_objects(context, history))
     assert (written["data"], written["metadata"]["annotations"]) == (stored["data"], stored["metadata"]["annotations"])

@@ -4,19 +4,20 @@ import re
 from dataclasses import dataclass, field
 
 from api import kinds, labels
+from controller.loaders.kmm.reading import FINALIZER, LOAD_POD, Entry, NodeModule
 from controller.objects.manifests import identity
+from controller.operands.intel.gpus import DEVICE_PLUGIN, DRA_PLUGIN, MONITOR
 from controller.planning.cluster import plan_cluster
 from controller.snapshot import pod as roles
 from controller.snapshot.clock import Clock, format_time
-from controller.snapshot.kmm import FINALIZER, Entry, NodeModule
 from controller.snapshot.node import UPGRADING, Node
 from controller.snapshot.pod import Pod, Report
 from controller.snapshot.policy import trim_policy
 from controller.snapshot.problem import Problem
 from controller.snapshot.snapshot import Settings, Snapshot
-from controller.snapshot.state import decode
 from controller.snapshot.workload import Workload
 from controller.status.policy import build_status
+from controller.stored.state_format import decode
 
 NAMES = labels.Names("p", "ns")
 KERNELS = ("6.8.0-a", "6.9.0-b")
@@ -46,7 +47,7 @@ class World:
         }
         self.objects = {kind: {} for kind in kinds.CHILDREN}
         self.errand_images, self.images = {}, {}
-        self.seen = {}
+        self.seen, self.moves = {}, set()
         self.calm = True
         self.unreadable, self.in_use = set(), {}
         self.other_policies, self.refusals = {}, {}
@@ -71,8 +72,10 @@ class World:
         if "pods" in caches:
             self.seen["pods"] = {name: pod for host in hosts for name, pod in host.pods.items()}
         if "kmm" in caches:
-            self.seen["node_modules"] = {host.node.name: {("ns", NAMES.module): host.kmm} for host in hosts}
-            self.seen["image_states"] = {NAMES.module: dict(self.images)}
+            self.seen["kept"] = {
+                kinds.NODE_MODULES: {host.node.name: {("ns", NAMES.module): host.kmm} for host in hosts},
+                kinds.MODULE_IMAGES: {NAMES.module: dict(self.images)},
+            }
 
     def step(self):
         self.now += 2
@@ -85,9 +88,9 @@ class World:
             if not self.calm:
                 self.disturb(host)
             state = host.node.states.get(NAMES.state)
-            if NAMES.ready in host.node.labels and state.boot == host.node.boot:
+            if NAMES.ready in host.node.labels and state.driver.boot == host.node.boot:
                 assert host.loaded, "a ready label with no load"
-                assert host.loaded[0] == state.loader, "a ready label for another loader's driver"
+                assert host.loaded[0] == state.driver.loader, "a ready label for another loader's driver"
 
     def run_operator(self):
         workloads = {name: self.workloads(host) for name, host in self.hosts.items() if name not in self.unreadable}
@@ -104,16 +107,17 @@ class World:
         )
         plan = plan_cluster(snapshot, Clock(self.now, self.started))
         ours = plan.policies[0]
-        assert ours.findings, ours.builder.errors
-        self.result, self.in_use = ours, {"p": ours.unread.in_use}
+        assert ours.result, ours.effects.errors
+        self.plan, self.in_use = ours, {"p": ours.unread.in_use}
+        self.check_transitions(ours)
         writes = [lambda child=child: self.apply(child) for _, child in plan.children]
         writes += [lambda obj=obj: self.objects[identity(obj)[0]].pop(identity(obj)[1]) for obj in plan.prune]
         # As the writer does: a node is tainted only once those that give up a slot are written.
         edits = sorted(plan.edits.items(), key=lambda item: UPGRADING in (item[1].taints or ()))
         self.slots_freed = True
         writes += [lambda name=name, edit=edit: self.edit_node(snapshot.nodes[name], edit) for name, edit in edits]
-        writes += [lambda pod=pod: self.delete_pod(pod) for pod in ours.builder.delete_pods]
-        writes += [lambda obj=obj: self.create_pod(obj) for obj in ours.builder.create_pods]
+        writes += [lambda pod=pod: self.delete_pod(pod) for pod in ours.effects.delete_pods]
+        writes += [lambda obj=obj: self.create_pod(obj) for obj in ours.effects.create_pods]
         writes += [lambda pod=pod: setattr(self.hosts[pod.name], "evicted", True) for pod in ours.evictions]
         killed = not self.calm and self.chance(0.06)
         for write in writes[: self.random.randrange(len(writes) + 1) if killed else None]:
@@ -122,8 +126,21 @@ class World:
             self.started = self.now
             self.refresh("nodes", "pods", "kmm")
 
+    def check_transitions(self, plan):
+        """The table is the documentation, so every change of phase must be one of its rows."""
+        for managed in plan.nodes:
+            phase = managed.node.state(NAMES).phase
+            for transition in managed.transitions:
+                source, target = type(phase), type(phase := transition.state.phase)
+                if transition.move:
+                    self.moves.add(transition.move)
+                    row = transition.move.value
+                    assert source in row.sources and target in row.targets, (source, transition)
+                else:
+                    assert source is target and transition.reason, (source, transition)
+
     def status(self):
-        return build_status(self.result.builder, self.result.findings, self.now)
+        return build_status(self.plan.context, self.plan.effects, self.plan.result)
 
     def workloads(self, host):
         own = [Workload("ns", pod.name, "", {}, frozenset(), own=pod) for pod in host.pods.values()]
@@ -182,7 +199,7 @@ class World:
     def unload(self, host):
         if host.loaded:
             assert not host.consumer, "an unload under a consumer"
-            assert not any(pod.role == roles.MONITOR for pod in host.pods.values()), "an unload under XPU Manager"
+            assert not any(pod.role == MONITOR for pod in host.pods.values()), "an unload under XPU Manager"
             host.loaded, host.unloads = None, host.unloads + 1
 
     def load(self, host, loader, image):
@@ -203,9 +220,9 @@ class World:
                 wanted[(roles.LOADER, NAMES.id, digest) if digest else (name[2:], name, "")] = template
         for pod in list(host.pods.values()):
             key = pod[3:6]
-            if pod.role in (roles.LOADER, roles.DEVICE_PLUGIN, roles.DRA_PLUGIN, roles.MONITOR):
+            if pod.role in (roles.LOADER, DEVICE_PLUGIN, DRA_PLUGIN, MONITOR):
                 if not (template := wanted.pop(key, None)) and self.acts():
-                    assert pod.role != roles.DRA_PLUGIN or not host.consumer, "the DRA plugin went before its consumer"
+                    assert pod.role != DRA_PLUGIN or not host.consumer, "the DRA plugin went before its consumer"
                     del host.pods[pod.name]
                     continue
                 if pod.role == roles.LOADER and template:
@@ -259,9 +276,7 @@ class World:
             wanted = None
         elif worker == container["version"] and image in self.images:
             wanted = Entry(worker, kernel, image, "xe", (), (), (), "")
-        for name in [
-            name for name, pod in host.pods.items() if pod.role == roles.KMM_LOAD and pod.driver != repr(wanted)
-        ]:
+        for name in [name for name, pod in host.pods.items() if pod.role == LOAD_POD and pod.driver != repr(wanted)]:
             del host.pods[name]
         rebooted = boot != host.node.boot
         if host.node.up and self.acts():
@@ -271,7 +286,7 @@ class World:
                 loaded = None
             elif wanted and (not loaded or rebooted):
                 pod = host.pods.get(f"w{host.node.name}") or self.add_pod(
-                    host, f"w{host.node.name}", roles.KMM_LOAD, NAMES.module, repr(wanted)
+                    host, f"w{host.node.name}", LOAD_POD, NAMES.module, repr(wanted)
                 )
                 if "hang" not in wanted.image and self.acts():
                     if wanted.kernel == kernel and self.load(host, "KMM", wanted.image):
@@ -293,8 +308,8 @@ class World:
             self.reboot(host)
         elif self.chance(0.01 if node.up else 0.2):
             host.node, host.was_down = node._replace(up=not node.up, down_since=self.now), True
-        plugin = any(pod.role in (roles.DEVICE_PLUGIN, roles.DRA_PLUGIN) for pod in host.pods.values())
+        plugin = any(pod.role in (DEVICE_PLUGIN, DRA_PLUGIN) for pod in host.pods.values())
         state = host.node.states.get(NAMES.state)
-        serving = NAMES.ready in node.labels and state.boot == host.node.boot
+        serving = NAMES.ready in node.labels and state.driver.boot == host.node.boot
         if serving and plugin and not node.taints and node.up and self.chance(0.3):
             host.consumer = True

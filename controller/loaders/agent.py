@@ -1,0 +1,79 @@
+"""What any loader can have the agent do: load a driver, check its image, or unload it."""
+
+from api import Json
+from controller.drivers.desired_revision import DesiredRevision
+from controller.drivers.resolve import Driver
+from controller.node.facts import LoaderObservation
+from controller.objects import one_shot_pods
+from controller.objects.agent_pod import INIT_RESOURCES, WORK_MOUNT, agent_pod
+from controller.objects.context import PlanContext
+from controller.objects.manifests import LOCKED_DOWN
+from controller.rollout.image_checks import ImageCheck
+from controller.snapshot import pod as pods
+from controller.snapshot.node import Node
+from controller.snapshot.problem import Problem
+from controller.stored.state import NodeState
+
+# The kernel and the firmware path arrive as arguments, and are never part of the script.
+_COPY = """set -e
+for folder in /opt/lib/modules/*; do echo "${folder##*/}"; done > /work/kernels
+for kernel in "$1" "${1%+}"; do
+  if [ -d "/opt/lib/modules/$kernel" ]; then cp -Rf "/opt/lib/modules/$kernel/." /work/modules; break; fi
+done
+if [ -n "$2" ] && [ -d "$2" ]; then cp -RfL "$2/." /work/firmware; fi
+"""
+
+
+def driver_pod(context: PlanContext, action: str, driver: Driver) -> Json:
+    """The driver's image copies its files out, and then the agent acts on them."""
+    copy = {
+        "name": "driver",
+        "image": driver.image,
+        "imagePullPolicy": driver.pull_policy,
+        "command": ["/bin/sh", "-c", _COPY, "copy", driver.kernel, driver.firmware],
+        "resources": INIT_RESOURCES,
+        "securityContext": {**LOCKED_DOWN, "runAsUser": 0},
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+        "volumeMounts": [WORK_MOUNT],
+    }
+    request = {
+        "digest": driver.digest,
+        "kernel": driver.kernel,
+        "module": driver.module,
+        "order": driver.order,
+        "remove": driver.remove,
+        "parameters": driver.parameters,
+        "firmware": driver.firmware,
+    }
+    return agent_pod(context, action, request, before=copy, stays=action == "load")
+
+
+def explained(problem: Problem, driver: Driver) -> Problem:
+    """The agent builds no image, so one that was to be built will never arrive."""
+    if problem.reason == "ImagePullFailed" and driver.built and driver.image in problem.message:
+        return Problem("NeedsKMM", f"{problem.message} Building or signing it needs KMM.")
+    return problem
+
+
+def check_image(context: PlanContext, driver: Driver, node: Node, revision: DesiredRevision) -> ImageCheck:
+    identity = [driver.digest, revision.attempt]
+    result = one_shot_pods.run(
+        context, pods.CHECK, identity, node, lambda: driver_pod(context, "check", driver), anywhere=True
+    )
+    failure, waiting = result.failure, result.waiting
+    if waiting and waiting.reason == "ImagePullFailed":
+        failure = explained(waiting, driver)
+    elif result.since and context.clock.overdue(result.since, revision.load_timeout):
+        failure = waiting or Problem("CheckTimeout", f"The check of {driver.image} did not finish in time.")
+    return ImageCheck(result.done, failure, waiting, result.effects)
+
+
+def unload(context: PlanContext, node: Node, state: NodeState, **extra: object) -> LoaderObservation:
+    """The agent unloads what it loaded, and brings back what that displaced. `extra` is added to its request."""
+    request = {"module": state.driver.module, **extra}
+    result = one_shot_pods.run(
+        context, pods.UNLOAD, [node.name, state.since], node, lambda: agent_pod(context, "unload", request, stays=False)
+    )
+    return LoaderObservation(
+        released=result.done, failure=result.failure, waiting=result.waiting, effects=result.effects
+    )

@@ -1,0 +1,70 @@
+"""What planning asks of a loader. One is made for each policy in each pass, and asking it changes nothing."""
+
+from collections.abc import Iterable
+from typing import NamedTuple, Protocol
+
+from api.kinds import Kind
+from controller.drivers.desired_revision import DesiredRevision, RevisionDecision, Target
+from controller.drivers.resolve import Driver
+from controller.drivers.revision import Revision
+from controller.node.facts import LoaderObservation, LoaderTraits
+from controller.node.labels import NodeLabels
+from controller.node.transitions import Transition
+from controller.objects.effects import Effect
+from controller.operands.plugin import PluginOperand
+from controller.rollout.image_checks import ImageCheck
+from controller.rollout.managed_node import ManagedNode
+from controller.snapshot.node import Node
+from controller.snapshot.pod import Pod
+from controller.stored.state import AssignedDriver, NodeState
+
+
+class Fleet(NamedTuple):
+    """A policy's nodes once the rollout has given each its next state."""
+
+    decision: RevisionDecision
+    nodes: list[ManagedNode]
+    # One for each driver that a node has, before this pass's write or after it.
+    drivers_in_use: list[AssignedDriver]
+    # The plugin that a loader is to run, if any.
+    delegated_plugin: PluginOperand | None
+
+
+class Loader(Protocol):
+    # As in spec.kernelModule.loader, in status and in stored states.
+    name: str
+    traits: LoaderTraits
+    # The kinds of its objects, which are never pruned while it cannot be read.
+    own_kinds: tuple[Kind, ...]
+    # The node labels whose removal would unload the driver.
+    holding_labels: tuple[str, ...]
+
+    def is_readable(self) -> bool:
+        """If not, nothing is known of its nodes."""
+
+    def is_available(self, revision: Revision) -> bool:
+        """Whether it could load this revision on a node now."""
+
+    def recover(self, node: Node) -> NodeState | None:
+        """The state of a node that has none stored, from what this loader has there. None if it has nothing."""
+
+    def catch_up(self, node: Node, state: NodeState, revision: DesiredRevision) -> list[Transition]:
+        """What it has done to one of its nodes without being told by us."""
+
+    def observe(self, node: Node, state: NodeState, driver: Driver | None) -> LoaderObservation:
+        """What it shows of one of its nodes. `driver` is None if no revision has the node's settings any more."""
+
+    def check_image(self, target: Target, waiting: list[ManagedNode], revision: DesiredRevision) -> ImageCheck:
+        """Checks an image for the nodes that wait to be given it, and touches none of them."""
+
+    def prepare(self, nodes: list[ManagedNode], revision: DesiredRevision) -> list[ManagedNode]:
+        """The nodes, with anything noted in their states that it needs ahead of their turn."""
+
+    def node_labels(self, state: NodeState, before: NodeState) -> NodeLabels:
+        """Its labels for any node of the policy, also one that is on another loader."""
+
+    def objects(self, fleet: Fleet) -> Iterable[Effect]:
+        """The objects that, with those labels, give each of its nodes its driver."""
+
+    def pods_on(self, node: Node) -> list[Pod]:
+        """For explaining a node."""

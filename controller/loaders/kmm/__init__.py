@@ -1,0 +1,1 @@
+"""All that the operator knows of KMM, Kernel Module Management."""

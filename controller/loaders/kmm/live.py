@@ -1,0 +1,61 @@
+"""KMM's API, and one policy's Module, as they are in the cluster."""
+
+from api import Json, kinds
+from controller.loaders.kmm.module import container_of
+from controller.loaders.kmm.reading import FINALIZER
+from controller.objects.context import PlanContext
+from controller.snapshot.clock import parse_time
+from controller.snapshot.pod import Pod
+from controller.snapshot.problem import Problem
+
+NOT_INSTALLED = Problem("KMMNotInstalled", "KMM is not installed in the cluster.")
+_FINALIZER_SECONDS = 5
+# A shorter refusal of the Module would put new nodes on the DaemonSets, only to reload them under KMM.
+_REFUSAL_SECONDS = 30
+
+
+class LiveKMM:
+    def __init__(self, context: PlanContext) -> None:
+        self.context, snapshot = context, context.snapshot
+        # Exactly one of these three is true.
+        self.unreadable = any(snapshot.served.get(kind, False) is None for kind in kinds.KMM)
+        self.served = not self.unreadable and bool(snapshot.served.get(kinds.MODULE))
+        self.absent = not self.unreadable and not self.served
+        # Empty if there is no Module.
+        self.module: Json = snapshot.get(kinds.MODULE, context.names.module) or {}
+        self.spec: Json = self.module.get("spec", {})
+        self.container = container_of(self.module)
+        self.version: str = self.container.get("version", "")
+
+    @property
+    def read_error(self) -> str:
+        return next(filter(None, map(self.context.snapshot.read_errors.get, kinds.KMM)), "")
+
+    @property
+    def is_being_deleted(self) -> bool:
+        return "deletionTimestamp" in self.module.get("metadata", {})
+
+    @property
+    def is_working(self) -> bool:
+        """KMM's finalizer is the only sign that its controller runs."""
+        return FINALIZER in self.module.get("metadata", {}).get("finalizers", ()) and not self.is_being_deleted
+
+    @property
+    def is_unversioned(self) -> bool:
+        """As Intel's operator makes it."""
+        return bool(self.container) and not self.version
+
+    def may_yet_answer(self) -> bool:
+        """Whether the Module is too new for KMM's silence to mean anything."""
+        context = self.context
+        if self.module:
+            created = parse_time(self.module["metadata"]["creationTimestamp"])
+            return not context.clock.passed(created + _FINALIZER_SECONDS)
+        refusal = context.snapshot.refusals.get(context.policy.name, {}).get(f"Module {context.names.module}")
+        return not refusal or not context.clock.passed(refusal.since + _REFUSAL_SECONDS)
+
+    def pods_by_node(self, role: str) -> dict[str, list[Pod]]:
+        return self.context.snapshot.pods_by_node(role, self.context.names.module)
+
+    def pods(self, role: str) -> list[Pod]:
+        return self.context.snapshot.pods_of(role, self.context.names.module)

@@ -1,0 +1,68 @@
+"""From a policy's kernelModule to KMM's Module."""
+
+from collections.abc import Iterable
+
+from api import Json, kinds
+from api.v1alpha1.kernel_module import KernelMapping, KernelModule
+from controller.drivers.resolve import trimmed
+from controller.objects.context import PlanContext
+from controller.objects.manifests import EVERY_TAINT
+
+
+def present(**fields: object) -> Json:
+    """The fields that are not empty."""
+    return {name: value for name, value in fields.items() if value}
+
+
+def _mapping(spec: KernelModule, mapping: KernelMapping, build_on: dict[str, str]) -> Json:
+    # KMM's CRD requires the key; empty means the fallback image.
+    result = {**mapping.dump(), "containerImage": mapping.container_image}
+    if mapping.in_tree_modules_to_remove is not None:
+        result["inTreeModulesToRemove"] = spec.removal_order(mapping)
+    else:
+        result.pop("inTreeModulesToRemove", None)
+    if mapping.build:
+        # A build may need the headers and architecture of the nodes that it is for.
+        result["build"]["selector"] = build_on
+    return result
+
+
+def module_loader(
+    context: PlanContext, spec: KernelModule, version: str, uncovered: Iterable[tuple[str, str]] = ()
+) -> Json:
+    """`uncovered` is (kernel, image) for nodes that hold our driver and have no mapping, which KMM would unload."""
+    modprobe = present(
+        moduleName=spec.module_name,
+        dirName="/opt",
+        parameters=spec.parameters,
+        firmwarePath=spec.firmware_path,
+        modulesLoadingOrder=spec.modules_loading_order,
+    )
+    mappings = [_mapping(spec, mapping, context.policy.spec.selector) for mapping in spec.mappings]
+    container = present(
+        version=version,
+        containerImage=spec.kernel_mappings and spec.image,
+        imagePullPolicy=spec.image_pull_policy,
+        inTreeModulesToRemove=spec.removal_order(),
+        registryTLS=spec.tls.dump(),
+        modprobe=modprobe,
+        kernelMappings=mappings + [{"literal": trimmed(k), "containerImage": image} for k, image in sorted(uncovered)],
+    )
+    return {"container": container, "serviceAccountName": context.loader_account}
+
+
+def module(context: PlanContext, sections: Json) -> Json:
+    """With a driver it tolerates every taint, since KMM unloads on any that it does not."""
+    names, secret, mode = context.names, context.policy.spec.pull_secret, context.policy.spec.resource_registration
+    spec = {
+        "selector": {names.kmm: "true"} if "moduleLoader" in sections else {names.plugin: mode or ""},
+        "tolerations": EVERY_TAINT if "moduleLoader" in sections else context.tolerations,
+        **present(imageRepoSecret=secret and secret.dump()),
+        **sections,
+    }
+    return context.make(kinds.MODULE, context.names.module, spec=spec)
+
+
+def container_of(live: Json | None) -> Json:
+    container: Json = (live or {}).get("spec", {}).get("moduleLoader", {}).get("container", {})
+    return container

@@ -1,0 +1,93 @@
+"""Whether a policy has a Module, and what may safely be written to it."""
+
+from collections.abc import Iterator
+
+from api import Json, kinds
+from controller.loaders.interface import Fleet
+from controller.loaders.kmm import module, plugin
+from controller.loaders.kmm.live import LiveKMM
+from controller.loaders.kmm.reading import KMM
+from controller.objects.accounts import loader_account_objects
+from controller.objects.effects import Child, Effect, Error
+from controller.rollout.managed_node import ManagedNode
+from controller.snapshot.problem import Problem
+from controller.stored.phases import Restoring, Unloading
+
+
+def plan_module(kmm: LiveKMM, fleet: Fleet) -> Iterator[Effect]:
+    context, names = kmm.context, kmm.context.names
+    if fleet.decision.desired.keep_drivers:
+        yield from _leave_behind(kmm, fleet.nodes)
+        return
+    holders = [managed for managed in fleet.nodes if _is_held_by_kmm(managed)]
+    if _was_deleted_under_nodes(kmm, fleet.nodes, holders) and not context.policy.deleting:
+        message = f"Module {names.module} was deleted, so KMM unloads every node. It is made again once it is gone."
+        yield Error(Problem("ModuleRemoved", message))
+    if kmm.is_being_deleted or not kmm.served or (context.policy.deleting and not kmm.module):
+        return
+
+    loader = _loader_section(kmm, fleet, holders)
+    sections = {**({"moduleLoader": loader} if loader else {}), **plugin.section(fleet.delegated_plugin)}
+    # Even an empty Module shows whether KMM works.
+    if not sections and not plugin.is_asked_for(kmm, fleet.decision.desired.operands):
+        return
+    if loader and kmm.container and bool(kmm.version) != bool(loader["container"].get("version")):
+        # KMM's webhook refuses that edit, so the Module is deleted once it is empty, and made again.
+        if holders:
+            yield Child(kmm.module, frozen=True)
+    elif kmm.module and any(names.state not in managed.node.states for managed in holders):
+        # Our selector would unload the nodes that do not have our label yet.
+        yield Child(kmm.module, frozen=True)
+    else:
+        yield Child(module.module(context, sections))
+
+
+def _is_held_by_kmm(managed: ManagedNode) -> bool:
+    phase = managed.state.phase
+    if managed.state.driver.loader != KMM or isinstance(phase, Restoring):
+        return False
+    return not (isinstance(phase, Unloading) and managed.facts.observation.released)
+
+
+def _was_deleted_under_nodes(kmm: LiveKMM, nodes: list[ManagedNode], holders: list[ManagedNode]) -> bool:
+    if kmm.module:
+        return kmm.is_being_deleted and bool(holders)
+    # KMM can finish a deletion between two passes, and then only the nodes' stored states tell of it.
+    stored = (managed.node.state(kmm.context.names).driver for managed in nodes)
+    return kmm.served and any(driver.loaded and driver.loader == KMM for driver in stored)
+
+
+def _loader_section(kmm: LiveKMM, fleet: Fleet, holders: list[ManagedNode]) -> Json:
+    """The Module's moduleLoader. Empty if it is to have none."""
+    decision, policy = fleet.decision, kmm.context.policy
+    as_it_is: Json = kmm.spec.get("moduleLoader", {})
+    revision = decision.desired.revision
+    if revision.loader != KMM:
+        if holders:
+            return as_it_is
+        if policy.deleting or not policy.spec.kernel_module or policy.spec.kernel_module.loader not in ("Auto", KMM):
+            return {}
+        # With no node on it, the Module only shows whether KMM works.
+        revision = revision if revision.spec else decision.wanted
+    if kmm.is_unversioned and holders and (decision.desired.all_at_once or decision.stalled):
+        return as_it_is
+    if decision.stalled and not decision.desired.loader_available and as_it_is:
+        return as_it_is
+    assert revision.spec is not None
+    uncovered = {}
+    for managed in holders:
+        assigned, kernel = managed.state.driver, managed.node.kernel
+        if not revision.driver(kernel) and kernel == assigned.kernel:
+            held = decision.history.driver_of(assigned)
+            uncovered[kernel] = held.image if held else revision.spec.image or revision.spec.mappings[0].container_image
+    return module.module_loader(kmm.context, revision.spec, revision.version, uncovered.items())
+
+
+def _leave_behind(kmm: LiveKMM, nodes: list[ManagedNode]) -> list[Effect]:
+    """Keeps the Module, with no owner and no plugin, and the account that its worker pods run as."""
+    context, names = kmm.context, kmm.context.names
+    if "moduleLoader" not in kmm.spec or not any(names.kmm in managed.node.labels for managed in nodes):
+        return []
+    spec = {key: value for key, value in kmm.spec.items() if key not in plugin.SECTIONS}
+    kept = [context.make(kinds.MODULE, names.module, spec=spec), *loader_account_objects(context)]
+    return [Child(obj, outlives_policy=True) for obj in kept]

@@ -1,0 +1,61 @@
+"""A running Module that has no version. KMM cannot add one in place, so any change to it reloads every node at once."""
+
+from dataclasses import replace
+
+from api import labels
+from controller.drivers.desired_revision import DesiredRevision, Proposal, RevisionDecision
+from controller.drivers.revision import revision_of
+from controller.loaders.kmm.live import LiveKMM
+from controller.loaders.kmm.manual_versions import Difference, difference, settings_of_version
+from controller.loaders.kmm.reading import KMM
+from controller.rollout.managed_node import FoundNode
+from controller.snapshot.problem import Problem
+
+_WHY = "KMM cannot add a version to the Module in place, so this change drains and reloads every node at once."
+
+
+def applies(kmm: LiveKMM, proposal: Proposal, nodes: list[FoundNode]) -> bool:
+    return proposal.wanted.loader == KMM and kmm.is_unversioned and bool(_on_kmm(nodes))
+
+
+def _on_kmm(nodes: list[FoundNode]) -> list[FoundNode]:
+    return [found for found in nodes if found.state.driver.loader == KMM]
+
+
+def decide(kmm: LiveKMM, proposal: Proposal, nodes: list[FoundNode]) -> RevisionDecision:
+    """The Module stays as it is, unless the spec asks for a change and the admin has agreed to what that costs."""
+    wanted, nodes = proposal.wanted, _on_kmm(nodes)
+    assert wanted.spec is not None
+    unversioned = revision_of(kmm.context.names, wanted.spec.model_copy(update={"version": ""}), KMM, manual=True)
+    given = settings_of_version(kmm, proposal.history, "", KMM)
+    differs = difference(given, unversioned, nodes)
+
+    stalled = None
+    if differs is Difference.DRIVERS or wanted.manual:
+        stalled = _why_not_recreate(kmm, nodes)
+        if _is_allowed(kmm):
+            recreation = proposal.roll_out(wanted)
+            if failure := recreation.desired.failure:
+                held = DesiredRevision(given or unversioned, proposal.upgrade, loader_available=given is not None)
+                return RevisionDecision(held, recreation.history, wanted, failure)
+            if not stalled:
+                return recreation._replace(desired=replace(recreation.desired, all_at_once=True, version_pinned=True))
+
+    kept = given if stalled or differs is not Difference.NONE else unversioned
+    desired = DesiredRevision(
+        kept or unversioned, proposal.upgrade, attempt=proposal.attempt, loader_available=kept is not None
+    )
+    return RevisionDecision(desired, proposal.history_with(kept) if kept else proposal.history, wanted, stalled)
+
+
+def _is_allowed(kmm: LiveKMM) -> bool:
+    return kmm.context.policy.annotations.get(labels.ALLOW_RECREATE, "false") != "false"
+
+
+def _why_not_recreate(kmm: LiveKMM, nodes: list[FoundNode]) -> Problem | None:
+    if not _is_allowed(kmm):
+        return Problem("RecreateRequired", f"{_WHY} Annotate the policy {labels.ALLOW_RECREATE}=true to go ahead.")
+    for found in nodes:
+        if not found.node.up and not found.state.holds_budget:
+            return Problem("RecreateRequired", f"{_WHY} It waits for node {found.node.name}, which is down.")
+    return None

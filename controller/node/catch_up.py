@@ -1,0 +1,46 @@
+"""Brings a stored state up to date with what has happened to the node since, before anything is decided."""
+
+from controller.node.desired import Desired
+from controller.node.facts import Facts, LoaderObservation
+from controller.node.transitions import Move, Transition, move
+from controller.snapshot.node import Node
+from controller.stored.phases import AwaitingLoad, Draining, Serving, Stopping
+from controller.stored.state import EMPTY, NodeState
+
+
+def after_reboot(state: NodeState, node: Node, now: float) -> Transition | None:
+    """None if the node has not rebooted. A reboot unloads the driver, and ends every consumer."""
+    if node.boot in (state.driver.boot, ""):
+        return None
+    state = state.with_driver(boot=node.boot, loaded=False)._replace(no_consumers=True)
+    match state.phase:
+        case Draining():
+            # Its consumers come back with its old driver, so it must queue and drain again.
+            return move(state._replace(holds_budget=False), Move.REBOOTED, state.loading_phase, now)
+        case Serving() | Stopping(changes_driver=False):
+            return move(state, Move.REBOOTED, state.loading_phase, now)
+        case AwaitingLoad():
+            return Transition(state.with_driver(reboots=state.driver.reboots + 1), "it rebooted while loading")
+    return Transition(state, "it rebooted with its driver on the way out")
+
+
+def after_loss(state: NodeState, observation: LoaderObservation, now: float) -> Transition | None:
+    """None unless a driver that was loaded is now known to be gone."""
+    if not (state.driver.loaded and observation.lost):
+        return None
+    return move(state.with_driver(loaded=False), Move.LOST, state.loading_phase, now)
+
+
+def with_selection(state: NodeState, selected: bool, now: float) -> NodeState:
+    """Starts or ends the grace period of a node that the policy does not select."""
+    if selected:
+        return state._replace(unselected_since=0.0) if state.unselected_since else state
+    return state if state.unselected_since or state == EMPTY else state._replace(unselected_since=now)
+
+
+def with_wanted_version(state: NodeState, facts: Facts, desired: Desired) -> NodeState:
+    """Where the loader has no versions, a node that runs the wanted driver is on the wanted version too."""
+    target = desired.target
+    if not target or desired.driver_differs or state.driver.version == target.version or facts.loader.loads_by_version:
+        return state
+    return state.with_driver(version=target.version, manual=facts.revision.revision.manual)

@@ -1,0 +1,101 @@
+"""What a step may know of a node. Reading any of it changes nothing."""
+
+from enum import IntEnum
+from typing import NamedTuple, Protocol
+
+from controller.drivers.desired_revision import DesiredRevision
+from controller.objects.effects import Effect
+from controller.snapshot.clock import Clock
+from controller.snapshot.node import Node
+from controller.snapshot.problem import Problem
+
+BUILD_PENDING = "BuildPending"
+
+
+class LoaderObservation(NamedTuple):
+    """What a loader shows of the driver that a node was given. All false means that nothing is known."""
+
+    # Proven, in this boot.
+    loaded: bool = False
+    # There is positive evidence that the driver is gone, or going.
+    lost: bool = False
+    # The loader holds nothing here, and will load nothing by itself.
+    empty: bool = False
+    # The unload or restore that was asked for is done.
+    released: bool = False
+    failure: Problem | None = None
+    waiting: Problem | None = None
+    # Pods that the loader needs made, kept or replaced to get on with this node.
+    effects: tuple[Effect, ...] = ()
+
+
+NOTHING_KNOWN = LoaderObservation()
+LOADED = LoaderObservation(loaded=True)
+
+
+class LoaderTraits(NamedTuple):
+    """The ways in which loaders differ that decide a node's path through the phases."""
+
+    # It replaces one build of a module with another itself, and can put the first back.
+    swaps_in_place: bool = False
+    # Its unload ends with the in-tree driver back.
+    restores_in_tree_driver: bool = True
+    # An unload that is failing can be called off.
+    cancels_unloads: bool = False
+    # A node loads whichever version its label names, and only the latest version can be loaded afresh.
+    loads_by_version: bool = False
+
+
+class Stops(IntEnum):
+    """When a pod of the policy's stops. Each stage waits for the ones before it."""
+
+    # It uses the device, and may need the plugin in order to end.
+    BEFORE_THE_PLUGIN = 1
+    WITH_THE_PLUGIN = 2
+    # Only if the driver changes.
+    WITH_THE_DRIVER = 3
+
+
+class Usage(NamedTuple):
+    """A fresh reading of one node's pods."""
+
+    # As namespace/name.
+    consumers: tuple[str, ...]
+    # The stages of the policy's own pods that are still there.
+    own_pods: frozenset[Stops]
+
+
+class NodePods(Protocol):
+    """The pods on a policy's nodes: its own, and its consumers."""
+
+    def running(self, node: Node, up_to: Stops) -> list[str]:
+        """The roles of the policy's own pods that stop at that stage or before, as the cache has them."""
+
+    def usage(self, node: Node) -> Usage | None:
+        """None if the node's pods were not read for this pass."""
+
+    def was_in_use(self, node: Node) -> bool:
+        """Whether the node had a consumer when it was last read."""
+
+    def outlive_consumers(self, operands: str) -> bool:
+        """Whether a consumer cannot end once these operands are gone."""
+
+
+class Facts(NamedTuple):
+    node: Node
+    selected: bool
+    # Both are of the loader that the node's driver was given to.
+    observation: LoaderObservation
+    loader: LoaderTraits
+    revision: DesiredRevision
+    pods: NodePods
+    clock: Clock
+
+    @property
+    def now(self) -> float:
+        return self.clock.now
+
+    @property
+    def awaits_a_driver(self) -> bool:
+        """Whether the policy has a driver that this node should get, now or once it can."""
+        return self.selected and self.revision.has_driver

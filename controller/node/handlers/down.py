@@ -1,0 +1,26 @@
+"""A node that is not Ready, in any phase. Nothing can be done on it, so it is skipped until it returns."""
+
+from dataclasses import replace
+
+from controller.node.desired import Desired
+from controller.node.facts import Facts
+from controller.node.handlers import change, loading
+from controller.node.transitions import Action, Move, Transition, move
+from controller.snapshot.problem import Problem
+from controller.stored.phases import AwaitingLoad, Draining
+from controller.stored.state import EMPTY, NodeState
+
+_DOWN = Problem("NodeDown", "The node is not Ready; it is skipped until it returns.")
+
+
+def while_down(state: NodeState, facts: Facts, desired: Desired) -> Transition:
+    revision = facts.revision
+    if revision.deleting and facts.clock.passed(facts.node.down_since + revision.leave_grace_period):
+        actions = (Action.REPORT_ABANDONED,) if state.driver else ()
+        return move(EMPTY, Move.ABANDONED, EMPTY.phase, 0.0)._replace(actions=actions, problem=_DOWN)
+    if isinstance(state.phase, Draining):
+        return change.give_back(state, facts, Move.SKIPPED)._replace(problem=_DOWN)
+    if isinstance(state.phase, AwaitingLoad) and not desired.driver_differs:
+        # The load may be what took it down.
+        return loading.judge(state, facts, replace(desired, problem=_DOWN))
+    return Transition(state, "it is down", problem=_DOWN)

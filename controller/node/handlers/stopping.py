@@ -1,0 +1,56 @@
+"""Stopping: the policy's own pods stop, stage by stage, and then the node goes on to its new driver or operands."""
+
+from controller.node.desired import Desired
+from controller.node.facts import Facts, Stops
+from controller.node.handlers import change
+from controller.node.handlers.draining import evict_consumers
+from controller.node.transitions import Action, Move, Permit, Transition, move
+from controller.snapshot.problem import Problem
+from controller.stored.phases import Stopping, Unloading
+from controller.stored.state import NodeState
+
+
+def stopping(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -> Transition:
+    assert isinstance(state.phase, Stopping)
+    if state.operands:
+        plugin_stopping = Transition(state._replace(operands=""), "its plugin is stopping")
+        return _wait_for_pods(state, facts, desired, Stops.BEFORE_THE_PLUGIN) or plugin_stopping
+    if not state.phase.changes_driver:
+        switched = change.give_back(state._replace(operands=desired.operands), facts, Move.OPERANDS_SWITCHED)
+        return _wait_for_pods(state, facts, desired, Stops.WITH_THE_PLUGIN) or switched
+    return _wait_for_pods(state, facts, desired, Stops.WITH_THE_DRIVER) or _change_driver(state, facts, desired, permit)
+
+
+def _wait_for_pods(state: NodeState, facts: Facts, desired: Desired, stage: Stops) -> Transition | None:
+    """None once the pods of this stage are gone, and no consumer has come back."""
+    if running := facts.pods.running(facts.node, stage):
+        stuck = Problem("OperandStuck", f"The {running[0]} pod has not stopped.")
+        return change.wait(state, facts, f"it waits for the {running[0]} pod to stop", stuck)
+    may_be_in_use = not state.no_consumers or change.strands_consumers(state, facts, desired)
+    if may_be_in_use and (evicting := evict_consumers(state, facts)):
+        return evicting
+    # The cache can trail the server, so a fresh reading has the last word.
+    usage = facts.pods.usage(facts.node)
+    if usage is None:
+        return Transition(state, "it waits until its own pods are seen to be gone", actions=(Action.READ_PODS,))
+    if any(stops <= stage for stops in usage.own_pods):
+        return Transition(state, "it waits for its own pods to stop")
+    return None
+
+
+def _change_driver(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -> Transition:
+    if not desired.driver_differs and state.driver:
+        return move(state, Move.PUT_BACK, state.loading_phase, facts.now)
+    if not change.loader_can_follow(facts, desired):
+        return Transition(state, change.WAITS_FOR_LOADER)
+    if state.driver and not _can_swap(state, facts, desired):
+        return move(state, Move.UNLOAD, Unloading(), facts.now)
+    return change.load_or_leave(state, facts, desired, permit, Move.SWAPPED)
+
+
+def _can_swap(state: NodeState, facts: Facts, desired: Desired) -> bool:
+    old, new = state.driver, desired.target
+    if not new or new.loader != old.loader or not facts.loader.swaps_in_place:
+        return False
+    # A driver for another kernel cannot be loaded, so there is nothing to unload.
+    return old.module == new.driver.module or old.kernel != facts.node.kernel

@@ -1,0 +1,22 @@
+"""What follows from a node's phase for the labels that steer loaders and operands."""
+
+from controller.stored.phases import AtRest, Draining, LettingGo, Stopping
+from controller.stored.state import NodeState
+
+# By label. None is for one that must be absent.
+NodeLabels = dict[str, str | None]
+
+
+def driver_is_assigned(state: NodeState) -> bool:
+    """Whether the node's loader should keep the driver in the kernel."""
+    return bool(state.driver) and not isinstance(state.phase, LettingGo)
+
+
+def driver_is_changing(state: NodeState) -> bool:
+    """Whether the pods that stop with the driver should be gone."""
+    return state.phase == Stopping(changes_driver=True) or isinstance(state.phase, LettingGo)
+
+
+def device_is_usable(state: NodeState) -> bool:
+    """Whether pods of ours that use the device may run. They stop first and start last."""
+    return isinstance(state.phase, AtRest | Draining)

@@ -1,0 +1,59 @@
+"""ServiceAccounts for a policy's pods, and on OpenShift the SCC that each needs."""
+
+from api import Json, kinds
+from controller.objects.context import PlanContext
+from controller.objects.manifests import binding, rule
+
+
+def account_objects(
+    context: PlanContext,
+    component: str,
+    account: str,
+    *,
+    privileged: bool = False,
+    host_network: bool = False,
+    capabilities: tuple[str, ...] = (),
+) -> list[Json]:
+    """None of this is owned, since a pod may have to start again while the policy is being deleted."""
+    service_account = context.make(kinds.SERVICE_ACCOUNT, account, owned=False)
+    if not context.snapshot.served.get(kinds.SCC):
+        return [service_account]
+    scc, anyone = context.names.child(f"{component}-scc"), {"type": "RunAsAny"}
+    constraints: Json = {
+        "allowPrivilegedContainer": privileged,
+        "allowPrivilegeEscalation": privileged,
+        "allowHostDirVolumePlugin": True,
+        "allowHostNetwork": host_network,
+        "allowHostPorts": host_network,
+        "allowHostIPC": False,
+        "allowHostPID": False,
+        "allowedCapabilities": list(capabilities),
+        "defaultAddCapabilities": [],
+        "requiredDropCapabilities": [],
+        "priority": 0,
+        "readOnlyRootFilesystem": False,
+        "runAsUser": anyone,
+        "seLinuxContext": anyone,
+        "fsGroup": anyone,
+        "supplementalGroups": anyone,
+        "seccompProfiles": ["runtime/default"],
+        "volumes": ["configMap", "downwardAPI", "emptyDir", "hostPath", "projected", "secret"],
+    }
+    use = rule(kinds.SCC.group, kinds.SCC.plural, "use", resourceNames=[scc])
+    bound = binding(kinds.CLUSTER_ROLE, f"{scc}-role", account, context.names.namespace)
+    return [
+        service_account,
+        context.make(kinds.SCC, scc, owned=False, **constraints),
+        context.make(kinds.CLUSTER_ROLE, f"{scc}-role", owned=False, rules=[use]),
+        context.make(kinds.CLUSTER_ROLE_BINDING, f"{scc}-binding", owned=False, **bound),
+    ]
+
+
+def loader_account_objects(context: PlanContext) -> list[Json]:
+    """A loader's pod that is not privileged needs SYS_MODULE."""
+    account = context.own_loader_account
+    return account_objects(context, "module-loader", account, privileged=True, capabilities=("SYS_MODULE",))
+
+
+def grants_an_scc(obj: Json) -> bool:
+    return bool(obj["metadata"]["name"].endswith(("-scc-role", "-scc-binding")))

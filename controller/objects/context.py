@@ -1,0 +1,80 @@
+"""What every part of planning is given: one policy, the cluster and the time. Nothing here can be changed."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from api import Json, kinds, labels
+from api.kinds import Kind
+from controller.objects.manifests import manifest
+from controller.snapshot.clock import Clock
+from controller.snapshot.policy import Policy
+from controller.snapshot.problem import Problem
+from controller.snapshot.snapshot import Snapshot
+
+# Stands for the policy in objects that several policies use, and that go with the last of them. No id begins so.
+SHARED = "Shared"
+
+
+@dataclass(frozen=True)
+class PlanContext:
+    policy: Policy
+    snapshot: Snapshot
+    clock: Clock
+
+    @cached_property
+    def names(self) -> labels.Names:
+        return labels.Names(self.policy.name, self.snapshot.settings.namespace)
+
+    @cached_property
+    def other_policies(self) -> list[labels.Names]:
+        others = (name for name in self.snapshot.policies if name != self.policy.name)
+        return [labels.Names(name, self.names.namespace) for name in others]
+
+    def make(self, kind: Kind, name: str, *, owned: bool = True, shared: bool = False, **fields: object) -> Json:
+        """A manifest with our labels. What teardown needs is not `owned`, since foreground deletion would take it."""
+        obj = manifest(kind, name, self.names.namespace, **fields)
+        obj["metadata"]["labels"] = {
+            labels.MANAGED_BY: labels.OPERATOR,
+            labels.POLICY: SHARED if shared else self.names.id,
+        }
+        if owned and not shared and self.policy.uid and not self.policy.deleting:
+            obj["metadata"]["ownerReferences"] = [self.policy.owner | {"controller": True}]
+        return obj
+
+    def lacks(self, kind: Kind, if_absent: Problem) -> Problem | None:
+        """Why an API that the policy asks for cannot be used. None if it can."""
+        served = self.snapshot.served.get(kind, False)
+        if served is None:
+            error = self.snapshot.read_errors.get(kind, "")
+            return Problem("APIUnavailable", f"{kind.plural}.{kind.group} cannot be read: {error}")
+        return None if served else if_absent
+
+    @property
+    def pull_secrets(self) -> Json:
+        secret = self.policy.spec.pull_secret
+        return {"imagePullSecrets": [secret.dump()]} if secret else {}
+
+    @property
+    def tolerations(self) -> list[Json]:
+        ours = [{"key": key, "operator": "Exists"} for key in (labels.UPGRADING_TAINT, labels.STARTUP_TAINT)]
+        return [*(toleration.dump() for toleration in self.policy.spec.tolerations), *ours]
+
+    @property
+    def own_loader_account(self) -> str:
+        return self.names.child("module-loader")
+
+    @property
+    def loader_account(self) -> str:
+        module = self.policy.spec.kernel_module
+        return (module and module.service_account_name) or self.own_loader_account
+
+    def pod_labels(self, role: str, driver: str = "") -> dict[str, str]:
+        return {labels.POLICY: self.names.id, labels.COMPONENT: role, **({labels.DRIVER: driver} if driver else {})}
+
+    def daemon_set(
+        self, name: str, selector: dict[str, str], pod: Json, strategy: Json, *, config: str = "", owned: bool = True
+    ) -> Json:
+        metadata = {"labels": selector, **({"annotations": {labels.CONFIG_HASH: config}} if config else {})}
+        template = {"metadata": metadata, "spec": pod}
+        spec = {"selector": {"matchLabels": selector}, "updateStrategy": strategy, "template": template}
+        return self.make(kinds.DAEMON_SET, name, owned=owned, spec=spec)

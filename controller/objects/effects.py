@@ -1,0 +1,75 @@
+"""What planning asks to have done or said. Planning only returns these; `reconcile/` carries them out."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from api import Json
+from controller.snapshot.pod import Pod
+from controller.snapshot.problem import Problem
+
+
+@dataclass(frozen=True)
+class Child:
+    """An object of the policy's. Any that no pass asks for is deleted."""
+
+    obj: Json
+    # Created if it is missing, but never changed.
+    frozen: bool = False
+    # Stays when the policy is deleted.
+    outlives_policy: bool = False
+
+
+@dataclass(frozen=True)
+class CreatePod:
+    obj: Json
+
+
+@dataclass(frozen=True)
+class KeepPod:
+    """A one-shot pod that is still wanted. Any that no pass asks for is deleted."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class DeletePod:
+    pod: Pod
+
+
+@dataclass(frozen=True)
+class Error:
+    """Keeps the policy from being Ready."""
+
+    problem: Problem
+
+
+@dataclass(frozen=True)
+class Note:
+    """Worth an Event, but not wrong."""
+
+    problem: Problem
+
+
+Effect = Child | CreatePod | KeepPod | DeletePod | Error | Note
+
+
+@dataclass(frozen=True)
+class Effects:
+    """One policy's effects, sorted by kind, each in the order in which it was asked for."""
+
+    children: list[Child]
+    create_pods: list[Json]
+    delete_pods: list[Pod]
+    errors: list[Problem]
+    notes: list[Problem]
+
+    @classmethod
+    def of(cls, asked: Iterable[Effect]) -> "Effects":
+        effects = list(asked)
+        return cls(
+            children=[effect for effect in effects if isinstance(effect, Child)],
+            create_pods=[effect.obj for effect in effects if isinstance(effect, CreatePod)],
+            delete_pods=list({e.pod.uid: e.pod for e in effects if isinstance(e, DeletePod)}.values()),
+            errors=list(dict.fromkeys(effect.problem for effect in effects if isinstance(effect, Error))),
+            notes=[effect.problem for effect in effects if isinstance(effect, Note)],
+        )

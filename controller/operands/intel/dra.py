@@ -1,0 +1,108 @@
+"""Intel's DRA kubelet plugin, its rights and its DeviceClasses."""
+
+from api import Json, kinds
+from controller.objects.accounts import account_objects
+from controller.objects.manifests import HostPath, binding, field_env, rule
+from controller.operands.daemon_set import OperandPod
+from controller.operands.intel import gpus, images
+from controller.operands.intel.gpus import GPU_DRIVER, XPUMD_SOCKETS
+from controller.operands.plugin import PluginOperand
+from controller.snapshot.workload import Workload
+from controller.stored.state import NodeState
+
+_HEALTH_PORT = 51516
+_KUBELET_PATHS = (
+    HostPath("kubelet-registry", "/var/lib/kubelet/plugins_registry"),
+    HostPath("kubelet-plugins", "/var/lib/kubelet/plugins"),
+    HostPath("cdi-static", "/etc/cdi", create=True),
+    HostPath("cdi-dynamic", "/var/run/cdi", create=True),
+)
+_RULES = [
+    rule("", "nodes", "get"),
+    rule(kinds.CLAIM.group, "resourceclaims", "get"),
+    rule(kinds.CLAIM.group, "resourceslices", "get list watch create update patch delete"),
+]
+
+
+class DRAPlugin(PluginOperand):
+    role, column, mode = gpus.DRA_PLUGIN, "draStatus", "dra"
+    dra_driver = GPU_DRIVER
+    # The kubelet cannot end a pod that holds a claim until the plugin has released it.
+    outlives_consumers = True
+
+    def plugin(self, health_port: int | None = None) -> OperandPod:
+        spec, dra = self.context.policy.spec, self.context.policy.spec.dra
+        container: Json = {
+            "name": "kubelet-plugin",
+            "image": images.image(self.context, images.DRA, dra.image),
+            "command": ["/kubelet-gpu-plugin"],
+            "args": [
+                f"-v={max(spec.log_level, dra.log_level, 0)}",
+                *(["--health-monitoring=true"] if spec.health else []),
+                f"--healthcheck-port={health_port or (_HEALTH_PORT if dra.pod_health_check else -1)}",
+                f"--manage-binding={str(dra.manage_binding).lower()}",
+            ],
+            "env": [
+                field_env("NODE_NAME", "spec.nodeName"),
+                field_env("POD_NAMESPACE", "metadata.namespace"),
+                {"name": "SYSFS_ROOT", "value": "/sysfs"},
+            ],
+            "resources": {"requests": {"cpu": "10m", "memory": "32Mi"}},
+        }
+        if dra.pod_health_check:
+            probe = {"grpc": {"port": _HEALTH_PORT, "service": "liveness"}, "timeoutSeconds": 10}
+            container["ports"] = [{"name": "healthcheck", "containerPort": _HEALTH_PORT, "protocol": "TCP"}]
+            container["startupProbe"] = probe | {"periodSeconds": 10, "failureThreshold": 60}
+            container["livenessProbe"] = probe | {"periodSeconds": 30, "failureThreshold": 3}
+        paths = [*_KUBELET_PATHS, XPUMD_SOCKETS, HostPath("sysfs", "/sys", "/sysfs")]
+        selector = {"app": "intel-gpu-resource-driver-kubelet-plugin"}
+        return OperandPod(self.role, selector, self.live.name, container, paths, "spc_t", token=True)
+
+    def device_classes(self) -> dict[str, list[Json]]:
+        ours = {"cel": {"expression": f'device.driver == "{GPU_DRIVER}"'}}
+        on_vfio = {"cel": {"expression": f"device.attributes[\"{GPU_DRIVER}\"].driver in ['vfio-pci', 'xe-vfio-pci']"}}
+        # A plugin that does not rebind can give a VM only the GPUs that are on VFIO already.
+        return {
+            GPU_DRIVER: [ours],
+            "gpu-vfio.intel.com": [ours] if self.context.policy.spec.dra.manage_binding else [ours, on_vfio],
+        }
+
+    def support(self, *, delegated: bool) -> list[Json]:
+        context, name, namespace = self.context, self.live.name, self.context.names.namespace
+        rights = (
+            (kinds.ADMISSION_POLICY, {"spec": _own_node_only(f"system:serviceaccount:{namespace}:{name}")}),
+            (kinds.ADMISSION_BINDING, {"spec": {"policyName": name, "validationActions": ["Deny"]}}),
+            (kinds.CLUSTER_ROLE, {"rules": _RULES}),
+            (kinds.CLUSTER_ROLE_BINDING, binding(kinds.CLUSTER_ROLE, name, name, namespace)),
+        )
+        objects = account_objects(context, self.role, name, privileged=delegated, host_network=delegated)
+        objects += (context.make(kind, name, owned=False, **fields) for kind, fields in rights)
+        for class_name, selectors in () if delegated else self.device_classes().items():
+            extended = {"extendedResourceName": "intel.com/gpu"} if class_name == GPU_DRIVER else {}
+            spec = {"selectors": selectors, **extended}
+            objects.append(context.make(kinds.DEVICE_CLASS, class_name, shared=True, spec=spec))
+        return objects
+
+    def is_consumer(self, workload: Workload, state: NodeState) -> bool:
+        uses_a_gpu = GPU_DRIVER in workload.claim_drivers or gpus.requests_a_gpu(workload)
+        return uses_a_gpu and gpus.concerns_gpus(self.context.policy.spec, state)
+
+
+def _own_node_only(user: str) -> Json:
+    """Both sides of an update are checked, and every API version."""
+    resources = {"apiGroups": [kinds.CLAIM.group], "apiVersions": ["*"], "resources": ["resourceslices"]}
+    node = "request.userInfo.?extra[?'authentication.kubernetes.io/node-name'][0].orValue('')"
+    return {
+        "failurePolicy": "Fail",
+        "matchConstraints": {"resourceRules": [resources | {"operations": ["CREATE", "UPDATE", "DELETE"]}]},
+        "matchConditions": [{"name": "from-the-plugin", "expression": f"request.userInfo.username == '{user}'"}],
+        "variables": [{"name": "node", "expression": node}],
+        "validations": [
+            {
+                "expression": f"{side} == null || (variables.node != ''"
+                f" && {side}.spec.?nodeName.orValue('') == variables.node)",
+                "message": "the GPU plugin may write only the ResourceSlices of the node that its token is bound to",
+            }
+            for side in ("object", "oldObject")
+        ],
+    }

@@ -1,0 +1,55 @@
+"""Intel's GPUs: their drivers, the names under which pods ask for them, and what is watched for their sake."""
+
+from typing import NamedTuple
+
+from api import Json, kinds
+from api.v1alpha1.spec import Spec
+from controller.objects.manifests import HostPath
+from controller.snapshot.pod import Identity
+from controller.snapshot.sources import Sources, Watch
+from controller.snapshot.workload import Workload
+from controller.stored.state import NodeState
+
+GPU_DRIVER = "gpu.intel.com"
+DEVICE_PLUGIN, DRA_PLUGIN, MONITOR = "device-plugin", "gpu-dra", "xpu-manager"
+XPUMD_SOCKETS = HostPath("xpumd", "/run/xpumd", create=True)
+
+_MODULES = ("xe", "i915")
+_RESOURCES = (f"{GPU_DRIVER}/", "intel.com/gpu", f"deviceclass.resource.kubernetes.io/{GPU_DRIVER}")
+
+
+def concerns_gpus(spec: Spec, state: NodeState) -> bool:
+    """Whether a change that the policy makes on this node would take its GPUs away."""
+    modules = (state.driver.module, spec.kernel_module.module_name if spec.kernel_module else "")
+    return bool(spec.resource_registration or state.operands) or any(module in _MODULES for module in modules)
+
+
+def lacks_gpu_driver(state: NodeState) -> bool:
+    return state.driver.module in _MODULES and not state.driver.loaded
+
+
+def requests_a_gpu(workload: Workload) -> bool:
+    return any(name.startswith(_RESOURCES) for name in workload.resources)
+
+
+class Slice(NamedTuple):
+    node: str
+    gpus: int
+
+
+def _trim_slice(obj: Json) -> Slice:
+    return Slice(obj["spec"].get("nodeName", ""), len(obj["spec"].get("devices") or ()))
+
+
+def _recognise_pod(metadata: Json, spec: Json) -> Identity | None:
+    """By owner and not by label, since pods that Intel's operator started count too."""
+    for owner in metadata.get("ownerReferences", ()):
+        for role in (DEVICE_PLUGIN, DRA_PLUGIN, MONITOR):
+            if owner["kind"] == "DaemonSet" and owner["name"].endswith(f"-{role}"):
+                return Identity(role, owner["name"])
+    return None
+
+
+SOURCES = Sources(
+    watches=(Watch(kinds.RESOURCE_SLICE, _trim_slice, f"spec.driver={GPU_DRIVER}"),), recognisers=(_recognise_pod,)
+)

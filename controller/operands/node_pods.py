@@ -1,0 +1,59 @@
+"""The pods on a policy's nodes, as a node's step asks about them: which are its own, and which are consumers."""
+
+from api.v1alpha1.upgrade import UpgradePolicy
+from controller.node.facts import Stops, Usage
+from controller.objects.context import PlanContext
+from controller.operands.interface import Operand
+from controller.snapshot import pod as pods
+from controller.snapshot.node import Node
+from controller.snapshot.workload import Workload
+from controller.stored.state import NodeState
+
+
+class PolicyPods:
+    def __init__(self, context: PlanContext, operands: list[Operand], upgrade: UpgradePolicy) -> None:
+        self._context, self._snapshot, self._operands = context, context.snapshot, operands
+        self._selector = upgrade.pod_selector
+        virtualization = context.policy.spec.virtualization
+        passed_through = virtualization.passthrough if virtualization else []
+        self._resources = {*upgrade.resources, *(entry.resource_name for entry in passed_through)}
+
+    def _own(self, node: Node) -> dict[tuple[str, str], Stops]:
+        """When each stops, by role and owner."""
+        own = {(role, self._context.names.id): Stops.WITH_THE_DRIVER for role in (pods.LOADER, pods.PASSTHROUGH)}
+        return own | {(each.role, owner): each.stops for each in self._operands for owner in each.owners_to_stop(node)}
+
+    def running(self, node: Node, up_to: Stops) -> list[str]:
+        return sorted(
+            role
+            for (role, owner), stops in self._own(node).items()
+            if stops <= up_to and node.name in self._snapshot.pods_by_node(role, owner)
+        )
+
+    def consumers(self, workloads: list[Workload], state: NodeState) -> list[Workload]:
+        return [workload for workload in workloads if not workload.own and self._is_consumer(workload, state)]
+
+    def _is_consumer(self, workload: Workload, state: NodeState) -> bool:
+        if workload.resources & self._resources or (self._selector and self._selector.matches(workload.labels)):
+            return True
+        return any(operand.is_consumer(workload, state) for operand in self._operands)
+
+    def consumers_on(self, node: Node) -> list[Workload]:
+        """For a node whose pods have been read."""
+        return self.consumers(self._snapshot.workloads[node.name], node.state(self._context.names))
+
+    def usage(self, node: Node) -> Usage | None:
+        if node.name not in self._snapshot.workloads:
+            return None
+        own = self._own(node)
+        present = ((each.own.role, each.own.owner) for each in self._snapshot.workloads[node.name] if each.own)
+        return Usage(
+            tuple(sorted(f"{workload.namespace}/{workload.name}" for workload in self.consumers_on(node))),
+            frozenset(own[key] for key in present if key in own),
+        )
+
+    def was_in_use(self, node: Node) -> bool:
+        return node.name in self._snapshot.in_use.get(self._context.policy.name, ())
+
+    def outlive_consumers(self, operands: str) -> bool:
+        return any(operand.outlives_consumers and operand.runs_in(operands) for operand in self._operands)

@@ -1,0 +1,51 @@
+"""A node that a policy concerns, before and during one pass."""
+
+from typing import NamedTuple
+
+from controller.node.desired import Desired
+from controller.node.facts import Facts
+from controller.node.step import step
+from controller.node.transitions import Action, Permit, Transition
+from controller.snapshot.node import Node
+from controller.snapshot.problem import Problem
+from controller.stored.state import NodeState
+
+
+class FoundNode(NamedTuple):
+    """As the pass finds it: with its stored state, or one rebuilt from its labels."""
+
+    node: Node
+    state: NodeState
+    selected: bool
+    # Keeps the policy from taking the node on.
+    obstacle: Problem | None
+
+
+class ManagedNode(NamedTuple):
+    node: Node
+    # The state that this pass will store.
+    state: NodeState
+    selected: bool
+    obstacle: Problem | None
+    facts: Facts
+    desired: Desired
+    problem: Problem | None = None
+    # Those of this pass, in order.
+    transitions: tuple[Transition, ...] = ()
+
+    @property
+    def has_driver_loaded(self) -> bool:
+        return self.state.driver.loaded and self.node.up
+
+    def needs(self, permit: Permit) -> bool:
+        return self.transitions[-1].needs is permit
+
+    def asks_for(self, action: Action) -> bool:
+        return any(action in transition.actions for transition in self.transitions)
+
+    def stepped(self, permit: Permit) -> "ManagedNode":
+        taken = step(self.state, self.facts, self.desired, permit)
+        problem, transitions = taken.problem or self.problem, (*self.transitions, taken)
+        return ManagedNode(
+            self.node, taken.state, self.selected, self.obstacle, self.facts, self.desired, problem, transitions
+        )

@@ -1,0 +1,76 @@
+"""Ready, Reconciling and Stalled."""
+
+from api import Json
+from controller.node.facts import BUILD_PENDING
+from controller.objects.effects import Effects
+from controller.rollout.budget import is_paused
+from controller.rollout.managed_node import ManagedNode
+from controller.snapshot.clock import format_time
+from controller.snapshot.policy import Policy
+from controller.snapshot.problem import Problem
+from controller.status.problems import group
+from controller.status.result import PolicyResult
+from controller.stored.state import EMPTY
+
+UNKNOWN = "Unknown"
+_UNREADABLE = ("KMMUnavailable", "APIUnavailable")
+
+
+def conditions(policy: Policy, now: float, ready: str, found: dict[str, Problem | None]) -> list[Json]:
+    """`ready` is the status of Ready. The others appear only if they have a cause."""
+    before = {(c["type"], c["status"]): c["lastTransitionTime"] for c in policy.status.get("conditions", ())}
+    return [
+        {
+            "type": kind,
+            "status": (status := ready if kind == "Ready" else "True"),
+            "reason": problem.reason,
+            "message": problem.message[:2000],
+            "observedGeneration": policy.generation,
+            "lastTransitionTime": before.get((kind, status)) or format_time(now),
+        }
+        for kind, problem in found.items()
+        if problem
+    ]
+
+
+def judge(policy: Policy, result: PolicyResult, effects: Effects, errors: list[Problem], now: float) -> list[Json]:
+    stalled, progress = result.stalled_by, _progress(policy, result)
+    causes = (stalled, *errors, _commonest_fault(policy, result), *result.virtualization.failures, progress)
+    cause = next(filter(None, causes), None)
+    if cause is None and not any(managed.selected for managed in result.nodes):
+        cause = Problem("NoNodesSelected", "No node matches.")
+    ready = "True" if cause is None else UNKNOWN if cause.reason in _UNREADABLE else "False"
+    fine = Problem("Ready", " ".join(["Every selected node is ready.", *(note.message for note in effects.notes)]))
+    return conditions(policy, now, ready, {"Ready": cause or fine, "Reconciling": progress, "Stalled": stalled})
+
+
+def _commonest_fault(policy: Policy, result: PolicyResult) -> Problem | None:
+    def is_fault(managed: ManagedNode, problem: Problem) -> bool:
+        """With no driver to load on it, a node that is down or tainted is no concern of ours, as with any DaemonSet."""
+        awaits_driver = policy.spec.kernel_module is not None and managed.selected
+        return awaits_driver or problem.reason not in ("NodeDown", "TaintNotTolerated")
+
+    faults = group(
+        (each.node.name, each.problem) for each in result.nodes if each.problem and is_fault(each, each.problem)
+    )
+    return Problem(faults[0]["reason"], f"{faults[0]['message']} Nodes: {faults[0]['count']}.") if faults else None
+
+
+def _progress(policy: Policy, result: PolicyResult) -> Problem | None:
+    rollout, revision, virtualization = result.rollout, result.revision, result.virtualization
+    if policy.deleting:
+        left = sum(managed.state != EMPTY for managed in result.nodes) + virtualization.pending
+        return Problem("Deleting", f"Nodes left to release: {left}.")
+    if rollout.queued and not rollout.changing and is_paused(revision):
+        return Problem("Paused", f"The rollout is paused. Nodes waiting: {rollout.queued}.")
+    if rollout.changing or (rollout.queued and not revision.halted):
+        reason = "RollingBack" if revision.failure else "RollingOut"
+        return Problem(reason, f"Nodes changing: {rollout.changing}. Nodes waiting: {rollout.queued}.")
+    quiet = (managed for managed in result.nodes if not managed.problem or managed.problem.reason == BUILD_PENDING)
+    if count := sum(not managed.state.at_rest or managed.desired.driver_differs for managed in quiet):
+        return Problem("Loading", f"Nodes waiting for their driver: {count}.")
+    if result.operands.pending:
+        return Problem("OperandsStarting", f"Not every {result.operands.pending[0]} pod is ready.")
+    if virtualization.pending:
+        return Problem("PreparingVirtualization", f"Nodes and KubeVirt entries to go: {virtualization.pending}.")
+    return None

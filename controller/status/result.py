@@ -1,0 +1,62 @@
+"""What a pass found out about one policy, from which its status, metrics and explanations are made."""
+
+from dataclasses import dataclass, replace
+
+from api import labels
+from controller.drivers.desired_revision import DesiredRevision, RevisionDecision
+from controller.operands.registry import OperandPlan
+from controller.rollout.managed_node import ManagedNode
+from controller.rollout.plan import Rollout
+from controller.snapshot.problem import Problem
+from controller.stored.state_format import as_stored
+from controller.virtualization.plan import VirtualizationPlan
+
+
+@dataclass(frozen=True)
+class PolicyResult:
+    decision: RevisionDecision
+    rollout: Rollout
+    operands: OperandPlan
+    virtualization: VirtualizationPlan
+    unreadable_loaders: set[str]
+
+    @property
+    def nodes(self) -> list[ManagedNode]:
+        return self.rollout.nodes
+
+    @property
+    def revision(self) -> DesiredRevision:
+        return self.decision.desired
+
+    def is_updated(self, managed: ManagedNode) -> bool:
+        """Whether the node has the driver that the spec asks for, even while the fleet is rolled back."""
+        wanted, given = self.decision.wanted, managed.state.driver
+        driver = wanted.driver(managed.node.kernel)
+        if driver is None or given.digest != driver.digest or given.loader != wanted.loader:
+            return False
+        return managed.has_driver_loaded and (not wanted.manual or given.version == wanted.version)
+
+    @property
+    def stalled_by(self) -> Problem | None:
+        revision = self.revision
+        if failure := revision.failure or self.rollout.failure:
+            going_back = revision.upgrade.auto_rollback and revision.last_good
+            action = "Changed nodes return to the last good revision." if going_back else "The rollout is stopped."
+            return Problem(failure.reason, f"{failure.message} {action} Edit the policy, or run kmod-operator retry.")
+        quarantined = (each.problem for each in self.nodes if each.problem and each.problem.reason == "Quarantined")
+        return self.decision.stalled or self.rollout.blocked or next(quarantined, None)
+
+    def without_writes_to(self, unwritten: set[str], names: labels.Names) -> "PolicyResult":
+        """Status tells what the nodes show, and not what was only planned for them."""
+
+        def as_it_is(managed: ManagedNode) -> ManagedNode:
+            stored = managed.node.state(names)
+            if as_stored(managed.state) == stored:
+                return managed
+            state = stored.with_driver(loaded=stored.driver.loaded and managed.state.driver.loaded)
+            return managed._replace(state=state, desired=replace(managed.desired, driver_differs=True))
+
+        if not unwritten:
+            return self
+        nodes = [as_it_is(managed) if managed.node.name in unwritten else managed for managed in self.nodes]
+        return replace(self, rollout=self.rollout._replace(nodes=nodes))

@@ -1,0 +1,4 @@
+"""What the operator keeps in users' clusters, and the only code that encodes or decodes it.
+
+Every later release must open what an earlier one wrote, so stored keys never change their names or meanings.
+"""
