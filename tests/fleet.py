@@ -156,13 +156,19 @@ class Fleet:
         wait_for(lambda: [machine.image() for machine in self.machines] == wanted, f"images {tags}")
 
     def settle(self):
-        """Returns once the operator has made a whole pass over everything that happened before."""
-        for level in (1, None):
-            self.edit(
-                dp={"logLevel": level} if not self.client.get(self.path)["spec"].get("resourceRegistration") else {},
-                xpu={"logLevel": level and -1},
-            )
-            wait_for(self.status, "a pass")
+        """Returns once whatever was about to happen has had the time to. Call it before asserting that nothing did.
+
+        Another policy installs and changes a driver meanwhile, through the same operator, loader and kubelet, so the
+        wait grows with the machine's load. This policy is not edited, since an edit retries a failed revision.
+        """
+        witness = Fleet(self.lab, self.loader)
+        try:
+            witness.start(1)
+            witness.edit({"image": image("v2")})
+            witness.wait_images("v2")
+        finally:
+            witness.close()
+        witness.wait_gone()
 
     def node(self, machine):
         return self.client.request("GET", kinds.NODE.path(name=machine.name))
