@@ -74,7 +74,7 @@ class Lab(ControlPlane):
     def __enter__(self) -> Self:
         try:
             self.start_api(*self._api_flags)
-            self.install([*manifests.everything(NAMESPACE, AGENT_IMAGE)[:-1], *self._definitions])
+            self.install([*self.first_manifests(), *self._definitions])
             self.start_controllers(self._controllers)
             self.kubelet = Kubelet(self.client)
             self.kubelet.start()
@@ -94,6 +94,10 @@ class Lab(ControlPlane):
             self.kubelet.stop()
         self.stop()
         shutil.rmtree(self.folder)
+
+    def first_manifests(self) -> list[Json]:
+        """What installs the operator when the lab starts, without its Deployment."""
+        return manifests.everything(NAMESPACE, AGENT_IMAGE)[:-1]
 
     def install(self, objects: list[Json]) -> None:
         for obj in objects:
