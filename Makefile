@@ -9,7 +9,7 @@ IMAGE ?= $(REGISTRY)/kmod-operator:$(VERSION)
 BUNDLE_IMAGE ?= $(REGISTRY)/kmod-operator-bundle:$(VERSION)
 CATALOG_IMAGE ?= $(REGISTRY)/kmod-operator-catalog:$(VERSION)
 
-.PHONY: help setup demo test test-faults guests test-kernel test-node test-agent bench lint generate dist \
+.PHONY: help setup demo test test-faults test-upgrade guests test-kernel test-node test-agent bench lint generate dist \
 	image-build image-push bundle-build bundle-push catalog-build catalog-push
 
 help:
@@ -33,6 +33,9 @@ test: setup ## unit tests, and integration tests on a real API server
 
 test-faults: setup ## an API server that misbehaves, and an operator that is killed
 	$(BIN)/pytest -q tests/faults $(ARGS)
+
+test-upgrade: setup ## the released operator, taken from git, is replaced with this one
+	$(BIN)/pytest -q tests/upgrade $(ARGS)
 
 guests: setup
 	@$(BIN)/python -m hack.vm.prepare
