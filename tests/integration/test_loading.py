@@ -89,6 +89,7 @@ def test_cordons_and_taints_unload_nothing(fleet):
     fleet.patch_node(node, unschedulable=True, taints=taints)
     fleet.add()
     fleet.wait_status(kmmStatus="2/2")
+    fleet.settle()
     assert (node.journal, fleet.dropped) == ([f"load {image('v1')}"], [])
 
 
@@ -99,6 +100,7 @@ def test_a_kernel_that_loses_its_mapping_keeps_its_driver(fleet):
     fleet.wait_images("el9", "v2")
     fleet.problem("NoKernelMapping")
     fleet.wait_status(kmmStatus="2/2")
+    fleet.settle()
     assert fleet.journals()[0] == ["load el9"]
 
 
@@ -128,6 +130,7 @@ def test_the_older_of_two_policies_keeps_a_module(fleet, fleets):
     newer = fleets(fleet.lab, fleet.loader)
     newer.apply({"image": image("other")}, nodeSelector={"pool": fleet.pool})
     assert fleet.name in newer.problem("Conflict")["message"]
+    newer.settle()
     assert (newer.status()["kmmStatus"], fleet.journals()) == ("0/1", [["load v1"]])
     fleet.delete()
     newer.wait_ready()

@@ -141,6 +141,7 @@ def test_operands_start_only_once_the_driver_is_loaded(fleet):
     held = image(f"missing-{fleet.pool}")
     fleet.apply({"image": held}, resourceRegistration="dp", resourceMonitoring=True)
     fleet.problem("ImagePullFailed")
+    fleet.settle()
     assert fleet.status()["devicePluginStatus"] == "0/0" and not fleet.pods(node, "plugin")
     fleet.kubelet.push(held)
     assert fleet.wait_ready()["xpuManagerStatus"] == "1/1"
@@ -253,8 +254,13 @@ class TestManagedByKMM:
         )
         if mode == "dra":
             gpus.wait(lambda: gpus.get(kinds.DEVICE_CLASS, "gpu-vfio.intel.com"))
+        held = kinds.POD.path(NAMESPACE, gpus.pods(node, f"{gpus.name}-")[0]["metadata"]["name"])
+        gpus.client.patch(held, {"metadata": {"finalizers": ["example.com/slow-to-stop"]}})
         gpus.edit(operandsManagedBy="Operator")
-        gpus.wait(lambda: len(gpus.pods(node)) < 2 or pytest.fail("two plugins at once"))
+        gpus.wait(lambda: "deletionTimestamp" in gpus.client.get(held)["metadata"], "KMM's plugin to be stopped")
+        gpus.settle()
+        assert len(gpus.pods(node, f"{gpus.name}-")) == 1, "ours starts only once KMM's has gone"
+        gpus.client.patch(held, {"metadata": {"finalizers": None}})
         gpus.wait(lambda: gpus.objects(kinds.DAEMON_SET) and not gpus.module() and gpus.wait_ready())
 
     def test_with_a_driver_every_node_moves_to_each_version(self, gpus, mode, section, column):

@@ -43,6 +43,7 @@ def test_an_image_that_fails_its_check_touches_no_node(fleet):
     fleet.edit({"image": bad})
     stalled = fleet.wait_stalled()
     assert stalled["reason"] == "ImageCheckFailed" and bad in stalled["message"]
+    fleet.settle()
     assert (fleet.journals(), fleet.most_tainted, fleet.status()["kmmStatus"]) == ([["load v1"]] * 2, 0, "2/2")
     fleet.add()
     fleet.wait_images("v1", "v1", "v1")
@@ -58,6 +59,7 @@ def test_the_agent_checks_an_image_on_a_node_of_that_kernel(daemon_set_fleet):
     fleet.start(1)
     fleet.edit({"image": image("wrong-kernel")})
     assert "another kernel" in fleet.wait_stalled()["message"]
+    fleet.settle()
     assert fleet.most_tainted == 0
 
 
@@ -69,7 +71,9 @@ def test_a_check_that_times_out_stalls(fleet):
     assert "in time" in fleet.wait_stalled()["message"]
     for machine in fleet.kubelet.machines.values():
         machine.up = True
-    assert node.image() == image("v1")
+    fleet.kubelet.touch()
+    fleet.settle()
+    assert (node.image(), fleet.most_tainted) == (image("v1"), 0), "a check that passes too late starts nothing"
 
 
 @pytest.mark.parametrize(("tag", "timeout"), [("broken", "10m"), ("hangs", "3s")])
@@ -111,7 +115,12 @@ def test_without_auto_rollback_the_rollout_only_stops(fleet):
     fleet.start(2, {"upgradePolicy": {"autoRollback": False}})
     fleet.edit({"image": image("broken")})
     fleet.wait(lambda: "stopped" in fleet.condition("Stalled")["message"])
-    assert (fleet.status()["kmmStatus"], fleet.journals()[1]) == ("1/2", ["load v1"])
+    fleet.settle()
+    canary, other = fleet.journals()
+    # The agent itself puts back a build whose successor does not load, but that is no rollback: the node stays out.
+    assert (canary, other) == (["load v1", "unload v1", *["load v1"] * (fleet.loader == "DaemonSet")], ["load v1"])
+    assert [fleet.taints(node) for node in fleet.machines] == [[labels.UPGRADING_TAINT], []]
+    assert fleet.status()["kmmStatus"] == "1/2"
     fleet.edit({"image": image("v2")})
     fleet.wait_ready()
     fleet.wait_images("v2", "v2")
@@ -166,6 +175,8 @@ def test_a_drain_evicts_only_consumers_and_honours_budgets_cordons_and_taints(fl
     assert f"default/{node.name}-job" in fleet.wait_reason("Stalled", "DrainBlocked")["message"]
     assert f"{node.name}-job" in fleet.events("DrainBlocked")[0]
     assert metric(fleet.lab.operators[0], "kmod_operator_drain_started_timestamp_seconds", policy=fleet.name) > 0
+    fleet.settle()
+    assert fleet.client.get(gpu) and fleet.client.get(selected), "the timeout forces no pod out"
     assert fleet.is_ready(node) and fleet.taints(node) == ["admin", labels.UPGRADING_TAINT]
     fleet.client.delete(budget)
     fleet.wait_ready()
@@ -234,9 +245,11 @@ def test_a_node_that_stops_matching_keeps_its_driver_for_a_grace_period(fleet):
     leaving, _ = fleet.start(2)
     fleet.patch_node(leaving, {"pool": None})
     fleet.wait_status(kmmStatus="1/1")
+    fleet.settle()
+    assert (leaving.image(), fleet.is_ready(leaving), fleet.most_tainted) == (image("v1"), True, 0)
     fleet.patch_node(leaving, {"pool": fleet.pool})
     fleet.wait_status(kmmStatus="2/2")
-    assert fleet.dropped == []
+    assert (fleet.journals(), fleet.dropped) == ([["load v1"]] * 2, [])
     fleet.edit({"upgradePolicy": {"leaveGracePeriod": "1s"}})
     job = fleet.workload(leaving)
     fleet.patch_node(leaving, {"pool": None})
@@ -254,6 +267,18 @@ def test_deletion_names_what_blocks_it_and_does_not_wait_for_a_dead_node(fleet):
     fleet.kubelet.reboot(busy.name)
     fleet.wait_gone()
     assert not any(labels.PREFIX in key for node in (busy, dead) for key in fleet.labels(node))
+
+
+def test_deletion_waits_for_a_dead_node_for_the_grace_period(fleet):
+    (dead,) = fleet.start(1)
+    fleet.kubelet.set_up(dead.name, False)
+    fleet.problem("NodeDown")
+    fleet.delete()
+    fleet.settle()
+    assert fleet.is_ready(dead), "the operator has not given the node up"
+    fleet.kubelet.set_up(dead.name, True)
+    fleet.wait_gone()
+    assert dead.image() is None
 
 
 def test_a_revert_cancels_an_unload_that_is_failing(daemon_set_fleet):

@@ -63,6 +63,7 @@ def test_functions_are_bound_after_the_driver_again_after_a_boot_and_undone_on_r
         {"image": held, "moduleName": "qat_4xxx"}, virtualization={"passthrough": [QAT | {"virtualFunctions": 4}]}
     )
     vms.problem("DriverNotLoaded", "virtualization")
+    vms.settle()
     assert node.bound == {}
     vms.kubelet.push(held)
     summary = vms.wait_ready()["virtualization"]
