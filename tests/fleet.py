@@ -62,6 +62,8 @@ class Fleet:
         self.path = kinds.POLICY.path(name=self.name)
         self.machines, self.cleanup = [], []
         self.most_tainted, self.tainted_sets, self.dropped, self._ready = 0, [], [], set()
+        # Nodes that were seen to have lost their driver with no taint to keep workloads off.
+        self.exposed = set()
         self._stop = threading.Event()
         self._nodes = Cache(self.client, kinds.NODE, trim_node, labelSelector=f"fleet={self.pool}")
         self._nodes.notify = self._record
@@ -75,6 +77,7 @@ class Fleet:
         self.most_tainted = max(self.most_tainted, len(tainted))
         ready = {name for name, node in nodes.items() if self.names.ready in node.labels}
         self.dropped += sorted((self._ready - ready) & nodes.keys())
+        self.exposed |= (nodes.keys() & self.dropped) - ready - tainted
         self._ready = ready
 
     def add(self, count=1, kernel=UBUNTU, node_labels=None, **fields):

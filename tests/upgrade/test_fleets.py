@@ -40,6 +40,7 @@ def test_a_rollout_ends_with_one_reload_for_each_node(swap, name, scenario):
     journal = ["load v1", "unload v1", "restore xe", "restore drm_gpuvm", "load v2"] if restores else UPGRADED
     assert fleet.journals() == [journal] * 3
     assert_each_node_was_out_once_and_alone(fleet)
+    assert fleet.exposed == set()
     assert not fleet.client.get(scenario.job)
 
 
