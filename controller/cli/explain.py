@@ -22,7 +22,7 @@ from controller.snapshot import pod as pods
 from controller.snapshot.clock import Clock, format_time, now
 from controller.snapshot.node import Node
 from controller.snapshot.problem import Problem
-from controller.stored.phases import AwaitingLoad, Queued
+from controller.stored.phases import AwaitingLoad
 from controller.stored.state import EMPTY
 
 
@@ -71,8 +71,6 @@ def _phase(plan: PolicyPlan, managed: ManagedNode | None) -> Json | None:
     if managed is None or not managed.transitions:
         return None
     stored, following = managed.node.state(plan.context.names), managed.transitions[-1]
-    if isinstance(managed.state.phase, Queued):
-        return {"name": "Queued", "since": None, "reason": following.reason, "next": "it waits for its turn"}
     return {
         "name": stored.phase.name,
         "since": format_time(stored.since) if stored.since else None,

@@ -1,5 +1,6 @@
 """What a step may know of a node. Reading any of it changes nothing."""
 
+from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple, Protocol
 
@@ -81,7 +82,8 @@ class NodePods(Protocol):
         """Whether a consumer cannot end once these operands are gone."""
 
 
-class Facts(NamedTuple):
+@dataclass(slots=True)
+class Facts:
     node: Node
     selected: bool
     # Both are of the loader that the node's driver was given to.

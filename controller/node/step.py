@@ -25,7 +25,6 @@ def _unknown(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -
 HANDLERS: dict[type[phases.Phase], Handler] = {
     phases.Unmanaged: at_rest.unmanaged,
     phases.Serving: at_rest.serving,
-    phases.Queued: at_rest.queued,
     phases.Draining: draining.draining,
     phases.Stopping: stopping.stopping,
     phases.Unloading: unloading.unloading,

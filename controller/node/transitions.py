@@ -1,5 +1,6 @@
 """The table of transitions: every way in which a node changes phase, and the reason for it in words."""
 
+from dataclasses import dataclass
 from enum import Enum, Flag, auto
 from typing import NamedTuple
 
@@ -8,7 +9,6 @@ from controller.stored.phases import (
     Draining,
     Loading,
     Phase,
-    Queued,
     Reloading,
     Restoring,
     Serving,
@@ -42,8 +42,7 @@ class Move(Enum):
     LOADED = Row(_LOADING, (Serving,), "the loader shows the driver loaded, in this boot")
 
     # A change.
-    QUEUED = Row(_RESTING, (Queued,), "its driver or its operands differ from what the policy wants")
-    ADMITTED = Row((Queued, *_LOADING), (Draining,), "the image check, the canary and the budget let it change")
+    ADMITTED = Row((*_RESTING, *_LOADING), (Draining,), "it differs from what the policy wants, and its turn has come")
     DRAINED = Row((Draining,), (Stopping,), "its consumers are gone")
     OPERANDS_SWITCHED = Row((Stopping,), _RESTING, "its old operands are gone, and its driver stays")
     SWAPPED = Row((Stopping,), (Loading,), "its operands are gone, and the new driver replaces whatever is loaded")
@@ -94,7 +93,8 @@ class Action(Enum):
     REPORT_ABANDONED = auto()
 
 
-class Transition(NamedTuple):
+@dataclass(slots=True)
+class Transition:
     """The outcome of one step. A node that stays in its phase has no move, and the reason says what it waits for."""
 
     state: NodeState

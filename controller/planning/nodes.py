@@ -28,6 +28,10 @@ def _recover(node: Node, loaders: Loaders, operands: Operands) -> NodeState:
     return state._replace(phase=state.resting_phase) if state.at_rest else state
 
 
+def _is_taken_on(state: NodeState) -> bool:
+    return bool(state.driver or state.operands or state.holds_budget)
+
+
 def find_nodes(
     context: PlanContext, oldest_first: list[Policy], loaders: Loaders, operands: Operands
 ) -> list[FoundNode]:
@@ -39,8 +43,7 @@ def find_nodes(
     for node in context.snapshot.nodes.values():
         state = node.states.get(annotation) or _recover(node, loaders, operands)
         if selector <= node.labels.items():
-            is_taken_on = state.driver or state.operands or state.holds_budget
-            obstacle = untolerated(policy.spec, node) if node.taints and not is_taken_on else None
+            obstacle = untolerated(policy.spec, node) if node.taints and not _is_taken_on(state) else None
             found.append(FoundNode(node, state, True, obstacle or (conflicts.on(node, state) if conflicts else None)))
         elif state != EMPTY or annotation in node.states or not our_labels.isdisjoint(node.labels):
             found.append(FoundNode(node, state, False, None))
@@ -59,25 +62,24 @@ def observe_nodes(
             drivers[key] = decision.history.driver_of(state.driver)
         return drivers[key]
 
-    def observe(node: Node, state: NodeState, selected: bool) -> tuple[NodeState, Facts, list[Transition]]:
+    def observe(found: FoundNode) -> ManagedNode:
+        node, state, selected = found.node, found.state, found.selected
         loader = loaders.by_name.get(state.driver.loader)
+        happened: tuple[Transition, ...] = ()
         if loader is None or isinstance(state.phase, Unknown):
-            return state, Facts(node, selected, NOTHING_KNOWN, _NO_LOADER, revision, pods, clock), []
-        happened = []
-        if rebooted := catch_up.after_reboot(state, node, now):
-            happened, state = [rebooted], rebooted.state
-        if followed := loader.catch_up(node, state, revision):
-            happened, state = happened + followed, followed[-1].state
-        observation = loader.observe(node, state, driver_of(state))
-        if lost := catch_up.after_loss(state, observation, now):
-            happened, state = [*happened, lost], lost.state
-        return state, Facts(node, selected, observation, loader.traits, revision, pods, clock), happened
-
-    managed = []
-    for node, found_state, selected, obstacle in nodes:
-        state, facts, happened = observe(node, found_state, selected)
+            facts = Facts(node, selected, NOTHING_KNOWN, _NO_LOADER, revision, pods, clock)
+        else:
+            if rebooted := catch_up.after_reboot(state, node, now):
+                happened, state = (rebooted,), rebooted.state
+            for followed in loader.catch_up(node, state, revision):
+                happened, state = (*happened, followed), followed.state
+            observation = loader.observe(node, state, driver_of(state))
+            if lost := catch_up.after_loss(state, observation, now):
+                happened, state = (*happened, lost), lost.state
+            facts = Facts(node, selected, observation, loader.traits, revision, pods, clock)
         state = catch_up.with_selection(state, selected, now)
-        desired = desired_for_node(state, facts, obstacle)
+        desired = desired_for_node(state, facts, found.obstacle)
         state = catch_up.with_wanted_version(state, facts, desired)
-        managed.append(ManagedNode(node, state, selected, obstacle, facts, desired, desired.problem, tuple(happened)))
-    return managed
+        return ManagedNode(node, state, selected, found.obstacle, facts, desired, desired.problem, happened)
+
+    return list(map(observe, nodes))

@@ -1,7 +1,7 @@
 """One policy's plan: find its nodes, decide the revision, roll it out, and build what the nodes then need."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from controller.drivers.desired_revision import DesiredRevision, RevisionDecision, Target
@@ -101,7 +101,7 @@ def plan_policy(context: PlanContext, oldest_first: list[Policy]) -> PolicyPlan:
     edits = {
         managed.node.name: edit
         for managed in nodes
-        if (edit := editor.edit(managed, further.get(managed.node.name, {})))
+        if (edit := editor.edit(managed.node, managed.state, further.get(managed.node.name)))
     }
     unreadable = {loader.name for loader in loaders if not loader.is_readable()}
     return PolicyPlan(
@@ -128,7 +128,7 @@ def _is_active(policy: Policy) -> bool:
 
 def _roll_out(context: PlanContext, nodes: list[ManagedNode], revision: DesiredRevision, loaders: Loaders) -> Rollout:
     if not _is_active(context.policy) and all(managed.state == EMPTY for managed in nodes):
-        return Rollout([managed._replace(problem=None) for managed in nodes])
+        return Rollout([replace(managed, problem=None) for managed in nodes])
 
     def check_image(target: Target, waiting: list[ManagedNode]) -> ImageCheck:
         return loaders.by_name[target.loader].check_image(target, waiting, revision)

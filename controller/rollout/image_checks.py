@@ -1,12 +1,10 @@
 """No node is given up for a new driver until every new image has passed its check."""
 
-from collections import defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
 
 from controller.drivers.desired_revision import DesiredRevision, Target
 from controller.objects.effects import Effect
-from controller.rollout.canary import is_untried
 from controller.rollout.managed_node import ManagedNode
 from controller.snapshot.problem import Problem
 
@@ -39,10 +37,11 @@ def check_images(
     """An image that some node has loaded needs no check."""
     if revision.halted or not revision.can_start_changes:
         return ImageChecks(False, None, {}, [])
-    by_target: dict[Target, list[ManagedNode]] = defaultdict(list)
+    by_key: dict[str, tuple[Target, list[ManagedNode]]] = {}
     for managed in waiting:
-        if managed.desired.target and managed.node.up and is_untried(managed, proven):
-            by_target[managed.desired.target].append(managed)
+        if (target := managed.desired.new_driver) and target.key not in proven and managed.node.up:
+            by_key.setdefault(target.key, (target, []))[1].append(managed)
+    by_target = dict(by_key.values())
     results = {target: check(target, nodes) for target, nodes in by_target.items()}
     failures = (
         Problem("ImageCheckFailed", f"For kernel {target.driver.kernel}: {result.failure.message}")

@@ -1,17 +1,22 @@
-"""A node that a policy concerns, before and during one pass."""
+"""A node that a policy concerns, before and during one pass.
 
-from typing import NamedTuple
+Like Facts, Desired and Transition, these are never changed. They are not frozen only because every pass makes one of
+each for every node, and freezing would triple that cost.
+"""
+
+from dataclasses import dataclass
 
 from controller.node.desired import Desired
 from controller.node.facts import Facts
 from controller.node.step import step
-from controller.node.transitions import Action, Permit, Transition
+from controller.node.transitions import Permit, Transition
 from controller.snapshot.node import Node
 from controller.snapshot.problem import Problem
 from controller.stored.state import NodeState
 
 
-class FoundNode(NamedTuple):
+@dataclass(slots=True)
+class FoundNode:
     """As the pass finds it: with its stored state, or one rebuilt from its labels."""
 
     node: Node
@@ -21,7 +26,8 @@ class FoundNode(NamedTuple):
     obstacle: Problem | None
 
 
-class ManagedNode(NamedTuple):
+@dataclass(slots=True)
+class ManagedNode:
     node: Node
     # The state that this pass will store.
     state: NodeState
@@ -39,9 +45,6 @@ class ManagedNode(NamedTuple):
 
     def needs(self, permit: Permit) -> bool:
         return self.transitions[-1].needs is permit
-
-    def asks_for(self, action: Action) -> bool:
-        return any(action in transition.actions for transition in self.transitions)
 
     def stepped(self, permit: Permit) -> "ManagedNode":
         taken = step(self.state, self.facts, self.desired, permit)

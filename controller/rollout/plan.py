@@ -1,6 +1,7 @@
 """One pass over a fleet. Every node takes the step that it may take alone; then the rollout hands out permits."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import NamedTuple
 
 from controller.drivers.desired_revision import DesiredRevision
@@ -79,7 +80,7 @@ def _with_problems(nodes: list[ManagedNode], problems: dict[str, Problem]) -> li
     if not problems:
         return nodes
     return [
-        managed._replace(problem=managed.problem or problems[name])
+        replace(managed, problem=managed.problem or problems[name])
         if (name := managed.node.name) in problems
         else managed
         for managed in nodes

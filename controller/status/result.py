@@ -8,7 +8,6 @@ from controller.operands.registry import OperandPlan
 from controller.rollout.managed_node import ManagedNode
 from controller.rollout.plan import Rollout
 from controller.snapshot.problem import Problem
-from controller.stored.state_format import as_stored
 from controller.virtualization.plan import VirtualizationPlan
 
 
@@ -51,10 +50,10 @@ class PolicyResult:
 
         def as_it_is(managed: ManagedNode) -> ManagedNode:
             stored = managed.node.state(names)
-            if as_stored(managed.state) == stored:
+            if managed.state == stored:
                 return managed
             state = stored.with_driver(loaded=stored.driver.loaded and managed.state.driver.loaded)
-            return managed._replace(state=state, desired=replace(managed.desired, driver_differs=True))
+            return replace(managed, state=state, desired=replace(managed.desired, driver_differs=True))
 
         if not unwritten:
             return self

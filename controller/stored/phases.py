@@ -36,11 +36,6 @@ class Serving(AtRest):
 
 
 @dataclass(frozen=True)
-class Queued(AtRest):
-    """The node must change, and works on until it is its turn."""
-
-
-@dataclass(frozen=True)
 class Draining(Phase):
     """The node is tainted, and its consumers are being evicted."""
 

@@ -81,11 +81,6 @@ def _decode_phase(values: dict[str, Any], state: NodeState) -> Phase:
     return phases.Unknown(values["phase"])
 
 
-def as_stored(state: NodeState) -> NodeState:
-    """The state as it would be read back. Queued is worked out afresh on each pass, which saves a write a node."""
-    return state._replace(phase=state.resting_phase) if isinstance(state.phase, phases.Queued) else state
-
-
 def encode(state: NodeState) -> str | None:
     """None if there is nothing to store."""
     values = {

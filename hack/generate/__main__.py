@@ -5,7 +5,7 @@ from pathlib import Path
 
 from api import VERSION
 from controller.install.manifests import PLACEHOLDER_IMAGE
-from hack.generate import dashboard, packaging, reference
+from hack.generate import dashboard, packaging, phases, reference
 from hack.lab.tools import ROOT
 
 _FOLDERS = ("config/default", "config/helm", "config/olm", "config/monitoring")
@@ -25,6 +25,7 @@ def main() -> None:
         **packaging.olm(arguments.image, arguments.bundle_image, arguments.catalog_image),
         **packaging.alerts(),
         "config/monitoring/dashboard.json": json.dumps(dashboard.dashboard(), indent=2) + "\n",
+        "docs/architecture.md": phases.filled_in((ROOT / "docs/architecture.md").read_text()),
         "docs/fields.md": reference.fields(),
         "docs/reasons.md": reference.reasons(),
     }

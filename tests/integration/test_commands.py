@@ -1,6 +1,7 @@
 """The commands that read a live cluster."""
 
 import json
+import re
 import subprocess
 import threading
 
@@ -25,7 +26,13 @@ def test_status_and_explain(daemon_set_fleet):
     assert [UBUNTU, "1/1", image("v1")] in [line.split() for line in shown.stdout.splitlines()]
     assert "and 2 more" in shown.stdout
 
-    assert cli("explain", good.name, config).returncode == 0
+    fine = cli("explain", good.name, config)
+    assert fine.returncode == 0 and re.search(r"Serving since \S+: the loader shows the driver loaded", fine.stdout)
+    logged = [json.loads(line) for line in fleet.lab.operators[0].log.read_text().splitlines() if good.name in line]
+    assert [(line["from"], line["to"]) for line in logged if line["message"] == "transition" and line["reason"]] == [
+        ("Unmanaged", "Loading"),
+        ("Loading", "Serving"),
+    ]
     explained = cli("explain", failing.name, config, "-o", "json")
     (policy,) = (p for p in json.loads(explained.stdout)["policies"] if p["policy"] == fleet.name)
     steps = {step["step"]: step["ok"] for step in policy["steps"]}

@@ -1,5 +1,7 @@
 """The two node labels that steer KMM: ours, on which the Module selects, and KMM's version label."""
 
+from dataclasses import replace
+
 from api import labels
 from controller.drivers.desired_revision import DesiredRevision
 from controller.loaders.kmm.reading import KMM
@@ -52,7 +54,7 @@ def stage(names: labels.Names, nodes: list[ManagedNode], revision: DesiredRevisi
             return managed
         # The check's time runs from here.
         since = managed.facts.now if wanted and state.at_rest else state.since
-        return managed._replace(state=state._replace(staged=wanted, since=since))
+        return replace(managed, state=state._replace(staged=wanted, since=since))
 
     return [staged(managed) if checking or managed.state.staged else managed for managed in nodes]
 

@@ -17,9 +17,9 @@ def while_down(state: NodeState, facts: Facts, desired: Desired) -> Transition:
     revision = facts.revision
     if revision.deleting and facts.clock.passed(facts.node.down_since + revision.leave_grace_period):
         actions = (Action.REPORT_ABANDONED,) if state.driver else ()
-        return move(EMPTY, Move.ABANDONED, EMPTY.phase, 0.0)._replace(actions=actions, problem=_DOWN)
+        return replace(move(EMPTY, Move.ABANDONED, EMPTY.phase, 0.0), actions=actions, problem=_DOWN)
     if isinstance(state.phase, Draining):
-        return change.give_back(state, facts, Move.SKIPPED)._replace(problem=_DOWN)
+        return replace(change.give_back(state, facts, Move.SKIPPED), problem=_DOWN)
     if isinstance(state.phase, AwaitingLoad) and not desired.driver_differs:
         # The load may be what took it down.
         return loading.judge(state, facts, replace(desired, problem=_DOWN))

@@ -3,6 +3,8 @@
 Only a driver that the node has never run can be blamed for failing on it, and is dropped as soon as another is wanted.
 """
 
+from dataclasses import replace
+
 from controller.node.desired import Desired
 from controller.node.facts import BUILD_PENDING, Facts, Stops
 from controller.node.handlers import change
@@ -46,7 +48,7 @@ def _await_load(state: NodeState, facts: Facts, desired: Desired, *, worth_finis
         return redirected
     waiting = _stop_plugin(judge(state, facts, desired), facts, desired)
     needs_drain = change.strands_consumers(state, facts, desired) or (desired.driver_differs and not state.no_consumers)
-    return waiting._replace(needs=Permit.START) if needs_drain and not state.holds_budget else waiting
+    return replace(waiting, needs=Permit.START) if needs_drain and not state.holds_budget else waiting
 
 
 def _is_going_back(state: NodeState, facts: Facts, desired: Desired) -> bool:
@@ -84,10 +86,10 @@ def _stop_plugin(waiting: Transition, facts: Facts, desired: Desired) -> Transit
     if facts.pods.outlive_consumers(state.operands) and not comes_back_for_them:
         usage = facts.pods.usage(facts.node)
         if usage is None:
-            return waiting._replace(actions=(Action.READ_PODS,))
+            return replace(waiting, actions=(Action.READ_PODS,))
         if usage.consumers:
             return waiting
-    return waiting._replace(state=state._replace(operands=""))
+    return replace(waiting, state=state._replace(operands=""))
 
 
 def judge(state: NodeState, facts: Facts, desired: Desired) -> Transition:
