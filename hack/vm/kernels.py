@@ -14,12 +14,13 @@ _SOURCES = ROOT / "tests/kernel/modules"
 _BOOT_MODULES = ("virtio_pci", "virtio_blk", "virtio_console", "crc32c_generic", "ext4", "9pnet_virtio", "9p")
 # For each build: its modules, and the macros that they are compiled with.
 BUILDS = {
-    "intree": ("kt_main kt_holder", ""),
-    "v1": ("kt_main", ""),
-    "v2": ("kt_main", ""),
+    "intree": ("kt_main kt_holder kt_edu", ""),
+    "v1": ("kt_main kt_edu", ""),
+    "v2": ("kt_main kt_edu", ""),
     "chain": ("kt_main kt_base kt-first", "USE_BASE USE_HOST"),
     "badchain": ("kt_main kt-first", "FAIL_FIRST"),
     "nosymbol": ("kt_main", "USE_MISSING"),
+    "badprobe": ("kt_edu", "FAIL_PROBE"),
 }
 
 
@@ -60,7 +61,7 @@ class Kernel:
 
     def initramfs(self) -> Path:
         def make(folder: Path) -> None:
-            # The kernel's own tree gets a kt_main too, to be the in-tree driver.
+            # The kernel's own tree gets a build too, to be the in-tree drivers.
             (in_tree := self.modules / self.release / "kernel/kt").mkdir(exist_ok=True)
             for module in self.build("intree").glob("*.ko"):
                 shutil.copy(module, in_tree)

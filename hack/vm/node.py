@@ -7,7 +7,7 @@ from pathlib import Path
 from hack.lab.control_plane import SERVICE_ADDRESS, ControlPlane
 from hack.vm import images
 from hack.vm.debian import run
-from hack.vm.guest import DISK, Guest
+from hack.vm.guest import DISK, EDU, Guest
 from hack.vm.kernels import Kernel
 
 NAME = "guest"
@@ -50,9 +50,9 @@ mount --mkdir /dev/vdb /var/lib/containerd
 containerd --config /shared/containerd.toml > /var/log/containerd.log 2>&1 &
 until ctr version > /dev/null 2>&1; do sleep 0.5; done
 """
-# As udev would, the in-tree driver loads at boot.
+# As udev would, the in-tree drivers load at boot.
 _JOIN = """
-modprobe kt_main
+modprobe -a kt_main kt_edu
 kubelet --config /shared/kubelet.json --kubeconfig /shared/kubeconfig --node-ip 10.0.2.15 \
   --housekeeping-interval 10m > /var/log/kubelet.log 2>&1 &
 """
@@ -67,7 +67,7 @@ class RealNode(Guest):
         network = f"-netdev user,id=net,restrict=on,guestfwd=tcp:{SERVICE_ADDRESS}:443-cmd:{relay}"
         run("cp", "--sparse=always", store, folder / "store")
         devices = f"-device virtio-net,netdev=net,romfile= -drive file={folder}/store,{DISK}"
-        super().__init__(folder, kernel, hardware=f"{network} {devices}")
+        super().__init__(folder, kernel, hardware=f"{network} {devices} {EDU}")
         try:
             self._configure(plane)
             self.run(_NETWORK + _JOIN)
