@@ -42,11 +42,16 @@ guests: setup
 
 test-kernel: test-node test-agent ## the whole path, and the agent, in QEMU guests; needs root on Debian 12
 
-test-node: guests
-	$(BIN)/pytest -q tests/kernel/test_real_node.py $(ARGS)
+# These share one guest. The second leaves it on another kernel, so it goes last.
+NODE_TESTS := tests/kernel/test_real_device.py tests/kernel/test_real_node.py
+# KMM's webhook listens on every address, so its lab gets a network that has only loopback.
+LOOPBACK_ONLY := unshare --net sh -c 'ip link set lo up && exec "$$@"' sh
+
+test-node: guests ## the whole path on a real node; with KMM_MANAGER, through real KMM too
+	$(if $(KMM_MANAGER),$(LOOPBACK_ONLY)) $(BIN)/pytest -q $(NODE_TESTS) $(ARGS)
 
 test-agent: guests
-	$(BIN)/pytest -q tests/kernel --ignore tests/kernel/test_real_node.py $(ARGS)
+	$(BIN)/pytest -q tests/kernel $(addprefix --ignore=,$(NODE_TESTS)) $(ARGS)
 
 bench: setup ## speed and memory, beside their baselines
 	@$(BIN)/python -m hack.bench $(ARGS)

@@ -27,6 +27,7 @@ AGENT_IMAGE = "localhost/kmod-operator:lab"
 COMMAND = Path(sys.executable).with_name(labels.OPERATOR)
 # The path of a real KMM manager, to run in place of the stand-in. It needs UPSTREAM_CRDS.
 KMM_MANAGER = os.environ.get("KMM_MANAGER", "")
+KMM_WORKER_IMAGE = "localhost/kmm-worker:lab"
 # The simulators' watches break whenever a lab stops.
 logging.getLogger("controller.kube.cache").setLevel(logging.ERROR)
 
@@ -122,7 +123,8 @@ class Lab(ControlPlane):
         self.client.apply(
             manifest(kinds.CONFIG_MAP, "kmm", "default", data={"controller_config.yaml": json.dumps(quiet)}), "lab"
         )
-        environment = {f"RELATED_IMAGE_{role}": f"kmm-{role.lower()}:lab" for role in ("WORKER", "BUILD", "SIGN")}
+        environment = {f"RELATED_IMAGE_{role}": f"kmm-{role.lower()}:lab" for role in ("BUILD", "SIGN")}
+        environment["RELATED_IMAGE_WORKER"] = KMM_WORKER_IMAGE
         environment |= {"OPERATOR_NAMESPACE": "default", "KUBECONFIG": str(self.write_kubeconfig("kmm"))}
         self.kmm = Process([KMM_MANAGER, "--config=kmm"], self.folder / "kmm.log", environment)
 

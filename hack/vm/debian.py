@@ -13,7 +13,8 @@ from hack.lab.tools import CACHE
 
 VM_CACHE = CACHE / "vm"
 _HOST_PACKAGES = (
-    "qemu-system-x86 mmdebstrap buildah kmod cpio e2fsprogs busybox-static xz-utils zstd gcc-12 make libelf1 openssl"
+    "qemu-system-x86 mmdebstrap buildah kmod cpio e2fsprogs busybox-static xz-utils zstd gcc-12 make libelf1 openssl "
+    "iproute2"
 )
 _ROOT_PACKAGES = "python3-venv,mount,kmod,zstd,ca-certificates,iproute2,containerd,crun,containernetworking-plugins"
 

@@ -5,6 +5,7 @@ import signal
 import tempfile
 from pathlib import Path
 
+from hack.lab.lab import KMM_WORKER_IMAGE
 from hack.lab.process import Process, wait_for
 from hack.lab.tools import ROOT
 from hack.vm import debian
@@ -80,18 +81,34 @@ def operator() -> Path:
 
 def driver(kernel: Kernel, build: str) -> Path:
     """localhost/kt:BUILD-KERNEL, from the Containerfile that the guide shows."""
-    containerfile, modules = ROOT / "config/samples/driver-image/Containerfile", kernel.build(build)
+    containerfile = ROOT / "config/samples/driver-image/Containerfile"
+    modules = sorted(kernel.build(build).glob("*.ko"))
 
     def make(folder: Path) -> None:
         for part in ("modules", "firmware/kt"):
             (folder / part).mkdir(parents=True)
-        shutil.copy(modules / "kt_main.ko", folder / "modules")
+        for module in modules:
+            shutil.copy(module, folder / "modules")
         (folder / "firmware/kt/a.bin").write_text(build)
         name = f"localhost/kt:{build}-{kernel.release.replace('+', '_')}"
         _build(name, containerfile, folder, folder, TOOLS=_DEBIAN, BASE=PAUSE, KERNEL=kernel.release)
 
-    inputs = [containerfile.read_text(), (modules / "kt_main.ko").read_bytes()]
+    inputs = [containerfile.read_text(), *map(Path.read_bytes, modules)]
     return cached(f"image-{kernel.release}-{build}", inputs, make) / "image.tar"
+
+
+def kmm_worker(program: Path) -> Path:
+    """KMM's worker, on a base that has the modprobe that it calls."""
+
+    def make(folder: Path) -> None:
+        container = _buildah("from", "--pull-never", _DEBIAN)
+        _buildah("copy", container, program, "/usr/local/bin/worker")
+        _buildah("config", '--entrypoint=["/usr/local/bin/worker"]', container)
+        _buildah("commit", "--rm", container, KMM_WORKER_IMAGE)
+        _export(KMM_WORKER_IMAGE, folder)
+        _buildah("rmi", KMM_WORKER_IMAGE)
+
+    return cached("image-kmm-worker", [bases().stat().st_mtime, program.stat().st_mtime], make) / "image.tar"
 
 
 def containerd_disk(archives: list[Path]) -> Path:

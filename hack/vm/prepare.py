@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from hack.lab import tools
+from hack.lab.lab import KMM_MANAGER
 from hack.vm import debian, guest, images, kernels
 
 _DRIVER_IMAGES = (("6.12", "v1"), ("6.12", "v2"), ("6.12", "nosymbol"), ("6.1", "v2"))
@@ -19,7 +20,8 @@ def _kernels() -> None:
 
 def image_store() -> Path:
     drivers = [images.driver(kernels.kernel(series), build) for series, build in _DRIVER_IMAGES]
-    return images.containerd_disk([images.bases(), images.operator(), *drivers])
+    worker = [images.kmm_worker(Path(KMM_MANAGER).with_name("worker"))] if KMM_MANAGER else []
+    return images.containerd_disk([images.bases(), images.operator(), *drivers, *worker])
 
 
 if __name__ == "__main__":

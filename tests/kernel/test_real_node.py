@@ -4,52 +4,18 @@ The tests are one story, and run in order.
 """
 
 import json
-from types import SimpleNamespace
 
 import pytest
-import yaml
 
 from api import kinds, labels
-from hack.lab.lab import NAMESPACE, Lab
-from hack.lab.process import wait_for
-from hack.vm import images
+from hack.lab.lab import NAMESPACE
 from hack.vm.kernels import kernel
-from hack.vm.node import NAME, RealNode
-from hack.vm.prepare import image_store
-from tests.fleet import Fleet, cli
-
-NODE = SimpleNamespace(name=NAME)
-
-
-def driver(build):
-    return {"image": f"localhost/kt:{build}-${{KERNEL_FULL_VERSION}}"}
+from tests.kernel.real_node import NODE, driver, fleet_on, until
 
 
 @pytest.fixture(scope="module")
-def fleet(tmp_path_factory):
-    with Lab(controllers=",deployment,replicaset,root-ca-cert-publisher") as lab:
-        fleet = Fleet(lab)
-        fleet.guest = RealNode(tmp_path_factory.mktemp("node"), lab, kernel("6.12"), image_store())
-        try:
-            objects = list(yaml.safe_load_all(cli("manifests", "--image", images.OPERATOR).stdout))
-            # Under emulation one replica is load enough, and it needs longer to renew its Lease.
-            objects[-1]["spec"]["replicas"] = 1
-            (container,) = objects[-1]["spec"]["template"]["spec"]["containers"]
-            container["env"].append({"name": "KMOD_LEASE_SECONDS", "value": "120"})
-            lab.install(objects)
-            wait_for(lambda: fleet.patch_node(NODE, {"pool": fleet.pool, "fleet": fleet.pool}) or True, "the node", 200)
-            yield fleet
-        finally:
-            fleet.guest.stop()
-
-
-def until(fleet, condition, what):
-    try:
-        return wait_for(condition, what, 300, every=0.5)
-    except TimeoutError:
-        listing = fleet.lab.kubectl("get", "clusterpolicy,pods,events", "-A", "-o", "wide").stdout[-6000:]
-        logs = fleet.guest.attempt("tail -n 15 /var/log/kubelet.log /var/log/pods/*/*/*.log")[1][-8000:]
-        pytest.exit(f"the story cannot go on without {what}\n{listing}\n{logs}", 1)
+def fleet(cluster):
+    return fleet_on(cluster, "DaemonSet")
 
 
 def runs(fleet, build):
