@@ -45,7 +45,7 @@ def test_a_policy_loads_the_module_and_kvm(fleet):
     assert history(fleet) == ["load main intree", "unload main intree", "load main v1"]
     assert (fleet.status()["kvmStatus"], fleet.labels(NODE)[labels.KVM]) == ("1/1", "true")
     fleet.edit(virtualization=None)
-    users = fleet.guest.run("for p in $(grep -l leader-elec[t] /proc/[0-9]*/cmdline); do stat -c %u ${p%/*}; done")
+    users = fleet.guest.run("for p in $(grep -ls leader-elec[t] /proc/[0-9]*/cmdline); do stat -c %u ${p%/*}; done")
     assert users == "65532"
 
 
