@@ -13,6 +13,7 @@ COMPONENT = PREFIX + "component"
 DRIVER = PREFIX + "driver"
 APPLIED = PREFIX + "applied"
 CONFIG_HASH = PREFIX + "config-hash"
+OPERANDS = PREFIX + "operands"
 RECORD = PREFIX + "record"
 PERMITTED = PREFIX + "permitted"
 
@@ -21,6 +22,7 @@ INTEL_FINALIZER = "gpu.intel.com/clusterpolicy-protection"
 RETRY = PREFIX + "retry"
 ALLOW_RECREATE = PREFIX + "allow-recreate"
 KEEP_DRIVERS = PREFIX + "keep-drivers"
+ALLOW_LEAVE = PREFIX + "allow-leave"
 
 UPGRADING_TAINT = PREFIX + "upgrading"
 STARTUP_TAINT = PREFIX + "not-ready"
@@ -88,6 +90,10 @@ class Names:
     @cached_property
     def monitor(self) -> str:
         return f"{PREFIX}{self.id}.xpu"
+
+    @cached_property
+    def delegated(self) -> str:
+        return f"{PREFIX}{self.id}.delegated"
 
     @cached_property
     def passthrough(self) -> str:

@@ -77,6 +77,8 @@ ACCEPTED = [
             {"key": "a.b/c", "value": "d", "effect": "NoExecute", "tolerationSeconds": 0},
         ]
     },
+    driver(upgradePolicy={"soak": "0s", "maxFailures": 0}),
+    {"upgradePolicy": {"soak": "1h", "maxFailures": "0%"}},
     {"nodeSelector": {"node-role.kubernetes.io/control-plane": ""}},
 ]
 
@@ -129,6 +131,9 @@ REFUSED = [
         for n in (0, -1, "0%", "101%", "5", "x")
     ),
     *(("upgradePolicy.loadTimeout", driver(upgradePolicy={"loadTimeout": t})) for t in ("0s", "10", "1d", 10)),
+    *(("upgradePolicy.maxFailures", driver(upgradePolicy={"maxFailures": n})) for n in (-1, "101%", "5", "01%")),
+    ("upgradePolicy.soak", driver(upgradePolicy={"soak": "1d"})),
+    ("upgradePolicy", driver() | {"upgradePolicy": {}}),
     ("podSelector.matchLabels", driver(upgradePolicy={"podSelector": {}})),
     ("operandsManagedBy", driver(loader="DaemonSet") | {"operandsManagedBy": "KMM"}),
     ("resourceMonitoring", {"resourceMonitoring": True}),

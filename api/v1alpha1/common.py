@@ -58,7 +58,7 @@ class Toleration(Model):
     effect: Literal["", "NoSchedule", "PreferNoSchedule", "NoExecute"] = ""
     """Taint effect. Empty matches every effect."""
     toleration_seconds: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
-    """How long operands stay on a node with this NoExecute taint."""
+    """How long the KVM pod stays on a node with this NoExecute taint. Drivers and GPU operands always stay."""
 
     rules = (
         Rule(

@@ -23,13 +23,15 @@ class Spec(Model):
     node_selector: Labels = {}
     """Labels that a node must have. Only Linux nodes count, and with GPU operands by default only amd64."""
     tolerations: Annotated[list[Toleration], Field(max_length=64)] = []
-    """Taints that do not keep the policy from taking on a node. A taint never unloads a driver."""
+    """Taints that do not keep the policy from taking on a node. A taint never takes a driver or an operand away."""
     pull_secret: Reference | None = None
     """Pull secret for every image of the policy."""
     log_level: LogLevel = 0
     """Least verbosity of every operand."""
     kernel_module: KernelModule | None = None
     """An out-of-tree driver. Omit it for the in-tree one."""
+    upgrade_policy: UpgradePolicy | None = None
+    """How nodes move to changed operands, in a policy with no kernelModule."""
     dp: DevicePlugin = DevicePlugin.model_validate({})
     """The device plugin."""
     dra: DRA = DRA()
@@ -60,6 +62,12 @@ class Spec(Model):
             lambda s: s.operands_managed_by != "KMM" or not s.kernel_module or s.kernel_module.loader != "DaemonSet",
         ),
         Rule(
+            "upgradePolicy",
+            "belongs in kernelModule when there is one",
+            "!has(self.upgradePolicy) || !has(self.kernelModule)",
+            lambda s: s.upgrade_policy is None or s.kernel_module is None,
+        ),
+        Rule(
             "resourceMonitoring",
             "needs resourceRegistration",
             "!has(self.resourceMonitoring) || !self.resourceMonitoring || has(self.resourceRegistration)",
@@ -69,7 +77,7 @@ class Spec(Model):
 
     @property
     def upgrade(self) -> UpgradePolicy:
-        return (self.kernel_module and self.kernel_module.upgrade_policy) or _DEFAULT_UPGRADE
+        return (self.kernel_module or self).upgrade_policy or _DEFAULT_UPGRADE
 
     @property
     def selector(self) -> dict[str, str]:

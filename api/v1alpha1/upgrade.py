@@ -1,4 +1,4 @@
-"""spec.kernelModule.upgradePolicy."""
+"""upgradePolicy."""
 
 import re
 from collections.abc import Mapping
@@ -6,10 +6,18 @@ from typing import Annotated, Literal
 
 from pydantic import Field, WithJsonSchema
 
+from api import Json
 from api.v1alpha1.base import Model, Rule, is_set
 from api.v1alpha1.common import Duration, LabelKey, Labels, LabelValue, ResourceName, Timeout, label_keys
 
 _PERCENT = "^(100|[1-9][0-9]?)%$"
+_PERCENT_FROM_ZERO = "^(100|[1-9]?[0-9])%$"
+_COUNT_OR_PERCENT = WithJsonSchema({"x-kubernetes-int-or-string": True})
+
+
+def _not_defaulted_by_the_server(schema: Json) -> None:
+    """While the operator is being upgraded, the older one would refuse every policy that had gained the field."""
+    del schema["default"]
 
 
 class Requirement(Model):
@@ -55,16 +63,22 @@ class PodSelector(Model):
 
 
 class UpgradePolicy(Model):
-    max_unavailable: Annotated[int | str, WithJsonSchema({"x-kubernetes-int-or-string": True})] = "10%"
-    """Nodes that may change at once: a count, or a percentage of the nodes, rounded down but at least 1."""
+    max_unavailable: Annotated[int | str, _COUNT_OR_PERCENT] = "10%"
+    """Nodes that may be out at once: a count, or a percentage of the nodes served, rounded down but at least 1."""
+    soak: Duration = Field(default="1m", json_schema_extra=_not_defaulted_by_the_server)
+    """How long a changed node must serve before it leaves the budget. 1m by default; 0s turns it off."""
+    max_failures: Annotated[int | str, _COUNT_OR_PERCENT] = Field(
+        default="1%", json_schema_extra=_not_defaulted_by_the_server
+    )
+    """Nodes that may fail without failing the revision: a count, or a percentage, rounded down. 1% by default."""
     drain_timeout: Timeout = "10m"
     """After this, a drain that has not finished makes the policy Stalled. No pod is ever forced out."""
     load_timeout: Timeout = "10m"
-    """How long an image check or a load may take before it counts as failed."""
+    """How long an image check, a load or the start of the operands may take before it counts as failed."""
     auto_rollback: bool = True
     """Return changed nodes to the last good revision when a rollout fails."""
     paused: bool = False
-    """Start no further node. Nodes with no driver still get one."""
+    """Start no further node, and end any drain. A rollback goes on, and so do first loads that displace nothing."""
     pod_selector: PodSelector | None = None
     """Also evict these pods, in any namespace, before a node's driver changes."""
     resources: Annotated[list[ResourceName], Field(max_length=32)] = []
@@ -83,9 +97,25 @@ class UpgradePolicy(Model):
                 else re.fullmatch(_PERCENT, u.max_unavailable)
             ),
         ),
+        Rule(
+            "maxFailures",
+            "must be a count, or a percentage from 0% to 100%",
+            "!has(self.maxFailures) || (type(self.maxFailures) == int ? self.maxFailures >= 0"
+            f" : self.maxFailures.matches('{_PERCENT_FROM_ZERO}'))",
+            lambda u: (
+                u.max_failures >= 0
+                if isinstance(u.max_failures, int)
+                else re.fullmatch(_PERCENT_FROM_ZERO, u.max_failures)
+            ),
+        ),
     )
 
     def budget(self, nodes: int) -> int:
-        if isinstance(self.max_unavailable, int):
-            return self.max_unavailable
-        return max(1, nodes * int(self.max_unavailable[:-1]) // 100)
+        return max(1, _share(self.max_unavailable, nodes))
+
+    def tolerated_failures(self, nodes: int) -> int:
+        return _share(self.max_failures, nodes)
+
+
+def _share(count_or_percent: int | str, nodes: int) -> int:
+    return count_or_percent if isinstance(count_or_percent, int) else nodes * int(count_or_percent[:-1]) // 100

@@ -107,10 +107,15 @@ def _put_back(previous: Record, were_running: list[str], attempt: Record, displa
     return f" Put back: {', '.join(were_running + displaced)}." if were_running or displaced else ""
 
 
+def _in_the_way(plan: LoadPlan, remove: list[str], ours: list[str]) -> list[str]:
+    """The host's modules that must go before the plan can load."""
+    names = dict.fromkeys([*remove, *(file.name for file in reversed(plan.files))])
+    return [name for name in names if kernel.is_loaded(name) and name not in ours]
+
+
 def _replace(previous: Record, new: Record, plan: LoadPlan, remove: list[str]) -> None:
     ours = previous.running
-    in_the_way = dict.fromkeys([*remove, *(file.name for file in reversed(plan.files))])
-    displaced = [name for name in in_the_way if kernel.is_loaded(name) and name not in ours]
+    displaced = _in_the_way(plan, remove, ours)
     _refuse_if_busy(ours + displaced)
     new.files.mkdir(parents=True, exist_ok=True)
     for file in plan.files:
@@ -132,9 +137,16 @@ def _replace(previous: Record, new: Record, plan: LoadPlan, remove: list[str]) -
     new.tidy()
 
 
-def check(request: Json) -> str:
-    plan = image.plan_load(request, Record.of(canonical(request["module"])).running)
-    return f"The image can serve this kernel with {', '.join(file.name for file in plan.files)}."
+def check(request: Json) -> tuple[str, Json]:
+    """Changes nothing. It checks an image or, given "unload", that nothing holds that module."""
+    if "unload" in request:
+        _refuse_if_busy([canonical(request["unload"])])
+        return f"Nothing holds {request['unload']}.", {}
+    record = Record.of(canonical(request["module"]))
+    plan = image.plan_load(request, record.running)
+    displaced = _in_the_way(plan, [canonical(name) for name in request["remove"]], record.running)
+    message = f"The image can serve this kernel with {', '.join(file.name for file in plan.files)}."
+    return message, {"displaces": displaced} if displaced else {}
 
 
 def load(request: Json) -> str:

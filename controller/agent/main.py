@@ -22,7 +22,9 @@ def _act(action: str, request: Json) -> tuple[str, Json]:
         return kvm.enable()
     if action == "passthrough":
         return Passthrough(Bus(), STATE / f"passthrough-{request['owner']}.json").apply(request["devices"])
-    return {"check": driver.check, "load": driver.load, "unload": driver.unload}[action](request), {}
+    if action == "check":
+        return driver.check(request)
+    return {"load": driver.load, "unload": driver.unload}[action](request), {}
 
 
 def main() -> None:

@@ -22,7 +22,7 @@ from controller.snapshot import pod as pods
 from controller.snapshot.clock import Clock, format_time, now
 from controller.snapshot.node import Node
 from controller.snapshot.problem import Problem
-from controller.stored.phases import AwaitingLoad
+from controller.stored.phases import AwaitingLoad, Failed, Unknown
 from controller.stored.state import EMPTY
 
 
@@ -53,10 +53,15 @@ def _driver_steps(plan: PolicyPlan, managed: ManagedNode) -> Iterator[Step]:
         yield Step("pod", not trouble, f"{names.namespace}/{pod.name} {trouble}".strip())
         if (report := pod.report) and report.boot == node.boot:
             yield Step("agent", report.reason == pods.SUCCEEDED, f"{report.reason}: {report.message}")
-    if not state.at_rest and (state.holds_budget or not isinstance(state.phase, AwaitingLoad)):
+    is_first_load = isinstance(state.phase, AwaitingLoad | Failed) and not state.is_tainted
+    if isinstance(state.phase, Unknown) or (isinstance(state.phase, Failed) and state.is_tainted):
+        yield Step("rollout", False, f"its phase is {state.phase.name}")
+    elif not state.at_rest and not is_first_load:
         yield Step("rollout", True, f"{state.phase.name.lower()} now")
-    elif managed.desired.driver_differs and state.driver:
-        yield Step("rollout", True, "waits for its turn")
+    elif managed.desired.differs and state.is_taken_on:
+        yield Step(
+            "rollout", True, "waits, since the rollout is paused" if revision.is_paused else "waits for its turn"
+        )
     if state.driver.loaded:
         loader = KMM if state.driver.loader == KMM else f"the {state.driver.loader} loader"
         yield Step("driver", True, f"{state.driver.module} is loaded by {loader}, in this boot")

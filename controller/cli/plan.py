@@ -17,6 +17,7 @@ from controller.loaders.daemonset.objects import daemon_set
 from controller.objects.effects import Child
 from controller.objects.manifests import identity
 from controller.operands.node_pods import PolicyPods
+from controller.operands.plugin import Delegation
 from controller.operands.registry import Operands
 from controller.planning.cluster import Plan, plan_cluster
 from controller.rollout.managed_node import ManagedNode
@@ -63,12 +64,15 @@ def _object_changes(plan: Plan, snapshot: Snapshot, names: set[str]) -> list[Jso
 
 def _action(managed: ManagedNode, names: labels.Names) -> str:
     before, desired = managed.node.state(names), managed.desired
-    if desired.new_driver:
-        return "reload" if before.driver else "load"
-    if desired.driver_differs or (before.driver and not managed.selected):
+    if desired.new_driver or (desired.target and desired.target.driver.digest != before.driver.digest):
+        return "reload" if before.driver or managed.facts.handover.predecessor else "load"
+    is_leaving = not managed.selected and not managed.facts.revision.leaving_is_blocked
+    if desired.driver_differs or (before.driver and is_leaving):
         return "unload"
-    if not before.operands or before.operands == desired.operands:
+    if not before.operands or not desired.operands_differ:
         return ""
+    if before.operands == desired.operands:
+        return "restart"
     return "replug" if desired.operands or managed.facts.pods.outlive_consumers(before.operands) else ""
 
 
@@ -100,8 +104,8 @@ def _against_cluster(cluster: Cluster, policies: list[Policy], kernels: tuple[st
         for managed, action in moving:
             node = managed.node.name
             result["nodes"].append({"policy": policy.name, "node": node, "action": action})
-            pods = PolicyPods(each.context, Operands(each.context).all, managed.facts.revision.upgrade)
-            for pod in pods.consumers(workloads[node], managed.state):
+            pods = PolicyPods(each.context, Operands(each.context), managed.facts.revision, Delegation())
+            for pod in pods.consumers(workloads[node], managed.state) if action != "restart" else ():
                 result["evictions"].append({"node": node, "namespace": pod.namespace, "pod": pod.name})
         conflicts = (m.problem for m in each.nodes if m.problem and m.problem.reason == "Conflict")
         stalls = (decision.stalled, decision.desired.failure) if decision else ()
@@ -126,6 +130,7 @@ def _print(result: Json) -> None:
         "reload": "reload",
         "unload": "unload",
         "replug": "change their plugin",
+        "restart": "restart their operands",
     }.items():
         if nodes_ := sorted(row["node"] for row in result["nodes"] if row["action"] == action):
             click.echo(

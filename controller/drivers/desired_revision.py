@@ -1,16 +1,16 @@
 """What a policy's nodes should be running now, which after a failure is not what its spec says."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
 from api.v1alpha1.common import seconds
 from api.v1alpha1.upgrade import UpgradePolicy
-from controller.drivers.history import History
+from controller.drivers.history import History, Record, Request
 from controller.drivers.resolve import Driver
-from controller.drivers.revision import Revision
+from controller.drivers.revision import Revision, revision_of
 from controller.snapshot.problem import Problem
-from controller.stored import digests
+from controller.stored.revisions import Fate
 
 
 class Target(NamedTuple):
@@ -23,20 +23,21 @@ class Target(NamedTuple):
     key: str
 
 
+def _target(revision: Revision, kernel: str, version: str) -> Target | None:
+    driver = revision.driver(kernel)
+    return Target(revision.loader, driver, version, revision.key(kernel)) if driver else None
+
+
 @dataclass(frozen=True)
 class DesiredRevision:
     revision: Revision
     upgrade: UpgradePolicy
-    # The resourceRegistration whose operands should run, if any.
-    operands: str = ""
 
-    # The trial of the policy's latest revision.
-    attempt: str = ""
-    since: float = 0.0
-    last_good: Revision | None = None
-    # It is neither good nor failed yet, so a node's failure would fail it.
+    # What has become of the policy's latest revision.
+    fate: Fate = field(default_factory=Fate)
+    last_good: Record | None = None
+    # It is neither good nor failed yet, so nodes that fail would fail it.
     on_trial: bool = False
-    failure: Problem | None = None
     # It failed, and there is no going back to another revision.
     halted: bool = False
 
@@ -45,23 +46,55 @@ class DesiredRevision:
     version: str = ""
     # The node label by which the admin moves a node. Empty if the operator moves them.
     version_label: str = ""
-    # A node on an older version must reload, even if its driver is the same.
-    version_pinned: bool = False
+    # The last good revision can still be loaded on a node that has no driver.
+    has_stopgap: bool = False
     # The loader can load nothing until every node is unloaded, and the admin has agreed to that.
     all_at_once: bool = False
 
+    # Nodes that are no longer selected must stay, since the selector may have a typo.
+    leaving_is_blocked: bool = False
     # The policy's deletion.
     deleting: bool = False
     keep_drivers: bool = False
+    orphaning: bool = False
 
-    @property
+    @cached_property
     def has_driver(self) -> bool:
         return self.revision.spec is not None
+
+    @cached_property
+    def operands(self) -> str:
+        """The resourceRegistration whose operands should run, if any."""
+        return self.revision.operands.mode
+
+    @cached_property
+    def failure(self) -> Problem | None:
+        return Problem(*self.fate.failure) if self.fate.failure and not self.deleting else None
+
+    @property
+    def direction(self) -> str:
+        if self.deleting:
+            return "out"
+        return "back" if self.failure and not self.halted else "forward"
+
+    @cached_property
+    def rollout_id(self) -> str:
+        return f"{self.fate.attempt} {self.direction} {self.revision.operands.config}".rstrip()
+
+    @property
+    def is_paused(self) -> bool:
+        """A pause holds up neither a rollback nor a deletion."""
+        return self.orphaning or (self.upgrade.paused and self.direction == "forward")
 
     @property
     def can_start_changes(self) -> bool:
         """Whether a node that unloads now will be able to load afterwards."""
         return self.loader_available or self.all_at_once
+
+    @cached_property
+    def operands_are_new(self) -> bool:
+        good = self.last_good.revision.operands.config if self.last_good else ""
+        return (self.on_trial or self.halted) and self.revision.operands.config != good
 
     @cached_property
     def load_timeout(self) -> int:
@@ -70,6 +103,10 @@ class DesiredRevision:
     @cached_property
     def drain_timeout(self) -> int:
         return seconds(self.upgrade.drain_timeout)
+
+    @cached_property
+    def soak(self) -> int:
+        return seconds(self.upgrade.soak)
 
     @cached_property
     def leave_grace_period(self) -> int:
@@ -82,54 +119,28 @@ class DesiredRevision:
     def target(self, kernel: str) -> Target | None:
         """None if the revision has no driver for that kernel."""
         if kernel not in self._targets:
-            loader, driver = self.revision.loader, self.revision.driver(kernel)
-            target = Target(loader, driver, self.version, digests.driver_key(loader, driver.digest)) if driver else None
-            self._targets[kernel] = target
+            self._targets[kernel] = _target(self.revision, kernel, self.version)
         return self._targets[kernel]
 
+    def good_target(self, kernel: str) -> Target | None:
+        """The last good revision's driver for that kernel. None if it has none, or none that was ever tried."""
+        if not self.last_good:
+            return None
+        target = _target(self.last_good.revision, kernel, "")
+        return target if target and target.key not in self.last_good.fate.untried else None
+
     def can_fall_back(self, target: Target) -> bool:
-        """Whether the last good revision has another driver for that kernel."""
-        if not self.last_good or not (previous := self.last_good.driver(target.driver.kernel)):
+        good = self.good_target(target.driver.kernel)
+        return good is not None and good.key != target.key
+
+    def is_unproven(self, target: Target) -> bool:
+        """Whether the driver has yet to serve through a soak anywhere."""
+        if target.key in self.fate.ledger.proven:
             return False
-        return digests.driver_key(self.last_good.loader, previous.digest) != target.key
-
-
-class Proposal(NamedTuple):
-    """The revision that the spec asks for, before anything has been decided about it."""
-
-    wanted: Revision
-    upgrade: UpgradePolicy
-    history: History
-    attempt: str
-    now: float
-
-    def history_with(self, revision: Revision) -> History:
-        return self.history.with_latest(revision, self.upgrade, self.attempt, self.now)
-
-    def roll_out(self, revision: Revision) -> "RevisionDecision":
-        """Nodes go to `revision`, or back to the last good one once that has failed."""
-        history = self.history_with(revision)
-        latest, good = history.records[-1], history.last_good
-        way_back = None
-        if good and latest.failure and self.upgrade.auto_rollback:
-            # Never manual, since the way back must not wait for an admin's label.
-            way_back = Revision(good.names, good.spec, good.loader)
-        desired = DesiredRevision(
-            revision=way_back or latest.revision,
-            upgrade=self.upgrade,
-            attempt=self.attempt,
-            since=latest.fate.since,
-            last_good=good,
-            on_trial=not latest.is_judged and not latest.revision.manual,
-            failure=latest.failure,
-            halted=latest.failure is not None and way_back is None,
-        )
-        return RevisionDecision(desired, history, self.wanted)
-
-    def wait(self) -> "RevisionDecision":
-        """No node is given a driver, and nothing is recorded."""
-        desired = DesiredRevision(self.wanted, self.upgrade, loader_available=False)
-        return RevisionDecision(desired, self.history, self.wanted)
+        if not self.on_trial and not self.halted:
+            return self.last_good is not None and target.key in self.last_good.fate.untried
+        good = self.good_target(target.driver.kernel)
+        return good is None or good.key != target.key
 
 
 class RevisionDecision(NamedTuple):
@@ -139,3 +150,54 @@ class RevisionDecision(NamedTuple):
     wanted: Revision
     # Why the spec is not being acted on.
     stalled: Problem | None = None
+
+    @property
+    def adopted_operands(self) -> str:
+        latest = self.history.latest
+        return self.desired.fate.adopted_operands or (latest.fate.adopted_operands if latest else "")
+
+    @property
+    def records_its_fate(self) -> bool:
+        """False while nodes are only being held, which says nothing of any revision."""
+        return self.history.latest is not None and self.desired.fate.attempt == self.history.latest.fate.attempt != ""
+
+
+class Proposal(NamedTuple):
+    """The revision that the spec asks for, before anything has been decided about it."""
+
+    wanted: Revision
+    history: History
+    request: Request
+
+    def _record(self, revision: Revision) -> tuple[History, Record]:
+        history = self.history.with_latest(revision.with_operands(self.wanted.operands), self.request)
+        return history, history.records[-1]
+
+    def roll_out(self, revision: Revision) -> RevisionDecision:
+        """Nodes go to that driver and the wanted operands, or back to the last good revision once those have failed."""
+        history, latest = self._record(revision)
+        good, upgrade = history.last_good, self.request.upgrade
+        way_back = self._way_back(good.revision) if good and latest.failure and upgrade.auto_rollback else None
+        desired = DesiredRevision(
+            revision=way_back or latest.revision,
+            upgrade=upgrade,
+            fate=latest.fate,
+            last_good=good,
+            on_trial=not latest.is_judged and not latest.revision.manual,
+            halted=latest.failure is not None and way_back is None,
+        )
+        return RevisionDecision(desired, history, self.wanted)
+
+    def _way_back(self, good: Revision) -> Revision:
+        """Never manual, so that it waits for no label. And it takes away no operands that were added since."""
+        driver = revision_of(good.names, good.spec, good.loader, manual=False)
+        return driver.with_operands(good.operands or self.wanted.operands)
+
+    def wait(self) -> RevisionDecision:
+        """No node is given a driver or other operands, and nothing is recorded."""
+        latest = self.history.latest
+        revision = (
+            self.wanted.with_operands(latest.revision.operands or self.wanted.operands) if latest else self.wanted
+        )
+        desired = DesiredRevision(revision, self.request.upgrade, loader_available=False)
+        return RevisionDecision(desired, self.history, self.wanted)

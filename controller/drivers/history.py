@@ -7,8 +7,22 @@ from api.v1alpha1.upgrade import UpgradePolicy
 from controller.drivers.resolve import Driver
 from controller.drivers.revision import Revision
 from controller.snapshot.problem import Problem
+from controller.stored import digests
+from controller.stored.ledger import Ledger
 from controller.stored.revisions import Fate
 from controller.stored.state import AssignedDriver
+
+KEPT_REVISIONS = 10
+
+
+class Request(NamedTuple):
+    """What the policy says in this pass, besides the revision itself."""
+
+    upgrade: UpgradePolicy
+    generation: int
+    retry: str
+    image_access: str
+    now: float
 
 
 class Record(NamedTuple):
@@ -24,10 +38,24 @@ class Record(NamedTuple):
     def is_judged(self) -> bool:
         return self.fate.good or self.fate.failure is not None
 
+    @property
+    def was_rolled_out(self) -> bool:
+        """False for one that was pieced together from nodes, or taken from another policy."""
+        return self.fate.attempt != ""
+
     def driver_of(self, assigned: AssignedDriver) -> Driver | None:
         """The driver that a node was given, if this revision gives the same."""
         driver = self.revision.driver(assigned.kernel)
         return driver if driver and driver.digest == assigned.digest else None
+
+    def failure_stands_for(self, revision: Revision, request: Request) -> bool:
+        # Release 0.1.0 named no culprit.
+        culprits = self.fate.culprits or (digests.settings_culprit(self.revision.hash, self.revision.loader),)
+        return self.failure is not None and _gives_all(revision, culprits, request)
+
+
+def _gives_all(revision: Revision, culprits: tuple[str, ...], request: Request) -> bool:
+    return all(revision.gives(culprit, request.image_access) for culprit in culprits)
 
 
 @dataclass(frozen=True)
@@ -37,45 +65,80 @@ class History:
     records: tuple[Record, ...] = ()
 
     @property
-    def last_good(self) -> Revision | None:
-        return next((record.revision for record in reversed(self.records) if record.fate.good), None)
+    def last_good(self) -> Record | None:
+        return next((record for record in reversed(self.records) if record.fate.good), None)
 
     @property
     def latest(self) -> Record | None:
         return self.records[-1] if self.records else None
 
-    def with_latest(self, revision: Revision, upgrade: UpgradePolicy, attempt: str, now: float) -> "History":
-        """Makes `revision` the latest. A failure is forgotten once the policy changes or a retry is asked for."""
-        latest, good = self.latest, self.last_good
-        is_good = good is not None and good.name == revision.name
-        if latest and latest.revision.name == revision.name:
-            if is_good or latest.fate.attempt == attempt:
-                return self._with_fate(latest.fate._replace(upgrade=upgrade))
-            number = latest.number
+    def with_latest(self, revision: Revision, request: Request) -> "History":
+        latest = self.latest
+        if latest is None:
+            fate = Fate(attempt=digests.attempt(request.generation, request.retry), since=request.now)
         else:
-            number = latest.number + 1 if latest else 1
-        others = (record for record in self.records if record.revision.name != revision.name)
-        return History((*others, Record(revision, number, Fate(is_good, attempt, now, upgrade=upgrade))))
+            fate = self._fate_of(revision, latest, request)
+        number = latest.number + (latest.revision.name != revision.name) if latest else 1
+        # Only the latest revision has a rollout.
+        others = [
+            record._replace(fate=record.fate._replace(ledger=Ledger()))
+            for record in self.records
+            if record.revision.name != revision.name
+        ]
+        return History((*others, Record(revision, number, fate._replace(upgrade=request.upgrade))))
 
-    def with_verdict(self, *, good: bool, failure: Problem | None) -> "History":
-        """Records the verdict on the latest revision, unless it has one."""
-        if not self.latest or self.latest.is_judged:
-            return self
-        return self._with_fate(self.latest.fate._replace(good=good and not failure, failure=failure))
+    def _fate_of(self, revision: Revision, latest: Record, request: Request) -> Fate:
+        """A failure stands until the thing that failed is changed, or a retry is asked for."""
+        old, good = latest.fate, self.last_good
+        is_good = good is not None and good.revision.name == revision.name
+        retried = digests.is_retry_of(old.attempt, request.retry)
+        if not retried and latest.was_rolled_out:
+            if latest.revision.name == revision.name and not latest.failure:
+                return old
+            if not is_good and latest.failure_stands_for(revision, request):
+                return old
 
-    def _with_fate(self, fate: Fate) -> "History":
+        same_driver = (revision.hash, revision.loader) == (latest.revision.hash, latest.revision.loader)
+        same_attempt = same_driver and latest.was_rolled_out and not retried and not latest.failure
+        failed = {
+            uid: entry
+            for uid, entry in old.ledger.failed.items()
+            if not retried and entry.is_first_install and _gives_all(revision, entry.culprits, request)
+        }
+        return Fate(
+            good=is_good,
+            attempt=old.attempt if same_attempt else digests.attempt(request.generation, request.retry),
+            since=request.now,
+            untried=good.fate.untried if good and is_good else frozenset(),
+            # With no direction, so that the next pass starts a rollout from it.
+            ledger=Ledger(failed=failed, changed=old.ledger.changed),
+            displaces=old.displaces,
+            adopted_operands=old.adopted_operands,
+        )
+
+    def with_fate(self, fate: Fate) -> "History":
+        """Replaces that of the latest revision."""
         return History((*self.records[:-1], self.records[-1]._replace(fate=fate)))
+
+    def with_good(self, revision: Revision) -> "History":
+        """Adds a revision that nodes are known to run, as older than any other."""
+        if any(record.revision.name == revision.name for record in self.records):
+            return self
+        return History((Record(revision, 0, Fate(good=True)), *self.records))
 
     def driver_of(self, assigned: AssignedDriver) -> Driver | None:
         """The settings behind a node's digest. None if no revision has them."""
         return next(filter(None, (record.driver_of(assigned) for record in reversed(self.records))), None)
 
     def pruned(self, in_use: list[AssignedDriver]) -> "History":
-        """Keeps the latest, the last good, and for each driver that a node holds, one that explains it."""
-        kept, unexplained, good = [], in_use, self.last_good
+        """Keeps the last good, one for each driver that a node holds, and then the newest, up to ten in all."""
+        needed, unexplained, good = set(), in_use, self.last_good
         for record in reversed(self.records):
             rest = [assigned for assigned in unexplained if not record.driver_of(assigned)]
-            if rest != unexplained or record is self.latest or record.revision is good:
-                kept.append(record)
+            if rest != unexplained or record is self.latest or record is good:
+                needed.add(record.revision.name)
             unexplained = rest
-        return History(tuple(reversed(kept)))
+        for record in reversed(self.records):
+            if len(needed) < KEPT_REVISIONS:
+                needed.add(record.revision.name)
+        return History(tuple(record for record in self.records if record.revision.name in needed))

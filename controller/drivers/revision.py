@@ -1,25 +1,68 @@
-"""One version of a policy's driver settings."""
+"""One version of what a policy puts on nodes: its driver settings, its loader and its operands' settings."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 
 import orjson
 
 from api import Json, labels
 from api.v1alpha1.kernel_module import KernelModule
+from api.v1alpha1.spec import Spec
 from controller.drivers.resolve import Driver, resolve
 from controller.stored import digests, revisions
 
 
+@dataclass(frozen=True)
+class OperandSettings:
+    """All that decides what a policy's operands run. False if it has none."""
+
+    # Fields of a spec, with every default that the operator supplies filled in.
+    fields: Json = field(default_factory=dict)
+    # A hash of any configuration that lives outside the spec.
+    outside: str = ""
+    # The loader is to run the plugin.
+    delegated: bool = False
+
+    def __bool__(self) -> bool:
+        return bool(self.fields)
+
+    @cached_property
+    def spec(self) -> Spec:
+        return Spec.model_validate(self.fields)
+
+    @cached_property
+    def mode(self) -> str:
+        return self.spec.resource_registration or ""
+
+    @cached_property
+    def data(self) -> Json:
+        return revisions.encode_operands(self.fields, self.outside, self.delegated)
+
+    @cached_property
+    def config(self) -> str:
+        """Marks the pods that run with these settings."""
+        return digests.settings_hash(self.data) if self else ""
+
+    def as_delegated(self) -> "OperandSettings":
+        return replace(self, delegated=True)
+
+    def as_undelegated(self) -> "OperandSettings":
+        return replace(self, delegated=False)
+
+
+NO_OPERANDS = OperandSettings()
+
+
 @dataclass(frozen=True, eq=False)
 class Revision:
-    """Driver settings and a loader. With no settings it stands for the in-tree driver."""
+    """With no driver settings it stands for the in-tree driver."""
 
     names: labels.Names
     spec: KernelModule | None = None
     loader: str = ""
     # The admin moves each node to it by a label.
     manual: bool = False
+    operands: OperandSettings = field(default_factory=OperandSettings)
     _drivers: dict[str, Driver | None] = field(default_factory=dict)
 
     @cached_property
@@ -28,15 +71,16 @@ class Revision:
 
     @cached_property
     def data(self) -> Json:
-        return revisions.encode_data(self.settings, self.loader, self.manual)
+        return revisions.encode_data(self.settings, self.loader, self.manual, self.operands.data)
 
     @cached_property
     def hash(self) -> str:
-        return digests.revision_hash(self.settings)
+        """Of the driver settings alone."""
+        return digests.settings_hash(self.settings)
 
     @cached_property
     def name(self) -> str:
-        return revisions.name(self.names, self.hash, self.loader, self.manual)
+        return revisions.name(self.names, self.hash, self.loader, self.manual, self.operands.config)
 
     @property
     def version(self) -> str:
@@ -48,10 +92,32 @@ class Revision:
             self._drivers[kernel] = resolve(self.spec, kernel, self.names) if self.spec else None
         return self._drivers[kernel]
 
+    def key(self, kernel: str) -> str:
+        """Equal for all nodes that one canary speaks for. Empty if there is no driver for that kernel."""
+        driver = self.driver(kernel)
+        return digests.driver_key(self.loader, driver.digest) if driver else ""
+
+    def with_operands(self, operands: OperandSettings) -> "Revision":
+        return from_data(self.names, revisions.encode_data(self.settings, self.loader, self.manual, operands.data))
+
+    def gives(self, culprit: str, image_access: str) -> bool:
+        """Whether this revision has the thing that an earlier failure was blamed on."""
+        if kernel := digests.kernel_of_culprit(culprit):
+            return culprit == digests.driver_culprit(kernel, self.key(kernel))
+        return culprit in (
+            digests.operands_culprit(self.operands.config),
+            digests.settings_culprit(self.hash, self.loader),
+            digests.settings_culprit(self.hash, self.loader, image_access),
+        )
+
 
 @lru_cache(maxsize=256)
 def _parse(names: labels.Names, data: bytes) -> Revision:
-    return Revision(names, *revisions.decode_data(orjson.loads(data)))
+    spec, loader, manual, operand_data = revisions.decode_data(orjson.loads(data))
+    operands = OperandSettings(*revisions.decode_operands(operand_data))
+    if operands and not operands.mode:
+        raise ValueError("operand settings with no mode")
+    return Revision(names, spec, loader, manual, operands)
 
 
 def from_data(names: labels.Names, data: Json) -> Revision:

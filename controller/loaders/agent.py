@@ -1,7 +1,8 @@
 """What any loader can have the agent do: load a driver, check its image, or unload it."""
 
+import orjson
+
 from api import Json
-from controller.drivers.desired_revision import DesiredRevision
 from controller.drivers.resolve import Driver
 from controller.node.facts import LoaderObservation
 from controller.objects import one_shot_pods
@@ -9,6 +10,7 @@ from controller.objects.agent_pod import INIT_RESOURCES, WORK_MOUNT, agent_pod
 from controller.objects.context import PlanContext
 from controller.objects.manifests import LOCKED_DOWN
 from controller.rollout.image_checks import ImageCheck
+from controller.rollout.managed_node import ManagedNode
 from controller.snapshot import pod as pods
 from controller.snapshot.node import Node
 from controller.snapshot.problem import Problem
@@ -48,6 +50,23 @@ def driver_pod(context: PlanContext, action: str, driver: Driver) -> Json:
     return agent_pod(context, action, request, before=copy, stays=action == "load")
 
 
+def driver_in(pod: Json) -> Driver:
+    """The inverse of `driver_pod`."""
+    copy, *_, agent = pod["initContainers"]
+    request = orjson.loads(agent["command"][-1])
+    remove, order, parameters = (tuple(request[key]) for key in ("remove", "order", "parameters"))
+    return Driver(
+        request["kernel"],
+        copy["image"],
+        request["module"],
+        remove,
+        order,
+        parameters,
+        request["firmware"],
+        copy["imagePullPolicy"],
+    )
+
+
 def explained(problem: Problem, driver: Driver) -> Problem:
     """The agent builds no image, so one that was to be built will never arrive."""
     if problem.reason == "ImagePullFailed" and driver.built and driver.image in problem.message:
@@ -55,8 +74,9 @@ def explained(problem: Problem, driver: Driver) -> Problem:
     return problem
 
 
-def check_image(context: PlanContext, driver: Driver, node: Node, revision: DesiredRevision) -> ImageCheck:
-    identity = [driver.digest, revision.attempt]
+def check_image(context: PlanContext, driver: Driver, first: ManagedNode, opinion: int) -> ImageCheck:
+    node, revision = first.node, first.facts.revision
+    identity = [driver.digest, revision.fate.attempt, context.image_access, opinion]
     result = one_shot_pods.run(
         context, pods.CHECK, identity, node, lambda: driver_pod(context, "check", driver), anywhere=True
     )
@@ -65,15 +85,25 @@ def check_image(context: PlanContext, driver: Driver, node: Node, revision: Desi
         failure = explained(waiting, driver)
     elif result.since and context.clock.overdue(result.since, revision.load_timeout):
         failure = waiting or Problem("CheckTimeout", f"The check of {driver.image} did not finish in time.")
-    return ImageCheck(result.done, failure, waiting, result.effects)
+    return ImageCheck(result.done, failure, waiting, bool(result.details.get("displaces")), result.effects)
 
 
-def unload(context: PlanContext, node: Node, state: NodeState, **extra: object) -> LoaderObservation:
-    """The agent unloads what it loaded, and brings back what that displaced. `extra` is added to its request."""
-    request = {"module": state.driver.module, **extra}
+def _run(
+    context: PlanContext, role: str, node: Node, state: NodeState, action: str, request: Json
+) -> LoaderObservation:
     result = one_shot_pods.run(
-        context, pods.UNLOAD, [node.name, state.since], node, lambda: agent_pod(context, "unload", request, stays=False)
+        context, role, [node.name, state.since], node, lambda: agent_pod(context, action, request, stays=False)
     )
     return LoaderObservation(
         released=result.done, failure=result.failure, waiting=result.waiting, effects=result.effects
     )
+
+
+def probe(context: PlanContext, node: Node, state: NodeState) -> LoaderObservation:
+    """The agent says whether the module could be unloaded now."""
+    return _run(context, pods.CHECK, node, state, "check", {"unload": state.driver.module})
+
+
+def unload(context: PlanContext, node: Node, state: NodeState, **extra: object) -> LoaderObservation:
+    """The agent unloads what it loaded, and brings back what that displaced. `extra` is added to its request."""
+    return _run(context, pods.UNLOAD, node, state, "unload", {"module": state.driver.module, **extra})

@@ -6,11 +6,11 @@ from typing import NamedTuple, Protocol
 from api.kinds import Kind
 from controller.drivers.desired_revision import DesiredRevision, RevisionDecision, Target
 from controller.drivers.resolve import Driver
-from controller.drivers.revision import Revision
 from controller.node.facts import LoaderObservation, LoaderTraits
 from controller.node.labels import NodeLabels
 from controller.node.transitions import Transition
 from controller.objects.effects import Effect
+from controller.operands.interface import Wanted
 from controller.operands.plugin import PluginOperand
 from controller.rollout.image_checks import ImageCheck
 from controller.rollout.managed_node import ManagedNode
@@ -26,8 +26,9 @@ class Fleet(NamedTuple):
     nodes: list[ManagedNode]
     # One for each driver that a node has, before this pass's write or after it.
     drivers_in_use: list[AssignedDriver]
-    # The plugin that a loader is to run, if any.
-    delegated_plugin: PluginOperand | None
+    # For a loader that runs the plugin: the plugins by mode, and what the nodes need of them.
+    plugins: dict[str, PluginOperand]
+    operands: Wanted
 
 
 class Loader(Protocol):
@@ -36,14 +37,18 @@ class Loader(Protocol):
     traits: LoaderTraits
     # The kinds of its objects, which are never pruned while it cannot be read.
     own_kinds: tuple[Kind, ...]
-    # The node labels whose removal would unload the driver.
+    # Its node labels, and those of them whose removal would unload the driver.
+    own_labels: tuple[str, ...]
     holding_labels: tuple[str, ...]
 
     def is_readable(self) -> bool:
         """If not, nothing is known of its nodes."""
 
-    def is_available(self, revision: Revision) -> bool:
-        """Whether it could load this revision on a node now."""
+    def is_available(self, version: str) -> bool:
+        """Whether it could load that version of the policy's driver on a node now."""
+
+    def running_driver(self, node: Node, assigned: AssignedDriver) -> Driver | None:
+        """The settings behind a node's digest, from its own objects. None if they no longer tell."""
 
     def recover(self, node: Node) -> NodeState | None:
         """The state of a node that has none stored, from what this loader has there. None if it has nothing."""
@@ -54,8 +59,8 @@ class Loader(Protocol):
     def observe(self, node: Node, state: NodeState, driver: Driver | None) -> LoaderObservation:
         """What it shows of one of its nodes. `driver` is None if no revision has the node's settings any more."""
 
-    def check_image(self, target: Target, waiting: list[ManagedNode], revision: DesiredRevision) -> ImageCheck:
-        """Checks an image for the nodes that wait to be given it, and touches none of them."""
+    def check_image(self, target: Target, waiting: list[ManagedNode], opinion: int) -> ImageCheck:
+        """Checks an image on the first of the nodes that wait for it, and touches none of them."""
 
     def prepare(self, nodes: list[ManagedNode], revision: DesiredRevision) -> list[ManagedNode]:
         """The nodes, with anything noted in their states that it needs ahead of their turn."""

@@ -4,7 +4,7 @@ from controller.node.desired import Desired
 from controller.node.facts import Facts, LoaderObservation
 from controller.node.transitions import Move, Transition, move
 from controller.snapshot.node import Node
-from controller.stored.phases import AwaitingLoad, Draining, Serving, Stopping
+from controller.stored.phases import AwaitingLoad, Draining, Proving, Serving, Stopping, Unknown
 from controller.stored.state import EMPTY, NodeState
 
 
@@ -16,19 +16,24 @@ def after_reboot(state: NodeState, node: Node, now: float) -> Transition | None:
     match state.phase:
         case Draining():
             # Its consumers come back with its old driver, so it must queue and drain again.
-            return move(state._replace(holds_budget=False), Move.REBOOTED, state.loading_phase, now)
+            return move(
+                state if state.is_disrupted else state._replace(change=None), Move.REBOOTED, state.loading_phase, now
+            )
         case Serving() | Stopping(changes_driver=False):
             return move(state, Move.REBOOTED, state.loading_phase, now)
         case AwaitingLoad():
             return Transition(state.with_driver(reboots=state.driver.reboots + 1), "it rebooted while loading")
-    return Transition(state, "it rebooted with its driver on the way out")
+    return Transition(state, "it rebooted in its change")
 
 
 def after_loss(state: NodeState, observation: LoaderObservation, now: float) -> Transition | None:
     """None unless a driver that was loaded is now known to be gone."""
     if not (state.driver.loaded and observation.lost):
         return None
-    return move(state.with_driver(loaded=False), Move.LOST, state.loading_phase, now)
+    state = state.with_driver(loaded=False)
+    if isinstance(state.phase, Proving | Unknown):
+        return Transition(state, "the driver that it was given is gone")
+    return move(state, Move.LOST, state.loading_phase, now)
 
 
 def with_selection(state: NodeState, selected: bool, now: float) -> NodeState:

@@ -1,6 +1,6 @@
 """What one node should run, given the revision that the policy's nodes should run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from controller.drivers.desired_revision import Target
 from controller.drivers.resolve import unmapped
@@ -21,11 +21,22 @@ class Desired:
     target: Target | None = None
     # Its driver must be loaded, replaced or removed.
     driver_differs: bool = False
+    # The loader is to run its plugin.
+    delegated: bool = False
+    # The operands that it runs must be restarted, switched or stopped.
+    operands_differ: bool = False
+
+    @property
+    def differs(self) -> bool:
+        return self.driver_differs or self.operands_differ
 
     @property
     def new_driver(self) -> Target | None:
         """The driver that the node is still to be given."""
         return self.target if self.driver_differs else None
+
+    def once_given(self) -> "Desired":
+        return replace(self, driver_differs=False, operands_differ=False)
 
     @property
     def drain_target(self) -> str:
@@ -49,57 +60,127 @@ class Remove(Desired):
 
 def desired_for_node(state: NodeState, facts: Facts, obstacle: Problem | None) -> Desired:
     """`obstacle` is whatever keeps the policy from taking on a node that it selects."""
-    revision, kernel = facts.revision, facts.node.kernel
-    operands = revision.operands
-    if revision.deleting:
-        return Hold(operands) if revision.keep_drivers else _remove(state, operands)
-    if not facts.selected:
-        return Hold(state.operands) if _is_in_grace_period(state, facts) else _remove(state, "")
+    revision = facts.revision
+    if revision.keep_drivers:
+        return Hold("", operands_differ=bool(state.operands))
+    if revision.deleting or not facts.selected:
+        return _leave(state, facts)
     if obstacle:
-        return Hold(state.operands, obstacle)
+        return _as_it_is(state, obstacle)
+    if facts.handover.predecessor and revision.failure:
+        return _as_it_is(state, Problem("RolloutStopped", f"It stays with policy {facts.handover.predecessor}."))
     if not revision.has_driver:
-        return _remove(state, operands)
+        return _remove(state, facts)
 
+    kernel = facts.node.kernel
     target = revision.target(kernel)
     if target is None:
         still_works = state.driver.ever_loaded and state.driver.kernel == kernel
-        return Hold(operands, unmapped(kernel)) if still_works else _remove(state, operands, unmapped(kernel))
-    if state.quarantined and state.quarantined == digests.quarantine_key(target.driver.digest, revision.attempt):
-        message = f"{target.driver.image} failed here and is held back until the policy changes or is retried."
-        return _remove(state, operands, Problem("Quarantined", message))
+        return _hold(state, facts, unmapped(kernel)) if still_works else _remove(state, facts, unmapped(kernel))
+    if state.quarantined and state.quarantined == digests.quarantine_key(target.driver.digest, revision.fate.attempt):
+        message = f"{target.driver.image} failed here and is held back until it changes or is retried."
+        return _remove(state, facts, Problem("Quarantined", message))
     if revision.version_label and facts.node.labels.get(revision.version_label) != target.version:
         return _until_labelled(state, facts, target)
-    return Run(operands, None, target, _differs(state, facts, target))
+    if state.set_aside and (busy := _set_aside(state, facts, target.driver.digest)):
+        return _as_it_is(state, busy) if state.driver.ever_loaded else _remove(state, facts, busy)
+    if revision.has_stopgap and not state.driver.loaded:
+        target = _stopgap(state, facts, target) or target
+    delegated = revision.revision.operands.delegated
+    differs = _driver_differs(state, facts, target, delegated)
+    return Run(revision.operands, None, target, differs, delegated, _operands_differ(state, facts, delegated))
 
 
-def _remove(state: NodeState, operands: str, problem: Problem | None = None) -> Remove:
-    return Remove(operands, problem, driver_differs=bool(state.driver))
+def _as_it_is(state: NodeState, problem: Problem | None = None) -> Hold:
+    """Neither its driver nor its operands change."""
+    return Hold(state.operands or state.stopped_operands, problem, delegated=state.delegated)
+
+
+def _hold(state: NodeState, facts: Facts, problem: Problem) -> Hold:
+    """Its operands may change, but not who runs them, which can depend on the driver's version."""
+    differ = _operands_differ(state, facts, state.delegated)
+    return Hold(facts.revision.operands, problem, delegated=state.delegated, operands_differ=differ)
+
+
+def _remove(state: NodeState, facts: Facts, problem: Problem | None = None) -> Desired:
+    if state.driver.ever_loaded and (busy := _set_aside(state, facts, "")):
+        return _as_it_is(state, busy)
+    revision = facts.revision
+    # A loader that loads the policy's driver runs the plugin only where it has.
+    delegated = revision.revision.operands.delegated and not revision.has_driver
+    differ = _operands_differ(state, facts, delegated)
+    return Remove(revision.operands, problem, None, bool(state.driver), delegated, differ)
+
+
+def _leave(state: NodeState, facts: Facts) -> Desired:
+    """For a node that the policy no longer selects, or a policy that is being deleted."""
+    revision, handover = facts.revision, facts.handover
+    leave = Remove("", driver_differs=bool(state.driver), operands_differ=bool(state.operands))
+    if handover.claimed:
+        return leave
+    if not revision.deleting:
+        if revision.leaving_is_blocked or _is_in_grace_period(state, facts):
+            return _as_it_is(state)
+        if busy := _set_aside(state, facts, ""):
+            return _as_it_is(state, busy)
+    if handover.successor:
+        return _as_it_is(state, Problem("AwaitingHandover", f"It waits for policy {handover.successor} to take it."))
+    return leave
+
+
+def _set_aside(state: NodeState, facts: Facts, wanted_digest: str) -> Problem | None:
+    """A node whose old module was in use is left alone until it reboots, or another driver or attempt is wanted."""
+    aside = state.set_aside
+    if aside and aside.key == digests.set_aside_key(wanted_digest, facts.revision.fate.attempt, facts.node.boot):
+        return Problem(aside.reason, aside.message)
+    return None
+
+
+def _stopgap(state: NodeState, facts: Facts, target: Target) -> Target | None:
+    """A node with no working driver gets the last good one, and does not wait for a trial to end."""
+    revision, driver = facts.revision, state.driver
+    has_working_driver = driver.ever_loaded and driver.kernel == facts.node.kernel
+    if state.change or has_working_driver or facts.handover.predecessor:
+        return None
+    return revision.good_target(facts.node.kernel) if revision.halted or revision.is_unproven(target) else None
+
+
+def _operands_differ(state: NodeState, facts: Facts, delegated: bool) -> bool:
+    if not state.operands:
+        return False
+    if state.operands != facts.revision.operands or state.delegated != delegated:
+        return True
+    if state.change and state.change.operand_config:
+        # Its pods may not exist yet, or have come from a template that was just being replaced.
+        return state.change.operand_config != facts.revision.revision.operands.config
+    return facts.operands.outdated
 
 
 def _is_in_grace_period(state: NodeState, facts: Facts) -> bool:
     """A label that flaps must not cost a drain, so a node with something to lose waits before it leaves."""
-    if not state.driver and not facts.pods.outlive_consumers(state.operands):
+    if not state.driver and not state.operands:
         return False
     return not facts.clock.passed(state.unselected_since + facts.revision.leave_grace_period)
 
 
 def _until_labelled(state: NodeState, facts: Facts, target: Target) -> Desired:
     """For a node whose version label the admin has not yet moved. Removing the label unloads the driver."""
-    label, operands = facts.revision.version_label, facts.revision.operands
+    label = facts.revision.version_label
     problem = Problem("AwaitingVersionLabel", f"Set the node label {label}={target.version} to load that version.")
     had_label = bool(state.driver.version) or facts.loader.loads_by_version
     if (had_label and label not in facts.node.labels) or state.driver.kernel != facts.node.kernel:
-        return _remove(state, operands, problem)
-    return Hold(operands, problem)
+        return _remove(state, facts, problem)
+    return _hold(state, facts, problem)
 
 
-def _differs(state: NodeState, facts: Facts, target: Target) -> bool:
+def _driver_differs(state: NodeState, facts: Facts, target: Target, delegated: bool) -> bool:
     driver, seen = state.driver, facts.observation
     if driver.digest != target.driver.digest or driver.loader != target.loader:
         return True
     if driver.version == target.version or not facts.loader.loads_by_version:
         return False
-    if facts.revision.version_pinned:
+    if delegated or state.delegated or facts.revision.all_at_once:
+        # The plugin that a loader runs belongs to the version.
         return True
     # The same driver under an older version may stay, unless it has to be loaded afresh.
     return not driver.loaded and (not driver.ever_loaded or seen.empty or seen.failure is not None)

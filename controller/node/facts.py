@@ -9,8 +9,9 @@ from controller.objects.effects import Effect
 from controller.snapshot.clock import Clock
 from controller.snapshot.node import Node
 from controller.snapshot.problem import Problem
+from controller.stored.state import EMPTY, NodeState
 
-BUILD_PENDING = "BuildPending"
+BUILD_PENDING, MODULE_IN_USE = "BuildPending", "ModuleInUse"
 
 
 class LoaderObservation(NamedTuple):
@@ -22,7 +23,7 @@ class LoaderObservation(NamedTuple):
     lost: bool = False
     # The loader holds nothing here, and will load nothing by itself.
     empty: bool = False
-    # The unload or restore that was asked for is done.
+    # The unload or restore that was asked for is done, or the probe found the driver idle.
     released: bool = False
     failure: Problem | None = None
     waiting: Problem | None = None
@@ -32,6 +33,37 @@ class LoaderObservation(NamedTuple):
 
 NOTHING_KNOWN = LoaderObservation()
 LOADED = LoaderObservation(loaded=True)
+
+
+class OperandObservation(NamedTuple):
+    """What a node's operands show. A node that is to have none has all of them ready."""
+
+    # The mode that the node was open to when they were looked at.
+    mode: str = ""
+    ready: bool = True
+    # One of their pods has other settings than the revision's.
+    outdated: bool = False
+    # One cannot be pulled, or keeps crashing.
+    failure: Problem | None = None
+    # Why one is not ready.
+    waiting: Problem | None = None
+
+
+NO_OPERANDS_TO_SEE = OperandObservation()
+
+
+class Handover(NamedTuple):
+    """A node that is passing from one policy to another, as one of the two sees it."""
+
+    # For the policy that is to have it: the other one's name and state there.
+    predecessor: str = ""
+    predecessor_state: NodeState = EMPTY
+    # For the policy that has it: the other one's name, and whether that has made a place for it in its budget.
+    successor: str = ""
+    claimed: bool = False
+
+
+NO_HANDOVER = Handover()
 
 
 class LoaderTraits(NamedTuple):
@@ -75,6 +107,12 @@ class NodePods(Protocol):
     def usage(self, node: Node) -> Usage | None:
         """None if the node's pods were not read for this pass."""
 
+    def devices_offered(self, node: Node, operands: str) -> int:
+        """How many devices that mode's plugin offers on the node."""
+
+    def filter_has_changed(self) -> bool:
+        """Whether the plugin is now told to offer other devices than under the last good revision."""
+
     def was_in_use(self, node: Node) -> bool:
         """Whether the node had a consumer when it was last read."""
 
@@ -89,6 +127,8 @@ class Facts:
     # Both are of the loader that the node's driver was given to.
     observation: LoaderObservation
     loader: LoaderTraits
+    operands: OperandObservation
+    handover: Handover
     revision: DesiredRevision
     pods: NodePods
     clock: Clock

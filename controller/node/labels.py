@@ -1,6 +1,6 @@
 """What follows from a node's phase for the labels that steer loaders and operands."""
 
-from controller.stored.phases import AtRest, Draining, LettingGo, Stopping
+from controller.stored.phases import AtRest, Draining, LettingGo, Probing, Proving, Stopping
 from controller.stored.state import NodeState
 
 # By label. None is for one that must be absent.
@@ -14,9 +14,11 @@ def driver_is_assigned(state: NodeState) -> bool:
 
 def driver_is_changing(state: NodeState) -> bool:
     """Whether the pods that stop with the driver should be gone."""
-    return state.phase == Stopping(changes_driver=True) or isinstance(state.phase, LettingGo)
+    return state.phase == Stopping(changes_driver=True) or isinstance(state.phase, Probing | LettingGo)
 
 
 def device_is_usable(state: NodeState) -> bool:
     """Whether pods of ours that use the device may run. They stop first and start last."""
+    if isinstance(state.phase, Proving):
+        return state.driver.loaded or not state.driver
     return isinstance(state.phase, AtRest | Draining)

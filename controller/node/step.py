@@ -5,7 +5,18 @@ from collections.abc import Callable
 from api import labels
 from controller.node.desired import Desired
 from controller.node.facts import Facts
-from controller.node.handlers import at_rest, down, draining, loading, stopping, unloading
+from controller.node.handlers import (
+    at_rest,
+    change,
+    down,
+    draining,
+    failing,
+    inheriting,
+    loading,
+    proving,
+    stopping,
+    unloading,
+)
 from controller.node.transitions import Move, Permit, Transition, move
 from controller.snapshot.problem import Problem
 from controller.stored import phases
@@ -14,35 +25,48 @@ from controller.stored.state import EMPTY, NodeState
 Handler = Callable[[NodeState, Facts, Desired, Permit], Transition]
 
 
-def _unknown(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -> Transition:
-    assert isinstance(state.phase, phases.Unknown)
-    message = (
-        f"This release does not know the stored phase {state.phase.stored_as[:40]!r}, and leaves the node as it is."
-    )
-    return Transition(state, "its phase is not known", problem=Problem("UnknownPhase", message))
+def _unknown(state: NodeState, phase: phases.Unknown) -> Transition:
+    name = (phase.stored_step or phase.stored_phase)[:40]
+    problem = Problem("UnknownPhase", f"This release does not know the phase {name!r}, and leaves the node as it is.")
+    return Transition(state, "its phase is not known", problem=problem)
 
 
 HANDLERS: dict[type[phases.Phase], Handler] = {
     phases.Unmanaged: at_rest.unmanaged,
     phases.Serving: at_rest.serving,
+    phases.Inheriting: inheriting.inheriting,
     phases.Draining: draining.draining,
     phases.Stopping: stopping.stopping,
+    phases.Probing: unloading.probing,
     phases.Unloading: unloading.unloading,
     phases.Restoring: unloading.restoring,
     phases.Loading: loading.loading,
     phases.Reloading: loading.reloading,
-    phases.Unknown: _unknown,
+    phases.Verifying: proving.verifying,
+    phases.Soaking: proving.soaking,
+    phases.Failed: proving.failed,
 }
-_DISRUPTIVE = (phases.Draining, phases.Stopping, phases.LettingGo)
+_NEED_THE_TAINT = (phases.Draining, phases.Stopping, phases.LettingGo)
+
+
+def _has_operands_to_stop(state: NodeState, facts: Facts) -> bool:
+    return bool(state.operands) and facts.node.up and not isinstance(state.phase, phases.Unknown)
 
 
 def step(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -> Transition:
     """Pure. A node that wants more than `permit` allows says so in `needs`, and may be stepped again with it."""
-    if facts.revision.keep_drivers and not state.operands:
+    node, revision = facts.node, facts.revision
+    if revision.keep_drivers and not _has_operands_to_stop(state, facts):
         return move(EMPTY, Move.RELEASED, EMPTY.phase, 0.0)
-    if not facts.node.up:
+    if isinstance(state.phase, phases.Unknown):
+        return _unknown(state, state.phase)
+    if state.change and (mishap := failing.mishap(state, facts)):
+        return failing.fail(state, facts, desired, mishap)
+    if not node.up:
         return down.while_down(state, facts, desired)
-    if state.holds_budget and isinstance(state.phase, _DISRUPTIVE) and not facts.node.has_taint(labels.UPGRADING_TAINT):
+    if isinstance(state.phase, _NEED_THE_TAINT) and state.is_tainted and not node.has_taint(labels.UPGRADING_TAINT):
         # Until then a pod that is evicted could be scheduled straight back.
         return Transition(state, "it waits for its taint")
+    if permit is Permit.START:
+        return change.start(state, facts, desired)
     return HANDLERS[type(state.phase)](state, facts, desired, permit)

@@ -1,21 +1,26 @@
 """The table of transitions: every way in which a node changes phase, and the reason for it in words."""
 
 from dataclasses import dataclass
-from enum import Enum, Flag, auto
+from enum import Enum, auto
 from typing import NamedTuple
 
 from controller.snapshot.problem import Problem
 from controller.stored.phases import (
     Draining,
+    Failed,
+    Inheriting,
     Loading,
     Phase,
+    Probing,
     Reloading,
     Restoring,
     Serving,
+    Soaking,
     Stopping,
     Unknown,
     Unloading,
     Unmanaged,
+    Verifying,
 )
 from controller.stored.state import NodeState
 
@@ -28,8 +33,10 @@ class Row(NamedTuple):
 
 _RESTING = (Unmanaged, Serving)
 _LOADING = (Loading, Reloading)
+_PROVING = (Verifying, Soaking, Failed)
 _WORKING = (Serving, Draining, Stopping)
-ANY_PHASE = (*_RESTING, Draining, Stopping, Unloading, Restoring, *_LOADING, Unknown)
+_GIVEN_BACK = (*_RESTING, *_LOADING, Verifying)
+ANY_PHASE = (*_RESTING, Inheriting, Draining, Stopping, Probing, Unloading, Restoring, *_LOADING, *_PROVING, Unknown)
 
 
 class Move(Enum):
@@ -38,30 +45,45 @@ class Move(Enum):
     # With no disruption.
     FIRST_LOAD = Row((Unmanaged,), (Loading,), "it needs a driver, and nothing on it uses the device")
     OPERANDS_STARTED = Row(_RESTING, (Serving,), "the policy has operands that it lacked")
-    OPERANDS_DROPPED = Row((Serving,), _RESTING, "its operands are no longer wanted, and no pod needs them to end")
-    LOADED = Row(_LOADING, (Serving,), "the loader shows the driver loaded, in this boot")
 
     # A change.
-    ADMITTED = Row((*_RESTING, *_LOADING), (Draining,), "it differs from what the policy wants, and its turn has come")
+    ADMITTED = Row(
+        (*_RESTING, *_LOADING, *_PROVING), (Draining,), "it differs from what the policy wants, and its turn has come"
+    )
+    RESTARTED = Row((Serving, *_PROVING), (Stopping,), "only its operands differ, and its turn has come")
+    CLAIMED = Row((Unmanaged,), (Inheriting,), "another policy is giving it up, and its turn has come")
+    INHERITED = Row((Inheriting,), (Stopping,), "the other policy has left it")
     DRAINED = Row((Draining,), (Stopping,), "its consumers are gone")
-    OPERANDS_SWITCHED = Row((Stopping,), _RESTING, "its old operands are gone, and its driver stays")
+    OPERANDS_SWITCHED = Row((Stopping,), (*_RESTING, Verifying), "its old operands are gone, and its driver stays")
     SWAPPED = Row((Stopping,), (Loading,), "its operands are gone, and the new driver replaces whatever is loaded")
-    UNLOAD = Row((Stopping,), (Unloading,), "its operands are gone, and the old driver must go first")
+    PROBE = Row((Stopping,), (Probing,), "its operands are gone, and the loader cannot call off an unload")
+    UNLOAD = Row((Stopping, Probing), (Unloading,), "nothing of ours uses the old driver, which must go first")
     RESTORE = Row((Unloading,), (Restoring,), "the loader has let go, and left the node with no in-tree driver")
     UNLOADED = Row((Unloading, Restoring), (Loading,), "the old driver is out of the way")
-    LEFT = Row((Stopping, Unloading, Restoring), _RESTING, "it is back on the in-tree driver")
+    LEFT = Row((Stopping, Unloading, Restoring), (*_RESTING, Verifying), "it is back on the in-tree driver")
+    LOADED = Row(_LOADING, (Serving, Verifying), "the loader shows the driver loaded, in this boot")
+    SERVES = Row((Verifying, Failed), (Soaking,), "its driver is loaded, and its operands offer its devices")
+    SOAKED = Row((Soaking,), _RESTING, "it has served through the soak")
 
     # A change that does not go as it began.
-    WITHDRAWN = Row((Draining,), (*_RESTING, *_LOADING), "the change that it was draining for is no longer wanted")
-    SKIPPED = Row((Draining,), (*_RESTING, *_LOADING), "it went down before anything on it was stopped")
-    PUT_BACK = Row((Stopping,), _LOADING, "the driver that it has is wanted after all")
-    REDIRECTED = Row(_LOADING, (Stopping,), "another driver, or none, is wanted in place of the one being loaded")
-    NOTHING_LOADED = Row(_LOADING, (Unloading,), "its driver is no longer wanted, and the loader holds nothing there")
+    WITHDRAWN = Row((Draining, Inheriting), _GIVEN_BACK, "the change that it was waiting for is paused or not wanted")
+    SKIPPED = Row((Draining, Inheriting), _GIVEN_BACK, "it went down before anything on it was stopped")
+    PUT_BACK = Row((Stopping, Probing, Unloading), _LOADING, "it is to keep the driver that it has after all")
+    SET_ASIDE = Row((Loading,), (Reloading,), "its old driver is in use, and stays")
+    REDIRECTED = Row((*_LOADING, Failed), (Stopping,), "another driver or attempt, or none, is now wanted")
+    NOTHING_LOADED = Row(
+        (*_LOADING, Failed), (Unloading,), "its driver is no longer wanted, and the loader holds nothing there"
+    )
+    FAILED = Row((*_LOADING, Verifying, Soaking), (Failed,), "its change has failed")
 
     # What happens to a node without our doing.
     REBOOTED = Row(_WORKING, _LOADING, "it has rebooted")
     LOST = Row(_WORKING, (Reloading,), "the loader shows that its driver is gone")
-    RELABELLED = Row((*_WORKING, *_LOADING), (Loading,), "the admin changed its version label, and the loader follows")
+    RELABELLED = Row(
+        (*_WORKING, Probing, *_LOADING, *_PROVING),
+        (Loading,),
+        "the admin changed its version label, and the loader follows",
+    )
     FOLLOWED = Row(_LOADING, (Loading,), "the loader has chosen the driver for its kernel and version by itself")
 
     # The policy's deletion.
@@ -69,16 +91,22 @@ class Move(Enum):
     RELEASED = Row(ANY_PHASE, (Unmanaged,), "the policy is being deleted, and its drivers are to stay loaded")
 
 
-class Permit(Flag):
+# After one of these, the node has the driver that it was to be given.
+GIVING_MOVES = (Move.FIRST_LOAD, Move.SWAPPED, Move.UNLOADED, Move.LEFT)
+
+
+class Permit(Enum):
     """The steps that only the rollout may allow, since they concern the whole fleet."""
 
-    NONE = 0
+    NONE = auto()
     # Take a place in the budget.
     START = auto()
     # End the drain and stop the operands.
     STOP = auto()
     # Give the node its new driver.
     LOAD = auto()
+    # The same for a driver that is unproven. The node then takes a place in the budget, if it has none.
+    TRY = auto()
 
 
 class Action(Enum):
@@ -105,8 +133,8 @@ class Transition:
     needs: Permit = Permit.NONE
     # Shown in status.
     problem: Problem | None = None
-    # The node's new driver has failed on it.
-    failure: Problem | None = None
+    # The next phase has nothing to wait for, so the node steps again in this pass and saves a write.
+    continues: bool = False
 
 
 def move(state: NodeState, why: Move, to: Phase, since: float) -> Transition:

@@ -7,7 +7,7 @@ from controller.objects.context import PlanContext
 from controller.objects.manifests import EVERY_TAINT, LOCKED_DOWN, HostPath
 
 _UNPRIVILEGED = {**LOCKED_DOWN, "runAsNonRoot": True, "runAsUser": 65532, "seccompProfile": {"type": "RuntimeDefault"}}
-_SLEEP = ["/bin/sh", "-c", "trap 'exit 0' TERM; sleep infinity & wait"]
+SLEEP = ["/bin/sh", "-c", "trap 'exit 0' TERM; sleep infinity & wait"]
 # Small, since what an init container requests stays reserved for the life of its pod.
 INIT_RESOURCES = {"requests": {"cpu": "10m", "memory": "8Mi"}}
 _AGENT_PATHS = (
@@ -37,7 +37,7 @@ def agent_pod(
     main = {
         "name": "sleep",
         **image,
-        "command": _SLEEP if stays else ["/bin/true"],
+        "command": SLEEP if stays else ["/bin/true"],
         "resources": {**INIT_RESOURCES, "limits": {"memory": "32Mi"}},
         "securityContext": _UNPRIVILEGED,
         "volumeMounts": [WORK_MOUNT | {"readOnly": True}],

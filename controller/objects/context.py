@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from api import Json, kinds, labels
+from api import Json, crd, kinds, labels
 from api.kinds import Kind
 from controller.objects.manifests import manifest
 from controller.snapshot.clock import Clock
 from controller.snapshot.policy import Policy
 from controller.snapshot.problem import Problem
 from controller.snapshot.snapshot import Snapshot
+from controller.stored.digests import content_hash
 
 # Stands for the policy in objects that several policies use, and that go with the last of them. No id begins so.
 SHARED = "Shared"
@@ -31,15 +32,21 @@ class PlanContext:
         return [labels.Names(name, self.names.namespace) for name in others]
 
     def make(self, kind: Kind, name: str, *, owned: bool = True, shared: bool = False, **fields: object) -> Json:
-        """A manifest with our labels. What teardown needs is not `owned`, since foreground deletion would take it."""
+        """A manifest with our labels. What has to outlast the policy's deletion is not `owned`."""
         obj = manifest(kind, name, self.names.namespace, **fields)
         obj["metadata"]["labels"] = {
             labels.MANAGED_BY: labels.OPERATOR,
             labels.POLICY: SHARED if shared else self.names.id,
         }
-        if owned and not shared and self.policy.uid and not self.policy.deleting:
-            obj["metadata"]["ownerReferences"] = [self.policy.owner | {"controller": True}]
+        if owned and not shared and self.policy.uid and not (self.policy.deleting or self.policy.orphaning):
+            obj["metadata"]["ownerReferences"] = [self.policy.owner | {"controller": True}, *self._second_owner(kind)]
         return obj
+
+    def _second_owner(self, kind: Kind) -> list[Json]:
+        """Foreground deletion would take all of a policy's objects at once, but spares any with another owner."""
+        if kind == kinds.POD or not (uid := self.snapshot.definition_uid):
+            return []
+        return [{"apiVersion": kinds.CRD.api_version, "kind": kinds.CRD.name, "name": crd.NAME, "uid": uid}]
 
     def lacks(self, kind: Kind, if_absent: Problem) -> Problem | None:
         """Why an API that the policy asks for cannot be used. None if it can."""
@@ -67,6 +74,11 @@ class PlanContext:
     def loader_account(self) -> str:
         module = self.policy.spec.kernel_module
         return (module and module.service_account_name) or self.own_loader_account
+
+    @cached_property
+    def image_access(self) -> str:
+        """Changes with the credentials by which driver images are pulled."""
+        return content_hash([self.pull_secrets, self.loader_account])
 
     def pod_labels(self, role: str, driver: str = "") -> dict[str, str]:
         return {labels.POLICY: self.names.id, labels.COMPONENT: role, **({labels.DRIVER: driver} if driver else {})}

@@ -25,6 +25,7 @@ class Result(NamedTuple):
     waiting: Problem | None = None
     # When the pod that has yet to answer was made; 0 if there is none.
     since: float = 0.0
+    details: Json = {}  # noqa: RUF012 (never changed)
     effects: tuple[Effect, ...] = ()
 
 
@@ -38,7 +39,9 @@ def _result(pod: Pod) -> Result:
         return Result(failure=copy_failure(pod.crash)) if pod.crash else Result(waiting=pod.waiting, since=pod.created)
     if report.reason == UNREADABLE:
         return Result(waiting=Problem(report.reason, report.message), since=pod.created)
-    return Result(done=True) if report.reason == SUCCEEDED else Result(failure=Problem(report.reason, report.message))
+    if report.reason != SUCCEEDED:
+        return Result(failure=Problem(report.reason, report.message))
+    return Result(done=True, details=report.details or {})
 
 
 def _is_over(pod: Pod) -> bool:

@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from api import Json, kinds
+from api import Json, kinds, labels
+from controller.drivers.revision import OperandSettings
 from controller.objects.context import PlanContext
-from controller.objects.manifests import LOCKED_DOWN, HostPath, rolling
-from controller.snapshot.node import Node
+from controller.objects.manifests import EVERY_TAINT, LOCKED_DOWN, HostPath
 
 
 class OperandPod(NamedTuple):
@@ -18,48 +18,66 @@ class OperandPod(NamedTuple):
     # It talks to the API server.
     token: bool = False
 
-    def daemon_set(self, context: PlanContext, gate: dict[str, str], *, config: str = "", **pod_fields: object) -> Json:
+    def daemon_set(self, context: PlanContext, settings: OperandSettings, **pod_fields: object) -> Json:
+        """Only the gate, which is in `pod_fields`, ever starts or stops a pod: no edit does, and no taint."""
         security = {**LOCKED_DOWN, "runAsUser": 0, **self.container.get("securityContext", {})}
         if self.selinux_type != "spc_t" or context.snapshot.served.get(kinds.SCC):
             security["seLinuxOptions"] = {"type": self.selinux_type}
         mounts = [*(path.volume_mount() for path in self.paths), *self.container.get("volumeMounts", ())]
         container = {**self.container, "imagePullPolicy": "IfNotPresent", "securityContext": security}
+        secret = settings.spec.pull_secret
         pod = {
-            "nodeSelector": gate,
-            "tolerations": context.tolerations,
+            "tolerations": EVERY_TAINT,
             "serviceAccountName": self.account,
             "automountServiceAccountToken": self.token,
             "priorityClassName": "system-node-critical",
             "securityContext": {"seccompProfile": {"type": "RuntimeDefault"}},
-            **context.pull_secrets,
+            **({"imagePullSecrets": [secret.dump()]} if secret else {}),
             "containers": [container | {"volumeMounts": mounts}],
             "volumes": [path.volume() for path in self.paths],
             **pod_fields,
         }
         name = context.names.child(self.role)
-        return context.daemon_set(name, self.selector, pod, rolling(1), config=config, owned=not self.token)
+        obj = context.daemon_set(name, self.selector, pod, {"type": "OnDelete"}, owned=not self.token)
+        obj["spec"]["template"]["metadata"]["annotations"] = {labels.OPERANDS: settings.config}
+        return obj
+
+
+def node_affinity(label: str, operator: str) -> Json:
+    terms = [{"matchExpressions": [{"key": label, "operator": operator}]}]
+    return {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}}
 
 
 class LiveDaemonSet:
     """An operand's DaemonSet and pods, as they are in the cluster."""
 
-    def __init__(self, context: PlanContext, role: str, gate: str) -> None:
-        self._context, self._gate = context, gate
+    def __init__(self, context: PlanContext, role: str) -> None:
+        self._context = context
         self.name = context.names.child(role)
         # Empty if there is none.
         self.obj: Json = context.snapshot.get(kinds.DAEMON_SET, self.name) or {}
         self.pods = context.snapshot.pods_by_node(role, self.name)
+        self._template: Json = self.obj["spec"]["template"] if self.obj else {}
 
     @property
-    def is_ungated(self) -> bool:
+    def config(self) -> str:
+        """The settings that a new pod would get."""
+        return str(self._template.get("metadata", {}).get("annotations", {}).get(labels.OPERANDS, ""))
+
+    @property
+    def is_foreign(self) -> bool:
         """Another operator made it, and it does not yet select on our label."""
-        return bool(self.obj) and self._gate not in self.obj["spec"]["template"]["spec"].get("nodeSelector", {})
+        return bool(self.obj) and self.obj["metadata"].get("labels", {}).get(labels.MANAGED_BY) != labels.OPERATOR
 
     @property
     def awaits_labels(self) -> bool:
         """It gets our node selector only once its nodes have our label, or its pods would all stop."""
         nodes, annotation = self._context.snapshot.nodes, self._context.names.state
-        return self.is_ungated and any(name in nodes and annotation not in nodes[name].states for name in self.pods)
+        return self.is_foreign and any(name in nodes and annotation not in nodes[name].states for name in self.pods)
 
-    def is_ready_on(self, node: Node) -> bool:
-        return any(pod.ready for pod in self.pods.get(node.name, ()))
+    def runs_otherwise_than(self, pod: OperandPod) -> bool:
+        """Whether we last wrote it with another image or other arguments."""
+        if not self.obj or self.is_foreign:
+            return False
+        container = self._template["spec"]["containers"][0]
+        return any((container.get(key) or None) != (pod.container.get(key) or None) for key in ("image", "args"))

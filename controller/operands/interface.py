@@ -3,9 +3,11 @@
 from collections.abc import Iterable
 from typing import NamedTuple, Protocol
 
+from controller.drivers.revision import OperandSettings
 from controller.node.facts import Stops
 from controller.node.labels import NodeLabels
 from controller.objects.effects import Effect
+from controller.operands.daemon_set import LiveDaemonSet
 from controller.snapshot.node import Node
 from controller.snapshot.workload import Workload
 from controller.stored.state import NodeState
@@ -14,12 +16,19 @@ from controller.stored.state import NodeState
 class Wanted(NamedTuple):
     """The operands that a policy's nodes need. A mode is a value of resourceRegistration."""
 
-    mode: str
-    # The modes that some node is still open to.
-    open_modes: frozenset[str] = frozenset()
-    # A loader is to run the plugin, and whether one runs a plugin now.
-    delegated: bool = False
-    loader_runs_plugin: bool = False
+    # For pods that start from now on.
+    settings: OperandSettings
+    # Those of the policy's revisions, newest first, for an operand that is on its way out.
+    earlier: tuple[OperandSettings, ...] = ()
+    # The modes that some node is open to, with the plugin run by us, and with it run by a loader.
+    own_modes: frozenset[str] = frozenset()
+    delegated_modes: frozenset[str] = frozenset()
+    # Some node still runs other settings than the revision's.
+    in_transition: bool = False
+    # A loader keeps the DeviceClasses.
+    loader_has_classes: bool = False
+    # Some node whose plugin a loader runs does not yet have the label that keeps ours off it.
+    awaits_delegated_labels: bool = False
 
 
 class Operand(Protocol):
@@ -28,11 +37,10 @@ class Operand(Protocol):
     # Its field in status.
     column: str
     stops: Stops
-    # A consumer cannot end without it.
-    outlives_consumers: bool
+    live: LiveDaemonSet
 
-    def runs_in(self, mode: str) -> bool:
-        """Whether the policy runs it on a node that is open to this mode."""
+    def runs_in(self, mode: str, settings: OperandSettings) -> bool:
+        """Whether it must be ready on a node that is open to this mode, for the node to serve."""
 
     def node_labels(self, node: Node, state: NodeState) -> NodeLabels:
         """Its gate: the label that lets it run on the node."""
@@ -42,7 +50,5 @@ class Operand(Protocol):
 
     def is_consumer(self, workload: Workload, state: NodeState) -> bool:
         """Whether the pod uses what it offers, and so must leave before the driver does."""
-
-    def is_serving(self, node: Node) -> bool: ...
 
     def objects(self, wanted: Wanted) -> Iterable[Effect]: ...

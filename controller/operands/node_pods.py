@@ -1,9 +1,10 @@
 """The pods on a policy's nodes, as a node's step asks about them: which are its own, and which are consumers."""
 
-from api.v1alpha1.upgrade import UpgradePolicy
+from controller.drivers.desired_revision import DesiredRevision
 from controller.node.facts import Stops, Usage
 from controller.objects.context import PlanContext
-from controller.operands.interface import Operand
+from controller.operands.plugin import Delegation
+from controller.operands.registry import Operands
 from controller.snapshot import pod as pods
 from controller.snapshot.node import Node
 from controller.snapshot.workload import Workload
@@ -11,8 +12,12 @@ from controller.stored.state import NodeState
 
 
 class PolicyPods:
-    def __init__(self, context: PlanContext, operands: list[Operand], upgrade: UpgradePolicy) -> None:
-        self._context, self._snapshot, self._operands = context, context.snapshot, operands
+    def __init__(
+        self, context: PlanContext, operands: Operands, revision: DesiredRevision, delegation: Delegation
+    ) -> None:
+        self._context, self._snapshot, self._revision = context, context.snapshot, revision
+        self._operands, self._plugins, upgrade = operands.all, operands.plugins, revision.upgrade
+        self._delegated = {delegation.pod_identity: Stops.WITH_THE_PLUGIN} if delegation.follows_gate else {}
         self._selector = upgrade.pod_selector
         virtualization = context.policy.spec.virtualization
         passed_through = virtualization.passthrough if virtualization else []
@@ -21,6 +26,7 @@ class PolicyPods:
     def _own(self, node: Node) -> dict[tuple[str, str], Stops]:
         """When each stops, by role and owner."""
         own = {(role, self._context.names.id): Stops.WITH_THE_DRIVER for role in (pods.LOADER, pods.PASSTHROUGH)}
+        own |= self._delegated
         return own | {(each.role, owner): each.stops for each in self._operands for owner in each.owners_to_stop(node)}
 
     def running(self, node: Node, up_to: Stops) -> list[str]:
@@ -52,8 +58,18 @@ class PolicyPods:
             frozenset(own[key] for key in present if key in own),
         )
 
+    def devices_offered(self, node: Node, operands: str) -> int:
+        return self._plugins[operands].devices_offered(node) if operands else 0
+
+    def filter_has_changed(self) -> bool:
+        settings, good = self._revision.revision.operands, self._revision.last_good
+        if not settings or not good:
+            return False
+        plugin = self._plugins[settings.mode]
+        return plugin.device_filter(settings) != plugin.device_filter(good.revision.operands)
+
     def was_in_use(self, node: Node) -> bool:
         return node.name in self._snapshot.in_use.get(self._context.policy.name, ())
 
     def outlive_consumers(self, operands: str) -> bool:
-        return any(operand.outlives_consumers and operand.runs_in(operands) for operand in self._operands)
+        return operands in self._plugins and self._plugins[operands].outlives_consumers

@@ -1,15 +1,16 @@
 """The operand that offers a node's devices to pods. It runs in our DaemonSet, or a loader runs it for us."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from api import Json
+from controller.drivers.revision import OperandSettings
 from controller.node.facts import Stops
 from controller.node.labels import NodeLabels
 from controller.objects.context import PlanContext
 from controller.objects.effects import Child, Effect
-from controller.operands.daemon_set import LiveDaemonSet, OperandPod
+from controller.operands.daemon_set import LiveDaemonSet, OperandPod, node_affinity
 from controller.operands.interface import Wanted
 from controller.snapshot.node import Node
 from controller.snapshot.pod import Pod
@@ -18,14 +19,18 @@ from controller.stored.state import NodeState
 
 
 class Delegation(NamedTuple):
-    """What a loader that can run the plugin says of that."""
+    """What a loader that can run the plugin shows of that."""
 
-    # The mode whose plugin it is to run, if any.
-    mode: str = ""
-    is_running: bool = False
-    # Its plugin pods: ready and desired, and by node.
-    counts: tuple[int, int] = (0, 0)
-    pods: dict[str, list[Pod]] = {}  # noqa: RUF012 (never changed)
+    # It is set up to run a plugin, on some nodes or on none.
+    is_set_up: bool = False
+    # False while the loader cannot be read.
+    is_known: bool = True
+    # Its plugin pods, by node, and their role and owner.
+    pods: Mapping[str, list[Pod]] = {}
+    pod_identity: tuple[str, str] = ("", "")
+    # They follow our gate, as ours do. Otherwise they come and go with the driver.
+    follows_gate: bool = False
+    has_device_classes: bool = False
 
 
 class PluginOperand(ABC):
@@ -36,38 +41,43 @@ class PluginOperand(ABC):
     # Set for a DRA plugin.
     dra_driver = ""
     stops = Stops.WITH_THE_PLUGIN
+    # A consumer cannot end without it.
     outlives_consumers = False
 
     def __init__(self, context: PlanContext) -> None:
         self.context = context
-        self.live = LiveDaemonSet(context, self.role, context.names.plugin)
+        self.live = LiveDaemonSet(context, self.role)
 
     @abstractmethod
-    def plugin(self, health_port: int | None = None) -> OperandPod:
+    def plugin(self, settings: OperandSettings, health_port: int | None = None) -> OperandPod:
         """`health_port` is one that whoever runs it insists on probing."""
 
     @abstractmethod
     def support(self, *, delegated: bool) -> list[Json]:
-        """The other objects that it needs. A loader runs it privileged, and makes its DeviceClasses itself."""
+        """Its account and rights. A loader runs it privileged."""
 
     @abstractmethod
     def is_consumer(self, workload: Workload, state: NodeState) -> bool: ...
 
-    def device_classes(self) -> dict[str, list[Json]]:
-        """Selectors, by the name of the class."""
-        return {}
+    @abstractmethod
+    def devices_offered(self, node: Node) -> int: ...
 
-    def runs_in(self, mode: str) -> bool:
+    def device_filter(self, settings: OperandSettings) -> object:
+        """The settings that say which devices it offers."""
+        return None
+
+    def device_classes(self, settings: OperandSettings) -> list[Json]:
+        return []
+
+    def runs_in(self, mode: str, settings: OperandSettings) -> bool:
         return mode == self.mode
 
     def node_labels(self, node: Node, state: NodeState) -> NodeLabels:
-        return {self.context.names.plugin: state.operands or None}
+        names = self.context.names
+        return {names.plugin: state.operands or None, names.delegated: "true" if state.delegated else None}
 
     def owners_to_stop(self, node: Node) -> list[str]:
         return [self.live.name]
-
-    def is_serving(self, node: Node) -> bool:
-        return self.live.is_ready_on(node)
 
     def was_running_on(self, node: Node) -> bool:
         """For a node with no stored state: by our label, or from before we had one."""
@@ -75,13 +85,18 @@ class PluginOperand(ABC):
         return adoptable or node.labels.get(self.context.names.plugin) == self.mode
 
     def objects(self, wanted: Wanted) -> Iterator[Effect]:
-        has_nodes = self.mode == wanted.mode or self.mode in wanted.open_modes
-        if not has_nodes and not self.live.pods:
+        names, is_current = self.context.names, wanted.settings.mode == self.mode
+        is_ours = self.mode in wanted.own_modes or (is_current and not wanted.settings.delegated)
+        is_delegated = self.mode in wanted.delegated_modes or (is_current and wanted.settings.delegated)
+        if not is_ours and not is_delegated and not self.live.pods:
             return
         # An outgoing plugin stays as it is until the last node has closed to it.
-        outgoing = self.mode != wanted.mode
-        delegated = wanted.delegated or wanted.loader_runs_plugin
-        yield from (Child(obj, frozen=outgoing) for obj in self.support(delegated=delegated))
-        if has_nodes and not delegated:
-            daemon_set = self.plugin().daemon_set(self.context, {self.context.names.plugin: self.mode})
-            yield Child(daemon_set, frozen=self.live.awaits_labels or (outgoing and not self.live.is_ungated))
+        known = (each for each in (wanted.settings, *wanted.earlier) if each.mode == self.mode)
+        settings = next(known, None) or OperandSettings({"resourceRegistration": self.mode})
+        classes = [] if wanted.loader_has_classes else self.device_classes(settings)
+        yield from (Child(obj, frozen=not is_current) for obj in (*self.support(delegated=is_delegated), *classes))
+        if not is_ours or (wanted.awaits_delegated_labels and not self.live.obj):
+            return
+        gate = {"nodeSelector": {names.plugin: self.mode}, "affinity": node_affinity(names.delegated, "DoesNotExist")}
+        daemon_set = self.plugin(settings).daemon_set(self.context, settings, **gate)
+        yield Child(daemon_set, frozen=self.live.awaits_labels or not (is_current or self.live.is_foreign))

@@ -8,6 +8,8 @@ from controller.install import monitoring
 from controller.objects.context import SHARED, PlanContext
 from controller.objects.effects import Child
 from controller.objects.manifests import identity
+from controller.planning import orphaning
+from controller.planning.neighbours import Neighbour
 from controller.planning.policy import PolicyPlan, plan_policy
 from controller.planning.pruning import find_unwanted
 from controller.planning.taints import plan_taints
@@ -34,13 +36,14 @@ class Plan:
 
 
 def plan_cluster(snapshot: Snapshot, clock: Clock) -> Plan:
-    oldest_first = sorted(snapshot.policies.values(), key=lambda policy: (policy.created, policy.name))
-    plans = [_plan_or_hold(PlanContext(policy, snapshot, clock), oldest_first) for policy in oldest_first]
+    plans = _plan_each(snapshot, clock)
     children = _children(plans)
     pruning = find_unwanted(plans, [child for _, child in children], snapshot, clock)
     kubevirt_patch = _kubevirt_patch(plans, snapshot)
 
     def is_finished(plan: PolicyPlan) -> bool:
+        if plan.policy.orphaning:
+            return plan.released or not plan.result
         awaits_kubevirt = plan.policy.spec.virtualization is not None and kubevirt_patch is not None
         return plan.released and pruning.remaining.isdisjoint((plan.context.names.id, SHARED)) and not awaits_kubevirt
 
@@ -48,9 +51,24 @@ def plan_cluster(snapshot: Snapshot, clock: Clock) -> Plan:
     return Plan(plans, children, pruning.unwanted, _node_edits(plans, snapshot), kubevirt_patch, finished)
 
 
-def _plan_or_hold(context: PlanContext, oldest_first: list[Policy]) -> PolicyPlan:
+def _plan_each(snapshot: Snapshot, clock: Clock) -> list[PolicyPlan]:
+    """Oldest first, each knowing what those before it have just started."""
+    policies = (orphaning.as_planned(policy, snapshot) for policy in snapshot.policies.values())
+    oldest_first = sorted(policies, key=lambda policy: (policy.created, policy.name))
+    contexts = [PlanContext(policy, snapshot, clock) for policy in oldest_first]
+    if len(contexts) == 1:
+        return [_plan_or_hold(contexts[0], oldest_first, [])]
+    plans, neighbours = [], {context.policy.name: Neighbour.as_stored(context) for context in contexts}
+    for context in contexts:
+        own = neighbours.pop(context.policy.name)
+        plans.append(plan := _plan_or_hold(context, oldest_first, list(neighbours.values())))
+        neighbours[context.policy.name] = own.after(plan.nodes, plan.result.rollout.account) if plan.result else own
+    return plans
+
+
+def _plan_or_hold(context: PlanContext, oldest_first: list[Policy], neighbours: list[Neighbour]) -> PolicyPlan:
     try:
-        return plan_policy(context, oldest_first)
+        return plan_policy(context, oldest_first, neighbours)
     except Exception as error:
         log.exception("cannot plan", extra={"policy": context.policy.name})
         cause = Problem("InternalError", f"The policy cannot be planned, so nothing changes: {error!r}")
@@ -77,6 +95,8 @@ def _node_edits(plans: list[PolicyPlan], snapshot: Snapshot) -> dict[str, NodeEd
             merged = edits.setdefault(name, NodeEdit())
             merged.labels |= edit.labels
             merged.annotations |= edit.annotations
+            merged.takes_budget |= edit.takes_budget
+            merged.frees_budget |= edit.frees_budget
     for name, taints in plan_taints(plans, list(snapshot.nodes.values())).items():
         edits.setdefault(name, NodeEdit()).taints = taints
     return edits

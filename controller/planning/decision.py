@@ -5,45 +5,93 @@ from dataclasses import replace
 from api import labels
 from api.v1alpha1.upgrade import UpgradePolicy
 from controller.drivers.desired_revision import DesiredRevision, Proposal, RevisionDecision
-from controller.drivers.history import History
-from controller.drivers.revision import Revision, revision_of
+from controller.drivers.history import History, Request
+from controller.drivers.revision import NO_OPERANDS, OperandSettings, Revision, revision_of
+from controller.loaders.kmm.choice import Choice
 from controller.loaders.registry import PREFERRED, Loaders
 from controller.objects.context import PlanContext
-from controller.objects.effects import Effect
+from controller.objects.effects import Effect, Note
+from controller.operands.registry import Operands
+from controller.planning.revisions import load_history
+from controller.planning.way_back import with_a_way_back
 from controller.rollout.managed_node import FoundNode
-from controller.stored import digests
+from controller.rollout.selection import selector_matches_nothing
+from controller.snapshot.policy import Policy
+from controller.snapshot.problem import Problem
+
+_MATCHES_NOTHING = Problem(
+    "SelectorMatchesNothing",
+    f"The selector matches no node, so none leaves. Correct it, or annotate the policy {labels.ALLOW_LEAVE}=true.",
+)
 
 
 def decide_revision(
-    context: PlanContext, history: History, nodes: list[FoundNode], loaders: Loaders, operands: str
-) -> tuple[RevisionDecision, tuple[Effect, ...]]:
-    decision, effects = _decide(context, history, nodes, loaders)
-    return decision._replace(desired=loaders.complete(replace(decision.desired, operands=operands))), effects
-
-
-def _decide(
-    context: PlanContext, history: History, nodes: list[FoundNode], loaders: Loaders
-) -> tuple[RevisionDecision, tuple[Effect, ...]]:
-    policy, spec = context.policy, context.policy.spec.kernel_module
-    in_tree, upgrade = Revision(context.names), _upgrade_policy(context, history, nodes)
+    context: PlanContext, nodes: list[FoundNode], loaders: Loaders, operands: Operands
+) -> tuple[RevisionDecision, list[Effect]]:
+    policy = context.policy
+    history, history_notes = load_history(context)
+    upgrade = _upgrade_policy(policy, history, nodes)
+    request = Request(upgrade, policy.generation, policy.retry, context.image_access, context.clock.now)
+    notes = [*history_notes, *_unclear_switches(policy)]
     if policy.deleting:
-        keep = policy.annotations.get(labels.KEEP_DRIVERS, "false") != "false"
-        desired = DesiredRevision(in_tree, upgrade, deleting=True, keep_drivers=keep)
-        return RevisionDecision(desired, history, in_tree), ()
-    attempt = digests.attempt(policy.generation, policy.annotations.get(labels.RETRY, ""))
-    proposal = Proposal(in_tree, upgrade, history, attempt, context.clock.now)
-    if spec is None:
-        return proposal.roll_out(in_tree), ()
-    choice = loaders.choose(spec.loader, history.latest.revision.loader if history.latest else "", nodes)
-    wanted = revision_of(context.names, spec, choice.loader or PREFERRED, manual=spec.manual)
-    proposal = proposal._replace(wanted=wanted)
-    decision = loaders.decide(proposal, nodes) if choice.loader else proposal.wait()
-    return decision._replace(stalled=decision.stalled or choice.stalled), choice.effects
+        return _for_deletion(context, history, request), notes
+
+    latest = history.latest.revision if history.latest else Revision(context.names)
+    asked = operands.asked(nodes, latest.operands.as_undelegated())
+    spec = policy.spec.kernel_module
+    choice = loaders.choose(spec.loader, latest.loader, nodes) if spec else Choice("")
+    loader = (choice.loader or PREFERRED) if spec else ""
+    wanted = revision_of(context.names, spec, loader, manual=bool(spec and spec.manual)).with_operands(asked.settings)
+    if loaders.is_to_run_plugin(wanted, history, nodes):
+        wanted = wanted.with_operands(asked.settings.as_delegated())
+
+    proposal = Proposal(wanted, with_a_way_back(context, history, wanted, nodes, loaders), request)
+    decision = proposal.wait() if spec and not choice.loader else loaders.decide(proposal, nodes)
+    if not any(record.revision.operands for record in history.records):
+        decision = _with_running_operands_adopted(decision, asked.settings, nodes, operands)
+    is_blocked = selector_matches_nothing(policy, context.names, context.snapshot.nodes.values())
+    desired = replace(decision.desired, leaving_is_blocked=is_blocked, orphaning=policy.orphaning)
+    stalled = decision.stalled or choice.stalled or (_MATCHES_NOTHING if is_blocked else None)
+    effects = [*asked.errors, *notes, *choice.effects, *loaders.delegation_notes(asked.settings.mode)]
+    return decision._replace(desired=loaders.complete(desired, nodes), stalled=stalled), effects
 
 
-def _upgrade_policy(context: PlanContext, history: History, nodes: list[FoundNode]) -> UpgradePolicy:
+def _for_deletion(context: PlanContext, history: History, request: Request) -> RevisionDecision:
+    """Its ledger is kept with the latest revision, where a retry clears it."""
+    in_tree = Revision(context.names)
+    keep = context.policy.is_on(labels.KEEP_DRIVERS)
+    desired = DesiredRevision(in_tree, request.upgrade, deleting=True, keep_drivers=keep)
+    if history.latest:
+        history = history.with_latest(history.latest.revision, request)
+        desired = replace(desired, fate=history.records[-1].fate)
+    return RevisionDecision(desired, history, in_tree)
+
+
+def _with_running_operands_adopted(
+    decision: RevisionDecision, asked: OperandSettings, nodes: list[FoundNode], operands: Operands
+) -> RevisionDecision:
+    """Pods of an earlier release, or of another operator, do not say what their settings are, and are left running."""
+    is_delegated = any(found.state.delegated for found in nodes)
+    running = asked.as_delegated() if is_delegated else asked
+    adopted = (running if operands.run_as(asked) else NO_OPERANDS).config
+    desired = replace(decision.desired, fate=decision.desired.fate._replace(adopted_operands=adopted))
+    history = decision.history.with_fate(desired.fate) if decision.records_its_fate else decision.history
+    return decision._replace(desired=desired, history=history)
+
+
+def _upgrade_policy(policy: Policy, history: History, nodes: list[FoundNode]) -> UpgradePolicy:
     """Removing kernelModule removes its upgradePolicy too, so nodes leave by the last one, though never paused."""
-    spec = context.policy.spec
-    if not spec.kernel_module and history.latest and any(found.state.driver for found in nodes):
+    spec = policy.spec
+    if spec.kernel_module or spec.upgrade_policy or not history.latest:
+        return spec.upgrade
+    if any(found.state.driver or (found.state.change and found.state.change.previous) for found in nodes):
         return history.latest.fate.upgrade.model_copy(update={"paused": False})
     return spec.upgrade
+
+
+def _unclear_switches(policy: Policy) -> list[Effect]:
+    def note(name: str) -> Effect:
+        value, taken = policy.annotations[name][:40], str(policy.is_on(name)).lower()
+        return Note(Problem("UnclearAnnotation", f"The annotation {name} is {value!r}, which is taken as {taken}."))
+
+    return [note(name) for name in policy.unclear_switches]

@@ -4,6 +4,7 @@ from controller.loaders.registry import Loaders
 from controller.node.labels import NodeLabels
 from controller.objects.context import PlanContext
 from controller.operands.registry import Operands
+from controller.rollout.budget import holds_a_place
 from controller.snapshot.node import Node, NodeEdit
 from controller.stored import state_format
 from controller.stored.phases import Stopping, Unknown
@@ -51,24 +52,36 @@ class NodeEditor:
         if stored == EMPTY:
             return ()
         names, asked = self._names, self._wanted(node, stored, stored).labels.items()
-        watched = (names.ready, names.load, names.kmm, names.kmm_version, names.plugin)
+        watched = (names.ready, *(label for loader in self._loaders for label in loader.own_labels), names.plugin)
         return tuple(label for label in watched if label in changes and (label, changes[label]) in asked)
 
     def edit(self, node: Node, state: NodeState, further_labels: NodeLabels | None) -> NodeEdit | None:
         """None if the node is as it should be."""
-        # None here is an annotation that is damaged, and so differs from every state.
-        stored = node.states.get(self._annotation, EMPTY)
-        wanted = self._wanted(node, state, stored or EMPTY)
-        if (state is stored and not further_labels and wanted.are_on(node)) or isinstance(state.phase, Unknown):
+        stored = node.state(self._names)
+        wanted = self._wanted(node, state, stored)
+        is_stored = state is stored and (stored is not EMPTY or self._annotation not in node.states)
+        if is_stored and not further_labels and wanted.are_on(node):
             return None
+        if isinstance(state.phase, Unknown):
+            # All stays as the other release left it, but for a ready label that is no longer true.
+            is_untrue = stored.driver.loaded and not state.driver.loaded and self._names.ready in node.labels
+            return NodeEdit({self._names.ready: None}) if is_untrue else None
         labels = wanted.labels | (further_labels or {})
         changes = {label: value for label, value in labels.items() if node.labels.get(label) != value}
         if self._left_in_place and state == EMPTY:
             changes = {label: value for label, value in changes.items() if label not in self._left_in_place}
-        if not changes and state == stored:
+        is_damaged = self._annotation in node.states and stored is EMPTY
+        annotations = {self._annotation: state_format.encode(state)} if state != stored or is_damaged else {}
+        if not changes and not annotations:
             return None
-        annotations = {} if state == stored else {self._annotation: state_format.encode(state)}
-        return NodeEdit(changes, annotations, drifted=self._drifted(node, stored or EMPTY, changes))
+        had_place, has_place = holds_a_place(node, stored), holds_a_place(node, state)
+        return NodeEdit(
+            changes,
+            annotations,
+            drifted=self._drifted(node, stored, changes),
+            takes_budget=(has_place and not had_place) or (state.change is not None and stored.change is None),
+            frees_budget=stored.change is not None and state.change is None,
+        )
 
 
 def _shown(state: NodeState) -> object:
@@ -78,4 +91,5 @@ def _shown(state: NodeState) -> object:
         phase if isinstance(phase, Stopping) else type(phase),
         state.staged,
         state.operands,
+        state.delegated,
     )

@@ -1,19 +1,21 @@
 """The nodes that a policy concerns, each brought up to date and given what it should run."""
 
+from api import labels
 from controller.drivers.desired_revision import RevisionDecision
 from controller.drivers.resolve import Driver
 from controller.loaders.registry import Loaders
 from controller.node import catch_up
 from controller.node.desired import desired_for_node
-from controller.node.facts import NOTHING_KNOWN, Facts, LoaderTraits, NodePods
+from controller.node.facts import NO_HANDOVER, NOTHING_KNOWN, Facts, LoaderTraits, NodePods
 from controller.node.transitions import Transition
 from controller.objects.context import PlanContext
+from controller.operands.observation import OperandObserver
+from controller.operands.plugin import Delegation
 from controller.operands.registry import Operands
 from controller.rollout.managed_node import FoundNode, ManagedNode
 from controller.rollout.selection import Conflicts, untolerated
 from controller.snapshot.node import Node
 from controller.snapshot.policy import Policy
-from controller.stored.phases import Unknown
 from controller.stored.state import EMPTY, NodeState
 
 _NO_LOADER = LoaderTraits()
@@ -28,30 +30,50 @@ def _recover(node: Node, loaders: Loaders, operands: Operands) -> NodeState:
     return state._replace(phase=state.resting_phase) if state.at_rest else state
 
 
-def _is_taken_on(state: NodeState) -> bool:
-    return bool(state.driver or state.operands or state.holds_budget)
+def _with_true_delegation(node: Node, state: NodeState, delegation: Delegation, operands: Operands) -> NodeState:
+    if state.delegated:
+        has_gone = delegation.is_known and not delegation.is_set_up and node.name not in delegation.pods
+        return state._replace(delegated=False) if has_gone else state
+    # Release 0.1.0 delegated the plugin of every node or of none, and did not store which.
+    is_ours = state.change is not None and state.change.operand_config != ""
+    return state._replace(delegated=True) if state.operands and not is_ours and operands.run_no_plugin else state
 
 
 def find_nodes(
     context: PlanContext, oldest_first: list[Policy], loaders: Loaders, operands: Operands
 ) -> list[FoundNode]:
     """Those that the policy selects, and those that still have something of its."""
-    policy, names = context.policy, context.names
-    conflicts = Conflicts(policy, oldest_first, names.namespace) if len(oldest_first) > 1 else None
+    policy, names, delegation = context.policy, context.names, loaders.delegation
+    conflicts = Conflicts(policy, oldest_first, context.snapshot, context.clock) if len(oldest_first) > 1 else None
     selector, annotation, found = policy.spec.selector.items(), names.state, []
-    our_labels = {names.ready, names.load, names.kmm, names.plugin, names.monitor, names.passthrough}
+    our_labels = {names.ready, names.passthrough, *operands.labels}
+    our_labels |= {label for loader in loaders for label in loader.own_labels if label.startswith(labels.PREFIX)}
     for node in context.snapshot.nodes.values():
         state = node.states.get(annotation) or _recover(node, loaders, operands)
-        if selector <= node.labels.items():
-            obstacle = untolerated(policy.spec, node) if node.taints and not _is_taken_on(state) else None
-            found.append(FoundNode(node, state, True, obstacle or (conflicts.on(node, state) if conflicts else None)))
-        elif state != EMPTY or annotation in node.states or not our_labels.isdisjoint(node.labels):
-            found.append(FoundNode(node, state, False, None))
+        selected = selector <= node.labels.items()
+        if not selected and state == EMPTY and annotation not in node.states and our_labels.isdisjoint(node.labels):
+            continue
+        if state.delegated or delegation.is_set_up:
+            state = _with_true_delegation(node, state, delegation, operands)
+        obstacle, handover = None, NO_HANDOVER
+        if selected and not policy.deleting:
+            if conflicts:
+                obstacle, handover = conflicts.on(node, state)
+            if node.taints and not state.is_taken_on and (taint := untolerated(policy.spec, node)):
+                obstacle, handover = taint, NO_HANDOVER
+        elif conflicts and state.is_taken_on:
+            handover = conflicts.successor(node, state)
+        found.append(FoundNode(node, state, selected, obstacle, handover))
     return found
 
 
 def observe_nodes(
-    context: PlanContext, nodes: list[FoundNode], decision: RevisionDecision, loaders: Loaders, pods: NodePods
+    context: PlanContext,
+    nodes: list[FoundNode],
+    decision: RevisionDecision,
+    loaders: Loaders,
+    pods: NodePods,
+    observer: OperandObserver,
 ) -> list[ManagedNode]:
     revision, clock, now = decision.desired, context.clock, context.clock.now
     drivers: dict[tuple[str, str], Driver | None] = {}
@@ -66,17 +88,17 @@ def observe_nodes(
         node, state, selected = found.node, found.state, found.selected
         loader = loaders.by_name.get(state.driver.loader)
         happened: tuple[Transition, ...] = ()
-        if loader is None or isinstance(state.phase, Unknown):
-            facts = Facts(node, selected, NOTHING_KNOWN, _NO_LOADER, revision, pods, clock)
-        else:
+        observation, traits = NOTHING_KNOWN, _NO_LOADER
+        if loader is not None:
             if rebooted := catch_up.after_reboot(state, node, now):
                 happened, state = (rebooted,), rebooted.state
             for followed in loader.catch_up(node, state, revision):
                 happened, state = (*happened, followed), followed.state
-            observation = loader.observe(node, state, driver_of(state))
+            observation, traits = loader.observe(node, state, driver_of(state)), loader.traits
             if lost := catch_up.after_loss(state, observation, now):
                 happened, state = (*happened, lost), lost.state
-            facts = Facts(node, selected, observation, loader.traits, revision, pods, clock)
+        operands = observer.observe(node, state)
+        facts = Facts(node, selected, observation, traits, operands, found.handover, revision, pods, clock)
         state = catch_up.with_selection(state, selected, now)
         desired = desired_for_node(state, facts, found.obstacle)
         state = catch_up.with_wanted_version(state, facts, desired)

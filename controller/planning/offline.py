@@ -1,14 +1,15 @@
 """The objects that a policy settles on, worked out with no cluster."""
 
 from api import Json, kinds
-from controller.drivers.revision import Revision
+from controller.drivers.desired_revision import DesiredRevision
+from controller.drivers.revision import NO_OPERANDS, Revision
 from controller.loaders.daemonset.objects import daemon_set
 from controller.loaders.kmm import module, plugin
 from controller.loaders.kmm.reading import KMM
 from controller.objects.accounts import loader_account_objects
 from controller.objects.context import PlanContext
 from controller.objects.effects import Effects
-from controller.operands.plugin import Delegation
+from controller.operands.interface import Wanted
 from controller.operands.registry import Operands
 from controller.snapshot.clock import Clock
 from controller.snapshot.policy import Policy
@@ -25,13 +26,17 @@ def render(policy: Policy, settings: Settings, loader: str, kernels: list[str]) 
     context = PlanContext(policy, snapshot, Clock(0))
 
     objects = loader_account_objects(context) if driver or spec.virtualization else []
-    operands = Operands(context).plan([], mode, Delegation(mode if loader == spec.operands_managed_by == KMM else ""))
-    objects += (child.obj for child in Effects.of(operands.effects).children)
-    sections = plugin.section(operands.delegated_plugin)
+    operands = Operands(context)
+    settings_asked = operands.asked([], NO_OPERANDS).settings
+    is_delegated = bool(settings_asked) and loader == spec.operands_managed_by == KMM
+    wanted = Wanted(settings_asked.as_delegated() if is_delegated else settings_asked, loader_has_classes=is_delegated)
+    objects += (child.obj for child in Effects.of(operands.objects(wanted, [])).children)
+    sections = plugin.section(operands.plugins[mode], wanted.settings, with_classes=True) if is_delegated else {}
     if driver:
-        revision = Revision(context.names, driver, loader, driver.manual)
+        revision = Revision(context.names, driver, loader, driver.manual, wanted.settings)
         if loader == KMM:
-            sections = {"moduleLoader": module.module_loader(context, driver, revision.version), **sections}
+            version = plugin.version_of(DesiredRevision(revision, spec.upgrade), [])
+            sections = {"moduleLoader": module.module_loader(context, driver, version), **sections}
         else:
             objects += (daemon_set(context, each) for each in map(revision.driver, dict.fromkeys(kernels)) if each)
     if sections:

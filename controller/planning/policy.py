@@ -13,14 +13,18 @@ from controller.objects.accounts import loader_account_objects
 from controller.objects.context import PlanContext
 from controller.objects.effects import Child, Effect, Effects, Error
 from controller.operands.node_pods import PolicyPods
+from controller.operands.observation import OperandObserver
+from controller.operands.plan import plan_operands
 from controller.operands.registry import Operands
+from controller.planning import orphaning
 from controller.planning.decision import decide_revision
+from controller.planning.neighbours import Neighbour
 from controller.planning.node_edits import NodeEditor
 from controller.planning.nodes import find_nodes, observe_nodes
-from controller.planning.revisions import history_objects, load_history
+from controller.planning.revisions import history_objects
 from controller.rollout.image_checks import ImageCheck
 from controller.rollout.managed_node import ManagedNode
-from controller.rollout.plan import Rollout, plan_rollout
+from controller.rollout.plan import Rollout, Surroundings, plan_rollout
 from controller.snapshot.node import NodeEdit
 from controller.snapshot.policy import Policy
 from controller.snapshot.problem import Problem
@@ -41,7 +45,7 @@ class PolicyPlan:
     unread: Unread = field(default_factory=Unread)
     # Nodes that a deleted policy gives up on.
     abandoned: list[str] = field(default_factory=list)
-    # Nothing of a deleted policy is left on any node.
+    # A deleted policy has done all that it will on its nodes.
     released: bool = False
 
     @classmethod
@@ -57,37 +61,34 @@ class PolicyPlan:
         return self.result.nodes if self.result else []
 
     @cached_property
-    def taken_on(self) -> set[str]:
+    def taken_on(self) -> dict[str, ManagedNode]:
         nodes = () if self.policy.deleting else self.nodes
-        return {managed.node.name for managed in nodes if managed.selected and not managed.obstacle}
+        return {managed.node.name: managed for managed in nodes if managed.selected and not managed.obstacle}
 
 
-def plan_policy(context: PlanContext, oldest_first: list[Policy]) -> PolicyPlan:
+def plan_policy(context: PlanContext, oldest_first: list[Policy], neighbours: list[Neighbour]) -> PolicyPlan:
     policy = context.policy
     if policy.faults and not policy.deleting:
         return PolicyPlan.on_hold(context, [Problem("InvalidPolicy", fault) for fault in policy.faults])
     loaders, operands = Loaders(context), Operands(context)
 
     found = find_nodes(context, oldest_first, loaders, operands)
-    mode, mode_errors = operands.usable_mode(found)
-    history, history_notes = load_history(context)
-    decision, decision_effects = decide_revision(context, history, found, loaders, mode)
+    decision, decision_effects = decide_revision(context, found, loaders, operands)
     revision = decision.desired
 
-    pods = PolicyPods(context, operands.all, revision.upgrade)
-    rollout = _roll_out(context, observe_nodes(context, found, decision, loaders, pods), revision, loaders)
+    pods = PolicyPods(context, operands, revision, loaders.delegation)
+    observer = OperandObserver(operands.all, revision.revision.operands, decision.adopted_operands, loaders.delegation)
+    observed = observe_nodes(context, found, decision, loaders, pods, observer)
+    rollout = _roll_out(context, observed, revision, loaders, neighbours)
     nodes, asked = rollout.nodes, _nodes_by_action(rollout.nodes)
     unread = Unread(*(frozenset(managed.node.name for managed in asked[action]) for action in _READING))
 
-    operand_plan = operands.plan(nodes, mode, loaders.delegation(revision, nodes))
-    fleet = Fleet(decision, nodes, _drivers_in_use(context, nodes), operand_plan.delegated_plugin)
+    operand_plan = plan_operands(context, operands, observer, decision, nodes, loaders.delegation)
+    fleet = Fleet(decision, nodes, _drivers_in_use(context, nodes), operands.plugins, operand_plan.wanted)
     virtualization = plan_virtualization(context, nodes, needs_driver=revision.has_driver)
     effects = [
-        *mode_errors,
-        *history_notes,
         *decision_effects,
-        *loaders.delegation_notes(revision),
-        *_account_and_history(context, fleet, rollout),
+        *_own_objects(context, fleet, rollout),
         *(effect for managed in nodes for effect in managed.facts.observation.effects),
         *rollout.effects,
         *operand_plan.effects,
@@ -114,7 +115,7 @@ def plan_policy(context: PlanContext, oldest_first: list[Policy]) -> PolicyPlan:
         ],
         unread=unread,
         abandoned=[managed.node.name for managed in asked[Action.REPORT_ABANDONED]],
-        released=policy.deleting and not edits and _is_released(context, decision, nodes, unreadable),
+        released=not edits and _is_released(context, decision, nodes, unreadable),
     )
 
 
@@ -126,14 +127,27 @@ def _is_active(policy: Policy) -> bool:
     return not policy.deleting and bool(policy.spec.kernel_module or policy.spec.resource_registration)
 
 
-def _roll_out(context: PlanContext, nodes: list[ManagedNode], revision: DesiredRevision, loaders: Loaders) -> Rollout:
+def _roll_out(
+    context: PlanContext,
+    nodes: list[ManagedNode],
+    revision: DesiredRevision,
+    loaders: Loaders,
+    neighbours: list[Neighbour],
+) -> Rollout:
     if not _is_active(context.policy) and all(managed.state == EMPTY for managed in nodes):
-        return Rollout([replace(managed, problem=None) for managed in nodes])
+        return Rollout([replace(managed, problem=None) for managed in nodes], revision.fate)
 
-    def check_image(target: Target, waiting: list[ManagedNode]) -> ImageCheck:
-        return loaders.by_name[target.loader].check_image(target, waiting, revision)
+    def check_image(target: Target, waiting: list[ManagedNode], opinion: int) -> ImageCheck:
+        return loaders.by_name[target.loader].check_image(target, waiting, opinion)
 
-    rollout = plan_rollout(revision, nodes, check_image)
+    around = Surroundings(
+        check_image,
+        context.image_access,
+        present=context.snapshot.nodes_by_uid,
+        other_accounts=[neighbour.account for neighbour in neighbours],
+        changing_elsewhere=frozenset[str]().union(*(neighbour.changing for neighbour in neighbours)),
+    )
+    rollout = plan_rollout(revision, nodes, around)
     nodes = rollout.nodes
     for loader in loaders:
         nodes = loader.prepare(nodes, revision)
@@ -156,13 +170,19 @@ def _drivers_in_use(context: PlanContext, nodes: list[ManagedNode]) -> list[Assi
     return list({(each.loader, each.digest, each.kernel): each for each in drivers if each.loader}.values())
 
 
-def _account_and_history(context: PlanContext, fleet: Fleet, rollout: Rollout) -> Iterator[Effect]:
+def _own_objects(context: PlanContext, fleet: Fleet, rollout: Rollout) -> Iterator[Effect]:
+    """Those that belong to no loader or operand."""
     policy, decision = context.policy, fleet.decision
     runs_agent = not policy.deleting and (policy.spec.kernel_module or policy.spec.virtualization)
     if runs_agent or fleet.drivers_in_use or any(context.names.passthrough in each.node.labels for each in fleet.nodes):
         yield from map(Child, loader_account_objects(context))
-    if _is_active(policy) or fleet.drivers_in_use:
-        history = decision.history.with_verdict(good=rollout.good and not decision.stalled, failure=rollout.failure)
+    has_nodes = bool(fleet.drivers_in_use) or any(managed.state.is_taken_on for managed in fleet.nodes)
+    if _is_active(policy) or has_nodes or (policy.spec.virtualization and not policy.deleting):
+        yield from orphaning.witness(context)
+    if _is_active(policy) or has_nodes:
+        # A revision that is not being acted on in full cannot become good.
+        fate = rollout.fate._replace(good=decision.desired.fate.good) if decision.stalled else rollout.fate
+        history = decision.history.with_fate(fate) if decision.records_its_fate else decision.history
         yield from history_objects(context, history.pruned(fleet.drivers_in_use))
 
 
@@ -176,7 +196,9 @@ def _reading_errors(context: PlanContext, unread: Unread) -> Iterator[Effect]:
 def _is_released(
     context: PlanContext, decision: RevisionDecision, nodes: list[ManagedNode], unreadable_loaders: set[str]
 ) -> bool:
-    names = context.names
+    names, policy = context.names, context.policy
+    if not policy.deleting:
+        return policy.orphaning and orphaning.may_end(nodes)
     for managed in nodes:
         if managed.state != EMPTY or names.state in managed.node.states or names.passthrough in managed.node.labels:
             return False

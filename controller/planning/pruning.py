@@ -36,10 +36,21 @@ def _owner(obj: Json, plans: list[PolicyPlan]) -> str:
     return ""
 
 
+def _has_orphans(plans: list[PolicyPlan], snapshot: Snapshot) -> bool:
+    """The operands of a policy that was orphaned still run, and still need the objects that policies share."""
+    ids = {plan.context.names.id for plan in plans}
+    templates = ((obj, obj["spec"]["template"]) for obj in snapshot.objects.get(kinds.DAEMON_SET, {}).values())
+    return any(
+        labels.OPERANDS in template["metadata"].get("annotations", {}) and _owner(obj, plans) not in ids
+        for obj, template in templates
+        if "deletionTimestamp" not in obj["metadata"]
+    )
+
+
 def find_unwanted(plans: list[PolicyPlan], wanted: list[Child], snapshot: Snapshot, clock: Clock) -> Pruning:
     children = {identity(child.obj): child for child in wanted}
     planned = {plan.context.names.id for plan in plans if plan.result}
-    if len(planned) == len(plans):
+    if len(planned) == len(plans) and not _has_orphans(plans, snapshot):
         planned.add(SHARED)
     # What depends on an API that cannot be read may well be wanted.
     loaders = Loaders(plans[0].context) if plans else ()

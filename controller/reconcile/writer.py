@@ -14,7 +14,6 @@ from controller.objects.manifests import identity
 from controller.planning.cluster import Plan
 from controller.planning.policy import PolicyPlan
 from controller.reconcile import events
-from controller.snapshot.node import UPGRADING
 from controller.snapshot.problem import Problem
 from controller.snapshot.snapshot import Refusal, Snapshot
 from controller.snapshot.watches import Cluster
@@ -65,8 +64,8 @@ class Writer:
     def write(self, plan: Plan, snapshot: Snapshot) -> None:
         self._earlier_refusals, self.refusals, self.unwritten = self.refusals, defaultdict(dict), set(plan.edits)
         self.failed = self.conflicted = False
-        self._apply(plan, snapshot)
-        self._edit_nodes(plan, snapshot)
+        unrecorded = self._apply(plan, snapshot)
+        self._edit_nodes(plan, snapshot, unrecorded)
         for each in plan.policies:
             self._log_transitions(each)
             self._report_drift(each)
@@ -78,7 +77,8 @@ class Writer:
             with self._attempt(users, installation.kind.name):
                 self._cluster.objects[installation.kind].absorb(self._client.patch(path_of(installation.obj), patch))
 
-    def _apply(self, plan: Plan, snapshot: Snapshot) -> None:
+    def _apply(self, plan: Plan, snapshot: Snapshot) -> set[str]:
+        """Returns the policies whose revisions, and so whose ledgers, could not be written."""
         incomplete = set()
         for each, child in plan.children:
             policy, (kind, key) = each.policy, identity(child.obj)
@@ -103,8 +103,10 @@ class Writer:
                 with self._attempt(owners, f"{kind.name} {key}"):
                     self._client.delete(path_of(obj), obj["metadata"]["uid"], propagationPolicy="Background")
                     self._applier.forget(path_of(obj))
+        ids = {policy for kind, _, policy in incomplete if kind == kinds.REVISION}
+        return {each.policy.name for each in plan.policies if each.context.names.id in ids}
 
-    def _edit_nodes(self, plan: Plan, snapshot: Snapshot) -> None:
+    def _edit_nodes(self, plan: Plan, snapshot: Snapshot, unrecorded: set[str]) -> None:
         def edit_node(name: str) -> None:
             edit = plan.edits[name]
             version = self._cluster.nodes.version_if_unchanged(name, snapshot.nodes[name])
@@ -117,14 +119,16 @@ class Writer:
                     self.unwritten.discard(name)
                     del self._failed_at[name]
 
-        # A policy may spend a slot that it also frees, so it taints nodes only once its others are untainted.
+        # A policy may spend a place that it also frees, so it takes nodes only once its others are given back.
         taking, freeing, others = list[str](), list[str](), list[str]()
         for name, edit in sorted(plan.edits.items()):
-            takes = UPGRADING in (edit.taints or ()) and UPGRADING not in snapshot.nodes[name].taints
-            (others if edit.taints is None else taking if takes else freeing).append(name)
+            (taking if edit.takes_budget else freeing if edit.frees_budget else others).append(name)
         list(self._pool.map(edit_node, self.next_nodes(freeing + others)))
         unfreed = self.unwritten.intersection(freeing)
-        held = {name for each in plan.policies if not unfreed.isdisjoint(each.edits) for name in each.edits}
+        waiting = (
+            each for each in plan.policies if each.policy.name in unrecorded or not unfreed.isdisjoint(each.edits)
+        )
+        held = {name for each in waiting for name, edit in each.edits.items() if edit.takes_budget}
         list(self._pool.map(edit_node, self.next_nodes([name for name in taking if name not in held])))
         self._failed_at = {name: at for name, at in self._failed_at.items() if name in snapshot.nodes}
 
@@ -137,7 +141,8 @@ class Writer:
             for transition in managed.transitions:
                 if transition.move:
                     fields = {"policy": plan.policy.name, "node": managed.node.name, "reason": transition.reason}
-                    log.info("transition", extra=fields | {"from": phase.name, "to": transition.state.phase.name})
+                    phases = {"from": phase.name, "to": transition.state.phase.name}
+                    log.info("transition", extra=fields | phases | {"move": transition.move.name})
                 phase = transition.state.phase
 
     def _report_drift(self, plan: PolicyPlan) -> None:

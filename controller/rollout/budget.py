@@ -1,64 +1,88 @@
-"""maxUnavailable: which nodes count against it, and which queued nodes may start."""
+"""The one rule: from our first touch until it has served through the soak, a node counts against the budget.
 
-from controller.drivers.desired_revision import DesiredRevision
-from controller.rollout.canary import is_untried
+It counts whether it is slow, down, rebooted or deleted, and whichever policy or field caused the change.
+"""
+
+from collections.abc import Iterable, Mapping, Set
+from dataclasses import dataclass
+
 from controller.rollout.managed_node import ManagedNode
-from controller.stored.phases import Reloading
+from controller.snapshot.node import Node
+from controller.stored.ledger import Ledger
+from controller.stored.phases import Failed, Reloading
+from controller.stored.state import NodeState
 
 
-def is_out(managed: ManagedNode) -> bool:
-    """Whether the node counts against the budget. One that has died, or cannot reload, counts only for a while."""
+@dataclass(frozen=True)
+class Account:
+    """One policy's budget."""
+
+    limit: int
+    # By name: the nodes that it serves, and those that are out through its doing.
+    served: Set[str]
+    out: Set[str]
+    # Nodes that it changed in this rollout, and that no longer exist.
+    vanished: int = 0
+
+
+def is_changing(state: NodeState) -> bool:
+    """Whether no other policy may start on the node. A first load that has failed there holds up nobody."""
+    return state.change is not None and (state.change.takes_node_out or not isinstance(state.phase, Failed))
+
+
+def holds_a_place(node: Node, state: NodeState) -> bool:
+    if state.change is None or (not node.up and node.is_marked_for_removal):
+        return False
+    return state.change.takes_node_out or not node.up
+
+
+def losses(ledger: Ledger, present: Mapping[str, Node]) -> tuple[set[str], int]:
+    """Of the nodes that a rollout has touched: the names of those that are down, and how many are gone."""
+    touched = {*ledger.changed, *ledger.failed, *ledger.changing}
+    down = {
+        node.name for uid in touched if (node := present.get(uid)) and not node.up and not node.is_marked_for_removal
+    }
+    return down, sum(uid not in present for uid in touched)
+
+
+def is_served(managed: ManagedNode) -> bool:
+    """Percentages are of these nodes, and not of those that the policy selects and cannot take on."""
+    return managed.state.is_taken_on or managed.desired.target is not None or bool(managed.facts.handover.predecessor)
+
+
+def _is_coming_back_from_a_reboot(managed: ManagedNode) -> bool:
+    """That is not our doing, so one that cannot reload counts only for a while."""
     state, facts = managed.state, managed.facts
-    if state.holds_budget and managed.node.up:
-        return True
-    if not state.holds_budget and not _is_coming_back_from_a_reboot(managed):
+    if not isinstance(state.phase, Reloading) or not state.no_consumers or not managed.node.up:
+        return False
+    if facts.observation.failure or facts.revision.deleting:
         return False
     return not facts.clock.overdue(state.since, facts.revision.load_timeout)
 
 
-def _is_coming_back_from_a_reboot(managed: ManagedNode) -> bool:
-    state, facts = managed.state, managed.facts
-    rebooted = isinstance(state.phase, Reloading) and state.no_consumers
-    return rebooted and managed.node.up and not facts.observation.failure and not facts.revision.deleting
+def is_out(managed: ManagedNode, ledger: Ledger) -> bool:
+    if managed.state.change:
+        return holds_a_place(managed.node, managed.state)
+    if managed.node.uid in ledger.changed and not managed.serves:
+        return True
+    return not managed.state.driver.loaded and _is_coming_back_from_a_reboot(managed)
 
 
-def is_paused(revision: DesiredRevision) -> bool:
-    """A pause holds up neither a rollback nor a deletion."""
-    return revision.upgrade.paused and not revision.failure and not revision.deleting
+class Room:
+    """The places that are free in one pass. A node needs one in the budget of every policy that serves it."""
 
+    def __init__(self, own: Account, others: Iterable[Account]) -> None:
+        self._accounts = [own, *others]
+        self.out = set[str]().union(*(account.out for account in self._accounts))
+        self._free = [each.limit - each.vanished - len(self.out & (each.served | each.out)) for each in self._accounts]
 
-def admit(
-    revision: DesiredRevision,
-    nodes: list[ManagedNode],
-    queue: list[ManagedNode],
-    proven: set[str],
-    *,
-    images_passed: bool,
-) -> list[ManagedNode]:
-    """The queued nodes that start now, in name order."""
-    if not queue or is_paused(revision):
-        return []
-    queue = sorted(queue, key=lambda managed: managed.node.name)
-    out = list(filter(is_out, nodes))
-    room = max(revision.upgrade.budget(len(nodes)) - len(out), 0)
-    # Leaving, or changing operands alone, needs neither an image check nor a canary.
-    without_new_driver = [] if revision.halted else [managed for managed in queue if not managed.desired.new_driver]
-    if not images_passed:
-        return without_new_driver[:room]
-    with_new_driver = [managed for managed in queue if managed.desired.new_driver]
-    if unlimited := [managed for managed in with_new_driver if _is_exempt(revision, managed)]:
-        return unlimited
-    untried = [managed for managed in with_new_driver if is_untried(managed, proven)]
-    if not untried:
-        return (without_new_driver + with_new_driver)[:room]
-    # A canary goes alone.
-    if any(managed.state.holds_budget for managed in out):
-        return without_new_driver[:room]
-    return untried[: min(room, 1)]
-
-
-def _is_exempt(revision: DesiredRevision, managed: ManagedNode) -> bool:
-    """maxUnavailable does not limit nodes that the admin has moved by label, or agreed to reload all at once."""
-    driver = managed.state.driver
-    moved_by_label = revision.revision.manual and driver.manual and driver.version != revision.version
-    return moved_by_label or revision.all_at_once
+    def take(self, name: str) -> bool:
+        """Whether the node has a place, or could be given one. A node that is out already costs nothing more."""
+        if name in self.out:
+            return True
+        serving = [index for index, account in enumerate(self._accounts) if index == 0 or name in account.served]
+        if any(self._free[index] <= 0 for index in serving):
+            return False
+        for index in serving:
+            self._free[index] -= 1
+        return True

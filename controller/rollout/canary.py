@@ -1,44 +1,55 @@
-"""A driver that no node has loaded is tried on one node at a time."""
+"""What is unproven is tried on one node at a time: one in the fleet, or for a first driver one of each kernel."""
 
 from collections.abc import Iterable
 
-from controller.drivers.desired_revision import DesiredRevision
 from controller.node.transitions import Permit
+from controller.rollout.ledger import key_of
 from controller.rollout.managed_node import ManagedNode
-from controller.stored import digests
-from controller.stored.phases import AwaitingLoad
+from controller.rollout.trial import Trial, is_first
+
+_UPGRADE = "upgrade"
 
 
-def proven_drivers(nodes: Iterable[ManagedNode]) -> set[str]:
-    """The keys of the drivers that some node has loaded."""
-    loaded = {(driver.loader, driver.digest) for managed in nodes if (driver := managed.state.driver).loaded}
-    return {digests.driver_key(loader, digest) for loader, digest in loaded}
+def lane(managed: ManagedNode) -> str:
+    """Only one canary is in each lane."""
+    return key_of(managed) if is_first(managed) else _UPGRADE
 
 
-def is_untried(managed: ManagedNode, proven: set[str]) -> bool:
-    """Whether the node is to be given a driver that no node has loaded."""
-    target = managed.desired.new_driver
-    return target is not None and target.key not in proven
-
-
-def may_load(revision: DesiredRevision, managed: ManagedNode, proven: set[str]) -> bool:
-    """Whether the node may be given its driver without being the canary."""
-    target = managed.desired.target
-    if target is None or target.key in proven:
-        return True
-    if revision.halted:
+def _is_a_canary(trial: Trial, managed: ManagedNode) -> bool:
+    state = managed.state
+    if not state.change or state.failure or not trial.needs_canary(managed):
         return False
-    # A node outside the budget has no working driver to lose.
-    return not revision.on_trial or not managed.state.holds_budget
+    return not managed.needs(Permit.START) and (managed.node.up or not managed.node.is_marked_for_removal)
 
 
-def next_canary(changing: list[ManagedNode], proven: set[str]) -> ManagedNode | None:
-    """After a second edit several nodes can be out at once; still only one of them tries the new driver."""
-    for managed in changing:
-        driver = managed.state.driver
-        if (
-            isinstance(managed.state.phase, AwaitingLoad)
-            and digests.driver_key(driver.loader, driver.digest) not in proven
-        ):
-            return None
-    return next((managed for managed in changing if managed.needs(Permit.LOAD)), None)
+def lanes_in_use(trial: Trial, changing: Iterable[ManagedNode]) -> set[str]:
+    return {lane(managed) for managed in changing if _is_a_canary(trial, managed)}
+
+
+def upgrade_awaits_canaries(trial: Trial, queue: list[ManagedNode], in_use: set[str]) -> bool:
+    """The rest of an upgrade waits until every kernel's canary has passed."""
+    return _UPGRADE in in_use or any(trial.needs_canary(managed) and not is_first(managed) for managed in queue)
+
+
+def in_order(nodes: Iterable[ManagedNode], doubtful: set[str]) -> list[ManagedNode]:
+    """Nodes that are out already go first, and those that would make poor canaries last; otherwise by name."""
+
+    def rank(managed: ManagedNode) -> tuple[bool, bool, str]:
+        node = managed.node
+        return not managed.state.change, node.name in doubtful or node.is_marked_for_removal, node.name
+
+    return sorted(nodes, key=rank)
+
+
+def next_to_try(trial: Trial, changing: list[ManagedNode], waiting: list[ManagedNode]) -> list[ManagedNode]:
+    """Of the nodes that wait to load an unproven driver, in order, those that load it now.
+
+    After a second edit several nodes can be out at once; still only one of them tries the new driver.
+    """
+    on_their_way = lanes_in_use(trial, changing)
+    loading = lanes_in_use(trial, (managed for managed in changing if not managed.desired.driver_differs))
+    chosen: dict[str, ManagedNode] = {}
+    for managed in waiting:
+        if (its_lane := lane(managed)) not in (loading if managed.state.change else on_their_way):
+            chosen.setdefault(its_lane, managed)
+    return list(chosen.values())

@@ -1,4 +1,4 @@
-"""No node is given up for a new driver until every new image has passed its check."""
+"""No node is given a new driver until its image has passed a check. An upgrade waits for all of its images."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -6,6 +6,7 @@ from typing import NamedTuple
 from controller.drivers.desired_revision import DesiredRevision, Target
 from controller.objects.effects import Effect
 from controller.rollout.managed_node import ManagedNode
+from controller.rollout.trial import is_first
 from controller.snapshot.problem import Problem
 
 
@@ -15,47 +16,71 @@ class ImageCheck(NamedTuple):
     passed: bool = False
     failure: Problem | None = None
     waiting: Problem | None = None
+    # Loading it would take a module of the node's own out of the kernel.
+    displaces: bool = False
     effects: tuple[Effect, ...] = ()
 
 
-# Given a driver, and the nodes that wait for it.
-ImageChecker = Callable[[Target, list[ManagedNode]], ImageCheck]
+# Given a driver, the nodes that wait for it, and which opinion this is: 0, or 1 for a second.
+ImageChecker = Callable[[Target, list[ManagedNode], int], ImageCheck]
 
 
-class ImageChecks(NamedTuple):
-    all_passed: bool
-    # Of the first image that failed.
-    failure: Problem | None
-    # By node, what its image waits or fails for.
-    problems: dict[str, Problem]
-    effects: list[Effect]
+class Checked(NamedTuple):
+    target: Target
+    nodes: list[ManagedNode]
+    is_first_install: bool
+    result: ImageCheck
+    # A node on which the check failed, though it passed on another.
+    doubtful_node: str = ""
+
+    @property
+    def failure(self) -> Problem | None:
+        cause = self.result.failure
+        return cause and Problem("ImageCheckFailed", f"For kernel {self.target.driver.kernel}: {cause.message}")
+
+
+class ImageChecks:
+    def __init__(self, checked: list[Checked], *, closed: bool = False) -> None:
+        """With `closed`, no new driver passes."""
+        self.checked, self._closed = checked, closed
+        self._unpassed = {each.target.key for each in checked if not each.result.passed}
+        self.failed_keys = {each.target.key for each in checked if each.result.failure}
+        self._upgrade_passed = all(each.result.passed for each in checked if not each.is_first_install)
+        self.doubtful_nodes = {each.doubtful_node for each in checked}
+        self.displaces = any(each.is_first_install and each.result.displaces for each in checked)
+        self.effects = [effect for each in checked for effect in each.result.effects]
+
+    def allow(self, managed: ManagedNode) -> bool:
+        if (target := managed.desired.new_driver) is None:
+            return True
+        return not self._closed and target.key not in self._unpassed and (self._upgrade_passed or is_first(managed))
+
+    def problems(self) -> dict[str, Problem]:
+        """By node, what its image waits or fails for."""
+        found = ((each.nodes, each.result.failure or each.result.waiting) for each in self.checked)
+        return {managed.node.name: problem for nodes, problem in found if problem for managed in nodes}
 
 
 def check_images(
-    revision: DesiredRevision, waiting: list[ManagedNode], proven: set[str], check: ImageChecker
+    revision: DesiredRevision, waiting: list[ManagedNode], known_to_load: set[str], check: ImageChecker
 ) -> ImageChecks:
-    """An image that some node has loaded needs no check."""
     if revision.halted or not revision.can_start_changes:
-        return ImageChecks(False, None, {}, [])
+        return ImageChecks([], closed=True)
     by_key: dict[str, tuple[Target, list[ManagedNode]]] = {}
     for managed in waiting:
-        if (target := managed.desired.new_driver) and target.key not in proven and managed.node.up:
+        if (target := managed.desired.new_driver) and target.key not in known_to_load and managed.node.up:
             by_key.setdefault(target.key, (target, []))[1].append(managed)
-    by_target = dict(by_key.values())
-    results = {target: check(target, nodes) for target, nodes in by_target.items()}
-    failures = (
-        Problem("ImageCheckFailed", f"For kernel {target.driver.kernel}: {result.failure.message}")
-        for target, result in results.items()
-        if result.failure
-    )
-    return ImageChecks(
-        all_passed=all(result.passed for result in results.values()),
-        failure=next(failures, None),
-        problems={
-            managed.node.name: problem
-            for target, result in results.items()
-            if (problem := result.failure or result.waiting)
-            for managed in by_target[target]
-        },
-        effects=[effect for result in results.values() for effect in result.effects],
-    )
+    return ImageChecks([_check(target, nodes, check) for target, nodes in by_key.values()])
+
+
+def _check(target: Target, nodes: list[ManagedNode], check: ImageChecker) -> Checked:
+    nodes = sorted(nodes, key=lambda managed: managed.node.name)
+    first_install, result = all(map(is_first, nodes)), check(target, nodes, 0)
+    if not result.failure or not first_install or len(nodes) < 2:
+        return Checked(target, nodes, first_install, result)
+    # One odd node must not keep the others from their first driver.
+    second = check(target, nodes[1:], 1)
+    effects = result.effects + second.effects
+    if second.passed:
+        return Checked(target, nodes, first_install, second._replace(effects=effects), nodes[0].node.name)
+    return Checked(target, nodes, first_install, result._replace(effects=effects))

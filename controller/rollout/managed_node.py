@@ -7,9 +7,9 @@ each for every node, and freezing would triple that cost.
 from dataclasses import dataclass
 
 from controller.node.desired import Desired
-from controller.node.facts import Facts
+from controller.node.facts import Facts, Handover
 from controller.node.step import step
-from controller.node.transitions import Permit, Transition
+from controller.node.transitions import GIVING_MOVES, Permit, Transition
 from controller.snapshot.node import Node
 from controller.snapshot.problem import Problem
 from controller.stored.state import NodeState
@@ -24,6 +24,7 @@ class FoundNode:
     selected: bool
     # Keeps the policy from taking the node on.
     obstacle: Problem | None
+    handover: Handover
 
 
 @dataclass(slots=True)
@@ -43,12 +44,20 @@ class ManagedNode:
     def has_driver_loaded(self) -> bool:
         return self.state.driver.loaded and self.node.up
 
+    @property
+    def serves(self) -> bool:
+        """Whether it is up, with the driver and the operands that it was given working."""
+        state = self.state
+        return self.node.up and (state.driver.loaded or not state.driver) and self.facts.operands.ready
+
     def needs(self, permit: Permit) -> bool:
         return self.transitions[-1].needs is permit
 
     def stepped(self, permit: Permit) -> "ManagedNode":
         taken = step(self.state, self.facts, self.desired, permit)
         problem, transitions = taken.problem or self.problem, (*self.transitions, taken)
-        return ManagedNode(
-            self.node, taken.state, self.selected, self.obstacle, self.facts, self.desired, problem, transitions
+        desired = self.desired.once_given() if taken.move and taken.move in GIVING_MOVES else self.desired
+        managed = ManagedNode(
+            self.node, taken.state, self.selected, self.obstacle, self.facts, desired, problem, transitions
         )
+        return managed.stepped(Permit.NONE) if taken.continues else managed

@@ -1,13 +1,19 @@
 """Which nodes a policy takes on, and who keeps a node that two policies want."""
 
-from typing import NamedTuple
+from collections.abc import Collection
+from functools import cached_property
 
 from api import labels
+from api.v1alpha1.common import seconds
 from api.v1alpha1.kernel_module import canonical
 from api.v1alpha1.spec import Spec
+from controller.node.facts import NO_HANDOVER, Handover
+from controller.snapshot.clock import Clock
 from controller.snapshot.node import Node
 from controller.snapshot.policy import Policy
 from controller.snapshot.problem import Problem
+from controller.snapshot.snapshot import Snapshot
+from controller.stored.phases import Inheriting, LettingGo, Unmanaged
 from controller.stored.state import NodeState
 
 # What Kubernetes itself tolerates for every DaemonSet, and our own.
@@ -32,45 +38,91 @@ def _wants(spec: Spec) -> set[str]:
 
 def _holds(state: NodeState) -> set[str]:
     module = {f"module {canonical(state.driver.module)}"} if state.driver else set()
-    return module | ({_PLUGIN} if state.operands else set())
+    return module | ({_PLUGIN} if state.operands or state.stopped_operands else set())
 
 
-class _Other(NamedTuple):
-    policy: Policy
-    names: labels.Names
-    selector: dict[str, str]
-    wants: set[str]
-    is_older: bool
+def selector_matches_nothing(policy: Policy, names: labels.Names, nodes: Collection[Node]) -> bool:
+    """Whether every node would leave the policy at once, which is likelier a typo than a wish."""
+    if policy.deleting or policy.is_on(labels.ALLOW_LEAVE):
+        return False
+    selector = policy.spec.selector.items()
+    if any(selector <= node.labels.items() for node in nodes):
+        return False
+    return sum(node.state(names).is_taken_on for node in nodes) >= 2
 
-    def takes(self, node: Node, ours: NodeState) -> set[str]:
+
+class _Other:
+    """Another policy, as far as it may contend for a node."""
+
+    def __init__(self, policy: Policy, snapshot: Snapshot, clock: Clock, *, is_older: bool) -> None:
+        self.policy, self.is_older, self._snapshot, self._clock = policy, is_older, snapshot, clock
+        self.names = labels.Names(policy.name, snapshot.settings.namespace)
+        self.wants, self._selector = _wants(policy.spec), policy.spec.selector.items()
+
+    def takes_on(self, node: Node) -> bool:
+        policy = self.policy
+        is_live = not policy.deleting and not policy.orphaning
+        return is_live and self._selector <= node.labels.items() and not untolerated(policy.spec, node)
+
+    @cached_property
+    def _keeps_every_node(self) -> bool:
+        return selector_matches_nothing(self.policy, self.names, self._snapshot.nodes.values())
+
+    def is_giving_up(self, node: Node) -> bool:
+        if self.policy.deleting:
+            return not self.policy.is_on(labels.KEEP_DRIVERS)
+        since, grace = node.state(self.names).unselected_since, seconds(self.policy.spec.upgrade.leave_grace_period)
+        if not since or self._selector <= node.labels.items() or self._keeps_every_node:
+            return False
+        return self._clock.passed(since + grace)
+
+    def has(self, node: Node, ours: NodeState) -> set[str]:
         theirs = node.state(self.names)
         taken = _holds(theirs)
         if theirs.driver and not ours.driver:
             # A state names only the first module of a chain.
             taken |= self.wants - {_PLUGIN}
-        if self.is_older and self._takes_on(node):
-            taken |= self.wants
         return taken
-
-    def _takes_on(self, node: Node) -> bool:
-        selects = self.selector.items() <= node.labels.items()
-        return selects and not self.policy.deleting and not untolerated(self.policy.spec, node)
 
 
 class Conflicts:
-    """The policy that has a module or the plugin on a node keeps it. Where none has, the oldest that wants it wins."""
+    """The policy that has a module or the plugin on a node keeps it. Where none has, the oldest that wants it wins.
 
-    def __init__(self, policy: Policy, oldest_first: list[Policy], namespace: str) -> None:
-        self._wants = _wants(policy.spec)
+    A node that one policy is giving up, and another wants, is handed over in one change.
+    """
+
+    def __init__(self, policy: Policy, oldest_first: list[Policy], snapshot: Snapshot, clock: Clock) -> None:
         position = oldest_first.index(policy)
+        self._us = _Other(policy, snapshot, clock, is_older=False)
         self._others = [
-            _Other(other, labels.Names(other.name, namespace), other.spec.selector, _wants(other.spec), at < position)
+            _Other(other, snapshot, clock, is_older=at < position)
             for at, other in enumerate(oldest_first)
             if at != position
         ]
 
-    def on(self, node: Node, state: NodeState) -> Problem | None:
+    def on(self, node: Node, state: NodeState) -> tuple[Problem | None, Handover]:
+        """What keeps our policy from a node that it selects, and whom it must take the node over from."""
+        handover, lacking = NO_HANDOVER, self._us.wants - _holds(state)
+        for other in self._others if lacking else ():
+            taken = lacking & other.has(node, state)
+            if taken and _has_nothing(state) and other.is_giving_up(node):
+                handover, taken = Handover(other.policy.name, node.state(other.names)), set()
+            if other.is_older and not state.change and other.takes_on(node):
+                taken |= lacking & other.wants
+            if taken:
+                return Problem("Conflict", f"Policy {other.policy.name} has {min(taken)} on these nodes."), NO_HANDOVER
+        return None, handover
+
+    def successor(self, node: Node, state: NodeState) -> Handover:
+        """For a node that our policy is giving up: the policy that is to have it, if any."""
         for other in self._others:
-            if contested := (self._wants - _holds(state)) & other.takes(node, state):
-                return Problem("Conflict", f"Policy {other.policy.name} has {min(contested)} on these nodes.")
-        return None
+            theirs = node.state(other.names)
+            if _has_nothing(theirs) and other.takes_on(node) and other.wants & self._us.has(node, theirs):
+                # Once an unload has begun it cannot be called off, whatever the other policy does.
+                is_claimed = isinstance(theirs.phase, Inheriting) or isinstance(state.phase, LettingGo)
+                return Handover(successor=other.policy.name, claimed=is_claimed)
+        return NO_HANDOVER
+
+
+def _has_nothing(state: NodeState) -> bool:
+    return isinstance(state.phase, Unmanaged | Inheriting)

@@ -1,59 +1,70 @@
-"""Whether a revision that is on trial has failed, or has proved good."""
+"""The verdict on a revision: that it has failed, that it is good, or neither yet."""
 
-from controller.drivers.desired_revision import DesiredRevision
-from controller.node.handlers.loading import is_in_reboot_loop
-from controller.rollout.budget import is_out
-from controller.rollout.canary import is_untried
+from controller.rollout.image_checks import ImageChecks
+from controller.rollout.ledger import goes_to_the_revision
 from controller.rollout.managed_node import ManagedNode
+from controller.rollout.trial import Trial, is_first
 from controller.snapshot.problem import Problem
+from controller.stored import digests
+from controller.stored.phases import Failed
+from controller.stored.revisions import Fate
 
 # How long a driver that no node has tried waits for its only nodes to come back up.
 _UNTRIED_SECONDS = 3600
 
 
-def node_failure(revision: DesiredRevision, nodes: list[ManagedNode]) -> Problem | None:
-    """The first failure of a node that the revision is to blame for."""
-    if not revision.on_trial:
-        return None
-    for managed in nodes:
-        if (failure := managed.transitions[-1].failure) and _is_to_blame(revision, managed):
-            return Problem(failure.reason, f"On {managed.node.name}: {failure.message}")
+def failure_of(trial: Trial, checks: ImageChecks, image_access: str) -> tuple[Problem, tuple[str, ...]] | None:
+    """What fails the revision that is on trial, with its culprits."""
+    revision = trial.revision
+    if trial.failure and trial.fatal_failure:
+        return trial.failure, trial.fatal_failure.culprits
+    for checked in checks.checked if revision.on_trial else ():
+        # With nothing to go back to, a bad image only blocks its own nodes, so that mending it needs no retry.
+        if checked.failure and revision.can_fall_back(checked.target):
+            return checked.failure, (
+                digests.settings_culprit(revision.revision.hash, revision.revision.loader, image_access),
+            )
     return None
 
 
-def _is_to_blame(revision: DesiredRevision, managed: ManagedNode) -> bool:
-    if managed.state.holds_budget or is_in_reboot_loop(managed.state):
-        return True
-    # A new node that goes down says more about the cloud than about the driver.
-    target = managed.desired.target
-    return managed.node.up and target is not None and revision.can_fall_back(target)
+def with_verdict(trial: Trial, nodes: list[ManagedNode], fate: Fate) -> Fate:
+    """For a revision that has not failed. It is good once it serves, and every node that had a driver has it."""
+    revision = trial.revision
+    if fate.good:
+        return fate._replace(untried=fate.untried - trial.ledger.proven)
+    if fate.failure or revision.deleting or any(_is_unfinished(trial, managed) for managed in nodes):
+        return fate
+    serving = {managed.desired.target.key if managed.desired.target else "" for managed in nodes if _serves_it(managed)}
+    if not serving and (revision.has_driver or revision.operands):
+        return fate
+    wanted = {target.key: target for managed in nodes if (target := revision.target(managed.node.kernel))}
+    untried = frozenset(key for key, target in wanted.items() if key not in serving and revision.is_unproven(target))
+    return fate._replace(good=True, untried=untried)
 
 
-def is_good(revision: DesiredRevision, nodes: list[ManagedNode], proven: set[str]) -> bool:
-    """Whether every node that is up runs the revision, and at least one does."""
-    tried = not revision.has_driver
-    for managed in nodes:
-        if not managed.node.up and not is_out(managed):
-            if _is_awaited(revision, managed, proven):
-                return False
-        elif _is_unfinished(revision, managed):
-            return False
-        elif managed.state.driver.loaded and managed.desired.target:
-            tried = True
-    return tried
-
-
-def _is_awaited(revision: DesiredRevision, down: ManagedNode, proven: set[str]) -> bool:
-    if not revision.on_trial or not is_untried(down, proven):
+def _serves_it(managed: ManagedNode) -> bool:
+    desired, state = managed.desired, managed.state
+    if not state.at_rest or desired.differs or desired.problem or not goes_to_the_revision(managed):
         return False
-    return not down.facts.clock.passed(down.node.down_since + _UNTRIED_SECONDS)
+    return managed.serves and state.is_taken_on and state.operands == desired.operands and not _is_just_started(managed)
 
 
-def _is_unfinished(revision: DesiredRevision, managed: ManagedNode) -> bool:
-    state, target = managed.state, managed.desired.target
-    if state.holds_budget or (managed.desired.driver_differs and managed.selected):
-        return True
-    if state.driver.ever_loaded or state.at_rest:
+def _is_just_started(managed: ManagedNode) -> bool:
+    """Its operands were opened in this pass, so what was seen of them says nothing."""
+    return managed.state.operands != managed.facts.operands.mode
+
+
+def _is_unfinished(trial: Trial, managed: ManagedNode) -> bool:
+    node, state = managed.node, managed.state
+    if not state.change and not managed.desired.differs:
+        return node.uid in trial.ledger.changed and not managed.serves
+    if node.is_marked_for_removal or not goes_to_the_revision(managed) or is_first(managed):
         return False
-    # Its first load may yet fail the revision.
-    return target is not None and revision.can_fall_back(target)
+    if state.change:
+        # A failure within maxFailures does not keep the revision on trial for ever.
+        return node.uid not in trial.ledger.failed or (node.up and not isinstance(state.phase, Failed))
+    return node.up or _is_awaited(trial, managed)
+
+
+def _is_awaited(trial: Trial, down: ManagedNode) -> bool:
+    return trial.needs_canary(down) and not down.facts.clock.passed(down.node.down_since + _UNTRIED_SECONDS)

@@ -23,6 +23,13 @@ class Taint(NamedTuple):
 
 
 UPGRADING = Taint(labels.UPGRADING_TAINT, "", "NoSchedule")
+# What autoscalers and handlers of spot interruptions put on a node that is about to go.
+_REMOVAL_TAINTS = (
+    "ToBeDeletedByClusterAutoscaler",
+    "karpenter.sh/disrupt",
+    "aws-node-termination-handler/",
+    "cloud.google.com/impending-node-termination",
+)
 
 
 class Node(NamedTuple):
@@ -37,6 +44,14 @@ class Node(NamedTuple):
     states: dict[str, NodeState | None] = {}  # noqa: RUF012 (never changed)
     kvm_boot: str = ""
     allocatable: tuple[tuple[str, str], ...] = ()
+    # The start of its UID, which tells it from an earlier node of the same name.
+    uid: str = ""
+    created: float = 0.0
+    deleting: bool = False
+
+    @property
+    def is_marked_for_removal(self) -> bool:
+        return self.deleting or any(taint.key.startswith(_REMOVAL_TAINTS) for taint in self.taints)
 
     def has_taint(self, key: str) -> bool:
         return any(taint.key == key for taint in self.taints)
@@ -73,6 +88,9 @@ def trim_node(obj: Json) -> Node:
             for name, amount in status.get("allocatable", {}).items()
             if "/" in name or name in ("cpu", "memory")
         ),
+        uid=metadata.get("uid", "")[:8],
+        created=parse_time(metadata.get("creationTimestamp")),
+        deleting="deletionTimestamp" in metadata,
     )
 
 
@@ -84,6 +102,8 @@ class NodeEdit:
     annotations: dict[str, str | None] = field(default_factory=dict)
     taints: tuple[Taint, ...] | None = None
     drifted: tuple[str, ...] = ()  # labels of ours that someone else changed
+    takes_budget: bool = False
+    frees_budget: bool = False
 
     def patch(self, resource_version: str) -> Json:
         # The version makes the write fail, and not act on a node that has changed since it was planned.

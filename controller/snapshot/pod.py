@@ -36,7 +36,7 @@ class Identity(NamedTuple):
     role: str = ""
     # A policy's id, or the name of the object that the pod belongs to.
     owner: str = ""
-    # The digest or image of the driver that the pod is about.
+    # The digest or image of the driver that the pod is about; for an operand, the hash of its settings.
     driver: str = ""
 
 
@@ -61,6 +61,7 @@ class Pod(NamedTuple):
     agent_done: bool = False
     waiting: Problem | None = None
     crash: str = ""
+    crash_looping: bool = False
     unready_since: float | None = None
     restarted: bool = False  # its main container runs, and not for the first time
 
@@ -107,6 +108,10 @@ def _report(message: str) -> Report:
 def _last_exit(container: Json) -> Json:
     ended: Json = container.get("state", {}).get("terminated") or container.get("lastState", {}).get("terminated") or {}
     return ended
+
+
+def _waiting_reason(container: Json) -> str:
+    return str(container.get("state", {}).get("waiting", {}).get("reason", ""))
 
 
 def _waiting(spec: Json, status: Json, containers: list[Json]) -> Problem | None:
@@ -166,6 +171,7 @@ def trim_pod(obj: Json, recognisers: Sequence[Recogniser] = ()) -> Pod:
         agent_done=agent.get("state", {}).get("terminated", {}).get("exitCode") == 0,
         waiting=_waiting(spec, status, inits + mains),
         crash=crashes[0] if crashes else "",
+        crash_looping=any(_waiting_reason(c) == "CrashLoopBackOff" for c in (*inits, *mains)),
         unready_since=_unready_since(mains[0], conditions) if mains else None,
         restarted=any(c.get("restartCount") and "running" in c.get("state", {}) for c in mains),
     )

@@ -6,8 +6,12 @@ from functools import lru_cache
 import orjson
 from pydantic import ValidationError
 
-from api import Json, kinds
+from api import Json, kinds, labels
 from api.v1alpha1.spec import Spec, describe_errors
+
+_ON = ("true", "t", "yes", "y", "on", "1")
+_OFF = ("false", "f", "no", "n", "off", "0", "")
+_IF_UNCLEAR = {labels.ALLOW_RECREATE: False, labels.ALLOW_LEAVE: False, labels.KEEP_DRIVERS: True}
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,23 @@ class Policy:
     status: Json
     # Why the stored spec is not valid; `spec` is then empty.
     faults: list[str]
+    # It is being deleted with --cascade=orphan, so all that it has made is to stay.
+    orphaning: bool = False
+
+    def is_on(self, annotation: str) -> bool:
+        """Reads a switch as people write it. A value that is unclear means whatever unloads nothing."""
+        value = self.annotations.get(annotation, "").strip().lower()
+        return value in _ON or (value not in _OFF and _IF_UNCLEAR[annotation])
+
+    @property
+    def unclear_switches(self) -> list[str]:
+        return [name for name in _IF_UNCLEAR if self.annotations.get(name, "").strip().lower() not in (*_ON, *_OFF)]
+
+    @property
+    def retry(self) -> str:
+        """Each new value asks for one more attempt."""
+        value = self.annotations.get(labels.RETRY, "")
+        return "" if value.strip().lower() in _OFF else value
 
     @property
     def owner(self) -> Json:

@@ -40,6 +40,8 @@ class Snapshot:
     read_errors: dict[Kind, str] = field(default_factory=dict)
     # The fields that the cluster's version of a kind has in its spec, where a policy needs to know.
     spec_fields: dict[Kind, frozenset[str]] = field(default_factory=dict)
+    # The UID of the ClusterPolicy CRD.
+    definition_uid: str = ""
     # Only for the nodes that a plan asked about.
     workloads: dict[str, list[Workload]] = field(default_factory=dict)
     workload_errors: dict[str, str] = field(default_factory=dict)
@@ -50,6 +52,10 @@ class Snapshot:
 
     def get(self, kind: Kind, name: str) -> Json | None:
         return self.objects.get(kind, {}).get(name)
+
+    @cached_property
+    def nodes_by_uid(self) -> dict[str, Node]:
+        return {node.uid: node for node in self.nodes.values()}
 
     @cached_property
     def _pods_by_owner(self) -> dict[tuple[str, str], dict[str, list[Pod]]]:

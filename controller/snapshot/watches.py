@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from api import Json, kinds, labels
 from api.kinds import Kind
@@ -32,6 +32,15 @@ _UNLABELLED = (kinds.DAEMON_SET, kinds.CONFIG_MAP, kinds.CLAIM_TEMPLATE)
 _KUBEVIRT = (kinds.KUBEVIRT, kinds.HYPERCONVERGED, kinds.HYPERCONVERGED_BETA)
 
 
+class _Definition(NamedTuple):
+    uid: str = ""
+    version: str = ""
+
+
+def _trim_definition(crd: Json) -> _Definition:
+    return _Definition(crd["metadata"]["uid"], crd["metadata"]["resourceVersion"])
+
+
 def _crd_name(kind: Kind) -> str:
     return f"{kind.plural}.{kind.group}"
 
@@ -55,9 +64,7 @@ class Cluster:
             Cache(client, each.kind, each.trim, namespace=namespace, fieldSelector=each.field_selector)
             for each in sources.watches
         ]
-        self._crds: Cache[str] = Cache(
-            client, kinds.CRD, lambda crd: crd["metadata"]["resourceVersion"], metadata_only=True
-        )
+        self._crds: Cache[_Definition] = Cache(client, kinds.CRD, _trim_definition, metadata_only=True)
         self.objects: dict[Kind, Cache[Json]] = {kind: Cache(client, kind, dict) for kind in _KUBEVIRT}
         for kind in kinds.CHILDREN:
             selector = "" if kind in (*_UNLABELLED, *sources.loader_kinds) else f"{labels.MANAGED_BY}={labels.OPERATOR}"
@@ -121,7 +128,7 @@ class Cluster:
         return served
 
     def _read_spec_fields(self, kind: Kind) -> frozenset[str]:
-        version = self._crds.get(_crd_name(kind)) or ""
+        version = (self._crds.get(_crd_name(kind)) or _Definition()).version
         known, fields = self._schemas.get(kind, ("", frozenset()))
         if version and version != known:
             crd = self._client.get(kinds.CRD.path(name=_crd_name(kind)))
@@ -142,6 +149,7 @@ class Cluster:
             pods=self.pods.snapshot(),
             kept={cache.kind: cache.snapshot() for cache in self._kept},
             objects={kind: cache.snapshot() for kind, cache in self.objects.items()},
+            definition_uid=(self._crds.get(_crd_name(kinds.POLICY)) or _Definition()).uid,
             spec_fields={
                 schema.kind: self._read_spec_fields(schema.kind)
                 for schema in self._sources.schemas

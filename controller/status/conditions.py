@@ -2,14 +2,15 @@
 
 from api import Json
 from controller.node.facts import BUILD_PENDING
+from controller.node.transitions import Permit
 from controller.objects.effects import Effects
-from controller.rollout.budget import is_paused
 from controller.rollout.managed_node import ManagedNode
 from controller.snapshot.clock import format_time
 from controller.snapshot.policy import Policy
 from controller.snapshot.problem import Problem
 from controller.status.problems import group
 from controller.status.result import PolicyResult
+from controller.stored.phases import Soaking
 from controller.stored.state import EMPTY
 
 UNKNOWN = "Unknown"
@@ -56,18 +57,26 @@ def _commonest_fault(policy: Policy, result: PolicyResult) -> Problem | None:
     return Problem(faults[0]["reason"], f"{faults[0]['message']} Nodes: {faults[0]['count']}.") if faults else None
 
 
+def _awaits_its_driver(managed: ManagedNode) -> bool:
+    """And will get it with no one's help."""
+    if managed.state.at_rest and (not managed.desired.driver_differs or managed.needs(Permit.START)):
+        return False
+    return not managed.problem or managed.problem.reason == BUILD_PENDING
+
+
 def _progress(policy: Policy, result: PolicyResult) -> Problem | None:
     rollout, revision, virtualization = result.rollout, result.revision, result.virtualization
     if policy.deleting:
         left = sum(managed.state != EMPTY for managed in result.nodes) + virtualization.pending
         return Problem("Deleting", f"Nodes left to release: {left}.")
-    if rollout.queued and not rollout.changing and is_paused(revision):
+    if rollout.queued and not rollout.changing and revision.is_paused:
         return Problem("Paused", f"The rollout is paused. Nodes waiting: {rollout.queued}.")
-    if rollout.changing or (rollout.queued and not revision.halted):
-        reason = "RollingBack" if revision.failure else "RollingOut"
-        return Problem(reason, f"Nodes changing: {rollout.changing}. Nodes waiting: {rollout.queued}.")
-    quiet = (managed for managed in result.nodes if not managed.problem or managed.problem.reason == BUILD_PENDING)
-    if count := sum(not managed.state.at_rest or managed.desired.driver_differs for managed in quiet):
+    if rollout.changing or rollout.queued or rollout.failure:
+        reason = "RollingBack" if revision.failure or rollout.failure else "RollingOut"
+        soaking = sum(isinstance(managed.state.phase, Soaking) for managed in result.nodes if managed.state.change)
+        of_which = f", of which soaking: {soaking}" if soaking else ""
+        return Problem(reason, f"Nodes changing: {rollout.changing}{of_which}. Nodes waiting: {rollout.queued}.")
+    if count := sum(map(_awaits_its_driver, result.nodes)):
         return Problem("Loading", f"Nodes waiting for their driver: {count}.")
     if result.operands.pending:
         return Problem("OperandsStarting", f"Not every {result.operands.pending[0]} pod is ready.")

@@ -67,7 +67,7 @@ class Metrics(Collector):
 
 
 def _state(managed: ManagedNode) -> str:
-    if managed.state.holds_budget:
+    if managed.state.change:
         return "changing"
     return "ready" if managed.has_driver_loaded else "not_ready"
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from api import labels
 from controller.drivers.desired_revision import DesiredRevision, RevisionDecision
-from controller.operands.registry import OperandPlan
+from controller.operands.plan import OperandPlan
 from controller.rollout.managed_node import ManagedNode
 from controller.rollout.plan import Rollout
 from controller.snapshot.problem import Problem
@@ -41,7 +41,11 @@ class PolicyResult:
         if failure := revision.failure or self.rollout.failure:
             going_back = revision.upgrade.auto_rollback and revision.last_good
             action = "Changed nodes return to the last good revision." if going_back else "The rollout is stopped."
-            return Problem(failure.reason, f"{failure.message} {action} Edit the policy, or run kmod-operator retry.")
+            if going_back and (blocked := self.rollout.blocked) and blocked.reason in ("BudgetSpent", "RolloutStopped"):
+                action = f"The rollback cannot go on. {blocked.message}"
+            return Problem(
+                failure.reason, f"{failure.message} {action} Mend that in the policy, or run kmod-operator retry."
+            )
         quarantined = (each.problem for each in self.nodes if each.problem and each.problem.reason == "Quarantined")
         return self.decision.stalled or self.rollout.blocked or next(quarantined, None)
 

@@ -21,18 +21,28 @@ def driver_digest(
     return labels.short_hash(orjson.dumps(identity).decode(), 12)
 
 
-def revision_hash(settings: Json) -> str:
-    """Identifies a policy's driver settings for all kernels. It is also the version of a loader that has versions."""
-    return labels.short_hash(orjson.dumps(settings, option=orjson.OPT_SORT_KEYS).decode())
-
-
 def content_hash(content: object) -> str:
     return labels.short_hash(orjson.dumps(content).decode(), 12)
 
 
 def attempt(generation: int, retry: str) -> str:
-    """Identifies one try at a revision."""
+    """Identifies one try at a driver."""
     return f"{generation}.{labels.short_hash(retry, 6)}"
+
+
+def is_retry_of(earlier_attempt: str, retry: str) -> bool:
+    """Whether the retry annotation has a value that the attempt has not seen. Removing it asks for nothing."""
+    return bool(retry) and not earlier_attempt.endswith(f".{labels.short_hash(retry, 6)}")
+
+
+def settings_hash(settings: Json) -> str:
+    """Identifies driver or operand settings. That of the driver's is also the version of a loader with versions."""
+    return labels.short_hash(orjson.dumps(settings, option=orjson.OPT_SORT_KEYS).decode())
+
+
+def version_beside(revision_hash: str, what: str) -> str:
+    """A further version for the same driver settings."""
+    return labels.short_hash(f"{revision_hash}/{what}")
 
 
 def driver_key(loader: str, digest: str) -> str:
@@ -41,6 +51,26 @@ def driver_key(loader: str, digest: str) -> str:
 
 def quarantine_key(digest: str, attempt: str) -> str:
     return f"{digest}/{attempt}"
+
+
+def set_aside_key(digest: str, attempt: str, boot: str) -> str:
+    return f"{digest}/{attempt}/{boot}"
+
+
+def driver_culprit(kernel: str, key: str) -> str:
+    return f"driver {kernel} {key}"
+
+
+def kernel_of_culprit(culprit: str) -> str:
+    return culprit.split(" ")[1] if culprit.startswith("driver ") else ""
+
+
+def operands_culprit(config: str) -> str:
+    return f"operands {config}"
+
+
+def settings_culprit(revision_hash: str, loader: str, access: str = "") -> str:
+    return f"settings {revision_hash} {loader} {access}".rstrip()
 
 
 def drain_target(new_driver_key: str, changes_driver: bool, operands: str) -> str:

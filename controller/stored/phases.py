@@ -26,6 +26,11 @@ class LettingGo(Phase):
 
 
 @dataclass(frozen=True)
+class Proving(Phase):
+    """The node has been given its change, and has yet to show that it serves with it."""
+
+
+@dataclass(frozen=True)
 class Unmanaged(AtRest):
     """The policy has neither a driver nor an operand on the node."""
 
@@ -33,6 +38,11 @@ class Unmanaged(AtRest):
 @dataclass(frozen=True)
 class Serving(AtRest):
     """The node runs the driver and operands that it was given."""
+
+
+@dataclass(frozen=True)
+class Inheriting(Phase):
+    """The node is tainted, and waits for the policy that had it to leave."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +59,11 @@ class Stopping(Phase):
 
     # False when the operands alone change.
     changes_driver: bool
+
+
+@dataclass(frozen=True)
+class Probing(Phase):
+    """The agent is looking whether the driver is still in use, before an unload that could not be called off."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +87,26 @@ class Reloading(AwaitingLoad):
 
 
 @dataclass(frozen=True)
+class Verifying(Proving):
+    """The driver is loaded, and the operands are starting."""
+
+
+@dataclass(frozen=True)
+class Soaking(Proving):
+    """The node serves and is untainted, so that real work tests the change. It is still in the budget."""
+
+    # When it was first seen not to serve; 0 while it does.
+    faltering_since: float = 0.0
+
+
+@dataclass(frozen=True)
+class Failed(Proving):
+    """The change has failed on the node, which stays in the budget."""
+
+
+@dataclass(frozen=True)
 class Unknown(Phase):
     """Another release stored a phase that this one does not know, so the node is left exactly as it is."""
 
-    stored_as: str
+    stored_phase: str
+    stored_step: str = ""

@@ -7,11 +7,13 @@ import orjson
 from api import Json, labels
 from api.v1alpha1.kernel_module import KernelModule
 from api.v1alpha1.upgrade import UpgradePolicy
+from controller.stored import ledger
+from controller.stored.ledger import Ledger
 
 _FORMAT = 1
 _NOT_PART_OF_A_REVISION = ("loader", "upgradePolicy", "serviceAccountName")
 # What decoding raises for an object that is damaged.
-DAMAGED = (ValueError, LookupError, TypeError)
+DAMAGED = (ValueError, LookupError, TypeError, AttributeError)
 
 
 class Fate(NamedTuple):
@@ -25,6 +27,16 @@ class Fate(NamedTuple):
     failure: tuple[str, str] | None = None
     # Kept for the way out, since removing kernelModule removes its upgradePolicy too.
     upgrade: UpgradePolicy = UpgradePolicy()
+    # What failed. The failure stands for as long as the spec gives all of these.
+    culprits: tuple[str, ...] = ()
+    # Of a good revision: the keys of drivers that were waiting for their first canary when it became good.
+    untried: frozenset[str] = frozenset()
+    ledger: Ledger = Ledger()
+    # These two are the policy's, and pass from each revision to the next.
+    # A first load takes a module of the node's own out of the kernel.
+    displaces: bool = False
+    # The operand settings that pods from before we marked them are taken to have.
+    adopted_operands: str = ""
 
 
 def settings(spec: KernelModule | None) -> Json:
@@ -32,17 +44,27 @@ def settings(spec: KernelModule | None) -> Json:
     return {key: value for key, value in dumped.items() if key not in _NOT_PART_OF_A_REVISION}
 
 
-def name(names: labels.Names, revision_hash: str, loader: str, manual: bool) -> str:
-    return names.child(f"{revision_hash}-{loader.lower() or 'in-tree'}{'-manual' if manual else ''}")
+def name(names: labels.Names, revision_hash: str, loader: str, manual: bool, operand_config: str) -> str:
+    parts = revision_hash, loader.lower() or "in-tree", "manual" if manual else "", operand_config
+    return names.child("-".join(filter(None, parts)))
 
 
-def encode_data(driver_settings: Json, loader: str, manual: bool) -> Json:
-    return {"format": _FORMAT, "kernelModule": driver_settings, "loader": loader, "manual": manual}
+def encode_data(driver_settings: Json, loader: str, manual: bool, operand_settings: Json) -> Json:
+    data = {"format": _FORMAT, "kernelModule": driver_settings, "loader": loader, "manual": manual}
+    return data | ({"operands": operand_settings} if operand_settings else {})
 
 
-def decode_data(data: Json) -> tuple[KernelModule | None, str, bool]:
+def decode_data(data: Json) -> tuple[KernelModule | None, str, bool, Json]:
     spec = KernelModule.model_validate(data["kernelModule"]) if data["kernelModule"] else None
-    return spec, data["loader"], data["manual"]
+    return spec, data["loader"], data["manual"], data.get("operands", {})
+
+
+def encode_operands(spec_fields: Json, outside_config: str, delegated: bool) -> Json:
+    return {"spec": spec_fields, "outside": outside_config, "delegated": delegated} if spec_fields else {}
+
+
+def decode_operands(data: Json) -> tuple[Json, str, bool]:
+    return data.get("spec", {}), data.get("outside", ""), data.get("delegated", False)
 
 
 def encode_fate(fate: Fate) -> dict[str, str]:
@@ -53,7 +75,14 @@ def encode_fate(fate: Fate) -> dict[str, str]:
         "failure": list(fate.failure or ()),
         "upgradePolicy": fate.upgrade.dump(),
     }
-    return {labels.RECORD: orjson.dumps(record).decode()}
+    optional = {
+        "culprits": fate.culprits,
+        "untried": sorted(fate.untried),
+        "ledger": ledger.encode(fate.ledger),
+        "displaces": fate.displaces,
+        "adoptedOperands": fate.adopted_operands,
+    }
+    return {labels.RECORD: orjson.dumps(record | {key: value for key, value in optional.items() if value}).decode()}
 
 
 def decode_fate(annotations: dict[str, str]) -> Fate:
@@ -65,4 +94,9 @@ def decode_fate(annotations: dict[str, str]) -> Fate:
         since=float(record["since"]),
         failure=(reason, message) if reason else None,
         upgrade=UpgradePolicy.model_validate(record["upgradePolicy"]),
+        culprits=tuple(record.get("culprits", ())),
+        untried=frozenset(record.get("untried", ())),
+        ledger=ledger.decode(record.get("ledger", {})),
+        displaces=record.get("displaces", False),
+        adopted_operands=record.get("adoptedOperands", ""),
     )

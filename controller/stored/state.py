@@ -2,7 +2,10 @@
 
 from typing import NamedTuple
 
-from controller.stored.phases import AtRest, Loading, Phase, Reloading, Serving, Unmanaged
+from controller.stored.phases import AtRest, Loading, Phase, Reloading, Serving, Soaking, Unmanaged
+
+# One object for a whole fleet.
+_SERVING, _UNMANAGED = Serving(), Unmanaged()
 
 
 class AssignedDriver(NamedTuple):
@@ -29,24 +32,81 @@ class AssignedDriver(NamedTuple):
 NO_DRIVER = AssignedDriver()
 
 
+class Failure(NamedTuple):
+    reason: str
+    message: str
+    # The rollout in which it happened, and whether it counts against that.
+    rollout: str
+    counts: bool
+
+
+class Change(NamedTuple):
+    """A node's place in the budget, which it has from our first touch until it has served through the soak."""
+
+    # False for the canary of a first install on a node that had nothing to lose.
+    takes_node_out: bool = True
+    # False when only the operands restart, which their consumers can live through.
+    evicts: bool = True
+    # Something on the node has been stopped or loaded, so it cannot just be given back.
+    disrupted: bool = False
+    # A reboot from this boot is a failure.
+    boot: str = ""
+    # What the node had: a working driver of this policy's or another's, and so many devices on offer.
+    previous: AssignedDriver = NO_DRIVER
+    inherited: bool = False
+    offered_by: str = ""
+    offered: int = 0
+    # The settings that its operands were started with.
+    operand_config: str = ""
+    failure: Failure | None = None
+
+
+class SetAside(NamedTuple):
+    """A change that was called off because the old module was in use."""
+
+    key: str
+    reason: str
+    message: str
+
+
 class NodeState(NamedTuple):
-    phase: Phase = Unmanaged()
+    phase: Phase = _UNMANAGED
     since: float = 0.0
     # The name of the transition that led to the phase.
     last_move: str = ""
     driver: AssignedDriver = NO_DRIVER
-    # The resourceRegistration whose operands may run here, if any.
+    # The resourceRegistration whose operands may run here, or whose operands are stopped for now.
     operands: str = ""
-    # The node counts against maxUnavailable, and is tainted.
-    holds_budget: bool = False
+    stopped_operands: str = ""
+    # The loader runs the plugin here.
+    delegated: bool = False
+    # None for a node that is not in the budget.
+    change: Change | None = None
     # No pod can be using a driver: the node has never had one, or has rebooted since.
     no_consumers: bool = False
     # A driver and attempt that failed here, and that the node must not be given again.
     quarantined: str = ""
+    set_aside: SetAside | None = None
     # Shown to the next loader ahead of its turn, so that the loader checks its image.
     staged: bool = False
     # When the policy stopped selecting the node.
     unselected_since: float = 0.0
+
+    @property
+    def is_tainted(self) -> bool:
+        return self.change is not None and self.change.takes_node_out and not isinstance(self.phase, Soaking)
+
+    @property
+    def is_disrupted(self) -> bool:
+        return self.change is not None and self.change.disrupted
+
+    @property
+    def failure(self) -> Failure | None:
+        return self.change.failure if self.change else None
+
+    @property
+    def is_taken_on(self) -> bool:
+        return bool(self.driver.loader or self.operands or self.change)
 
     @property
     def at_rest(self) -> bool:
@@ -54,7 +114,7 @@ class NodeState(NamedTuple):
 
     @property
     def resting_phase(self) -> Phase:
-        return Serving() if self.driver or self.operands else Unmanaged()
+        return _SERVING if self.driver or self.operands else _UNMANAGED
 
     @property
     def loading_phase(self) -> Phase:
@@ -62,6 +122,10 @@ class NodeState(NamedTuple):
 
     def with_driver(self, **changes: object) -> "NodeState":
         return self._replace(driver=self.driver._replace(**changes))  # type: ignore[arg-type]
+
+    def with_change(self, **changes: object) -> "NodeState":
+        """Leaves a node that is not in the budget as it is."""
+        return self._replace(change=self.change._replace(**changes)) if self.change else self  # type: ignore[arg-type]
 
 
 # Stored as no annotation at all.

@@ -1,7 +1,7 @@
 """A NodeState as the JSON of its annotation. Keys with empty values are left out, and unknown keys are ignored.
 
 A released operator drops the taint of a node whose "phase" it does not know. So a new phase is stored as the nearest
-old one, with a further key that tells them apart.
+old one, with a "step" that tells them apart.
 """
 
 import sys
@@ -9,9 +9,10 @@ from typing import Any
 
 import orjson
 
+from api import Json
 from controller.stored import phases
 from controller.stored.phases import Phase
-from controller.stored.state import EMPTY, NO_DRIVER, AssignedDriver, NodeState
+from controller.stored.state import EMPTY, NO_DRIVER, AssignedDriver, Change, Failure, NodeState, SetAside
 
 # The stored key of each field.
 _DRIVER_KEYS = {
@@ -30,26 +31,57 @@ _STATE_KEYS = {
     "no_consumers": "vacant",
     "quarantined": "barred",
     "since": "since",
-    "holds_budget": "slot",
     "staged": "staged",
     "unselected_since": "left",
     "operands": "plugin",
+    "stopped_operands": "stoppedPlugin",
+    "delegated": "delegated",
     "last_move": "move",
 }
-_PHASE_DEFAULTS = {"phase": "", "heading": "", "detached": False}
-_DEFAULTS: dict[str, Any] = {
-    **{key: getattr(NO_DRIVER, field) for field, key in _DRIVER_KEYS.items()},
-    **{key: getattr(EMPTY, field) for field, key in _STATE_KEYS.items()},
-    **_PHASE_DEFAULTS,
+_CHANGE_KEYS = {
+    "takes_node_out": "out",
+    "evicts": "evicts",
+    "disrupted": "disrupted",
+    "boot": "boot",
+    "inherited": "inherited",
+    "offered_by": "offeredBy",
+    "offered": "offered",
+    "operand_config": "operands",
 }
-_ALLOWED = {"loader": ("", "KMM", "DaemonSet"), "plugin": ("", "dp", "dra")}
-# One object for a whole fleet, of each phase that holds no data.
-_SHARED: dict[Phase, Phase] = {
-    phase: phase for phase in (phases.Unmanaged(), phases.Serving(), phases.Loading(), phases.Reloading())
+_LOADERS, _MODES = ("", "KMM", "DaemonSet"), ("", "dp", "dra")
+# The stored "phase" and "step" of each phase that holds no data, and follows from nothing else.
+_PLAIN_PHASES: dict[Phase, tuple[str, str]] = {
+    phases.Inheriting(): ("Draining", "Inheriting"),
+    phases.Probing(): ("Stopping", "Probing"),
+    phases.Unloading(): ("Unloading", ""),
+    phases.Restoring(): ("Restoring", ""),
+    phases.Verifying(): ("Loading", "Verifying"),
+    phases.Failed(): ("Loading", "Failed"),
 }
+_BY_STORED_NAME = {name: phase for phase, name in _PLAIN_PHASES.items()}
 
 
-def _encode_phase(phase: Phase) -> dict[str, object]:
+def _read(stored: Json, key: str, example: Any) -> Any:
+    """The value, which must be of the example's type. If it is absent, the empty one."""
+    value = stored.get(key, type(example)())
+    if type(value) is not type(example):
+        raise TypeError(key)
+    return sys.intern(value) if isinstance(value, str) else value
+
+
+def _read_fields(stored: Json, keys: dict[str, str], example: object) -> Json:
+    return {field: _read(stored, key, getattr(example, field)) for field, key in keys.items()}
+
+
+def _fields(record: object, keys: dict[str, str]) -> Json:
+    return {key: getattr(record, field) for field, key in keys.items()}
+
+
+def _present(values: Json) -> Json:
+    return {key: value for key, value in values.items() if value}
+
+
+def _encode_phase(phase: Phase) -> Json:
     match phase:
         case phases.AtRest():
             return {}
@@ -59,51 +91,84 @@ def _encode_phase(phase: Phase) -> dict[str, object]:
             return {"phase": "Draining", "heading": drain_target}
         case phases.Stopping(changes_driver):
             return {"phase": "Stopping", "detached": changes_driver}
-        case phases.Unknown(stored_as):
-            return {"phase": stored_as}
-    return {"phase": phase.name}
+        case phases.Soaking(faltering_since):
+            return {"step": "Soaking", "faltering": faltering_since}
+    name, step = (phase.stored_phase, phase.stored_step) if isinstance(phase, phases.Unknown) else _PLAIN_PHASES[phase]
+    return {"phase": name, "step": step}
 
 
-def _decode_phase(values: dict[str, Any], state: NodeState) -> Phase:
-    match values["phase"]:
-        case "":
-            return _SHARED[state.resting_phase]
-        case "Loading":
-            return _SHARED[state.loading_phase]
-        case "Draining":
-            return phases.Draining(values["heading"])
-        case "Stopping":
-            return phases.Stopping(values["detached"])
-        case "Unloading":
-            return phases.Unloading()
-        case "Restoring":
-            return phases.Restoring()
-    return phases.Unknown(values["phase"])
+def _decode_phase(stored: Json, state: NodeState) -> Phase:
+    name = _read(stored, "phase", ""), _read(stored, "step", "")
+    match name:
+        case ("", ""):
+            return state.resting_phase
+        case ("Loading", ""):
+            return state.loading_phase
+        case ("Draining", ""):
+            return phases.Draining(_read(stored, "heading", ""))
+        case ("Stopping", ""):
+            return phases.Stopping(_read(stored, "detached", False))
+        case ("", "Soaking"):
+            return phases.Soaking(_read(stored, "faltering", 0.0))
+    return _BY_STORED_NAME.get(name) or phases.Unknown(*name)
+
+
+def _encode_change(change: Change) -> Json:
+    previous, failure = _present(_fields(change.previous, _DRIVER_KEYS)), list(change.failure or ())
+    return _present({**_fields(change, _CHANGE_KEYS), "previous": previous, "failure": failure})
+
+
+def _decode_driver(stored: Json) -> AssignedDriver:
+    driver = AssignedDriver(**_read_fields(stored, _DRIVER_KEYS, NO_DRIVER))
+    if driver.loader not in _LOADERS:
+        raise ValueError(driver.loader)
+    return driver
+
+
+def _decode_change(stored: Json, state: NodeState) -> Change | None:
+    if change := _read(stored, "change", {}):
+        failure = Failure(*change["failure"]) if "failure" in change else None
+        previous = _decode_driver(change.get("previous", {}))
+        return Change(previous=previous, failure=failure, **_read_fields(change, _CHANGE_KEYS, Change()))
+    if not _read(stored, "slot", False):
+        return None
+    # Release 0.1.0 stored only the slot, and nothing of a driver that it had already replaced.
+    previous = state.driver if state.driver.ever_loaded else NO_DRIVER
+    return Change(disrupted=not isinstance(state.phase, phases.Draining), boot=state.driver.boot, previous=previous)
 
 
 def encode(state: NodeState) -> str | None:
     """None if there is nothing to store."""
     values = {
-        **{key: getattr(state.driver, field) for field, key in _DRIVER_KEYS.items()},
+        **_fields(state.driver, _DRIVER_KEYS),
         **_encode_phase(state.phase),
-        **{key: getattr(state, field) for field, key in _STATE_KEYS.items()},
+        **_fields(state, _STATE_KEYS),
+        "slot": state.is_tainted,
+        "change": state.change and _encode_change(state.change),
+        "setAside": list(state.set_aside or ()),
     }
-    present = {key: value for key, value in values.items() if value}
-    return orjson.dumps(present).decode() if present else None
+    return orjson.dumps(present).decode() if (present := _present(values)) else None
+
+
+def _decode_state(stored: Json) -> NodeState:
+    set_aside = SetAside(*stored["setAside"]) if "setAside" in stored else None
+    state = NodeState(driver=_decode_driver(stored), set_aside=set_aside, **_read_fields(stored, _STATE_KEYS, EMPTY))
+    state = state._replace(phase=_decode_phase(stored, state))
+    state = state._replace(change=_decode_change(stored, state))
+    if state.operands not in _MODES or state.stopped_operands not in _MODES:
+        raise ValueError(state.operands)
+    if isinstance(state.phase, phases.Proving | phases.Inheriting | phases.Unknown) and not state.change:
+        return state._replace(change=Change(disrupted=True))
+    return state
 
 
 def decode(text: str) -> NodeState | None:
     """None for a damaged annotation; the state is then rebuilt from the node's labels."""
+    phase: Phase | None = None
     try:
         stored = orjson.loads(text)
-        values = {key: stored.get(key, default) for key, default in _DEFAULTS.items()}
-    except (orjson.JSONDecodeError, AttributeError):
-        return None
-    if any(type(values[key]) is not type(default) for key, default in _DEFAULTS.items()):
-        return None
-    if any(values[key] not in allowed for key, allowed in _ALLOWED.items()):
-        return None
-    values = {key: sys.intern(value) if isinstance(value, str) else value for key, value in values.items()}
-    driver = AssignedDriver(**{field: values[key] for field, key in _DRIVER_KEYS.items()})
-    state = NodeState(driver=driver, **{field: values[key] for field, key in _STATE_KEYS.items()})
-    return state._replace(phase=_decode_phase(values, state))
+        phase = _decode_phase(stored, EMPTY)
+        return _decode_state(stored)
+    except (ValueError, TypeError, AttributeError):
+        # A release that knows other phases may know other loaders and modes too.
+        return NodeState(phase, change=Change(disrupted=True)) if isinstance(phase, phases.Unknown) else None

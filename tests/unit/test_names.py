@@ -22,6 +22,8 @@ CONSTANTS = {
     "RETRY": "kmod.intel.com/retry",
     "ALLOW_RECREATE": "kmod.intel.com/allow-recreate",
     "KEEP_DRIVERS": "kmod.intel.com/keep-drivers",
+    "ALLOW_LEAVE": "kmod.intel.com/allow-leave",
+    "OPERANDS": "kmod.intel.com/operands",
     "UPGRADING_TAINT": "kmod.intel.com/upgrading",
     "STARTUP_TAINT": "kmod.intel.com/not-ready",
     "KVM": "kmod.intel.com/kvm",
@@ -43,6 +45,7 @@ OF_A_POLICY = {
     "plugin": "kmod.intel.com/arc.gpu",
     "monitor": "kmod.intel.com/arc.xpu",
     "passthrough": "kmod.intel.com/arc.vfio",
+    "delegated": "kmod.intel.com/arc.delegated",
     "kmm_version": "kmm.node.kubernetes.io/version-module.drivers.arc-gpu",
     "kmm_worker_version": "beta.kmm.node.kubernetes.io/version-worker-pod.drivers.arc-gpu",
 }

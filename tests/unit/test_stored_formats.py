@@ -14,7 +14,7 @@ from controller.snapshot.policy import trim_policy
 from controller.snapshot.problem import Problem
 from controller.snapshot.snapshot import Settings, Snapshot
 from controller.stored import phases
-from controller.stored.state import AssignedDriver, NodeState
+from controller.stored.state import AssignedDriver, Change, Failure, NodeState, SetAside
 from controller.stored.state_format import decode, encode
 from tests.policies import EVERY_DRIVER_FIELD
 
@@ -40,13 +40,13 @@ def test_a_stored_state_opens_whole():
         since=1.5,
         driver=driver,
         operands="dra",
-        holds_budget=True,
+        change=Change(boot="b", previous=driver),
         no_consumers=True,
         quarantined="d/1",
         staged=True,
         unselected_since=2.0,
     )
-    assert json.loads(encode(decode(text))) == json.loads(text)
+    assert json.loads(encode(decode(text))).items() >= json.loads(text).items()
     assert decode('{"plugin":"dp","fromALaterRelease":1}') == NodeState(phases.Serving(), operands="dp")
 
 
@@ -61,12 +61,37 @@ def test_a_stored_state_opens_whole():
         ({"phase": "Restoring"}, phases.Restoring()),
         ({"phase": "Loading"}, phases.Loading()),
         ({"phase": "Loading", "proven": True}, phases.Reloading()),
-        ({"phase": "Dancing", "slot": True}, phases.Unknown("Dancing")),
+        ({"phase": "Draining", "step": "Inheriting"}, phases.Inheriting()),
+        ({"phase": "Stopping", "step": "Probing"}, phases.Probing()),
+        ({"phase": "Loading", "step": "Verifying"}, phases.Verifying()),
+        ({"phase": "Loading", "step": "Failed"}, phases.Failed()),
+        ({"step": "Soaking", "faltering": 2.0}, phases.Soaking(2.0)),
     ],
 )
 def test_each_phase_has_its_stored_form(stored, phase):
     state = decode(json.dumps(stored))
-    assert (state.phase, json.loads(encode(state))) == (phase, stored)
+    assert state.phase == phase and json.loads(encode(state)).items() >= stored.items()
+
+
+def test_a_change_opens_whole():
+    text = (
+        '{"loader":"DaemonSet","driver":"new","phase":"Loading","step":"Failed","stoppedPlugin":"dp","delegated":true,'
+        '"move":"FAILED","slot":true,"change":{"out":true,"evicts":true,"disrupted":true,"boot":"b","inherited":true,'
+        '"offeredBy":"dp","offered":4,"operands":"c","previous":{"loader":"KMM","driver":"old"},'
+        '"failure":["NodeLost","why","r",true]},"setAside":["k","ModuleInUse","how"]}'
+    )
+    state, failure = decode(text), Failure("NodeLost", "why", "r", True)
+    assert state.change == Change(True, True, True, "b", AssignedDriver("KMM", "old"), True, "dp", 4, "c", failure)
+    assert (state.set_aside, encode(state)) == (SetAside("k", "ModuleInUse", "how"), text)
+
+
+@pytest.mark.parametrize(
+    "stored",
+    [{"phase": "Dancing", "slot": True}, {"step": "Dancing"}, {"phase": "Dancing", "loader": "Other", "plugin": "x"}],
+)
+def test_a_phase_from_another_release_holds_a_place_in_the_budget(stored):
+    state = decode(json.dumps(stored))
+    assert isinstance(state.phase, phases.Unknown) and state.change.takes_node_out
 
 
 @pytest.mark.parametrize("text", ["", "[]", "7", '{"ready":"yes"}', '{"loader":"Other"}', '{"loader":"KMM"'])
@@ -92,3 +117,25 @@ def test_a_stored_revision_opens_whole():
     )
     (written,) = (child.obj for child in revisions.history_objects(context, history))
     assert (written["data"], written["metadata"]["annotations"]) == (stored["data"], stored["metadata"]["annotations"])
+
+
+def test_a_revision_with_operands_and_a_ledger_opens_whole():
+    entry = '["n1","KMM/d",["driver 6.8.0 KMM/d"],true,false,"NodeLost","why"]'
+    record = (
+        '{"good":true,"attempt":"2.e3b0c4","since":5.0,"failure":[],"upgradePolicy":{"soak":"5m"},'
+        '"culprits":["operands c"],"untried":["KMM/e"],"ledger":{"direction":"forward",'
+        f'"changing":{{"u1":{entry}}},"failed":{{"u1":{entry}}},"changed":"u2 u3","proven":["KMM/d"]}},'
+        '"displaces":true,"adoptedOperands":"c"}'
+    )
+    operands = {"spec": {"resourceRegistration": "dp", "dp": {"plugin": "r/p:1"}}, "outside": "", "delegated": True}
+    stored = {
+        "metadata": {"name": "r", "labels": {labels.POLICY: "p"}, "annotations": {labels.RECORD: record}},
+        "revision": 3,
+        "data": {"format": 1, "kernelModule": {}, "loader": "", "manual": False, "operands": operands},
+    }
+    snapshot = Snapshot(Settings("ns", "agent"), objects={kinds.REVISION: {"r": stored}})
+    context = PlanContext(trim_policy({"metadata": {"name": "p"}}), snapshot, Clock(0))
+    history, _ = revisions.load_history(context)
+    (written,) = (child.obj for child in revisions.history_objects(context, history))
+    assert (written["data"], written["metadata"]["annotations"]) == (stored["data"], stored["metadata"]["annotations"])
+    assert written["metadata"]["name"] == "p-44136fa3-in-tree-b579d5c7"

@@ -92,7 +92,8 @@ spec:
                 maxProperties: 64
                 type: object
               tolerations:
-                description: Taints that do not keep the policy from taking on a node. A taint never unloads a driver.
+                description: Taints that do not keep the policy from taking on a node. A taint never takes a driver or an
+                  operand away.
                 items:
                   properties:
                     key:
@@ -122,7 +123,8 @@ spec:
                       type: string
                     tolerationSeconds:
                       type: integer
-                      description: How long operands stay on a node with this NoExecute taint.
+                      description: How long the KVM pod stays on a node with this NoExecute taint. Drivers and GPU operands
+                        always stay.
                       format: int64
                   type: object
                   x-kubernetes-validations:
@@ -412,8 +414,20 @@ spec:
                     properties:
                       maxUnavailable:
                         default: 10%
-                        description: 'Nodes that may change at once: a count, or a percentage of the nodes, rounded down but
-                          at least 1.'
+                        description: 'Nodes that may be out at once: a count, or a percentage of the nodes served, rounded
+                          down but at least 1.'
+                        x-kubernetes-int-or-string: true
+                      soak:
+                        description: How long a changed node must serve before it leaves the budget. 1m by default; 0s turns
+                          it off.
+                        maxLength: 18
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must be a duration such as 90s, 10m or 1h30m
+                          rule: self.matches(r'^([0-9]{1,5}[hms])+$')
+                      maxFailures:
+                        description: 'Nodes that may fail without failing the revision: a count, or a percentage, rounded
+                          down. 1% by default.'
                         x-kubernetes-int-or-string: true
                       drainTimeout:
                         default: 10m
@@ -428,7 +442,8 @@ spec:
                           rule: self.matches(r'[1-9]')
                       loadTimeout:
                         default: 10m
-                        description: How long an image check or a load may take before it counts as failed.
+                        description: How long an image check, a load or the start of the operands may take before it counts
+                          as failed.
                         maxLength: 18
                         type: string
                         x-kubernetes-validations:
@@ -441,7 +456,8 @@ spec:
                         description: Return changed nodes to the last good revision when a rollout fails.
                         type: boolean
                       paused:
-                        description: Start no further node. Nodes with no driver still get one.
+                        description: Start no further node, and end any drain. A rollback goes on, and so do first loads that
+                          displace nothing.
                         type: boolean
                       podSelector:
                         properties:
@@ -522,6 +538,9 @@ spec:
                     - fieldPath: .maxUnavailable
                       message: must be a count of at least 1, or a percentage from 1% to 100%
                       rule: 'type(self.maxUnavailable) == int ? self.maxUnavailable >= 1 : self.maxUnavailable.matches(''^(100|[1-9][0-9]?)%$'')'
+                    - fieldPath: .maxFailures
+                      message: must be a count, or a percentage from 0% to 100%
+                      rule: '!has(self.maxFailures) || (type(self.maxFailures) == int ? self.maxFailures >= 0 : self.maxFailures.matches(''^(100|[1-9]?[0-9])%$''))'
                     description: How nodes move to a changed driver. Its defaults apply when it is omitted.
                 type: object
                 x-kubernetes-validations:
@@ -535,6 +554,138 @@ spec:
                     > 1 && self.modulesLoadingOrder[0] == self.moduleName && self.modulesLoadingOrder.all(a, self.modulesLoadingOrder.exists_one(b,
                     a == b)))'
                 description: An out-of-tree driver. Omit it for the in-tree one.
+              upgradePolicy:
+                properties:
+                  maxUnavailable:
+                    default: 10%
+                    description: 'Nodes that may be out at once: a count, or a percentage of the nodes served, rounded down
+                      but at least 1.'
+                    x-kubernetes-int-or-string: true
+                  soak:
+                    description: How long a changed node must serve before it leaves the budget. 1m by default; 0s turns it
+                      off.
+                    maxLength: 18
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a duration such as 90s, 10m or 1h30m
+                      rule: self.matches(r'^([0-9]{1,5}[hms])+$')
+                  maxFailures:
+                    description: 'Nodes that may fail without failing the revision: a count, or a percentage, rounded down.
+                      1% by default.'
+                    x-kubernetes-int-or-string: true
+                  drainTimeout:
+                    default: 10m
+                    description: After this, a drain that has not finished makes the policy Stalled. No pod is ever forced
+                      out.
+                    maxLength: 18
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a duration such as 90s or 10m
+                      rule: self.matches(r'^([0-9]{1,5}[hms])+$')
+                    - message: must not be zero
+                      rule: self.matches(r'[1-9]')
+                  loadTimeout:
+                    default: 10m
+                    description: How long an image check, a load or the start of the operands may take before it counts as
+                      failed.
+                    maxLength: 18
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a duration such as 90s or 10m
+                      rule: self.matches(r'^([0-9]{1,5}[hms])+$')
+                    - message: must not be zero
+                      rule: self.matches(r'[1-9]')
+                  autoRollback:
+                    default: true
+                    description: Return changed nodes to the last good revision when a rollout fails.
+                    type: boolean
+                  paused:
+                    description: Start no further node, and end any drain. A rollback goes on, and so do first loads that
+                      displace nothing.
+                    type: boolean
+                  podSelector:
+                    properties:
+                      matchLabels:
+                        additionalProperties:
+                          maxLength: 63
+                          pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?$
+                          type: string
+                        description: Labels that a pod must have.
+                        maxProperties: 64
+                        type: object
+                      matchExpressions:
+                        description: Requirements that a pod must meet.
+                        items:
+                          properties:
+                            key:
+                              description: Label key.
+                              maxLength: 317
+                              pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
+                              type: string
+                            operator:
+                              description: How the label relates to the values.
+                              enum:
+                              - In
+                              - NotIn
+                              - Exists
+                              - DoesNotExist
+                              type: string
+                            values:
+                              description: Values for In and NotIn.
+                              items:
+                                maxLength: 63
+                                pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?$
+                                type: string
+                              maxItems: 64
+                              type: array
+                          required:
+                          - key
+                          - operator
+                          type: object
+                          x-kubernetes-validations:
+                          - fieldPath: .values
+                            message: must be set for In and NotIn, and only for them
+                            rule: (self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) > 0)
+                        maxItems: 32
+                        type: array
+                    type: object
+                    x-kubernetes-validations:
+                    - fieldPath: .matchLabels
+                      message: every key must be a label key
+                      rule: '!has(self.matchLabels) || self.matchLabels.all(key, !format.qualifiedName().validate(key).hasValue())'
+                    - fieldPath: .matchLabels
+                      message: an empty selector would evict every pod; set matchLabels or matchExpressions
+                      rule: (has(self.matchLabels) && size(self.matchLabels) > 0) || (has(self.matchExpressions) && size(self.matchExpressions)
+                        > 0)
+                    description: Also evict these pods, in any namespace, before a node's driver changes.
+                  resources:
+                    description: Also evict pods that request these extended resources.
+                    items:
+                      maxLength: 317
+                      type: string
+                      x-kubernetes-validations:
+                      - message: must be a resource name such as intel.com/qat
+                        rule: self.matches(r'^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$')
+                    maxItems: 32
+                    type: array
+                  leaveGracePeriod:
+                    default: 2m
+                    description: How long a node that stops matching keeps its driver, and how long deletion waits for a node
+                      that is down.
+                    maxLength: 18
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a duration such as 90s, 10m or 1h30m
+                      rule: self.matches(r'^([0-9]{1,5}[hms])+$')
+                type: object
+                x-kubernetes-validations:
+                - fieldPath: .maxUnavailable
+                  message: must be a count of at least 1, or a percentage from 1% to 100%
+                  rule: 'type(self.maxUnavailable) == int ? self.maxUnavailable >= 1 : self.maxUnavailable.matches(''^(100|[1-9][0-9]?)%$'')'
+                - fieldPath: .maxFailures
+                  message: must be a count, or a percentage from 0% to 100%
+                  rule: '!has(self.maxFailures) || (type(self.maxFailures) == int ? self.maxFailures >= 0 : self.maxFailures.matches(''^(100|[1-9]?[0-9])%$''))'
+                description: How nodes move to changed operands, in a policy with no kernelModule.
               dp:
                 properties:
                   plugin:
@@ -780,6 +931,9 @@ spec:
             - fieldPath: .operandsManagedBy
               message: cannot be KMM when kernelModule.loader is DaemonSet
               rule: self.operandsManagedBy != 'KMM' || !has(self.kernelModule) || self.kernelModule.loader != 'DaemonSet'
+            - fieldPath: .upgradePolicy
+              message: belongs in kernelModule when there is one
+              rule: '!has(self.upgradePolicy) || !has(self.kernelModule)'
             - fieldPath: .resourceMonitoring
               message: needs resourceRegistration
               rule: '!has(self.resourceMonitoring) || !self.resourceMonitoring || has(self.resourceRegistration)'

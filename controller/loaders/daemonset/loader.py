@@ -6,7 +6,6 @@ from api import kinds, labels
 from api.kinds import Kind
 from controller.drivers.desired_revision import DesiredRevision, Target
 from controller.drivers.resolve import Driver
-from controller.drivers.revision import Revision
 from controller.loaders import agent
 from controller.loaders.daemonset.objects import PROBE_SECONDS, daemon_set, daemon_set_name
 from controller.loaders.interface import Fleet
@@ -40,14 +39,23 @@ class DaemonSetLoader:
 
     def __init__(self, context: PlanContext) -> None:
         self._context, self._names, self._clock = context, context.names, context.clock
+        self.own_labels: tuple[str, ...] = (context.names.load,)
         self._pods = context.snapshot.pods_by_node(pods.LOADER, context.names.id)
         self._unloading = context.snapshot.pods_by_node(pods.UNLOAD, context.names.id)
 
     def is_readable(self) -> bool:
         return True
 
-    def is_available(self, revision: Revision) -> bool:
+    def is_available(self, version: str) -> bool:
         return True
+
+    def running_driver(self, node: Node, assigned: AssignedDriver) -> Driver | None:
+        live = self._context.snapshot.get(kinds.DAEMON_SET, daemon_set_name(self._context, assigned.digest))
+        try:
+            return agent.driver_in(live["spec"]["template"]["spec"]) if live else None
+        except (LookupError, ValueError):
+            # Someone has edited it beyond recognition.
+            return None
 
     def recover(self, node: Node) -> NodeState | None:
         if not (digest := node.labels.get(self._names.load)):
@@ -110,8 +118,8 @@ class DaemonSetLoader:
             return False
         return bool(live["spec"]["template"]["metadata"].get("annotations", {}).get(labels.CONFIG_HASH) != pod.template)
 
-    def check_image(self, target: Target, waiting: list[ManagedNode], revision: DesiredRevision) -> ImageCheck:
-        return agent.check_image(self._context, target.driver, waiting[0].node, revision)
+    def check_image(self, target: Target, waiting: list[ManagedNode], opinion: int) -> ImageCheck:
+        return agent.check_image(self._context, target.driver, waiting[0], opinion)
 
     def prepare(self, nodes: list[ManagedNode], revision: DesiredRevision) -> list[ManagedNode]:
         return nodes

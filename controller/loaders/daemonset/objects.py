@@ -1,6 +1,6 @@
 """The DaemonSet of one driver."""
 
-from api import Json, labels
+from api import Json
 from controller.drivers.resolve import Driver
 from controller.loaders.agent import driver_pod
 from controller.objects.context import PlanContext
@@ -30,5 +30,5 @@ def daemon_set(context: PlanContext, driver: Driver) -> Json:
         context.pod_labels(pods.LOADER, driver.digest),
         pod,
         {"type": "OnDelete"},
-        config=content_hash([pod, context.policy.annotations.get(labels.RETRY)]),
+        config=content_hash([pod, context.policy.retry or None]),
     )

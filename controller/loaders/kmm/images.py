@@ -27,8 +27,11 @@ class Images:
         # For an image that is to be built, a pull that fails is only how KMM finds out that it must.
         return pull.waiting if pull and status != "Exists" and not driver.built else None
 
+    def exists(self, driver: Driver) -> bool:
+        return self._states.get(driver.image) == "Exists"
+
     def check(self, driver: Driver, since: float, timeout: int) -> ImageCheck:
-        if self._states.get(driver.image) == "Exists":
+        if self.exists(driver):
             return ImageCheck(passed=True)
         problem, pull = self.problem(driver), self._pulls.get(driver.image)
         if problem and problem.reason in ("ImagePullFailed", "BuildFailed"):

@@ -7,13 +7,12 @@ from api import kinds
 from api.kinds import Kind
 from controller.drivers.desired_revision import DesiredRevision, Target
 from controller.drivers.resolve import Driver, trimmed
-from controller.drivers.revision import Revision
 from controller.loaders import agent
 from controller.loaders.interface import Fleet
 from controller.loaders.kmm import module_plan, node_labels
 from controller.loaders.kmm.images import Images
 from controller.loaders.kmm.live import LiveKMM
-from controller.loaders.kmm.reading import KMM, LOAD_POD, UNLOAD_POD, NodeModule, NodeModules
+from controller.loaders.kmm.reading import KMM, LOAD_POD, UNLOAD_POD, Entry, NodeModule, NodeModules
 from controller.node.facts import LOADED, NOTHING_KNOWN, LoaderObservation, LoaderTraits
 from controller.node.labels import NodeLabels
 from controller.node.transitions import Move, Transition, move
@@ -24,7 +23,7 @@ from controller.rollout.managed_node import ManagedNode
 from controller.snapshot.node import Node
 from controller.snapshot.pod import Pod
 from controller.snapshot.problem import Problem
-from controller.stored.phases import AwaitingLoad, LettingGo, Loading, Restoring, Unloading
+from controller.stored.phases import AwaitingLoad, LettingGo, Loading, Probing, Restoring, Unknown, Unloading
 from controller.stored.state import AssignedDriver, NodeState
 
 _NOTHING = NodeModule()
@@ -38,6 +37,7 @@ class KMMLoader:
         self._context, self._names, self._clock = context, context.names, context.clock
         self.own_kinds: tuple[Kind, ...] = (kinds.MODULE,)
         self.holding_labels: tuple[str, ...] = (self._names.kmm, self._names.kmm_version)
+        self.own_labels: tuple[str, ...] = self.holding_labels
         self.live = LiveKMM(context)
         self._images = Images(self.live)
         self._configs: dict[str, NodeModules] = context.snapshot.kept.get(kinds.NODE_MODULES, {})
@@ -52,9 +52,9 @@ class KMMLoader:
     def is_readable(self) -> bool:
         return not self.live.unreadable
 
-    def is_available(self, revision: Revision) -> bool:
+    def is_available(self, version: str) -> bool:
         live = self.live
-        is_written = bool(live.container) and live.version == revision.version
+        is_written = bool(live.container) and live.version == version
         return live.served and live.is_working and is_written and live.spec.get("selector") == {self._names.kmm: "true"}
 
     def recover(self, node: Node) -> NodeState | None:
@@ -62,23 +62,34 @@ class KMMLoader:
         if entry is None:
             return None
         spec = self._context.policy.spec.kernel_module
-        kernel = node.kernel if trimmed(node.kernel) == entry.kernel else entry.kernel
-        given = Driver(kernel, entry.image, entry.module, entry.remove, entry.order, entry.parameters, entry.firmware)
+        given = _driver(entry, node)
         manual = bool(spec and spec.manual) or not entry.version
         driver = AssignedDriver(
-            KMM, given.digest, entry.module, kernel, entry.version, manual, node.boot, ever_loaded=loaded is not None
+            KMM,
+            given.digest,
+            entry.module,
+            given.kernel,
+            entry.version,
+            manual,
+            node.boot,
+            ever_loaded=loaded is not None,
         )
         state = NodeState(since=self._clock.now, driver=driver)
         return state._replace(phase=state.loading_phase)
 
+    def running_driver(self, node: Node, assigned: AssignedDriver) -> Driver | None:
+        wanted, loaded, _ = self._entry(node)
+        drivers = (_driver(entry, node) for entry in (loaded, wanted) if entry)
+        return next((driver for driver in drivers if driver.digest == assigned.digest), None)
+
     def catch_up(self, node: Node, state: NodeState, revision: DesiredRevision) -> list[Transition]:
         """KMM acts on an admin's version label, and on a new kernel, without asking us."""
-        if isinstance(state.phase, LettingGo):
+        if isinstance(state.phase, LettingGo | Unknown):
             return []
         taken, old = [], state.driver
         if revision.version_label and (version := node.labels.get(revision.version_label, "")) != old.version:
             unknown = AssignedDriver(KMM, "", old.module, old.kernel, version, manual=True, boot=old.boot)
-            relabelled = NodeState(driver=unknown, operands=state.operands)
+            relabelled = NodeState(driver=unknown, operands=state.operands, delegated=state.delegated)
             taken.append(move(relabelled, Move.RELABELLED, Loading(), self._clock.now))
             state = taken[-1].state
         target = revision.target(node.kernel) if isinstance(state.phase, AwaitingLoad) else None
@@ -92,6 +103,8 @@ class KMMLoader:
     def observe(self, node: Node, state: NodeState, driver: Driver | None) -> LoaderObservation:
         if isinstance(state.phase, Restoring):
             return self._restore(node, state, driver)
+        if isinstance(state.phase, Probing):
+            return agent.probe(self._context, node, state)
         if self.live.unreadable:
             return NOTHING_KNOWN
         if self.live.absent:
@@ -128,21 +141,27 @@ class KMMLoader:
         left_loaded = {"order": (driver and driver.order) or module} if self.live.absent else {}
         return agent.unload(self._context, node, state, restore=driver.remove if driver else module, **left_loaded)
 
-    def check_image(self, target: Target, waiting: list[ManagedNode], revision: DesiredRevision) -> ImageCheck:
-        states = [managed.state for managed in waiting]
+    def check_image(self, target: Target, waiting: list[ManagedNode], opinion: int) -> ImageCheck:
+        """KMM finds or builds the image, and the agent looks into it."""
+        by_kmm = self._find_image(target.driver, waiting)
+        if by_kmm.failure or (target.driver.built and not by_kmm.passed):
+            return by_kmm
+        if target.driver.built and not self._images.exists(target.driver):
+            # KMM cannot be shown it, and it need not exist until KMM is asked to load it.
+            return by_kmm
+        by_agent = agent.check_image(self._context, target.driver, waiting[0], opinion)
+        return by_agent._replace(passed=by_agent.passed and by_kmm.passed, waiting=by_agent.waiting or by_kmm.waiting)
+
+    def _find_image(self, driver: Driver, waiting: list[ManagedNode]) -> ImageCheck:
+        revision, states = waiting[0].facts.revision, [managed.state for managed in waiting]
         # KMM looks only at the images of nodes that it selects, and would load at once on one with a version label.
         can_be_shown = any(state.driver.loader == KMM for state in states) or any(
             self._names.kmm_version not in managed.node.labels for managed in waiting
         )
-        if can_be_shown and node_labels.checks_images(revision):
-            shown = min(
-                (state.since for state in states if state.staged or state.driver.loader == KMM), default=math.inf
-            )
-            return self._images.check(target.driver, max(revision.since, shown), revision.load_timeout)
-        if target.driver.built:
-            # It need not exist until KMM is asked to load it.
+        if not can_be_shown or not node_labels.checks_images(revision):
             return ImageCheck(passed=True)
-        return agent.check_image(self._context, target.driver, waiting[0].node, revision)
+        shown = min((state.since for state in states if state.staged or state.driver.loader == KMM), default=math.inf)
+        return self._images.check(driver, max(revision.fate.since, shown), revision.load_timeout)
 
     def prepare(self, nodes: list[ManagedNode], revision: DesiredRevision) -> list[ManagedNode]:
         return node_labels.stage(self._names, nodes, revision)
@@ -156,6 +175,11 @@ class KMMLoader:
 
     def pods_on(self, node: Node) -> list[Pod]:
         return self._workers(LOAD_POD, node) + self._workers(UNLOAD_POD, node)
+
+
+def _driver(entry: Entry, node: Node) -> Driver:
+    kernel = node.kernel if trimmed(node.kernel) == entry.kernel else entry.kernel
+    return Driver(kernel, entry.image, entry.module, entry.remove, entry.order, entry.parameters, entry.firmware)
 
 
 def _crash(reason: str, workers: list[Pod]) -> Problem | None:

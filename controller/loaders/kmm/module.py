@@ -52,11 +52,14 @@ def module_loader(
 
 
 def module(context: PlanContext, sections: Json) -> Json:
-    """With a driver it tolerates every taint, since KMM unloads on any that it does not."""
-    names, secret, mode = context.names, context.policy.spec.pull_secret, context.policy.spec.resource_registration
+    """It tolerates every taint, since KMM unloads the driver and stops the plugin on any that it does not."""
+    names, secret = context.names, context.policy.spec.pull_secret
+    mode = "dra" if "dra" in sections else "dp"
     spec = {
-        "selector": {names.kmm: "true"} if "moduleLoader" in sections else {names.plugin: mode or ""},
-        "tolerations": EVERY_TAINT if "moduleLoader" in sections else context.tolerations,
+        "selector": {names.kmm: "true"}
+        if "moduleLoader" in sections
+        else {names.plugin: mode, names.delegated: "true"},
+        "tolerations": EVERY_TAINT,
         **present(imageRepoSecret=secret and secret.dump()),
         **sections,
     }

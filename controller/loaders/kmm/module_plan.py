@@ -27,7 +27,7 @@ def plan_module(kmm: LiveKMM, fleet: Fleet) -> Iterator[Effect]:
         return
 
     loader = _loader_section(kmm, fleet, holders)
-    sections = {**({"moduleLoader": loader} if loader else {}), **plugin.section(fleet.delegated_plugin)}
+    sections = {**({"moduleLoader": loader} if loader else {}), **plugin.sections(kmm, fleet)}
     # Even an empty Module shows whether KMM works.
     if not sections and not plugin.is_asked_for(kmm, fleet.decision.desired.operands):
         return
@@ -35,11 +35,19 @@ def plan_module(kmm: LiveKMM, fleet: Fleet) -> Iterator[Effect]:
         # KMM's webhook refuses that edit, so the Module is deleted once it is empty, and made again.
         if holders:
             yield Child(kmm.module, frozen=True)
-    elif kmm.module and any(names.state not in managed.node.states for managed in holders):
-        # Our selector would unload the nodes that do not have our label yet.
+    elif kmm.module and _awaits_labels(kmm, fleet, holders):
         yield Child(kmm.module, frozen=True)
     else:
         yield Child(module.module(context, sections))
+
+
+def _awaits_labels(kmm: LiveKMM, fleet: Fleet, holders: list[ManagedNode]) -> bool:
+    """Our selector would take the driver, or the plugin, from the nodes that do not have our label yet."""
+    names, selector = kmm.context.names, kmm.spec.get("selector", {})
+    selects_by_gate_alone = names.plugin in selector and names.delegated not in selector
+    if selects_by_gate_alone and fleet.operands.awaits_delegated_labels:
+        return True
+    return any(names.state not in managed.node.states for managed in holders)
 
 
 def _is_held_by_kmm(managed: ManagedNode) -> bool:
@@ -61,14 +69,15 @@ def _loader_section(kmm: LiveKMM, fleet: Fleet, holders: list[ManagedNode]) -> J
     """The Module's moduleLoader. Empty if it is to have none."""
     decision, policy = fleet.decision, kmm.context.policy
     as_it_is: Json = kmm.spec.get("moduleLoader", {})
-    revision = decision.desired.revision
+    revision, version = decision.desired.revision, decision.desired.version
     if revision.loader != KMM:
-        if holders:
+        if holders or any(managed.state.delegated for managed in fleet.nodes):
             return as_it_is
         if policy.deleting or not policy.spec.kernel_module or policy.spec.kernel_module.loader not in ("Auto", KMM):
             return {}
         # With no node on it, the Module only shows whether KMM works.
         revision = revision if revision.spec else decision.wanted
+        version = revision.version
     if kmm.is_unversioned and holders and (decision.desired.all_at_once or decision.stalled):
         return as_it_is
     if decision.stalled and not decision.desired.loader_available and as_it_is:
@@ -80,7 +89,7 @@ def _loader_section(kmm: LiveKMM, fleet: Fleet, holders: list[ManagedNode]) -> J
         if not revision.driver(kernel) and kernel == assigned.kernel:
             held = decision.history.driver_of(assigned)
             uncovered[kernel] = held.image if held else revision.spec.image or revision.spec.mappings[0].container_image
-    return module.module_loader(kmm.context, revision.spec, revision.version, uncovered.items())
+    return module.module_loader(kmm.context, revision.spec, version, uncovered.items())
 
 
 def _leave_behind(kmm: LiveKMM, nodes: list[ManagedNode]) -> list[Effect]:
@@ -88,6 +97,6 @@ def _leave_behind(kmm: LiveKMM, nodes: list[ManagedNode]) -> list[Effect]:
     context, names = kmm.context, kmm.context.names
     if "moduleLoader" not in kmm.spec or not any(names.kmm in managed.node.labels for managed in nodes):
         return []
-    spec = {key: value for key, value in kmm.spec.items() if key not in plugin.SECTIONS}
+    spec = {key: value for key, value in kmm.spec.items() if key not in plugin.SECTION_OF_MODE.values()}
     kept = [context.make(kinds.MODULE, names.module, spec=spec), *loader_account_objects(context)]
     return [Child(obj, outlives_policy=True) for obj in kept]

@@ -41,25 +41,34 @@ def checks_images(revision: DesiredRevision) -> bool:
 
 
 def stage(names: labels.Names, nodes: list[ManagedNode], revision: DesiredRevision) -> list[ManagedNode]:
-    """KMM checks only the images of nodes that its Module selects, so a node is selected ahead of its turn."""
+    """KMM checks only the images of nodes that its Module selects, so one of each kernel is selected ahead of time."""
     checking = checks_images(revision)
-
-    def staged(managed: ManagedNode) -> ManagedNode:
-        state = managed.state
-        is_next = checking and revision.loader_available and (state.holds_budget or managed.needs(Permit.START))
-        if not is_next and not state.staged:
-            return managed
-        wanted = checking and managed.desired.new_driver is not None and _selecting_loads_nothing(names, managed)
-        if wanted == state.staged:
-            return managed
-        # The check's time runs from here.
-        since = managed.facts.now if wanted and state.at_rest else state.since
-        return replace(managed, state=state._replace(staged=wanted, since=since))
-
-    return [staged(managed) if checking or managed.state.staged else managed for managed in nodes]
+    if not checking and not any(managed.state.staged for managed in nodes):
+        return nodes
+    waiting = [each for each in nodes if checking and each.desired.new_driver and _can_be_staged(names, each)]
+    # Those that are staged stay so, and one more is where none of its kernel that is up has been.
+    staged = {managed.node.name for managed in waiting if managed.state.staged}
+    shown = {managed.node.kernel for managed in waiting if managed.state.staged and managed.node.up}
+    for managed in sorted(waiting, key=lambda each: each.node.name) if revision.loader_available else ():
+        if managed.node.kernel not in shown and managed.node.up and _is_next(managed):
+            shown.add(managed.node.kernel)
+            staged.add(managed.node.name)
+    return [_with_staged(each) if each.state.staged != (each.node.name in staged) else each for each in nodes]
 
 
-def _selecting_loads_nothing(names: labels.Names, managed: ManagedNode) -> bool:
+def _is_next(managed: ManagedNode) -> bool:
+    return managed.state.change is not None or managed.needs(Permit.START) or managed.needs(Permit.LOAD)
+
+
+def _with_staged(managed: ManagedNode) -> ManagedNode:
+    """Turns it over. The check's time runs from when it is staged."""
+    state = managed.state
+    since = managed.facts.now if not state.staged and state.at_rest else state.since
+    return replace(managed, state=state._replace(staged=not state.staged, since=since))
+
+
+def _can_be_staged(names: labels.Names, managed: ManagedNode) -> bool:
+    """Whether being selected would load nothing on the node."""
     state = managed.state
     if state.driver.loader != KMM:
         return names.kmm_version not in managed.node.labels

@@ -1,16 +1,24 @@
-"""operandsManagedBy: KMM, which puts the device plugin or DRA plugin into the Module."""
+"""operandsManagedBy: KMM, which puts the device plugin or DRA plugin into the Module.
+
+KMM changes a plugin on all of its nodes at once. So the part of the Module that nodes use is never changed: they move
+to a new version that has the change or, where the Module has no versions, go by way of the operator's own plugin.
+"""
 
 from api import Json, kinds
 from controller.drivers.desired_revision import DesiredRevision
+from controller.drivers.history import History
+from controller.drivers.revision import OperandSettings, Revision
+from controller.loaders.interface import Fleet
 from controller.loaders.kmm.live import LiveKMM
 from controller.loaders.kmm.reading import KMM, PLUGIN_POD
+from controller.objects.agent_pod import SLEEP
 from controller.objects.effects import Effect, Note
 from controller.operands.plugin import Delegation, PluginOperand
-from controller.rollout.managed_node import ManagedNode
+from controller.rollout.managed_node import FoundNode
 from controller.snapshot.problem import Problem
+from controller.stored import digests
 
-_SECTION_OF_MODE = {"dp": "devicePlugin", "dra": "dra"}
-SECTIONS = tuple(_SECTION_OF_MODE.values())
+SECTION_OF_MODE = {"dp": "devicePlugin", "dra": "dra"}
 # KMM always probes a DRA plugin on this port.
 _HEALTH_PORT = 51515
 # The paths and variables that KMM adds itself, or refuses.
@@ -37,53 +45,103 @@ def fallback_notes(kmm: LiveKMM, mode: str) -> list[Effect]:
     return [Note(Problem("OperandFallback", f"operandsManagedBy is KMM, but {cause}; the operator runs the plugin."))]
 
 
-def _is_in_the_module(kmm: LiveKMM) -> bool:
-    return not kmm.is_being_deleted and any(name in kmm.spec for name in SECTIONS)
+def _live_section(kmm: LiveKMM) -> Json:
+    return {} if kmm.is_being_deleted else {key: kmm.spec[key] for key in SECTION_OF_MODE.values() if key in kmm.spec}
 
 
-def delegation(kmm: LiveKMM, revision: DesiredRevision, nodes: list[ManagedNode]) -> Delegation:
-    mode = kmm.context.policy.spec.resource_registration or ""
-    status = kmm.module.get("status", {}).get(_SECTION_OF_MODE.get(mode), {})
+def delegation(kmm: LiveKMM) -> Delegation:
+    section = _live_section(kmm)
     return Delegation(
-        mode=mode if mode and _is_to_run_it(kmm, revision, nodes, mode) else "",
-        is_running=_is_in_the_module(kmm) or bool(kmm.pods_by_node(PLUGIN_POD)),
-        counts=(status.get("availableNumber", 0), status.get("desiredNumber", 0)),
+        is_set_up=bool(section),
+        is_known=not kmm.unreadable,
         pods=kmm.pods_by_node(PLUGIN_POD),
+        pod_identity=(PLUGIN_POD, kmm.context.names.module),
+        follows_gate=not kmm.container,
+        has_device_classes=bool(section.get("dra", {}).get("deviceClasses")),
     )
 
 
-def _is_to_run_it(kmm: LiveKMM, revision: DesiredRevision, nodes: list[ManagedNode], mode: str) -> bool:
-    """KMM's plugin reaches only the nodes that KMM serves, so until that is all of them, ours runs."""
-    running, loader = _is_in_the_module(kmm), revision.revision.loader
-    served = [managed for managed in nodes if managed.state.operands]
-    # While KMM cannot be read, and while the policy is on its way out, the plugin stays where it is.
-    if running and (kmm.unreadable or (revision.deleting and not revision.keep_drivers)):
-        return any(managed.state.operands == mode for managed in served)
-    if not is_asked_for(kmm, revision.operands) or loader not in ("", KMM):
-        return False
-    is_awaited = (running or not served) and not kmm.is_being_deleted and kmm.may_yet_answer()
-    if not kmm.is_working and not is_awaited:
-        return False
-    if running and bool(kmm.container) != (loader == KMM):
-        # A driver is being added or removed.
-        return False
-    return all(
-        state.operands == mode
-        and state.driver.loader == loader
-        and (running or state.driver.version == revision.version)
-        for state in (managed.state for managed in served if managed.node.up)
-    )
+def _is_in_use(nodes: list[FoundNode]) -> bool:
+    return any(found.state.delegated for found in nodes)
 
 
-def section(operand: PluginOperand | None) -> Json:
-    """The part of the Module's spec that runs this plugin."""
-    if operand is None:
+def is_to_run_it(kmm: LiveKMM, wanted: Revision, history: History, nodes: list[FoundNode]) -> bool:
+    """Whether the next revision has KMM run its plugin. Where that cannot be yet, ours runs for a revision first."""
+    mode, latest = wanted.operands.mode, history.latest
+    if not mode:
+        return False
+    in_use, was_delegated = _is_in_use(nodes), latest is not None and latest.revision.operands.delegated
+    if kmm.unreadable:
+        return was_delegated or (in_use and not (latest and latest.revision.operands))
+    if _has_a_fixed_version(kmm, wanted, nodes):
+        return in_use and SECTION_OF_MODE[mode] in _live_section(kmm)
+    if not is_asked_for(kmm, mode) or wanted.loader not in ("", KMM) or (kmm.container and not wanted.loader):
+        return False
+    has_operands = any(found.state.operands or found.state.stopped_operands for found in nodes)
+    if not kmm.is_working:
+        return not has_operands and not kmm.is_being_deleted and kmm.may_yet_answer()
+    if in_use:
+        return _fits_the_module(kmm, wanted, history)
+    return not has_operands or was_delegated or latest is None or latest.fate.good
+
+
+def _has_a_fixed_version(kmm: LiveKMM, wanted: Revision, nodes: list[FoundNode]) -> bool:
+    """Under an admin's version, or none, who runs the plugin changes only with the next one."""
+    versions = {found.state.driver.version for found in nodes if found.state.driver.loader == KMM}
+    return wanted.loader == KMM and ("" in versions or (wanted.manual and wanted.version in versions))
+
+
+def _fits_the_module(kmm: LiveKMM, wanted: Revision, history: History) -> bool:
+    """Whether the wanted plugin can go into the Module with no effect on the nodes that run its present one."""
+    if SECTION_OF_MODE[wanted.operands.mode] not in _live_section(kmm) or bool(kmm.container) != bool(wanted.loader):
+        return False
+    earlier = (record.revision.operands for record in reversed(history.records))
+    running = next((settings for settings in earlier if settings.delegated), None)
+    return bool(kmm.container) or running is None or running == wanted.operands.as_delegated()
+
+
+def keeps_driver_out(kmm: LiveKMM, wanted: Revision, nodes: list[FoundNode]) -> bool:
+    """Giving the Module a driver would stop the plugin that it runs with none."""
+    return wanted.loader == KMM and bool(kmm.module) and not kmm.container and _is_in_use(nodes)
+
+
+def version_of(desired: DesiredRevision, nodes: list[FoundNode]) -> str:
+    """The revision's own, unless the plugin needs one that no node has yet."""
+    revision, settings = desired.revision, desired.revision.operands
+    if revision.manual:
+        return revision.version
+    if settings.delegated:
+        version = digests.version_beside(revision.hash, settings.config)
+        was_adopted = settings.config == desired.fate.adopted_operands
+        return revision.hash if was_adopted and all(n.state.driver.version != version for n in nodes) else version
+    version = digests.version_beside(revision.hash, "no plugin")
+    for state in (found.state for found in nodes if found.state.delegated or found.state.change):
+        if state.driver.version == (revision.hash if state.delegated else version):
+            return version
+    return revision.hash
+
+
+def sections(kmm: LiveKMM, fleet: Fleet) -> Json:
+    """The part of the Module's spec that runs a plugin. Empty if it is to have none."""
+    revision, names = fleet.decision.desired.revision, kmm.context.names
+    if revision.operands.delegated:
+        operand = fleet.plugins[revision.operands.mode]
+        return section(operand, revision.operands, with_classes=fleet.operands.loader_has_classes)
+    if not any(each.state.delegated or each.node.state(names).delegated for each in fleet.nodes):
         return {}
-    plugin, left_to_kmm = operand.plugin(health_port=_HEALTH_PORT), _LEFT_TO_KMM[operand.mode]
+    live = _live_section(kmm)
+    if not kmm.container or revision.loader != KMM:
+        return live
+    # Without the section KMM would stop the plugin of every version, so the new version gets one that does nothing.
+    idle = {"image": kmm.context.snapshot.settings.agent_image, "command": SLEEP}
+    return {key: fields | {"container": idle} for key, fields in live.items()}
+
+
+def section(operand: PluginOperand, settings: OperandSettings, *, with_classes: bool) -> Json:
+    plugin, left_to_kmm = operand.plugin(settings, health_port=_HEALTH_PORT), _LEFT_TO_KMM[operand.mode]
     paths = [path for path in plugin.paths if path.path not in left_to_kmm]
-    container: Json = {
-        key: plugin.container[key] for key in ("image", "command", "args", "resources") if key in plugin.container
-    }
+    carried = ("image", "command", "args", "resources")
+    container: Json = {key: plugin.container[key] for key in carried if key in plugin.container}
     container["env"] = [variable for variable in plugin.container["env"] if variable["name"] not in left_to_kmm]
     container["volumeMounts"] = [path.volume_mount() for path in paths]
     fields: Json = {
@@ -93,6 +151,9 @@ def section(operand: PluginOperand | None) -> Json:
         "automountServiceAccountToken": plugin.token,
     }
     if operand.dra_driver:
-        classes = [{"name": name, "selectors": selectors} for name, selectors in operand.device_classes().items()]
-        fields |= {"driverName": operand.dra_driver, "deviceClasses": classes}
-    return {_SECTION_OF_MODE[operand.mode]: fields}
+        fields["driverName"] = operand.dra_driver
+    if with_classes and (classes := operand.device_classes(settings)):
+        fields["deviceClasses"] = [
+            {"name": each["metadata"]["name"], "selectors": each["spec"]["selectors"]} for each in classes
+        ]
+    return {SECTION_OF_MODE[operand.mode]: fields}

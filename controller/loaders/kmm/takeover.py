@@ -36,26 +36,27 @@ def decide(kmm: LiveKMM, proposal: Proposal, nodes: list[FoundNode]) -> Revision
         if _is_allowed(kmm):
             recreation = proposal.roll_out(wanted)
             if failure := recreation.desired.failure:
-                held = DesiredRevision(given or unversioned, proposal.upgrade, loader_available=given is not None)
+                held = DesiredRevision(
+                    (given or unversioned).with_operands(wanted.operands),
+                    proposal.request.upgrade,
+                    loader_available=given is not None,
+                )
                 return RevisionDecision(held, recreation.history, wanted, failure)
             if not stalled:
-                return recreation._replace(desired=replace(recreation.desired, all_at_once=True, version_pinned=True))
+                return recreation._replace(desired=replace(recreation.desired, all_at_once=True))
 
     kept = given if stalled or differs is not Difference.NONE else unversioned
-    desired = DesiredRevision(
-        kept or unversioned, proposal.upgrade, attempt=proposal.attempt, loader_available=kept is not None
-    )
-    return RevisionDecision(desired, proposal.history_with(kept) if kept else proposal.history, wanted, stalled)
+    return (proposal.roll_out(kept) if kept else proposal.wait())._replace(stalled=stalled)
 
 
 def _is_allowed(kmm: LiveKMM) -> bool:
-    return kmm.context.policy.annotations.get(labels.ALLOW_RECREATE, "false") != "false"
+    return kmm.context.policy.is_on(labels.ALLOW_RECREATE)
 
 
 def _why_not_recreate(kmm: LiveKMM, nodes: list[FoundNode]) -> Problem | None:
     if not _is_allowed(kmm):
         return Problem("RecreateRequired", f"{_WHY} Annotate the policy {labels.ALLOW_RECREATE}=true to go ahead.")
     for found in nodes:
-        if not found.node.up and not found.state.holds_budget:
+        if not found.node.up and not found.state.change:
             return Problem("RecreateRequired", f"{_WHY} It waits for node {found.node.name}, which is down.")
     return None

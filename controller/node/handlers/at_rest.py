@@ -5,56 +5,60 @@ from controller.node.desired import Desired
 from controller.node.facts import Facts
 from controller.node.handlers import change
 from controller.node.transitions import Action, Move, Permit, Transition, move
+from controller.snapshot.problem import Problem
 from controller.stored.phases import Serving
 from controller.stored.state import EMPTY, NodeState
 
+# For this long after it joins, a node is taken to carry no work that a first load could disturb.
+_NEWCOMER_SECONDS = 3600
+
 
 def unmanaged(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -> Transition:
+    runs_in_tree = bool(desired.operands) and not facts.revision.has_driver
+    if facts.handover.predecessor and (desired.target or runs_in_tree):
+        return _queue(state)
     if desired.target:
-        return _first_load(state, facts, desired, desired.target, permit)
-    if desired.operands and not facts.revision.has_driver:
-        return _start_operands(state, desired)
+        return _first_load(state, facts, desired.target, permit)
+    if runs_in_tree:
+        return _start_operands(state, facts, desired)
     # What is noted of a node, such as a quarantine, matters only while it is to get a driver.
-    keeps_notes = facts.awaits_a_driver or desired.operands
-    return Transition(state if keeps_notes else EMPTY, "the policy has nothing to give it")
+    return Transition(state if facts.awaits_a_driver else EMPTY, "the policy has nothing to give it")
 
 
 def serving(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -> Transition:
-    if desired.driver_differs:
-        return _queue(state, facts, desired, permit)
-    if state.operands == desired.operands:
-        return Transition(state, "nothing on it is to change")
-    if not state.operands:
-        return _start_operands(state, desired)
-    if not desired.operands and not facts.pods.outlive_consumers(state.operands):
-        state = state._replace(operands="")
-        return move(state, Move.OPERANDS_DROPPED, state.resting_phase, state.since)
-    return _queue(state, facts, desired, permit)
+    if desired.driver_differs or desired.operands_differ:
+        return _queue(state, problem=facts.operands.failure)
+    if desired.operands and not state.operands:
+        return _start_operands(state, facts, desired)
+    return Transition(state, "nothing on it is to change", problem=facts.operands.failure)
 
 
-def _queue(state: NodeState, facts: Facts, desired: Desired, permit: Permit, *actions: Action) -> Transition:
+def _queue(state: NodeState, *actions: Action, problem: Problem | None = None) -> Transition:
     """A queued node works on as it is. Nothing is stored for that, so an edit writes only to the nodes that start."""
-    if Permit.START in permit:
-        return change.start_draining(state, facts, desired)
-    return Transition(state, "it is queued, since it differs from what the policy wants", None, actions, Permit.START)
+    reason = "it is queued, since it differs from what the policy wants"
+    return Transition(state, reason, None, actions, Permit.START, problem)
 
 
-def _start_operands(state: NodeState, desired: Desired) -> Transition:
-    started = state._replace(operands=desired.operands, no_consumers=False)
+def _start_operands(state: NodeState, facts: Facts, desired: Desired) -> Transition:
+    started = change.with_operands(state, facts, desired)._replace(no_consumers=False)
     return move(started, Move.OPERANDS_STARTED, Serving(), state.since)
 
 
-def _first_load(state: NodeState, facts: Facts, desired: Desired, target: Target, permit: Permit) -> Transition:
-    """A node on which nothing uses the device loses nothing by a load, so it needs no drain and no budget."""
-    if Permit.START in permit:
-        return change.start_draining(state, facts, desired)
+def _is_newcomer(facts: Facts) -> bool:
+    return facts.node.created >= max(facts.revision.fate.since, facts.now - _NEWCOMER_SECONDS)
+
+
+def _first_load(state: NodeState, facts: Facts, target: Target, permit: Permit) -> Transition:
+    """A node that loses nothing by a load needs no drain and no place in the budget."""
+    if facts.revision.fate.displaces and not _is_newcomer(facts):
+        return _queue(state)
+    usage = facts.pods.usage(facts.node)
+    # That a node was in use a while ago is safe to believe. That it was free is not.
+    in_use = bool(usage.consumers) if usage else facts.pods.was_in_use(facts.node)
+    if in_use and not state.no_consumers:
+        return _queue(state, Action.REMEMBER_IN_USE)
     if waiting := change.wait_to_load(state, facts, permit):
         return waiting
-    if not state.no_consumers:
-        usage = facts.pods.usage(facts.node)
-        # That a node was in use a while ago is safe to believe. That it was free is not.
-        if usage is None and not facts.pods.was_in_use(facts.node):
-            return Transition(state, "its pods have not been read yet", actions=(Action.READ_NEW_NODE,))
-        if usage is None or usage.consumers:
-            return _queue(state, facts, desired, permit, Action.REMEMBER_IN_USE)
-    return change.start_loading(state._replace(no_consumers=True), facts, target, Move.FIRST_LOAD)
+    if usage is None and not state.no_consumers:
+        return Transition(state, "its pods have not been read yet", actions=(Action.READ_NEW_NODE,))
+    return change.start_loading(state._replace(no_consumers=True), facts, target, permit, Move.FIRST_LOAD)

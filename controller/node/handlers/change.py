@@ -1,12 +1,14 @@
 """The parts of a change that several phases share: how it starts, goes on and ends."""
 
+from dataclasses import replace
+
 from controller.drivers.desired_revision import Target
 from controller.node.desired import Desired
 from controller.node.facts import Facts
 from controller.node.transitions import Move, Permit, Transition, move
 from controller.snapshot.problem import Problem
-from controller.stored.phases import Draining, Loading, Stopping
-from controller.stored.state import AssignedDriver, NodeState
+from controller.stored.phases import Draining, Inheriting, Loading, Stopping, Verifying
+from controller.stored.state import NO_DRIVER, AssignedDriver, Change, NodeState
 
 WAITS_FOR_LOADER = "it waits for the loader to be available"
 
@@ -21,35 +23,76 @@ def strands_consumers(state: NodeState, facts: Facts, desired: Desired) -> bool:
     return state.operands != desired.operands and facts.pods.outlive_consumers(state.operands)
 
 
-def start_draining(state: NodeState, facts: Facts, desired: Desired) -> Transition:
-    return move(state._replace(holds_budget=True), Move.ADMITTED, Draining(desired.drain_target), facts.now)
+def lacks_its_driver(state: NodeState) -> bool:
+    return bool(state.driver) and not state.driver.loaded
+
+
+def _needs_a_drain(state: NodeState, facts: Facts, desired: Desired) -> bool:
+    if desired.driver_differs or lacks_its_driver(state) or strands_consumers(state, facts, desired):
+        return True
+    # The new plugin would not know which devices the old one has given out.
+    return desired.operands not in ("", state.operands)
+
+
+def _new_change(state: NodeState, facts: Facts) -> Change:
+    """Notes what the node has now, which is what it must have again before it serves."""
+    inherited = facts.handover.predecessor_state
+    mode = state.operands or inherited.operands
+    return Change(
+        boot=facts.node.boot,
+        previous=state.driver if state.driver.ever_loaded else NO_DRIVER,
+        inherited=bool(facts.handover.predecessor),
+        offered_by=mode,
+        offered=facts.pods.devices_offered(facts.node, mode),
+    )
+
+
+def start(state: NodeState, facts: Facts, desired: Desired) -> Transition:
+    """The node takes a place in the budget, or starts afresh in the one that it has."""
+    evicts = _needs_a_drain(state, facts, desired)
+    change = (state.change or _new_change(state, facts))._replace(takes_node_out=True, evicts=evicts)
+    state = state._replace(change=change)
+    if facts.handover.predecessor:
+        return move(state.with_change(evicts=desired.driver_differs), Move.CLAIMED, Inheriting(), facts.now)
+    if evicts:
+        return move(state, Move.ADMITTED, Draining(desired.drain_target), facts.now)
+    return start_stopping(state, facts, desired, Move.RESTARTED)
 
 
 def start_stopping(state: NodeState, facts: Facts, desired: Desired, why: Move) -> Transition:
     # A driver that is not known to be loaded is given afresh, even if it is the wanted one.
-    changes_driver = desired.driver_differs or (bool(state.driver) and not state.driver.loaded)
+    changes_driver = desired.driver_differs or lacks_its_driver(state)
     if changes_driver:
         state = state.with_driver(loaded=False)
-    return move(state, why, Stopping(changes_driver), facts.now)
+    if changes_driver and not state.no_consumers:
+        state = state.with_change(takes_node_out=True, evicts=True)
+    return move(disrupted(state, facts), why, Stopping(changes_driver), facts.now)
+
+
+def disrupted(state: NodeState, facts: Facts) -> NodeState:
+    """From here on, whatever befalls the node is put down to this change, and no earlier failure is."""
+    return state.with_change(disrupted=True, boot=facts.node.boot, failure=None)
 
 
 def give_back(state: NodeState, facts: Facts, why: Move) -> Transition:
-    """The node leaves the budget with the driver that it has."""
-    awaits_load = state.driver and not state.driver.loaded
-    phase = state.loading_phase if awaits_load else state.resting_phase
-    return move(state._replace(holds_budget=False), why, phase, facts.now)
+    """The node keeps what it has. It leaves the budget, unless an earlier change of it has yet to be proved."""
+    if not state.is_disrupted:
+        state = state._replace(change=None)
+    if lacks_its_driver(state):
+        return move(state, why, state.loading_phase, facts.now)
+    return move(state, why, Verifying() if state.change else state.resting_phase, facts.now)
 
 
 def wait_to_load(state: NodeState, facts: Facts, permit: Permit) -> Transition | None:
     """None if the node may be given its new driver now."""
     if not facts.revision.loader_available:
         return Transition(state, WAITS_FOR_LOADER)
-    if Permit.LOAD not in permit:
-        return Transition(state, "it waits until its new driver has loaded on another node", needs=Permit.LOAD)
+    if permit not in (Permit.LOAD, Permit.TRY):
+        return Transition(state, "it waits until its new driver has proved itself", needs=Permit.LOAD)
     return None
 
 
-def start_loading(state: NodeState, facts: Facts, target: Target, why: Move) -> Transition:
+def start_loading(state: NodeState, facts: Facts, target: Target, permit: Permit, why: Move) -> Transition:
     driver = AssignedDriver(
         loader=target.loader,
         digest=target.driver.digest,
@@ -59,27 +102,50 @@ def start_loading(state: NodeState, facts: Facts, target: Target, why: Move) -> 
         manual=facts.revision.revision.manual,
         boot=facts.node.boot,
     )
-    return move(state._replace(driver=driver, staged=False, unselected_since=0.0), why, Loading(), facts.now)
+    if permit is Permit.TRY and not state.change:
+        state = state._replace(change=Change(takes_node_out=False))
+    state = disrupted(state, facts)._replace(driver=driver, staged=False, unselected_since=0.0)
+    return move(state, why, Loading(), facts.now)
 
 
 def load_or_leave(state: NodeState, facts: Facts, desired: Desired, permit: Permit, why: Move) -> Transition:
     """For a node on which nothing is in the way any more."""
     if desired.target is None:
         return leave(state, facts, desired)
-    return wait_to_load(state, facts, permit) or start_loading(state, facts, desired.target, why)
+    return wait_to_load(state, facts, permit) or start_loading(state, facts, desired.target, permit, why)
+
+
+def with_operands(state: NodeState, facts: Facts, desired: Desired) -> NodeState:
+    """Opens the node to the operands that it should have, unless some are running."""
+    if state.operands:
+        return state
+    delegated = desired.delegated and bool(desired.operands)
+    state = state._replace(operands=desired.operands, stopped_operands="", delegated=delegated)
+    return state.with_change(operand_config=facts.revision.revision.operands.config)
+
+
+def without_operands(state: NodeState) -> NodeState:
+    return state._replace(operands="", stopped_operands=state.operands)
+
+
+def verify(state: NodeState, facts: Facts, desired: Desired, why: Move) -> Transition:
+    """The node has all that the change gives it but its operands. With none of either, there is nothing to prove."""
+    state = with_operands(state, facts, desired)
+    if not state.change or not (state.driver or state.operands):
+        state = state._replace(change=None)
+        return move(state, why, state.resting_phase, facts.now if state.driver else 0.0)
+    return replace(move(state, why, Verifying(), facts.now), continues=not state.operands)
 
 
 def leave(state: NodeState, facts: Facts, desired: Desired) -> Transition:
     """The node is left with the in-tree driver. One that was working before gets its operands back."""
-    was_working = state.holds_budget and not state.no_consumers
-    operands = desired.operands if was_working or not facts.revision.has_driver else ""
+    had_operands = state.change is not None and bool(state.change.offered_by)
+    gets_operands = bool(desired.operands) and (had_operands or not facts.revision.has_driver)
+    left = NodeState(change=state.change, unselected_since=state.unselected_since if gets_operands else 0.0)
     if facts.awaits_a_driver:
-        left = NodeState(
-            operands=operands, quarantined=state.quarantined, no_consumers=state.no_consumers and not operands
-        )
-    else:
-        left = NodeState(operands=operands, unselected_since=state.unselected_since if operands else 0.0)
-    return move(left, Move.LEFT, left.resting_phase, 0.0)
+        no_consumers = state.no_consumers and not gets_operands
+        left = left._replace(quarantined=state.quarantined, set_aside=state.set_aside, no_consumers=no_consumers)
+    return verify(disrupted(left, facts), facts, desired if gets_operands else replace(desired, operands=""), Move.LEFT)
 
 
 def wait(state: NodeState, facts: Facts, reason: str, if_overdue: Problem) -> Transition:

@@ -1,4 +1,4 @@
-"""A node that is not Ready, in any phase. Nothing can be done on it, so it is skipped until it returns."""
+"""A node that is not Ready, in any phase. Nothing can be done on it until it returns."""
 
 from dataclasses import replace
 
@@ -7,7 +7,7 @@ from controller.node.facts import Facts
 from controller.node.handlers import change, loading
 from controller.node.transitions import Action, Move, Transition, move
 from controller.snapshot.problem import Problem
-from controller.stored.phases import AwaitingLoad, Draining
+from controller.stored.phases import AwaitingLoad, Draining, Inheriting
 from controller.stored.state import EMPTY, NodeState
 
 _DOWN = Problem("NodeDown", "The node is not Ready; it is skipped until it returns.")
@@ -18,9 +18,15 @@ def while_down(state: NodeState, facts: Facts, desired: Desired) -> Transition:
     if revision.deleting and facts.clock.passed(facts.node.down_since + revision.leave_grace_period):
         actions = (Action.REPORT_ABANDONED,) if state.driver else ()
         return replace(move(EMPTY, Move.ABANDONED, EMPTY.phase, 0.0), actions=actions, problem=_DOWN)
-    if isinstance(state.phase, Draining):
+    if state.failure:
+        return Transition(
+            state, "it is down, and keeps its place", problem=Problem(state.failure.reason, state.failure.message)
+        )
+    if isinstance(state.phase, Draining | Inheriting) and not state.is_disrupted:
+        if facts.handover.predecessor_state.is_disrupted:
+            return Transition(change.disrupted(state, facts), "it went down as the other policy left", problem=_DOWN)
         return replace(change.give_back(state, facts, Move.SKIPPED), problem=_DOWN)
-    if isinstance(state.phase, AwaitingLoad) and not desired.driver_differs:
+    if isinstance(state.phase, AwaitingLoad) and not state.change and not desired.driver_differs:
         # The load may be what took it down.
-        return loading.judge(state, facts, replace(desired, problem=_DOWN))
+        return loading.wait_for_load(state, facts, replace(desired, problem=_DOWN))
     return Transition(state, "it is down", problem=_DOWN)

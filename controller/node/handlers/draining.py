@@ -14,15 +14,22 @@ _NAMED_PODS = 3
 
 def draining(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -> Transition:
     # Another change has not been through the image check or a canary, so the node queues for it afresh.
-    if state.phase != Draining(desired.drain_target) or facts.revision.halted:
+    if state.phase != Draining(desired.drain_target) or _is_held_up(state, facts):
         return change.give_back(state, facts, Move.WITHDRAWN)
     if not change.loader_can_follow(facts, desired):
         return Transition(state, change.WAITS_FOR_LOADER)
     if evicting := evict_consumers(state, facts):
         return evicting
-    if Permit.STOP not in permit:
+    if permit is not Permit.STOP:
         return Transition(state, "it is drained, and waits for the other nodes", needs=Permit.STOP)
     return change.start_stopping(state, facts, desired, Move.DRAINED)
+
+
+def _is_held_up(state: NodeState, facts: Facts) -> bool:
+    """A node that has failed is mended in any case, and one that another policy has claimed goes on its terms."""
+    if state.failure or facts.handover.claimed:
+        return False
+    return facts.revision.halted or facts.revision.is_paused
 
 
 def evict_consumers(state: NodeState, facts: Facts) -> Transition | None:

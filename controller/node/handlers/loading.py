@@ -1,34 +1,46 @@
-"""Loading and Reloading: the node waits for proof that its driver is in the kernel.
-
-Only a driver that the node has never run can be blamed for failing on it, and is dropped as soon as another is wanted.
-"""
+"""Loading and Reloading: the node waits for proof that its driver is in the kernel."""
 
 from dataclasses import replace
 
 from controller.node.desired import Desired
-from controller.node.facts import BUILD_PENDING, Facts, Stops
-from controller.node.handlers import change
+from controller.node.facts import BUILD_PENDING, MODULE_IN_USE, Facts, Stops
+from controller.node.handlers import change, failing
 from controller.node.transitions import Action, Move, Permit, Transition, move
 from controller.snapshot.problem import Problem
-from controller.stored import digests
-from controller.stored.phases import Serving, Unloading
+from controller.stored.phases import Reloading, Unloading
 from controller.stored.state import NodeState
 
-REBOOT_LIMIT = 3
+_REBOOT_LIMIT = 3
 
 
 def loading(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -> Transition:
-    if Permit.START in permit:
-        return change.start_draining(state, facts, desired)
+    """A driver that the node has never run is dropped as soon as another is wanted."""
+    failure = facts.observation.failure
+    if (
+        failure
+        and failure.reason == MODULE_IN_USE
+        and not desired.driver_differs
+        and failing.may_set_aside(state, facts)
+    ):
+        return _keep_old_driver(state, facts, desired, failure)
     return _await_load(state, facts, desired, worth_finishing=False)
 
 
 def reloading(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -> Transition:
-    if Permit.START in permit:
-        return change.start_draining(state, facts, desired)
-    if facts.observation.empty and not state.holds_budget and not state.operands:
+    """A driver that the node has run is loaded even if it is outdated, and the node then waits for its turn."""
+    if facts.observation.empty and not state.change and not state.operands:
         state = state._replace(no_consumers=True)
     return _await_load(state, facts, desired, worth_finishing=not _reload_is_stuck(state, facts, desired))
+
+
+def _keep_old_driver(state: NodeState, facts: Facts, desired: Desired, busy: Problem) -> Transition:
+    """The loader found the old module in use, and touched nothing."""
+    state = failing.set_aside(state, facts, desired, busy)
+    old = state.change.previous if state.change else None
+    if not old or (old.loader, old.kernel) != (state.driver.loader, facts.node.kernel):
+        return Transition(state, "the module that is in its way is in use", problem=busy)
+    state = state._replace(driver=old._replace(loaded=False, boot=facts.node.boot))
+    return replace(move(state, Move.SET_ASIDE, Reloading(), facts.now), problem=busy)
 
 
 def _reload_is_stuck(state: NodeState, facts: Facts, desired: Desired) -> bool:
@@ -39,45 +51,40 @@ def _reload_is_stuck(state: NodeState, facts: Facts, desired: Desired) -> bool:
 
 
 def _await_load(state: NodeState, facts: Facts, desired: Desired, *, worth_finishing: bool) -> Transition:
-    """With `worth_finishing`, a node whose driver is outdated loads it all the same, and then waits for its turn."""
     if facts.observation.loaded:
-        if not _is_going_back(state, facts, desired):
-            return _loaded(state, facts, desired)
+        if not (desired.driver_differs and state.is_disrupted):
+            return change.verify(as_loaded(state), facts, desired, Move.LOADED)
+        # A node that is out already goes straight on to the wanted driver, and does not serve in between.
         state = state._replace(no_consumers=False)
-    if redirected := _redirect(state, facts, desired, worth_finishing=worth_finishing):
+    if redirected := redirect(state, facts, desired, worth_finishing=worth_finishing):
         return redirected
-    waiting = _stop_plugin(judge(state, facts, desired), facts, desired)
+    failure = _failure(state, facts)
+    if failure and state.change:
+        return failing.fail(state, facts, desired, failure)
+    waiting = stop_plugin(wait_for_load(state, facts, desired), facts, desired)
     needs_drain = change.strands_consumers(state, facts, desired) or (desired.driver_differs and not state.no_consumers)
-    return replace(waiting, needs=Permit.START) if needs_drain and not state.holds_budget else waiting
+    return replace(waiting, needs=Permit.START) if needs_drain and not state.change else waiting
 
 
-def _is_going_back(state: NodeState, facts: Facts, desired: Desired) -> bool:
-    """A node that is out already returns to a good driver at once, and does not serve in between."""
-    revision = facts.revision
-    return desired.driver_differs and state.holds_budget and not revision.on_trial and not revision.halted
+def as_loaded(state: NodeState) -> NodeState:
+    proven = state.with_driver(loaded=True, ever_loaded=True, reboots=0)
+    return proven._replace(no_consumers=False, quarantined=state.quarantined if state.failure else "")
 
 
-def _loaded(state: NodeState, facts: Facts, desired: Desired) -> Transition:
-    state = state.with_driver(loaded=True, ever_loaded=True, reboots=0)._replace(
-        operands=state.operands or desired.operands, holds_budget=False, no_consumers=False, quarantined=""
-    )
-    return move(state, Move.LOADED, Serving(), facts.now)
-
-
-def _redirect(state: NodeState, facts: Facts, desired: Desired, *, worth_finishing: bool) -> Transition | None:
+def redirect(state: NodeState, facts: Facts, desired: Desired, *, worth_finishing: bool) -> Transition | None:
     """Turns the node to what is now wanted, if that needs no new place in the budget. None if it carries on."""
     if change.strands_consumers(state, facts, desired):
-        may_stop = state.holds_budget
+        may_stop = state.change is not None
     elif not desired.driver_differs or not change.loader_can_follow(facts, desired):
         return None
     elif facts.observation.empty and (desired.target or not state.operands):
-        return move(state, Move.NOTHING_LOADED, Unloading(), facts.now)
+        return move(change.disrupted(state, facts), Move.NOTHING_LOADED, Unloading(), facts.now)
     else:
-        may_stop = state.holds_budget or (state.no_consumers and not worth_finishing)
+        may_stop = state.change is not None or (state.no_consumers and not worth_finishing)
     return change.start_stopping(state, facts, desired, Move.REDIRECTED) if may_stop else None
 
 
-def _stop_plugin(waiting: Transition, facts: Facts, desired: Desired) -> Transition:
+def stop_plugin(waiting: Transition, facts: Facts, desired: Desired) -> Transition:
     """With no driver the plugin stops too, but not before the pods that need it, unless a reboot has ended them."""
     state = waiting.state
     if not state.operands or facts.pods.running(facts.node, Stops.BEFORE_THE_PLUGIN):
@@ -89,33 +96,28 @@ def _stop_plugin(waiting: Transition, facts: Facts, desired: Desired) -> Transit
             return replace(waiting, actions=(Action.READ_PODS,))
         if usage.consumers:
             return waiting
-    return replace(waiting, state=state._replace(operands=""))
+    return replace(waiting, state=change.without_operands(state))
 
 
-def judge(state: NodeState, facts: Facts, desired: Desired) -> Transition:
-    """The node stays where it is, and says whether its load has failed."""
-    driver, revision = state.driver, facts.revision
-    failure = _failure(state, facts)
+def wait_for_load(state: NodeState, facts: Facts, desired: Desired) -> Transition:
+    """A load outside the budget has cost the node nothing, so it keeps trying, unless it crashes the node."""
+    module, failure = state.driver.module, _failure(state, facts)
     if not failure:
         problem = desired.problem or facts.observation.waiting
-        return Transition(state, f"it waits for {driver.module} to be loaded", problem=problem)
-    reason = f"{driver.module} does not load"
-    if driver.ever_loaded or desired.driver_differs or not desired.target:
-        return Transition(state, reason, problem=failure)
-    nothing_to_go_back_to = state.holds_budget and revision.halted and revision.upgrade.auto_rollback
-    if is_in_reboot_loop(state) or nothing_to_go_back_to:
-        state = state._replace(quarantined=digests.quarantine_key(driver.digest, revision.attempt))
-    return Transition(state, reason, problem=failure, failure=failure)
+        return Transition(state, f"it waits for {module} to be loaded", problem=problem)
+    if _is_in_reboot_loop(state) and desired.target and not desired.driver_differs:
+        state = failing.quarantine(state, facts)
+    return Transition(state, f"{module} does not load", problem=failure)
 
 
-def is_in_reboot_loop(state: NodeState) -> bool:
-    return state.driver.reboots >= REBOOT_LIMIT and not state.driver.ever_loaded
+def _is_in_reboot_loop(state: NodeState) -> bool:
+    return state.driver.reboots >= _REBOOT_LIMIT and not state.driver.ever_loaded
 
 
 def _failure(state: NodeState, facts: Facts) -> Problem | None:
     module, seen = state.driver.module, facts.observation
-    if is_in_reboot_loop(state):
-        return Problem("RebootLoop", f"The node rebooted {REBOOT_LIMIT} times while loading {module}.")
+    if _is_in_reboot_loop(state):
+        return Problem("RebootLoop", f"The node rebooted {_REBOOT_LIMIT} times while loading {module}.")
     if seen.failure or not _is_overdue(state, facts):
         return seen.failure
     timeout = facts.revision.upgrade.load_timeout

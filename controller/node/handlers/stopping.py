@@ -2,23 +2,24 @@
 
 from controller.node.desired import Desired
 from controller.node.facts import Facts, Stops
-from controller.node.handlers import change
+from controller.node.handlers import change, failing
 from controller.node.handlers.draining import evict_consumers
 from controller.node.transitions import Action, Move, Permit, Transition, move
 from controller.snapshot.problem import Problem
-from controller.stored.phases import Stopping, Unloading
+from controller.stored.phases import Probing, Stopping, Unloading
 from controller.stored.state import NodeState
 
 
 def stopping(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -> Transition:
     assert isinstance(state.phase, Stopping)
     if state.operands:
-        plugin_stopping = Transition(state._replace(operands=""), "its plugin is stopping")
+        plugin_stopping = Transition(change.without_operands(state), "its plugin is stopping")
         return _wait_for_pods(state, facts, desired, Stops.BEFORE_THE_PLUGIN) or plugin_stopping
-    if not state.phase.changes_driver:
-        switched = change.give_back(state._replace(operands=desired.operands), facts, Move.OPERANDS_SWITCHED)
-        return _wait_for_pods(state, facts, desired, Stops.WITH_THE_PLUGIN) or switched
-    return _wait_for_pods(state, facts, desired, Stops.WITH_THE_DRIVER) or _change_driver(state, facts, desired, permit)
+    if state.phase.changes_driver:
+        waiting = _wait_for_pods(state, facts, desired, Stops.WITH_THE_DRIVER)
+        return waiting or _change_driver(state, facts, desired, permit)
+    waiting = _wait_for_pods(state, facts, desired, Stops.WITH_THE_PLUGIN)
+    return waiting or change.verify(state, facts, desired, Move.OPERANDS_SWITCHED)
 
 
 def _wait_for_pods(state: NodeState, facts: Facts, desired: Desired, stage: Stops) -> Transition | None:
@@ -26,8 +27,7 @@ def _wait_for_pods(state: NodeState, facts: Facts, desired: Desired, stage: Stop
     if running := facts.pods.running(facts.node, stage):
         stuck = Problem("OperandStuck", f"The {running[0]} pod has not stopped.")
         return change.wait(state, facts, f"it waits for the {running[0]} pod to stop", stuck)
-    may_be_in_use = not state.no_consumers or change.strands_consumers(state, facts, desired)
-    if may_be_in_use and (evicting := evict_consumers(state, facts)):
+    if _must_be_free(state, facts, desired) and (evicting := evict_consumers(state, facts)):
         return evicting
     # The cache can trail the server, so a fresh reading has the last word.
     usage = facts.pods.usage(facts.node)
@@ -38,14 +38,31 @@ def _wait_for_pods(state: NodeState, facts: Facts, desired: Desired, stage: Stop
     return None
 
 
+def _must_be_free(state: NodeState, facts: Facts, desired: Desired) -> bool:
+    if change.strands_consumers(state, facts, desired):
+        return True
+    return not state.no_consumers and (state.change is None or state.change.evicts)
+
+
 def _change_driver(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -> Transition:
-    if not desired.driver_differs and state.driver:
+    # Where the loader still holds a load that failed, only an unload makes it try afresh.
+    can_stay = facts.loader.swaps_in_place or facts.observation.loaded or desired.target is None
+    if state.driver and not desired.driver_differs and can_stay:
         return move(state, Move.PUT_BACK, state.loading_phase, facts.now)
     if not change.loader_can_follow(facts, desired):
         return Transition(state, change.WAITS_FOR_LOADER)
-    if state.driver and not _can_swap(state, facts, desired):
-        return move(state, Move.UNLOAD, Unloading(), facts.now)
-    return change.load_or_leave(state, facts, desired, permit, Move.SWAPPED)
+    if not state.driver or _can_swap(state, facts, desired):
+        return change.load_or_leave(state, facts, desired, permit, Move.SWAPPED)
+    if _must_probe(state, facts):
+        return move(state, Move.PROBE, Probing(), facts.now)
+    return move(state, Move.UNLOAD, Unloading(), facts.now)
+
+
+def _must_probe(state: NodeState, facts: Facts) -> bool:
+    """A node can be given back only before an unload that cannot be called off. A delegated plugin is still running."""
+    if facts.loader.cancels_unloads or not facts.observation.loaded or state.no_consumers or state.delegated:
+        return False
+    return state.driver.ever_loaded and failing.may_set_aside(state, facts)
 
 
 def _can_swap(state: NodeState, facts: Facts, desired: Desired) -> bool:

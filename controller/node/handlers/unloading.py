@@ -1,16 +1,39 @@
-"""Unloading and Restoring: the old driver leaves the kernel, and the in-tree one returns."""
+"""Probing, Unloading and Restoring: the old driver leaves the kernel, and the in-tree one returns."""
+
+from dataclasses import replace
 
 from controller.node.desired import Desired
-from controller.node.facts import Facts
-from controller.node.handlers import change
+from controller.node.facts import MODULE_IN_USE, Facts
+from controller.node.handlers import change, failing
 from controller.node.transitions import Move, Permit, Transition, move
 from controller.snapshot.problem import Problem
-from controller.stored.phases import Restoring
+from controller.stored.phases import Restoring, Unloading
 from controller.stored.state import NodeState
 
 
+def probing(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -> Transition:
+    seen = facts.observation
+    if not desired.driver_differs:
+        return _put_back(state, facts)
+    if seen.failure and seen.failure.reason == MODULE_IN_USE and failing.may_set_aside(state, facts):
+        return replace(_put_back(failing.set_aside(state, facts, desired, seen.failure), facts), problem=seen.failure)
+    if not change.loader_can_follow(facts, desired):
+        return Transition(state, change.WAITS_FOR_LOADER)
+    if seen.released or state.no_consumers:
+        return move(state, Move.UNLOAD, Unloading(), facts.now)
+    stuck = Problem("UnloadStuck", f"The agent has not said whether {state.driver.module} is in use.")
+    return change.wait(state, facts, "it waits for the agent's answer", seen.failure or seen.waiting or stuck)
+
+
 def unloading(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -> Transition:
-    if not facts.observation.released and not _is_called_off(facts, desired):
+    seen = facts.observation
+    if seen.failure and facts.loader.cancels_unloads:
+        if not desired.driver_differs:
+            return _put_back(state, facts)
+        if seen.failure.reason == MODULE_IN_USE and state.driver.ever_loaded and failing.may_set_aside(state, facts):
+            aside = failing.set_aside(state, facts, desired, seen.failure)
+            return replace(_put_back(aside, facts), problem=seen.failure)
+    if not seen.released:
         return _wait_for_release(state, facts)
     stays_with_loader = desired.target is not None and desired.target.loader == state.driver.loader
     if not facts.loader.restores_in_tree_driver and not stays_with_loader:
@@ -24,15 +47,15 @@ def restoring(state: NodeState, facts: Facts, desired: Desired, permit: Permit) 
     return change.load_or_leave(state, facts, desired, permit, Move.UNLOADED)
 
 
-def _is_called_off(facts: Facts, desired: Desired) -> bool:
-    """An unload that keeps failing need not end if its driver is wanted again."""
-    wanted_again = desired.target is not None and not desired.driver_differs
-    return wanted_again and facts.loader.cancels_unloads and facts.observation.failure is not None
+def _put_back(state: NodeState, facts: Facts) -> Transition:
+    return move(change.disrupted(state, facts), Move.PUT_BACK, state.loading_phase, facts.now)
 
 
 def _wait_for_release(state: NodeState, facts: Facts) -> Transition:
     driver, seen = state.driver, facts.observation
     if seen.failure:
-        return Transition(state, f"{driver.module} does not unload", problem=seen.failure)
+        # The old driver's fault, and so is a reboot that an admin now makes to be rid of it.
+        noted = state if state.failure else failing.note_failure(state, facts, seen.failure, counts=False)
+        return Transition(noted, f"{driver.module} does not unload", problem=seen.failure)
     stuck = Problem("UnloadStuck", f"The {driver.loader} loader has not finished unloading {driver.module}.")
     return change.wait(state, facts, f"it waits for {driver.module} to be unloaded", seen.waiting or stuck)

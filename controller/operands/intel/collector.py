@@ -55,7 +55,7 @@ def configuration(spec: Spec) -> str:
     """JSON, which is also YAML."""
     health = spec.health or Health()
     interval = health.check_interval_seconds
-    level = ("error", "warn", "info", "debug")[min(max(spec.log_level, spec.xpu.log_level, 0), 3)]
+    level = ("error", "warn", "info", "debug")[min(spec.xpu.log_level, 3)]
     # The receiver refuses to sample less than twice in each collection.
     receiver = {"collection_interval": f"{interval}s", "sampling_interval": "1s" if interval > 1 else "500ms"}
     rules = [

@@ -1,12 +1,14 @@
 """Intel's GPU device plugin."""
 
 from api import Json
+from controller.drivers.revision import OperandSettings
 from controller.objects.accounts import account_objects
 from controller.objects.manifests import HostPath, field_env
 from controller.operands.daemon_set import OperandPod
 from controller.operands.intel import gpus, images
 from controller.operands.intel.gpus import XPUMD_SOCKETS
 from controller.operands.plugin import PluginOperand
+from controller.snapshot.node import Node
 from controller.snapshot.workload import Workload
 from controller.stored.state import NodeState
 
@@ -18,10 +20,10 @@ class DevicePlugin(PluginOperand):
     def _account(self) -> str:
         return self.context.names.child("gpu-dp-sa")
 
-    def plugin(self, health_port: int | None = None) -> OperandPod:
-        spec, dp = self.context.policy.spec, self.context.policy.spec.dp
+    def plugin(self, settings: OperandSettings, health_port: int | None = None) -> OperandPod:
+        spec, dp = settings.spec, settings.spec.dp
         options = {
-            "v": max(spec.log_level, dp.log_level, 0),
+            "v": dp.log_level,
             "bypath": dp.by_path_mode,
             "allow-ids": ",".join(dp.allow_ids),
             "deny-ids": ",".join(dp.deny_ids),
@@ -48,6 +50,15 @@ class DevicePlugin(PluginOperand):
 
     def support(self, *, delegated: bool) -> list[Json]:
         return account_objects(self.context, "gpu-dp", self._account, privileged=delegated)
+
+    def devices_offered(self, node: Node) -> int:
+        """Under either driver's name, since a change of driver may rename them."""
+        return sum(
+            int(amount) for name, amount in node.allocatable if name in gpus.PLUGIN_RESOURCES and amount.isdecimal()
+        )
+
+    def device_filter(self, settings: OperandSettings) -> object:
+        return settings.spec.dp.allow_ids, settings.spec.dp.deny_ids
 
     def is_consumer(self, workload: Workload, state: NodeState) -> bool:
         return gpus.concerns_gpus(self.context.policy.spec, state) and gpus.requests_a_gpu(workload)

@@ -1,12 +1,17 @@
 """Intel's DRA kubelet plugin, its rights and its DeviceClasses."""
 
+from collections import Counter
+from functools import cached_property
+
 from api import Json, kinds
+from controller.drivers.revision import OperandSettings
 from controller.objects.accounts import account_objects
 from controller.objects.manifests import HostPath, binding, field_env, rule
 from controller.operands.daemon_set import OperandPod
 from controller.operands.intel import gpus, images
 from controller.operands.intel.gpus import GPU_DRIVER, XPUMD_SOCKETS
 from controller.operands.plugin import PluginOperand
+from controller.snapshot.node import Node
 from controller.snapshot.workload import Workload
 from controller.stored.state import NodeState
 
@@ -30,14 +35,14 @@ class DRAPlugin(PluginOperand):
     # The kubelet cannot end a pod that holds a claim until the plugin has released it.
     outlives_consumers = True
 
-    def plugin(self, health_port: int | None = None) -> OperandPod:
-        spec, dra = self.context.policy.spec, self.context.policy.spec.dra
+    def plugin(self, settings: OperandSettings, health_port: int | None = None) -> OperandPod:
+        spec, dra = settings.spec, settings.spec.dra
         container: Json = {
             "name": "kubelet-plugin",
             "image": images.image(self.context, images.DRA, dra.image),
             "command": ["/kubelet-gpu-plugin"],
             "args": [
-                f"-v={max(spec.log_level, dra.log_level, 0)}",
+                f"-v={dra.log_level}",
                 *(["--health-monitoring=true"] if spec.health else []),
                 f"--healthcheck-port={health_port or (_HEALTH_PORT if dra.pod_health_check else -1)}",
                 f"--manage-binding={str(dra.manage_binding).lower()}",
@@ -58,14 +63,15 @@ class DRAPlugin(PluginOperand):
         selector = {"app": "intel-gpu-resource-driver-kubelet-plugin"}
         return OperandPod(self.role, selector, self.live.name, container, paths, "spc_t", token=True)
 
-    def device_classes(self) -> dict[str, list[Json]]:
+    def device_classes(self, settings: OperandSettings) -> list[Json]:
         ours = {"cel": {"expression": f'device.driver == "{GPU_DRIVER}"'}}
         on_vfio = {"cel": {"expression": f"device.attributes[\"{GPU_DRIVER}\"].driver in ['vfio-pci', 'xe-vfio-pci']"}}
         # A plugin that does not rebind can give a VM only the GPUs that are on VFIO already.
-        return {
-            GPU_DRIVER: [ours],
-            "gpu-vfio.intel.com": [ours] if self.context.policy.spec.dra.manage_binding else [ours, on_vfio],
+        specs = {
+            GPU_DRIVER: {"selectors": [ours], "extendedResourceName": "intel.com/gpu"},
+            "gpu-vfio.intel.com": {"selectors": [ours] if settings.spec.dra.manage_binding else [ours, on_vfio]},
         }
+        return [self.context.make(kinds.DEVICE_CLASS, name, shared=True, spec=spec) for name, spec in specs.items()]
 
     def support(self, *, delegated: bool) -> list[Json]:
         context, name, namespace = self.context, self.live.name, self.context.names.namespace
@@ -76,12 +82,14 @@ class DRAPlugin(PluginOperand):
             (kinds.CLUSTER_ROLE_BINDING, binding(kinds.CLUSTER_ROLE, name, name, namespace)),
         )
         objects = account_objects(context, self.role, name, privileged=delegated, host_network=delegated)
-        objects += (context.make(kind, name, owned=False, **fields) for kind, fields in rights)
-        for class_name, selectors in () if delegated else self.device_classes().items():
-            extended = {"extendedResourceName": "intel.com/gpu"} if class_name == GPU_DRIVER else {}
-            spec = {"selectors": selectors, **extended}
-            objects.append(context.make(kinds.DEVICE_CLASS, class_name, shared=True, spec=spec))
-        return objects
+        return [*objects, *(context.make(kind, name, owned=False, **fields) for kind, fields in rights)]
+
+    @cached_property
+    def _sliced(self) -> Counter[str]:
+        return gpus.gpus_in_slices(self.context.snapshot)
+
+    def devices_offered(self, node: Node) -> int:
+        return self._sliced[node.name]
 
     def is_consumer(self, workload: Workload, state: NodeState) -> bool:
         uses_a_gpu = GPU_DRIVER in workload.claim_drivers or gpus.requests_a_gpu(workload)

@@ -1,17 +1,20 @@
 """Intel's GPUs: their drivers, the names under which pods ask for them, and what is watched for their sake."""
 
+from collections import Counter
 from typing import NamedTuple
 
-from api import Json, kinds
+from api import Json, kinds, labels
 from api.v1alpha1.spec import Spec
 from controller.objects.manifests import HostPath
 from controller.snapshot.pod import Identity
+from controller.snapshot.snapshot import Snapshot
 from controller.snapshot.sources import Sources, Watch
 from controller.snapshot.workload import Workload
 from controller.stored.state import NodeState
 
 GPU_DRIVER = "gpu.intel.com"
 DEVICE_PLUGIN, DRA_PLUGIN, MONITOR = "device-plugin", "gpu-dra", "xpu-manager"
+PLUGIN_RESOURCES = (f"{GPU_DRIVER}/i915", f"{GPU_DRIVER}/xe")
 XPUMD_SOCKETS = HostPath("xpumd", "/run/xpumd", create=True)
 
 _MODULES = ("xe", "i915")
@@ -37,6 +40,14 @@ class Slice(NamedTuple):
     gpus: int
 
 
+def gpus_in_slices(snapshot: Snapshot) -> Counter[str]:
+    """By node."""
+    counts: Counter[str] = Counter()
+    for found in snapshot.kept.get(kinds.RESOURCE_SLICE, {}).values():
+        counts[found.node] += found.gpus
+    return counts
+
+
 def _trim_slice(obj: Json) -> Slice:
     return Slice(obj["spec"].get("nodeName", ""), len(obj["spec"].get("devices") or ()))
 
@@ -46,7 +57,7 @@ def _recognise_pod(metadata: Json, spec: Json) -> Identity | None:
     for owner in metadata.get("ownerReferences", ()):
         for role in (DEVICE_PLUGIN, DRA_PLUGIN, MONITOR):
             if owner["kind"] == "DaemonSet" and owner["name"].endswith(f"-{role}"):
-                return Identity(role, owner["name"])
+                return Identity(role, owner["name"], metadata.get("annotations", {}).get(labels.OPERANDS, ""))
     return None
 
 

@@ -1,6 +1,6 @@
 """What a GPU policy asks of other projects: NFD, Prometheus and Kueue."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from controller.objects.context import PlanContext
 from controller.objects.effects import Effect, Note
@@ -9,7 +9,7 @@ from controller.rollout.managed_node import ManagedNode
 from controller.snapshot.problem import Problem
 
 
-def objects(context: PlanContext, mode: str, nodes: list[ManagedNode]) -> Iterator[Effect]:
+def objects(context: PlanContext, mode: str, nodes: Iterable[ManagedNode]) -> Iterator[Effect]:
     spec = context.policy.spec
     if spec.use_nfd_labeling and not context.policy.deleting:
         yield nfd.rule(context)

@@ -1,6 +1,5 @@
 """Kueue queues that share the GPU nodes equally."""
 
-from collections import Counter
 from collections.abc import Iterator
 from functools import lru_cache
 
@@ -9,12 +8,12 @@ from kubernetes.utils.quantity import parse_quantity
 from api import kinds
 from controller.objects.context import PlanContext
 from controller.objects.effects import Child, Effect, Error
-from controller.operands.intel.gpus import GPU_DRIVER
+from controller.operands.intel.gpus import GPU_DRIVER, PLUGIN_RESOURCES, gpus_in_slices
 from controller.snapshot.node import Node
 from controller.snapshot.problem import Problem
 
 _FLAVOR = f"{GPU_DRIVER}-kueue-flavor"
-_GPUS = {"dp": (f"{GPU_DRIVER}/i915", f"{GPU_DRIVER}/xe"), "dra": (f"dra.{GPU_DRIVER}",)}
+_GPUS = {"dp": PLUGIN_RESOURCES, "dra": (f"dra.{GPU_DRIVER}",)}
 
 
 @lru_cache(maxsize=4096)
@@ -23,9 +22,7 @@ def amount(quantity: str) -> float:
 
 
 def _totals(context: PlanContext, mode: str, nodes: list[Node]) -> dict[str, int]:
-    sliced: Counter[str] = Counter()
-    for found in context.snapshot.kept.get(kinds.RESOURCE_SLICE, {}).values():
-        sliced[found.node] += found.gpus
+    sliced = gpus_in_slices(context.snapshot)
     totals = dict.fromkeys((*_GPUS[mode], "cpu", "memory"), 0.0)
     for node in nodes:
         offered = {name: amount(quantity) for name, quantity in node.allocatable if name in totals}

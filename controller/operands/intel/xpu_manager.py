@@ -2,41 +2,38 @@
 
 from collections.abc import Iterator
 
-import yaml
-
 from api import Json, kinds
+from controller.drivers.revision import OperandSettings
 from controller.node.facts import Stops
 from controller.node.labels import NodeLabels, device_is_usable
 from controller.objects.accounts import account_objects
 from controller.objects.context import PlanContext
 from controller.objects.effects import Child, Effect, Error
-from controller.operands.daemon_set import LiveDaemonSet, OperandPod
+from controller.operands.daemon_set import LiveDaemonSet, OperandPod, node_affinity
 from controller.operands.intel import collector, gpus, images
 from controller.operands.intel.gpus import GPU_DRIVER, XPUMD_SOCKETS
+from controller.operands.intel.settings import CONFIG_KEY
 from controller.operands.interface import Wanted
 from controller.snapshot.node import Node
 from controller.snapshot.problem import Problem
 from controller.snapshot.workload import Workload
-from controller.stored.digests import content_hash
 from controller.stored.state import NodeState
 
 _APP = {"app": "intel-xpumanager"}
-_KEY = "config.yaml"
 
 
 class XPUManager:
     role, column = gpus.MONITOR, "xpuManagerStatus"
     # It holds a claim or a device, and crashes if the driver goes first.
     stops = Stops.BEFORE_THE_PLUGIN
-    outlives_consumers = False
 
     def __init__(self, context: PlanContext) -> None:
-        self._context, self._spec, self._names = context, context.policy.spec, context.names
-        self._live = LiveDaemonSet(context, self.role, context.names.monitor)
+        self._context, self._names = context, context.names
+        self.live = LiveDaemonSet(context, self.role)
         self._account, self._own_map = self._names.child("xpu-manager-sa"), self._names.child("xpumanager-otel-config")
 
-    def runs_in(self, mode: str) -> bool:
-        return bool(mode) and self._spec.resource_monitoring
+    def runs_in(self, mode: str, settings: OperandSettings) -> bool:
+        return mode == settings.mode and settings.spec.resource_monitoring
 
     def node_labels(self, node: Node, state: NodeState) -> NodeLabels:
         others = (node.state(names) for names in self._context.other_policies)
@@ -46,44 +43,29 @@ class XPUManager:
     def owners_to_stop(self, node: Node) -> list[str]:
         """It cannot outlive a GPU driver, whichever policy it belongs to."""
         others = self._context.other_policies if gpus.lacks_gpu_driver(node.state(self._names)) else []
-        return [self._live.name, *(names.child(self.role) for names in others)]
+        return [self.live.name, *(names.child(self.role) for names in others)]
 
     def is_consumer(self, workload: Workload, state: NodeState) -> bool:
         return False
 
-    def is_serving(self, node: Node) -> bool:
-        return self._live.is_ready_on(node)
-
     def objects(self, wanted: Wanted) -> Iterator[Effect]:
-        context, spec, mode = self._context, self._spec, self._spec.resource_registration or ""
-        is_winding_down = mode in wanted.open_modes and bool(self._live.obj)
-        if not self.runs_in(mode) or not (wanted.mode or is_winding_down):
+        context, modes = self._context, wanted.own_modes | wanted.delegated_modes
+        is_current = wanted.settings.spec.resource_monitoring
+        # Plugins that were started with it may need it, so it stays until the last of those has gone.
+        is_outgoing = bool(self.live.obj and modes) and (wanted.in_transition or not wanted.settings)
+        known = [each for each in (wanted.settings, *wanted.earlier) if each.spec.resource_monitoring]
+        if not known or not (is_current or is_outgoing):
             return
-        override, own_config = spec.xpu.config_map_override, collector.configuration(spec)
-        config = self._read_override(override) if override else own_config
-        if config is None:
-            message = (
-                f"xpu.configMapOverride: ConfigMap {override} is missing, or its key {_KEY} is not a YAML mapping."
-            )
-            yield Error(Problem("BadConfigMapOverride", message))
-        support = []
-        # Ours stays while an override is unusable, since the running pods may still mount it.
-        if not override or config is None:
-            support.append(context.make(kinds.CONFIG_MAP, self._own_map, data={_KEY: own_config}))
-        if mode == "dra":
+        settings, frozen = known[0], self.live.awaits_labels or not is_current
+        support = account_objects(context, self.role, self._account, capabilities=("SYS_ADMIN",))
+        # Pods with earlier settings may still mount ours, or have a claim from the template.
+        if not settings.spec.xpu.config_map_override or wanted.in_transition:
+            data = {CONFIG_KEY: collector.configuration(settings.spec)}
+            support.append(context.make(kinds.CONFIG_MAP, self._own_map, data=data))
+        if "dra" in (settings.mode, *modes):
             support.append(self._claim_template())
-        support += account_objects(context, self.role, self._account, capabilities=("SYS_ADMIN",))
-        yield from (Child(obj, frozen=self._live.awaits_labels) for obj in support)
-        if config is not None or self._live.obj:
-            yield Child(self._daemon_set(mode, config), frozen=self._live.awaits_labels or config is None)
-
-    def _read_override(self, name: str) -> str | None:
-        """None if it is unusable."""
-        text = (self._context.snapshot.get(kinds.CONFIG_MAP, name) or {}).get("data", {}).get(_KEY, "")
-        try:
-            return str(text) if isinstance(yaml.load(text, yaml.CSafeLoader), dict) else None
-        except yaml.YAMLError:
-            return None
+        yield from (Child(obj, frozen=frozen) for obj in support)
+        yield Child(self._daemon_set(settings, in_both_modes=bool(modes - {settings.mode})), frozen=frozen)
 
     def _claim_template(self) -> Json:
         """Its spec is immutable, and the server drops the tolerations where their feature gate is off."""
@@ -92,21 +74,29 @@ class XPUManager:
         claim = {"spec": {"devices": {"requests": [{"name": "gpu", "exactly": everything | unhealthy_too}]}}}
         return self._context.make(kinds.CLAIM_TEMPLATE, self._names.child("monitor-claim"), spec=claim)
 
-    def _daemon_set(self, mode: str, config: str | None) -> Json:
-        xpu = self._spec.xpu
-        resources: Json = {"requests": {"cpu": "10m", "memory": "128Mi"}, "limits": {"cpu": "100m", "memory": "512Mi"}}
-        config_volume = {"name": "config", "configMap": {"name": xpu.config_map_override or self._own_map}}
-        fields: Json = {"volumes": [XPUMD_SOCKETS.volume(), config_volume]}
-        if mode == "dra":
+    def _daemon_set(self, settings: OperandSettings, *, in_both_modes: bool) -> Json:
+        gate, name = self._names.monitor, settings.spec.xpu.config_map_override or self._own_map
+        fields: Json = {"volumes": [XPUMD_SOCKETS.volume(), {"name": "config", "configMap": {"name": name}}]}
+        # While the mode is being switched, nodes that are still in the other one keep their pods.
+        fields |= (
+            {"affinity": node_affinity(gate, "Exists")} if in_both_modes else {"nodeSelector": {gate: settings.mode}}
+        )
+        if settings.mode == "dra":
             template = self._names.child("monitor-claim")
             fields["resourceClaims"] = [{"name": "monitor-claim", "resourceClaimTemplateName": template}]
+        return self.pod(settings).daemon_set(self._context, settings, **fields)
+
+    def pod(self, settings: OperandSettings) -> OperandPod:
+        xpu = settings.spec.xpu
+        resources: Json = {"requests": {"cpu": "10m", "memory": "128Mi"}, "limits": {"cpu": "100m", "memory": "512Mi"}}
+        if settings.mode == "dra":
             resources["claims"] = [{"name": "monitor-claim"}]
         else:
             resources["limits"][f"{GPU_DRIVER}/{xpu.monitoring_resource}"] = "1"
         container = {
             "name": "xpumd",
             "image": images.image(self._context, images.XPU_MANAGER, xpu.image),
-            "args": [f"--config=/etc/xpumd/{_KEY}"],
+            "args": [f"--config=/etc/xpumd/{CONFIG_KEY}"],
             "ports": [{"name": "http", "containerPort": collector.PORT, "protocol": "TCP"}],
             "resources": resources,
             # Engine utilisation cannot be read without it.
@@ -114,8 +104,7 @@ class XPUManager:
             "volumeMounts": [{"name": "config", "mountPath": "/etc/xpumd", "readOnly": True}],
         }
         selector = {"app.kubernetes.io/name": "xpumd", **_APP}
-        pod = OperandPod(self.role, selector, self._account, container, [XPUMD_SOCKETS], "spc_t")
-        return pod.daemon_set(self._context, {self._names.monitor: mode}, config=content_hash(config), **fields)
+        return OperandPod(self.role, selector, self._account, container, [XPUMD_SOCKETS], "spc_t")
 
 
 def prometheus_objects(context: PlanContext) -> Iterator[Effect]:

@@ -144,7 +144,8 @@ spec:
         description: Labels that a node must have. Only Linux nodes count, and with GPU operands by default only amd64.
       - path: tolerations
         displayName: tolerations
-        description: Taints that do not keep the policy from taking on a node. A taint never unloads a driver.
+        description: Taints that do not keep the policy from taking on a node. A taint never takes a driver or an operand
+          away.
       - path: pullSecret
         displayName: pullSecret
         description: Pull secret for every image of the policy.
@@ -200,6 +201,9 @@ spec:
       - path: kernelModule.upgradePolicy
         displayName: upgradePolicy
         description: How nodes move to a changed driver. Its defaults apply when it is omitted.
+      - path: upgradePolicy
+        displayName: upgradePolicy
+        description: How nodes move to changed operands, in a policy with no kernelModule.
       - path: dp
         displayName: dp
         description: The device plugin.

@@ -1,0 +1,32 @@
+"""Driver settings pieced together from what nodes run, for a policy whose revisions have been lost."""
+
+from collections import Counter
+
+from pydantic import ValidationError
+
+from api.v1alpha1.kernel_module import KernelModule
+from controller.drivers.resolve import Driver, trimmed
+
+
+def _shared(driver: Driver) -> tuple[str, tuple[str, ...], tuple[str, ...], str]:
+    return driver.module, driver.order, driver.parameters, driver.firmware
+
+
+def settings_for(drivers: Counter[Driver]) -> KernelModule | None:
+    """Settings that give each kernel the driver that most of its nodes run. None if a policy cannot say that."""
+    commonest_first = [driver for driver, _ in drivers.most_common()]
+    first, mappings = commonest_first[0], {}
+    for driver in reversed([each for each in commonest_first if _shared(each) == _shared(first)]):
+        mappings[trimmed(driver.kernel)] = {"containerImage": driver.image, "inTreeModulesToRemove": [*driver.remove]}
+    settings = {
+        "moduleName": first.module,
+        "modulesLoadingOrder": [*first.order],
+        "parameters": [*first.parameters],
+        "firmwarePath": first.firmware,
+        "imagePullPolicy": first.pull_policy,
+        "kernelMappings": [{"literal": kernel, **mapping} for kernel, mapping in sorted(mappings.items())],
+    }
+    try:
+        return KernelModule.model_validate(settings)
+    except ValidationError:
+        return None

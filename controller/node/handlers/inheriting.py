@@ -1,0 +1,20 @@
+"""Inheriting: the node has a place in this policy's budget, in which the policy that had it drains and leaves it."""
+
+from controller.node.desired import Desired
+from controller.node.facts import Facts
+from controller.node.handlers import change
+from controller.node.transitions import Move, Permit, Transition
+from controller.stored.state import NodeState
+
+
+def inheriting(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -> Transition:
+    other, theirs = facts.handover.predecessor, facts.handover.predecessor_state
+    is_wanted = desired.target is not None or (bool(desired.operands) and not facts.revision.has_driver)
+    if not other and (is_wanted or not desired.problem):
+        return change.start_stopping(state, facts, desired, Move.INHERITED)
+    if other and theirs.is_disrupted:
+        noted = state if state.is_disrupted else change.disrupted(state, facts)
+        return Transition(noted, f"it waits for policy {other} to take its driver and operands off")
+    if not is_wanted or facts.revision.is_paused:
+        return change.give_back(state.with_change(disrupted=False), facts, Move.WITHDRAWN)
+    return Transition(state, f"it waits for policy {other} to drain it")

@@ -1,0 +1,117 @@
+"""Verifying, Soaking and Failed: the node has its change, and stays in the budget until it has served with it."""
+
+from dataclasses import replace
+
+from controller.node.desired import Desired
+from controller.node.facts import Facts
+from controller.node.handlers import change, failing, loading
+from controller.node.transitions import Move, Permit, Transition, move
+from controller.snapshot.problem import Problem
+from controller.stored.phases import Soaking
+from controller.stored.state import NodeState
+
+# A kubelet reports its devices every ten seconds, and may still report the moment when the plugin was away.
+_FALTERING_SECONDS = 20
+
+
+def verifying(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -> Transition:
+    if failure := _failure(state, facts):
+        return failing.fail(state, facts, desired, failure)
+    if desired.operands and not state.operands:
+        return Transition(change.with_operands(state, facts, desired), "its operands are starting")
+    shortfall = _shortfall(state, facts, desired)
+    if shortfall is None:
+        return _start_soaking(state, facts)
+    if facts.clock.overdue(state.since, facts.revision.load_timeout):
+        return failing.fail(state, facts, desired, shortfall)
+    return _stay(state, desired, "it waits for its operands to be ready and to offer its devices")
+
+
+def soaking(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -> Transition:
+    assert isinstance(state.phase, Soaking)
+    if failure := _failure(state, facts):
+        return failing.fail(state, facts, desired, failure)
+    faltering_since = state.phase.faltering_since
+    if shortfall := _shortfall(state, facts, desired):
+        patience = min(_FALTERING_SECONDS, facts.revision.load_timeout)
+        if facts.clock.overdue(faltering_since or facts.now, patience):
+            return failing.fail(state, facts, desired, shortfall)
+        return _stay(state._replace(phase=Soaking(faltering_since or facts.now)), desired, "it has stopped serving")
+    if faltering_since:
+        return _stay(state._replace(phase=Soaking(), since=facts.now), desired, "it serves again, and soaks afresh")
+    if not facts.clock.passed(state.since + facts.revision.soak):
+        return _stay(state, desired, "it serves, and waits for the soak to pass")
+    state = state._replace(change=None)
+    return move(state, Move.SOAKED, state.resting_phase, facts.now)
+
+
+def failed(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -> Transition:
+    if change.lacks_its_driver(state):
+        return _failed_with_no_driver(state, facts, desired)
+    problem = _stored_problem(state)
+    if desired.differs or (_is_to_be_retried(state, facts) and not facts.operands.ready):
+        return Transition(state, "it waits for its turn to be mended", needs=Permit.START, problem=problem)
+    if desired.operands and not state.operands:
+        return Transition(change.with_operands(state, facts, desired), "its operands are starting", problem=problem)
+    if _shortfall(state, facts, desired) is None:
+        return _start_soaking(state, facts)
+    return Transition(state, "it does not serve", problem=problem)
+
+
+def _failed_with_no_driver(state: NodeState, facts: Facts, desired: Desired) -> Transition:
+    seen, problem = facts.observation, _stored_problem(state)
+    if seen.loaded and not desired.driver_differs:
+        return Transition(loading.as_loaded(state), "its driver has loaded after all", problem=problem)
+    if seen.loaded:
+        state = state._replace(no_consumers=False)
+    if redirected := loading.redirect(state, facts, desired, worth_finishing=False):
+        return redirected
+    if _is_to_be_retried(state, facts) and desired.target and not desired.driver_differs:
+        return change.start_stopping(state, facts, desired, Move.REDIRECTED)
+    waiting = Transition(state, f"{state.driver.module} is not loaded", problem=seen.failure or problem)
+    return loading.stop_plugin(waiting, facts, desired)
+
+
+def _is_to_be_retried(state: NodeState, facts: Facts) -> bool:
+    return (
+        state.failure is not None and state.failure.rollout != facts.revision.rollout_id and not facts.revision.halted
+    )
+
+
+def _stored_problem(state: NodeState) -> Problem | None:
+    return Problem(state.failure.reason, state.failure.message) if state.failure else None
+
+
+def _stay(state: NodeState, desired: Desired, reason: str) -> Transition:
+    """A node that has been overtaken by another edit may start on that in the place that it has."""
+    return Transition(state, reason, needs=Permit.START if desired.differs else Permit.NONE)
+
+
+def _start_soaking(state: NodeState, facts: Facts) -> Transition:
+    soak = move(change.disrupted(state, facts), Move.SERVES, Soaking(), facts.now)
+    return replace(soak, continues=facts.revision.soak == 0)
+
+
+def _failure(state: NodeState, facts: Facts) -> Problem | None:
+    """What there is no point in waiting out."""
+    if change.lacks_its_driver(state):
+        gone = Problem("WrongModule", f"{state.driver.module} left the kernel soon after it was loaded.")
+        return facts.observation.failure or gone
+    return facts.operands.failure
+
+
+def _shortfall(state: NodeState, facts: Facts, desired: Desired) -> Problem | None:
+    """Why the node's operands do not serve. None if they do."""
+    if not state.operands or not state.change:
+        return None
+    seen = facts.operands
+    if not seen.ready or (seen.outdated and desired.problem is None and not desired.operands_differ and facts.selected):
+        return seen.failure or seen.waiting or Problem("OperandFailed", "An operand still has its old settings.")
+    expected = state.change.offered if state.change.offered_by == state.operands else 0
+    if facts.pods.filter_has_changed():
+        expected = min(expected, 1)
+    if (offered := facts.pods.devices_offered(facts.node, state.operands)) < expected:
+        return Problem(
+            "DevicesMissing", f"The node offers {offered} devices, and offered {state.change.offered} before."
+        )
+    return None

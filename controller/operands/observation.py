@@ -1,0 +1,76 @@
+"""Whether the operands of a node are ready, and run the settings that they should."""
+
+from collections.abc import Mapping
+
+from controller.drivers.revision import OperandSettings
+from controller.node.facts import NO_OPERANDS_TO_SEE, OperandObservation
+from controller.objects.effects import DeletePod, Effect
+from controller.operands.interface import Operand
+from controller.operands.plugin import Delegation, PluginOperand
+from controller.snapshot.node import Node
+from controller.snapshot.pod import Pod
+from controller.snapshot.problem import Problem
+from controller.stored.phases import Proving
+from controller.stored.state import NodeState
+
+
+def _cannot_run(pod: Pod) -> bool:
+    return pod.crash_looping or (pod.waiting is not None and pod.waiting.reason == "ImagePullFailed")
+
+
+def _problem(role: str, pod: Pod | None) -> Problem:
+    if pod is None:
+        return Problem("OperandFailed", f"There is no {role} pod.")
+    cause = pod.waiting.message if pod.waiting else pod.crash
+    return Problem("OperandFailed", f"The {role} pod is not ready. {cause}".strip())
+
+
+class OperandObserver:
+    def __init__(
+        self, operands: list[Operand], settings: OperandSettings, adopted: str, delegation: Delegation
+    ) -> None:
+        """`adopted` is the settings that a pod with no mark is taken to have."""
+        self._operands, self._settings, self._adopted, self._delegation = operands, settings, adopted, delegation
+        self._expected: dict[tuple[str, bool], list[tuple[Operand, Mapping[str, list[Pod]], bool]]] = {}
+
+    def expected(self, mode: str, delegated: bool) -> list[tuple[Operand, Mapping[str, list[Pod]], bool]]:
+        """Each operand that such a node needs, with its pods by node, and whether those are ours."""
+        if (mode, delegated) not in self._expected:
+            self._expected[mode, delegated] = [
+                (operand, self._delegation.pods, False)
+                if delegated and isinstance(operand, PluginOperand)
+                else (operand, operand.live.pods, True)
+                for operand in self._operands
+                if operand.runs_in(mode, self._settings)
+            ]
+        return self._expected[mode, delegated]
+
+    def _config(self, pod: Pod) -> str:
+        return pod.driver or self._adopted
+
+    def observe(self, node: Node, state: NodeState) -> OperandObservation:
+        if not state.operands:
+            return NO_OPERANDS_TO_SEE
+        outdated, failure, waiting = False, None, None
+        for operand, pods, is_ours in self.expected(state.operands, state.delegated):
+            pod = next((pod for pod in pods.get(node.name, ()) if not pod.terminating), None)
+            is_outdated = is_ours and pod is not None and self._config(pod) != self._settings.config
+            outdated |= is_outdated
+            if pod is None or not pod.ready:
+                waiting = waiting or _problem(operand.role, pod)
+            # A pod from a template that has since been replaced says nothing against the present one.
+            if pod and _cannot_run(pod) and not (is_ours and self._config(pod) != operand.live.config):
+                failure = failure or _problem(operand.role, pod)
+        return OperandObservation(state.operands, waiting is None, outdated, failure, waiting)
+
+    def pods_to_replace(self, node: Node, state: NodeState) -> list[Effect]:
+        """Pods that their DaemonSet would make differently now, where replacing them takes nothing from the node."""
+        is_given = isinstance(state.phase, Proving) and state.change is not None
+        given = state.change.operand_config if state.change and is_given else ""
+        return [
+            DeletePod(pod)
+            for operand, pods, is_ours in self.expected(state.operands, state.delegated)
+            for pod in pods.get(node.name, ())
+            if is_ours and node.up and not pod.terminating and operand.live.config not in ("", self._config(pod))
+            if _cannot_run(pod) or given == operand.live.config
+        ]

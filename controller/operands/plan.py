@@ -1,0 +1,82 @@
+"""What a policy's operands need once its nodes have their next states, and how many of them are ready."""
+
+from typing import NamedTuple
+
+from controller.drivers.desired_revision import DesiredRevision, RevisionDecision
+from controller.drivers.revision import OperandSettings
+from controller.objects.context import PlanContext
+from controller.objects.effects import Effect
+from controller.operands.interface import Wanted
+from controller.operands.observation import OperandObserver
+from controller.operands.plugin import Delegation
+from controller.operands.registry import Operands
+from controller.rollout.managed_node import ManagedNode
+from controller.stored.phases import Draining, Failed
+
+
+class OperandPlan(NamedTuple):
+    effects: list[Effect]
+    # Pods ready, and nodes open to them, by the field in status.
+    counts: dict[str, tuple[int, int]]
+    # The roles whose pods are not ready on some node that is open to them, and has no problem.
+    pending: list[str]
+    wanted: Wanted
+
+
+def _for_new_pods(revision: DesiredRevision, nodes: list[ManagedNode]) -> OperandSettings:
+    """A node that loses its pod gets another from the template, so that has unproven settings only while it must."""
+    settings, good = revision.revision.operands, revision.last_good
+    if not revision.operands_are_new or not good or not good.revision.operands:
+        return settings
+    is_proven = revision.on_trial and bool(revision.fate.ledger.proven)
+    is_tried = any(each.state.change and not isinstance(each.state.phase, Draining | Failed) for each in nodes)
+    # A node that has failed keeps its pod, and so the evidence, for as long as the template is the same.
+    is_kept = any(each.state.change and each.state.change.operand_config == settings.config for each in nodes)
+    return settings if is_proven or is_tried or (is_kept and revision.on_trial) else good.revision.operands
+
+
+def _wanted(
+    context: PlanContext, decision: RevisionDecision, nodes: list[ManagedNode], delegation: Delegation
+) -> Wanted:
+    names, settings = context.names, _for_new_pods(decision.desired, nodes)
+    # Until a node's write is made, it needs the operands of its old state as well as its new.
+    open_to = {(each.state.operands or each.state.stopped_operands, each.state.delegated) for each in nodes}
+    open_to |= {(each.facts.operands.mode, each.state.delegated) for each in nodes}
+    own_modes = frozenset(mode for mode, delegated in open_to if mode and not delegated)
+    return Wanted(
+        settings=settings,
+        earlier=tuple(record.revision.operands for record in reversed(decision.history.records)),
+        own_modes=own_modes,
+        delegated_modes=frozenset(mode for mode, delegated in open_to if mode and delegated),
+        in_transition=any(each.desired.operands_differ or each.facts.operands.outdated for each in nodes),
+        loader_has_classes=(settings.delegated and not own_modes) or delegation.has_device_classes,
+        awaits_delegated_labels=any(each.state.delegated and names.delegated not in each.node.labels for each in nodes),
+    )
+
+
+def plan_operands(
+    context: PlanContext,
+    operands: Operands,
+    observer: OperandObserver,
+    decision: RevisionDecision,
+    nodes: list[ManagedNode],
+    delegation: Delegation,
+) -> OperandPlan:
+    open_nodes = [each for each in nodes if each.state.operands or each.facts.operands.mode or each.state.change]
+    open_nodes += (each for each in nodes if each.state.stopped_operands)
+    wanted = _wanted(context, decision, open_nodes, delegation)
+    effects = operands.objects(wanted, nodes)
+    mode = decision.desired.operands
+    counts = {operand.column: (0, 0) for operand, _, _ in observer.expected(mode, False)} if mode else {}
+    pending: dict[str, None] = {}
+    for managed in open_nodes:
+        node, state, seen = managed.node, managed.state, managed.facts.operands
+        if not seen.ready or seen.outdated:
+            effects += observer.pods_to_replace(node, state)
+        for operand, pods, _ in observer.expected(mode, state.delegated) if mode and state.operands == mode else ():
+            is_ready = node.up and any(pod.ready and not pod.terminating for pod in pods.get(node.name, ()))
+            ready, desired = counts[operand.column]
+            counts[operand.column] = ready + is_ready, desired + 1
+            if node.up and not is_ready and not managed.problem:
+                pending[operand.role] = None
+    return OperandPlan(effects, counts, list(pending), wanted)

@@ -1,0 +1,46 @@
+"""kubectl delete --cascade=orphan, after which all that the policy has made stays and keeps running."""
+
+from dataclasses import replace
+
+from api import kinds, labels
+from controller.objects.context import PlanContext
+from controller.objects.effects import Child
+from controller.rollout.managed_node import ManagedNode
+from controller.snapshot.policy import Policy
+from controller.snapshot.snapshot import Snapshot
+from controller.stored.phases import Failed, Soaking
+
+# The API server adds it, and the garbage collector removes it as soon as it has disowned the policy's objects.
+_FINALIZER = "orphan"
+
+
+def _witness_name(policy: Policy, namespace: str) -> str:
+    """With the UID, so that a restored copy, which has lost its owner too, is not taken for this policy's."""
+    return labels.Names(policy.name, namespace).child(f"owner-{policy.uid[:8]}")
+
+
+def witness(context: PlanContext) -> list[Child]:
+    """An empty ConfigMap that only the policy owns. Losing its owner shows an orphaning that we did not see."""
+    policy, name = context.policy, _witness_name(context.policy, context.names.namespace)
+    if not policy.uid or ((policy.deleting or policy.orphaning) and not context.snapshot.get(kinds.CONFIG_MAP, name)):
+        return []
+    obj = context.make(kinds.CONFIG_MAP, name, owned=False)
+    obj["metadata"]["ownerReferences"] = [policy.owner]
+    return [Child(obj, frozen=True)]
+
+
+def as_planned(policy: Policy, snapshot: Snapshot) -> Policy:
+    """A policy that is being orphaned is planned as a live one that starts nothing."""
+    if not policy.deleting:
+        return policy
+    found = snapshot.get(kinds.CONFIG_MAP, _witness_name(policy, snapshot.settings.namespace))
+    is_orphaning = _FINALIZER in policy.finalizers or (found and not found["metadata"].get("ownerReferences"))
+    return replace(policy, deleting=False, orphaning=True) if is_orphaning else policy
+
+
+def may_end(nodes: list[ManagedNode]) -> bool:
+    """No node is left half changed, unless it cannot go on."""
+    return not any(
+        managed.state.change and not managed.problem and not isinstance(managed.state.phase, Soaking | Failed)
+        for managed in nodes
+    )

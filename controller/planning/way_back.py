@@ -1,0 +1,53 @@
+"""A good revision to go back to, for a policy that has none of its own though its nodes have a working driver."""
+
+from collections import Counter
+from dataclasses import replace
+
+from controller.drivers.history import History
+from controller.drivers.recovery import settings_for
+from controller.drivers.resolve import Driver
+from controller.drivers.revision import Revision, revision_of
+from controller.loaders.registry import Loaders
+from controller.objects.context import PlanContext
+from controller.planning.revisions import load_history
+from controller.rollout.managed_node import FoundNode
+
+
+def with_a_way_back(
+    context: PlanContext, history: History, wanted: Revision, nodes: list[FoundNode], loaders: Loaders
+) -> History:
+    if history.last_good:
+        return history
+    found = _recovered(context, history, wanted, nodes, loaders) or _inherited(context, wanted, nodes)
+    return history.with_good(found) if found else history
+
+
+def _recovered(
+    context: PlanContext, history: History, wanted: Revision, nodes: list[FoundNode], loaders: Loaders
+) -> Revision | None:
+    """After the revisions were lost, as in a restore: what the loader shows that the nodes run."""
+    running: dict[str, Counter[Driver]] = {}
+    for found in nodes:
+        assigned = found.state.driver
+        if not assigned.ever_loaded or assigned.manual or found.state.is_disrupted or history.driver_of(assigned):
+            continue
+        is_wanted = (driver := wanted.driver(assigned.kernel)) and driver.digest == assigned.digest
+        if not is_wanted and (driver := loaders.by_name[assigned.loader].running_driver(found.node, assigned)):
+            running.setdefault(assigned.loader, Counter())[driver] += 1
+    if not running:
+        return None
+    loader = max(running, key=lambda name: running[name].total())
+    settings = settings_for(running[loader])
+    return revision_of(context.names, settings, loader, manual=False) if settings else None
+
+
+def _inherited(context: PlanContext, wanted: Revision, nodes: list[FoundNode]) -> Revision | None:
+    """For a policy that is taking over another's nodes: the other one's last good revision."""
+    if not (name := next(filter(None, (found.handover.predecessor for found in nodes)), "")):
+        return None
+    theirs, _ = load_history(replace(context, policy=context.snapshot.policies[name]))
+    if not theirs.last_good:
+        return None
+    good = theirs.last_good.revision
+    loader = (wanted.loader or good.loader) if good.spec else ""
+    return revision_of(context.names, good.spec, loader, manual=False).with_operands(good.operands.as_undelegated())

@@ -1,0 +1,141 @@
+"""Keeps a rollout's ledger: which nodes are changing, have changed and have failed, also once their Node is gone."""
+
+from collections.abc import Mapping
+
+from controller.drivers.desired_revision import DesiredRevision
+from controller.node.desired import Remove
+from controller.node.handlers.failing import OPERAND_REASONS, is_at_stake, is_first_install
+from controller.rollout.managed_node import ManagedNode
+from controller.snapshot.node import Node
+from controller.stored import digests
+from controller.stored.ledger import Entry, Ledger
+
+_VANISHED = "NodeVanished", "The node was deleted in its change or its soak."
+
+
+def goes_to_the_revision(managed: ManagedNode) -> bool:
+    """False for a node that is leaving the policy, or is kept from the revision."""
+    revision, desired = managed.facts.revision, managed.desired
+    if revision.deleting or not managed.selected or managed.obstacle:
+        return False
+    if desired.target:
+        return desired.target is revision.target(managed.node.kernel)
+    return not (isinstance(desired, Remove) and revision.has_driver)
+
+
+def key_of(managed: ManagedNode) -> str:
+    """Nodes with the same key share a canary. It is empty for those that get no driver."""
+    return managed.desired.target.key if managed.desired.target else ""
+
+
+def needs_canary(revision: DesiredRevision, key: str, ledger: Ledger) -> bool:
+    if key in ledger.proven:
+        return False
+    return revision.on_trial or (revision.last_good is not None and key in revision.last_good.fate.untried)
+
+
+def _culprits(managed: ManagedNode, reason: str) -> tuple[str, ...]:
+    """What the failure says is bad. Changing any of these, and nothing else, is worth another try."""
+    revision, target = managed.facts.revision, managed.desired.target
+    if not goes_to_the_revision(managed):
+        return ()
+    operands = (digests.operands_culprit(revision.revision.operands.config),) if revision.operands_are_new else ()
+    if target is None:
+        settings = (digests.settings_culprit(revision.revision.hash, revision.revision.loader),)
+        return settings if managed.desired.driver_differs or not operands else operands
+    driver, good = (
+        (digests.driver_culprit(target.driver.kernel, target.key),),
+        revision.good_target(managed.node.kernel),
+    )
+    if good and good.key == target.key:
+        return operands or driver
+    return driver + operands if reason in OPERAND_REASONS else driver
+
+
+def _entry(managed: ManagedNode, ledger: Ledger, reason: str = "", message: str = "") -> Entry:
+    revision, key = managed.facts.revision, key_of(managed)
+    # Operands that worked before can be gone back to, even where the driver is the first.
+    broke_operands = reason in OPERAND_REASONS and revision.operands_are_new and _had_operands(revision)
+    return Entry(
+        node=managed.node.name,
+        key=key,
+        culprits=_culprits(managed, reason),
+        is_canary=goes_to_the_revision(managed) and needs_canary(revision, key, ledger),
+        is_first_install=is_first_install(managed.state, managed.facts, managed.desired) and not broke_operands,
+        reason=reason,
+        message=message,
+    )
+
+
+def _had_operands(revision: DesiredRevision) -> bool:
+    return revision.last_good is not None and bool(revision.last_good.revision.operands)
+
+
+def _opened(revision: DesiredRevision, present: Mapping[str, Node]) -> Ledger:
+    """The stored ledger. One that changes direction forgets its failures, and the nodes that no longer exist."""
+    ledger = revision.fate.ledger
+    if ledger.direction == revision.direction:
+        return ledger
+    if revision.deleting:
+        return Ledger(revision.direction)
+    failed = ledger.failed if not ledger.direction else {}
+    return Ledger(revision.direction, failed=failed, changed=frozenset(filter(present.__contains__, ledger.changed)))
+
+
+def catch_up(revision: DesiredRevision, nodes: list[ManagedNode], present: Mapping[str, Node]) -> Ledger:
+    """Enters what has become of the nodes that were changing. `present` is every Node of the cluster, by UID."""
+    ledger = _opened(revision, present)
+    failed, changed, proven = dict(ledger.failed), set(ledger.changed), set(ledger.proven)
+    for uid, entry in ledger.changing.items():
+        if uid not in present:
+            failed.setdefault(uid, entry._replace(reason=_VANISHED[0], message=_VANISHED[1]))
+    for managed in nodes:
+        uid, state = managed.node.uid, managed.state
+        if state.change:
+            failure = state.change.failure
+            if failure and failure.counts and failure.rollout == revision.rollout_id and uid not in failed:
+                failed[uid] = _entry(managed, ledger, failure.reason, failure.message)
+        elif managed.node.up and (entry_ := ledger.changing.get(uid)):
+            if managed.selected:
+                changed.add(uid)
+            if _has_arrived(managed):
+                proven.add(entry_.key)
+            if uid in failed and _is_forgiven(managed, failed[uid]):
+                del failed[uid]
+    # A node that an autoscaler is taking away is no loss of ours.
+    changed -= {uid for uid in changed if uid in present and present[uid].is_marked_for_removal}
+    return ledger._replace(failed=failed, changed=frozenset(changed), proven=frozenset(proven))
+
+
+def _has_arrived(managed: ManagedNode) -> bool:
+    was_passed_over = managed.state.set_aside is not None and managed.desired.problem is not None
+    return goes_to_the_revision(managed) and not managed.desired.differs and not was_passed_over
+
+
+def _is_forgiven(managed: ManagedNode, failure: Entry) -> bool:
+    """A node that has come through after all still counts against a revision that has others to fall back on."""
+    if failure.is_first_install:
+        return _has_arrived(managed)
+    return not managed.facts.revision.on_trial
+
+
+def closed(revision: DesiredRevision, ledger: Ledger, nodes: list[ManagedNode], *, is_over: bool) -> Ledger:
+    """The ledger to store, once the nodes have their next states."""
+    if is_over:
+        # A first driver that has failed must not be tried afresh on each node that joins.
+        failed = {uid: e for uid, e in ledger.failed.items() if e.is_first_install and e.key not in ledger.proven}
+        proven = ledger.proven if revision.on_trial else frozenset()
+        return Ledger(revision.direction, failed=failed, proven=proven) if failed or proven else Ledger()
+    changing = {
+        managed.node.uid: _entry(managed, ledger)
+        for managed in nodes
+        if managed.state.change and _is_watched(managed, ledger)
+    }
+    return ledger._replace(changing=changing)
+
+
+def _is_watched(managed: ManagedNode, ledger: Ledger) -> bool:
+    """Whether it would count against this rollout if the node vanished now."""
+    if managed.state.failure and managed.node.uid not in ledger.failed:
+        return False
+    return is_at_stake(managed.state, managed.facts, managed.desired)
