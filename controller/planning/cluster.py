@@ -3,7 +3,7 @@
 import logging
 from dataclasses import dataclass
 
-from api import Json, labels
+from api import Json, kinds, labels
 from controller.install import monitoring
 from controller.objects.context import SHARED, PlanContext
 from controller.objects.effects import Child
@@ -18,6 +18,7 @@ from controller.snapshot.node import NodeEdit
 from controller.snapshot.policy import Policy
 from controller.snapshot.problem import Problem
 from controller.snapshot.snapshot import Snapshot
+from controller.stored.phases import Draining
 from controller.virtualization import kubevirt
 
 log = logging.getLogger(__name__)
@@ -49,6 +50,17 @@ def plan_cluster(snapshot: Snapshot, clock: Clock) -> Plan:
 
     finished = [plan.policy for plan in plans if is_finished(plan)]
     return Plan(plans, children, pruning.unwanted, _node_edits(plans, snapshot), kubevirt_patch, finished)
+
+
+def nodes_being_drained(snapshot: Snapshot) -> set[str]:
+    """Their pods will be asked for, so reading those first saves planning twice."""
+    annotations = [labels.Names(name, snapshot.settings.namespace).state for name in snapshot.policies]
+    tainted = (node for node in snapshot.nodes.values() if node.taints and node.up)
+    return {
+        node.name
+        for node in tainted
+        if any((state := node.states.get(each)) and isinstance(state.phase, Draining) for each in annotations)
+    }
 
 
 def _plan_each(snapshot: Snapshot, clock: Clock) -> list[PolicyPlan]:
@@ -85,7 +97,8 @@ def _children(plans: list[PolicyPlan]) -> list[tuple[PolicyPlan, Child]]:
         # Of one policy's two wishes for an object, leaving it behind is the later and the stronger.
         if first.setdefault(identity(child.obj), (plan, child))[0] is plan and child.outlives_policy:
             first[identity(child.obj)] = plan, child
-    return list(first.values())
+    # Revisions go last, so that a loader hears of an edit without waiting for them.
+    return sorted(first.values(), key=lambda each: each[1].obj["kind"] == kinds.REVISION.name)
 
 
 def _node_edits(plans: list[PolicyPlan], snapshot: Snapshot) -> dict[str, NodeEdit]:

@@ -17,7 +17,7 @@ class _Wanted:
     def __init__(self, labels: NodeLabels) -> None:
         self.labels = labels
         self._present = {label: value for label, value in labels.items() if value is not None}.items()
-        self._absent = [label for label, value in labels.items() if value is None]
+        self._absent = {label for label, value in labels.items() if value is None}
 
     def are_on(self, node: Node) -> bool:
         return self._present <= node.labels.items() and node.labels.keys().isdisjoint(self._absent)

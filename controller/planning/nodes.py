@@ -102,6 +102,8 @@ def observe_nodes(
         state = catch_up.with_selection(state, selected, now)
         desired = desired_for_node(state, facts, found.obstacle)
         state = catch_up.with_wanted_version(state, facts, desired)
-        return ManagedNode(node, state, selected, found.obstacle, facts, desired, desired.problem, happened)
+        return ManagedNode(
+            node, state, found.state, selected, found.obstacle, facts, desired, desired.problem, happened
+        )
 
     return list(map(observe, nodes))

@@ -35,6 +35,11 @@ def is_held_back(trial: Trial, managed: ManagedNode) -> bool:
     return revision.halted or (trial.stopped is not None and not _is_exempt(managed))
 
 
+def held_back(trial: Trial, waiting: list[ManagedNode]) -> list[ManagedNode]:
+    has_cause = trial.given_up or trial.stopped or trial.revision.halted
+    return [managed for managed in waiting if is_held_back(trial, managed)] if has_cause else []
+
+
 def admit(
     trial: Trial,
     queue: list[ManagedNode],
@@ -43,39 +48,41 @@ def admit(
     room: Room,
     changing_elsewhere: Set[str],
 ) -> Admission:
-    started, lanes, lacked_room = [], set(lanes_in_use), False
-    awaits_canaries = canary.upgrade_awaits_canaries(trial, queue, lanes)
-    for managed in canary.in_order(queue, checks.doubtful_nodes):
-        if managed.facts.handover.claimed:
-            # The policy that is to have the node has made room for this.
-            started.append(managed)
-            continue
-        if trial.revision.is_paused and not _is_being_taken_off(managed):
+    # The policy that is to have such a node has made room for this.
+    started = [managed for managed in queue if managed.facts.handover.claimed]
+    if trial.revision.is_paused:
+        candidates = [managed for managed in queue if managed.state.change and _is_being_taken_off(managed)]
+    else:
+        candidates = [managed for managed in queue if not managed.facts.handover.claimed]
+    lanes, lacked_room = set(lanes_in_use), False
+    awaits_canaries = bool(candidates) and canary.upgrade_awaits_canaries(trial, queue, lanes)
+    may_be_exempt = trial.revision.all_at_once or trial.revision.revision.manual
+    for managed in canary.in_order(candidates, checks.doubtful_nodes):
+        name = managed.node.name
+        if lacked_room and room.is_full and name not in room.out and not may_be_exempt:
             continue
         if is_held_back(trial, managed) or not checks.allow(managed):
             continue
-        if managed.node.name in changing_elsewhere and not managed.state.change:
+        if name in changing_elsewhere and not managed.state.change:
             continue
         if _is_exempt(managed):
             started.append(managed)
+        elif not _may_go_now(trial, managed, lanes, awaits_canaries=awaits_canaries):
             continue
-        is_canary = trial.needs_canary(managed)
-        if is_canary and canary.lane(managed) in lanes:
-            continue
-        if not is_canary and awaits_canaries and _is_part_of_upgrade(managed):
-            continue
-        if not room.take(managed.node.name):
+        elif room.take(name):
+            started.append(managed)
+            lanes |= {canary.lane(managed)} if trial.needs_canary(managed) else set()
+        else:
             lacked_room = True
-            continue
-        started.append(managed)
-        if is_canary:
-            lanes.add(canary.lane(managed))
     return Admission(started, lacked_room)
+
+
+def _may_go_now(trial: Trial, managed: ManagedNode, lanes: set[str], *, awaits_canaries: bool) -> bool:
+    """As a canary, if its lane is free; otherwise once an upgrade that it is part of has passed all its canaries."""
+    if trial.needs_canary(managed):
+        return canary.lane(managed) not in lanes
+    return not awaits_canaries or is_first(managed) or not goes_to_the_revision(managed)
 
 
 def _is_being_taken_off(managed: ManagedNode) -> bool:
     return managed.state.failure is not None and managed.desired.driver_differs and not managed.desired.target
-
-
-def _is_part_of_upgrade(managed: ManagedNode) -> bool:
-    return goes_to_the_revision(managed) and not is_first(managed)

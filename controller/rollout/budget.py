@@ -47,10 +47,10 @@ def losses(ledger: Ledger, present: Mapping[str, Node]) -> tuple[set[str], int]:
 
 def is_served(managed: ManagedNode) -> bool:
     """Percentages are of these nodes, and not of those that the policy selects and cannot take on."""
-    return managed.state.is_taken_on or managed.desired.target is not None or bool(managed.facts.handover.predecessor)
+    return managed.desired.target is not None or managed.state.is_taken_on or bool(managed.facts.handover.predecessor)
 
 
-def _is_coming_back_from_a_reboot(managed: ManagedNode) -> bool:
+def is_coming_back_from_a_reboot(managed: ManagedNode) -> bool:
     """That is not our doing, so one that cannot reload counts only for a while."""
     state, facts = managed.state, managed.facts
     if not isinstance(state.phase, Reloading) or not state.no_consumers or not managed.node.up:
@@ -65,7 +65,7 @@ def is_out(managed: ManagedNode, ledger: Ledger) -> bool:
         return holds_a_place(managed.node, managed.state)
     if managed.node.uid in ledger.changed and not managed.serves:
         return True
-    return not managed.state.driver.loaded and _is_coming_back_from_a_reboot(managed)
+    return not managed.state.driver.loaded and is_coming_back_from_a_reboot(managed)
 
 
 class Room:
@@ -86,3 +86,7 @@ class Room:
         for index in serving:
             self._free[index] -= 1
         return True
+
+    @property
+    def is_full(self) -> bool:
+        return self._free[0] <= 0

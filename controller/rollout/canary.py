@@ -19,7 +19,7 @@ def _is_a_canary(trial: Trial, managed: ManagedNode) -> bool:
     state = managed.state
     if not state.change or state.failure or not trial.needs_canary(managed):
         return False
-    return not managed.needs(Permit.START) and (managed.node.up or not managed.node.is_marked_for_removal)
+    return managed.wants is not Permit.START and (managed.node.up or not managed.node.is_marked_for_removal)
 
 
 def lanes_in_use(trial: Trial, changing: Iterable[ManagedNode]) -> set[str]:
@@ -36,7 +36,7 @@ def in_order(nodes: Iterable[ManagedNode], doubtful: set[str]) -> list[ManagedNo
 
     def rank(managed: ManagedNode) -> tuple[bool, bool, str]:
         node = managed.node
-        return not managed.state.change, node.name in doubtful or node.is_marked_for_removal, node.name
+        return managed.state.change is None, node.name in doubtful or node.is_marked_for_removal, node.name
 
     return sorted(nodes, key=rank)
 

@@ -1,6 +1,7 @@
 """No node is given a new driver until its image has passed a check. An upgrade waits for all of its images."""
 
 from collections.abc import Callable
+from operator import attrgetter
 from typing import NamedTuple
 
 from controller.drivers.desired_revision import DesiredRevision, Target
@@ -68,13 +69,19 @@ def check_images(
         return ImageChecks([], closed=True)
     by_key: dict[str, tuple[Target, list[ManagedNode]]] = {}
     for managed in waiting:
-        if (target := managed.desired.new_driver) and target.key not in known_to_load and managed.node.up:
+        desired = managed.desired
+        if (
+            desired.driver_differs
+            and (target := desired.target)
+            and target.key not in known_to_load
+            and managed.node.up
+        ):
             by_key.setdefault(target.key, (target, []))[1].append(managed)
     return ImageChecks([_check(target, nodes, check) for target, nodes in by_key.values()])
 
 
 def _check(target: Target, nodes: list[ManagedNode], check: ImageChecker) -> Checked:
-    nodes = sorted(nodes, key=lambda managed: managed.node.name)
+    nodes = sorted(nodes, key=attrgetter("node.name"))
     first_install, result = all(map(is_first, nodes)), check(target, nodes, 0)
     if not result.failure or not first_install or len(nodes) < 2:
         return Checked(target, nodes, first_install, result)

@@ -90,16 +90,16 @@ def catch_up(revision: DesiredRevision, nodes: list[ManagedNode], present: Mappi
         if uid not in present:
             failed.setdefault(uid, entry._replace(reason=_VANISHED[0], message=_VANISHED[1]))
     for managed in nodes:
-        uid, state = managed.node.uid, managed.state
-        if state.change:
-            failure = state.change.failure
+        uid, change = managed.node.uid, managed.state.change
+        if change:
+            failure = change.failure
             if failure and failure.counts and failure.rollout == revision.rollout_id and uid not in failed:
                 failed[uid] = _entry(managed, ledger, failure.reason, failure.message)
-        elif managed.node.up and (entry_ := ledger.changing.get(uid)):
+        elif uid in ledger.changing and managed.node.up:
             if managed.selected:
                 changed.add(uid)
             if _has_arrived(managed):
-                proven.add(entry_.key)
+                proven.add(ledger.changing[uid].key)
             if uid in failed and _is_forgiven(managed, failed[uid]):
                 del failed[uid]
     # A node that an autoscaler is taking away is no loss of ours.

@@ -32,6 +32,8 @@ class ManagedNode:
     node: Node
     # The state that this pass will store.
     state: NodeState
+    # The state that the pass began with.
+    found: NodeState
     selected: bool
     obstacle: Problem | None
     facts: Facts
@@ -39,6 +41,8 @@ class ManagedNode:
     problem: Problem | None = None
     # Those of this pass, in order.
     transitions: tuple[Transition, ...] = ()
+    # The permit with which it would go further.
+    wants: Permit = Permit.NONE
 
     @property
     def has_driver_loaded(self) -> bool:
@@ -50,14 +54,20 @@ class ManagedNode:
         state = self.state
         return self.node.up and (state.driver.loaded or not state.driver) and self.facts.operands.ready
 
-    def needs(self, permit: Permit) -> bool:
-        return self.transitions[-1].needs is permit
-
     def stepped(self, permit: Permit) -> "ManagedNode":
         taken = step(self.state, self.facts, self.desired, permit)
         problem, transitions = taken.problem or self.problem, (*self.transitions, taken)
         desired = self.desired.once_given() if taken.move and taken.move in GIVING_MOVES else self.desired
         managed = ManagedNode(
-            self.node, taken.state, self.selected, self.obstacle, self.facts, desired, problem, transitions
+            self.node,
+            taken.state,
+            self.found,
+            self.selected,
+            self.obstacle,
+            self.facts,
+            desired,
+            problem,
+            transitions,
+            taken.needs,
         )
         return managed.stepped(Permit.NONE) if taken.continues else managed

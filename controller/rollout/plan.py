@@ -7,15 +7,16 @@ from typing import NamedTuple
 from controller.drivers.desired_revision import DesiredRevision
 from controller.node.transitions import Permit
 from controller.objects.effects import Effect
-from controller.rollout import admission, budget, canary, ledger, verdict
+from controller.rollout import admission, budget, canary, ledger, progress, verdict
 from controller.rollout.budget import Account, Room
 from controller.rollout.image_checks import ImageChecker, ImageChecks, check_images
 from controller.rollout.managed_node import ManagedNode
+from controller.rollout.progress import Progress
 from controller.rollout.trial import Trial
 from controller.snapshot.node import Node
 from controller.snapshot.problem import Problem
 from controller.stored import digests
-from controller.stored.phases import Draining, Failed
+from controller.stored.phases import Draining
 from controller.stored.revisions import Fate
 
 _STOPPED = Problem("RolloutStopped", "The rollout has failed, so it waits.")
@@ -42,59 +43,75 @@ class Rollout(NamedTuple):
     effects: tuple[Effect, ...] = ()
     # Has failed the revision in this pass.
     failure: Problem | None = None
-    # Stalls the policy for as long as it lasts.
-    blocked: Problem | None = None
-    # Nodes that are on their way, and nodes that will start without anyone's help.
-    changing: int = 0
-    queued: int = 0
+    progress: Progress = Progress()
 
 
 def plan_rollout(revision: DesiredRevision, nodes: list[ManagedNode], around: Surroundings) -> Rollout:
     nodes = _step_each(revision, nodes, around)
     served = {managed.node.name for managed in nodes if budget.is_served(managed)}
     trial = Trial(revision, ledger.catch_up(revision, nodes, around.present), len(served))
-    changing = [managed for managed in nodes if managed.state.change]
-    queue = [managed for managed in nodes if managed.needs(Permit.START)]
-    to_load = [managed for managed in nodes if managed.needs(Permit.LOAD)]
+    work = _Work.of(nodes)
+    account = _account(trial, nodes, served, around)
 
-    checks = check_images(revision, queue + to_load + changing, _known_to_load(nodes, trial), around.check_image)
-    failure = verdict.failure_of(trial, checks, around.image_access)
-    admitted, account = admission.Admission([]), _account(trial, nodes, served, around)
-    # That a first load displaces something is stored first, so that the nodes queue for it in the next pass.
-    if not failure and checks.displaces <= revision.fate.displaces:
-        trying = canary.next_to_try(trial, changing, _ready_to_try(trial, to_load, checks, around))
-        nodes = _grant(nodes, Permit.TRY, trying)
-        nodes = _grant(nodes, Permit.STOP, _drains_to_end(revision, changing, queue))
-        lanes = canary.lanes_in_use(trial, changing) | set(map(canary.lane, trying))
-        room = Room(account, around.other_accounts)
-        admitted = admission.admit(trial, queue, lanes, checks, room, around.changing_elsewhere)
-        nodes = _grant(nodes, Permit.START, admitted.started)
-
-    held_back = [managed for managed in queue + to_load if admission.is_held_back(trial, managed)]
-    nodes = _with_problems(nodes, checks.problems() | {managed.node.name: _STOPPED for managed in held_back})
-    moving = [managed for managed in nodes if managed.state.change and _is_moving(managed)]
-    spent = _budget_spent(account, around) if admitted.lacked_room and not moving else None
-    can_start = (
-        [] if spent else [m for m in queue if not admission.is_held_back(trial, m) and not _lacks_image(m, checks)]
+    checks = check_images(
+        revision, [*work.queue, *work.to_load, *work.changing], _known_to_load(nodes, trial), around.check_image
     )
+    failure = verdict.failure_of(trial, checks, around.image_access)
+    admitted = admission.Admission([])
+    # That a first load displaces something is stored first, so that the nodes queue for it in the next pass.
+    has_learnt_of_displacing = checks.displaces and not revision.fate.displaces
+    if not failure and not has_learnt_of_displacing:
+        nodes, admitted = _hand_out_permits(trial, nodes, work, checks, Room(account, around.other_accounts), around)
 
-    is_over = not (queue or to_load or changing)
+    held_back = {managed.node.name for managed in admission.held_back(trial, work.queue + work.to_load)}
+    nodes = _with_problems(nodes, dict.fromkeys(held_back, _STOPPED) | checks.problems())
+    spent = progress.budget_spent(account, around.other_accounts, around.present) if admitted.lacked_room else None
+    waiting = len(work.queue) - len(admitted.started)
+    if held_back or checks.failed_keys:
+        waiting -= sum(each.node.name in held_back or ledger.key_of(each) in checks.failed_keys for each in work.queue)
+
     fate = revision.fate._replace(
-        ledger=ledger.closed(revision, trial.ledger, nodes, is_over=is_over),
+        ledger=ledger.closed(revision, trial.ledger, nodes, is_over=not any(work)),
         displaces=revision.fate.displaces or checks.displaces,
     )
     if failure:
-        fate = fate._replace(failure=failure[0], culprits=failure[1])
+        fate = fate._replace(failure=failure.problem, culprits=failure.culprits)
     return Rollout(
         nodes,
         verdict.with_verdict(trial, nodes, fate),
         replace(account, out=account.out | {managed.node.name for managed in admitted.started}),
         effects=tuple(checks.effects),
-        failure=failure[0] if failure else None,
-        blocked=_what_blocks(trial, checks, nodes, bool(held_back), is_moving=bool(moving)) or spent,
-        changing=len(moving),
-        queued=max(len(can_start) - len(admitted.started), 0),
+        failure=failure.problem if failure else None,
+        progress=progress.report(trial, nodes, checks, waiting, spent, holds_nodes_back=bool(held_back)),
     )
+
+
+class _Work(NamedTuple):
+    """The nodes that are not simply at rest, after their own steps. One may be in the first list and another."""
+
+    changing: list[ManagedNode]
+    queue: list[ManagedNode]
+    to_load: list[ManagedNode]
+
+    @classmethod
+    def of(cls, nodes: list[ManagedNode]) -> "_Work":
+        start, load = Permit.START, Permit.LOAD
+        return cls(
+            [managed for managed in nodes if managed.state.change],
+            [managed for managed in nodes if managed.wants is start],
+            [managed for managed in nodes if managed.wants is load],
+        )
+
+
+def _hand_out_permits(
+    trial: Trial, nodes: list[ManagedNode], work: _Work, checks: ImageChecks, room: Room, around: Surroundings
+) -> tuple[list[ManagedNode], admission.Admission]:
+    trying = canary.next_to_try(trial, work.changing, _ready_to_try(trial, work.to_load, checks, around))
+    lanes = canary.lanes_in_use(trial, work.changing) | set(map(canary.lane, trying))
+    admitted = admission.admit(trial, work.queue, lanes, checks, room, around.changing_elsewhere)
+    nodes = _grant(nodes, Permit.TRY, trying)
+    nodes = _grant(nodes, Permit.STOP, _drains_to_end(trial.revision, work.changing, work.queue))
+    return _grant(nodes, Permit.START, admitted.started), admitted
 
 
 def _step_each(revision: DesiredRevision, nodes: list[ManagedNode], around: Surroundings) -> list[ManagedNode]:
@@ -137,7 +154,8 @@ def _account(trial: Trial, nodes: list[ManagedNode], served: set[str], around: S
         changing={}, failed={uid: entry for uid, entry in trial.ledger.failed.items() if uid not in trial.excused}
     )
     down, vanished = budget.losses(entries, around.present)
-    out = {m.node.name for m in nodes if budget.is_out(m, entries) and m.node.uid not in trial.excused}
+    suspects = [m for m in nodes if m.state.change or not m.state.driver.loaded or m.node.uid in entries.changed]
+    out = {m.node.name for m in suspects if budget.is_out(m, entries) and m.node.uid not in trial.excused}
     return Account(trial.revision.upgrade.budget(len(served)), served, out | down, vanished)
 
 
@@ -159,51 +177,8 @@ def _drains_to_end(
     revision: DesiredRevision, changing: list[ManagedNode], queue: list[ManagedNode]
 ) -> list[ManagedNode]:
     draining = [managed for managed in changing if isinstance(managed.state.phase, Draining)]
-    drained = [managed for managed in draining if managed.needs(Permit.STOP)]
+    drained = [managed for managed in draining if managed.wants is Permit.STOP]
     # Where all must unload together, one blocked pod would otherwise leave every other node with no driver.
     if revision.all_at_once and (queue or len(drained) < len(draining)):
         return []
     return drained
-
-
-def _is_moving(changing: ManagedNode) -> bool:
-    """A node that has only just failed is about to be mended, if anything can mend it."""
-    has_just_failed = changing.transitions[-1].move is not None
-    return changing.node.up and (not isinstance(changing.state.phase, Failed) or has_just_failed)
-
-
-def _lacks_image(managed: ManagedNode, checks: ImageChecks) -> bool:
-    return ledger.key_of(managed) in checks.failed_keys
-
-
-def _budget_spent(own: Account, around: Surroundings) -> Problem | None:
-    """For a queue that has no room, while none of the policy's own nodes is on its way back."""
-    down = {node.name for node in around.present.values() if not node.up}
-    out = Room(own, around.other_accounts).out
-    if not own.vanished and not out & (down | own.out):
-        return None
-    gone = f" {own.vanished} that it changed no longer exist." if own.vanished else ""
-    names = f" Out: {', '.join(sorted(out)[:5])}." if out else ""
-    return Problem("BudgetSpent", f"No node can start, since the budget of {own.limit} is spent.{names}{gone}")
-
-
-def _what_blocks(
-    trial: Trial, checks: ImageChecks, nodes: list[ManagedNode], holds_nodes_back: bool, *, is_moving: bool
-) -> Problem | None:
-    if trial.stopped and holds_nodes_back:
-        return trial.stopped
-    causes = [*trial.given_up.values(), *(checked.failure for checked in checks.checked)]
-    for managed in nodes:
-        # A node that has failed does not stall a rollout that goes on without it.
-        if managed.state.change and not (is_moving and managed.state.failure and managed.state.failure.counts):
-            causes.append(_stalling_problem(managed))
-    return next(filter(None, causes), None)
-
-
-def _stalling_problem(changing: ManagedNode) -> Problem | None:
-    """A node that waits for something in its own time has a problem too, but stalls nothing."""
-    problem, failure = changing.problem, changing.state.failure
-    if problem and failure:
-        return Problem(problem.reason, f"On {changing.node.name}: {problem.message}")
-    is_waiting = problem in (changing.facts.observation.waiting, changing.desired.problem) or not changing.node.up
-    return None if is_waiting else problem

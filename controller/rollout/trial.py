@@ -15,7 +15,7 @@ def is_first(managed: ManagedNode) -> bool:
     return is_first_install(managed.state, managed.facts, managed.desired)
 
 
-def _told(entry: Entry) -> str:
+def told(entry: Entry) -> str:
     return f"On {entry.node}: {entry.message}"
 
 
@@ -41,18 +41,13 @@ class Trial:
             return blamed[-1]
         return next((entry for entry in blamed if entry.is_canary), None)
 
-    @property
-    def failure(self) -> Problem | None:
-        entry = self.fatal_failure
-        return Problem(entry.reason, _told(entry)) if entry else None
-
     @cached_property
     def stopped(self) -> Problem | None:
         """With no revision to blame, as in a rollback or a deletion, too many failures stop the rollout itself."""
         blameless = [entry for entry in self._failures if not (self.revision.on_trial and entry.culprits)]
         if len(blameless) <= self._tolerated:
             return None
-        message = f"{_told(blameless[-1])} No further node changes until it serves, or kmod-operator retry is run."
+        message = f"{told(blameless[-1])} No further node changes until it serves, or kmod-operator retry is run."
         return Problem("RolloutStopped", message)
 
     @cached_property
@@ -62,7 +57,7 @@ class Trial:
         for key, failures in self._first_failures.items():
             if len(failures) > (max(self._tolerated, 1) if not needs_canary(self.revision, key, self.ledger) else 1):
                 *_, last = failures.values()
-                message = f"{_told(last)} It failed on {len(failures)} nodes, so no other of that kernel gets it."
+                message = f"{told(last)} It failed on {len(failures)} nodes, so no other of that kernel gets it."
                 found[key] = Problem(last.reason, message)
         return found
 

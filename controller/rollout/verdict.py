@@ -1,9 +1,11 @@
 """The verdict on a revision: that it has failed, that it is good, or neither yet."""
 
+from typing import NamedTuple
+
 from controller.rollout.image_checks import ImageChecks
 from controller.rollout.ledger import goes_to_the_revision
 from controller.rollout.managed_node import ManagedNode
-from controller.rollout.trial import Trial, is_first
+from controller.rollout.trial import Trial, is_first, told
 from controller.snapshot.problem import Problem
 from controller.stored import digests
 from controller.stored.phases import Failed
@@ -13,17 +15,21 @@ from controller.stored.revisions import Fate
 _UNTRIED_SECONDS = 3600
 
 
-def failure_of(trial: Trial, checks: ImageChecks, image_access: str) -> tuple[Problem, tuple[str, ...]] | None:
-    """What fails the revision that is on trial, with its culprits."""
+class RevisionFailure(NamedTuple):
+    problem: Problem
+    culprits: tuple[str, ...]
+
+
+def failure_of(trial: Trial, checks: ImageChecks, image_access: str) -> RevisionFailure | None:
+    """What fails the revision that is on trial, if anything does."""
     revision = trial.revision
-    if trial.failure and trial.fatal_failure:
-        return trial.failure, trial.fatal_failure.culprits
+    if entry := trial.fatal_failure:
+        return RevisionFailure(Problem(entry.reason, told(entry)), entry.culprits)
     for checked in checks.checked if revision.on_trial else ():
         # With nothing to go back to, a bad image only blocks its own nodes, so that mending it needs no retry.
         if checked.failure and revision.can_fall_back(checked.target):
-            return checked.failure, (
-                digests.settings_culprit(revision.revision.hash, revision.revision.loader, image_access),
-            )
+            culprit = digests.settings_culprit(revision.revision.hash, revision.revision.loader, image_access)
+            return RevisionFailure(checked.failure, (culprit,))
     return None
 
 

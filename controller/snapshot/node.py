@@ -51,7 +51,9 @@ class Node(NamedTuple):
 
     @property
     def is_marked_for_removal(self) -> bool:
-        return self.deleting or any(taint.key.startswith(_REMOVAL_TAINTS) for taint in self.taints)
+        return self.deleting or (
+            bool(self.taints) and any(each.key.startswith(_REMOVAL_TAINTS) for each in self.taints)
+        )
 
     def has_taint(self, key: str) -> bool:
         return any(taint.key == key for taint in self.taints)

@@ -59,23 +59,24 @@ def _commonest_fault(policy: Policy, result: PolicyResult) -> Problem | None:
 
 def _awaits_its_driver(managed: ManagedNode) -> bool:
     """And will get it with no one's help."""
-    if managed.state.at_rest and (not managed.desired.driver_differs or managed.needs(Permit.START)):
+    if managed.state.at_rest and (not managed.desired.driver_differs or managed.wants is Permit.START):
         return False
     return not managed.problem or managed.problem.reason == BUILD_PENDING
 
 
 def _progress(policy: Policy, result: PolicyResult) -> Problem | None:
     rollout, revision, virtualization = result.rollout, result.revision, result.virtualization
+    progress = rollout.progress
     if policy.deleting:
         left = sum(managed.state != EMPTY for managed in result.nodes) + virtualization.pending
         return Problem("Deleting", f"Nodes left to release: {left}.")
-    if rollout.queued and not rollout.changing and revision.is_paused:
-        return Problem("Paused", f"The rollout is paused. Nodes waiting: {rollout.queued}.")
-    if rollout.changing or rollout.queued or rollout.failure:
+    if progress.queued and not progress.changing and revision.is_paused:
+        return Problem("Paused", f"The rollout is paused. Nodes waiting: {progress.queued}.")
+    if progress.changing or progress.queued or rollout.failure:
         reason = "RollingBack" if revision.failure or rollout.failure else "RollingOut"
         soaking = sum(isinstance(managed.state.phase, Soaking) for managed in result.nodes if managed.state.change)
         of_which = f", of which soaking: {soaking}" if soaking else ""
-        return Problem(reason, f"Nodes changing: {rollout.changing}{of_which}. Nodes waiting: {rollout.queued}.")
+        return Problem(reason, f"Nodes changing: {progress.changing}{of_which}. Nodes waiting: {progress.queued}.")
     if count := sum(map(_awaits_its_driver, result.nodes)):
         return Problem("Loading", f"Nodes waiting for their driver: {count}.")
     if result.operands.pending:

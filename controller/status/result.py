@@ -41,13 +41,17 @@ class PolicyResult:
         if failure := revision.failure or self.rollout.failure:
             going_back = revision.upgrade.auto_rollback and revision.last_good
             action = "Changed nodes return to the last good revision." if going_back else "The rollout is stopped."
-            if going_back and (blocked := self.rollout.blocked) and blocked.reason in ("BudgetSpent", "RolloutStopped"):
+            if (
+                going_back
+                and (blocked := self.rollout.progress.blocked)
+                and blocked.reason in ("BudgetSpent", "RolloutStopped")
+            ):
                 action = f"The rollback cannot go on. {blocked.message}"
             return Problem(
                 failure.reason, f"{failure.message} {action} Mend that in the policy, or run kmod-operator retry."
             )
         quarantined = (each.problem for each in self.nodes if each.problem and each.problem.reason == "Quarantined")
-        return self.decision.stalled or self.rollout.blocked or next(quarantined, None)
+        return self.decision.stalled or self.rollout.progress.blocked or next(quarantined, None)
 
     def without_writes_to(self, unwritten: set[str], names: labels.Names) -> "PolicyResult":
         """Status tells what the nodes show, and not what was only planned for them."""

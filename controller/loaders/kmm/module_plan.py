@@ -19,7 +19,7 @@ def plan_module(kmm: LiveKMM, fleet: Fleet) -> Iterator[Effect]:
     if fleet.decision.desired.keep_drivers:
         yield from _leave_behind(kmm, fleet.nodes)
         return
-    holders = [managed for managed in fleet.nodes if _is_held_by_kmm(managed)]
+    holders = [managed for managed in fleet.nodes if managed.state.driver.loader == KMM and _is_held(managed)]
     if _was_deleted_under_nodes(kmm, fleet.nodes, holders) and not context.policy.deleting:
         message = f"Module {names.module} was deleted, so KMM unloads every node. It is made again once it is gone."
         yield Error(Problem("ModuleRemoved", message))
@@ -50,9 +50,9 @@ def _awaits_labels(kmm: LiveKMM, fleet: Fleet, holders: list[ManagedNode]) -> bo
     return any(names.state not in managed.node.states for managed in holders)
 
 
-def _is_held_by_kmm(managed: ManagedNode) -> bool:
+def _is_held(managed: ManagedNode) -> bool:
     phase = managed.state.phase
-    if managed.state.driver.loader != KMM or isinstance(phase, Restoring):
+    if isinstance(phase, Restoring):
         return False
     return not (isinstance(phase, Unloading) and managed.facts.observation.released)
 
@@ -61,8 +61,7 @@ def _was_deleted_under_nodes(kmm: LiveKMM, nodes: list[ManagedNode], holders: li
     if kmm.module:
         return kmm.is_being_deleted and bool(holders)
     # KMM can finish a deletion between two passes, and then only the nodes' stored states tell of it.
-    stored = (managed.node.state(kmm.context.names).driver for managed in nodes)
-    return kmm.served and any(driver.loaded and driver.loader == KMM for driver in stored)
+    return kmm.served and any(each.found.driver.loader == KMM and each.found.driver.loaded for each in nodes)
 
 
 def _loader_section(kmm: LiveKMM, fleet: Fleet, holders: list[ManagedNode]) -> Json:

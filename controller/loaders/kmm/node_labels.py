@@ -57,7 +57,7 @@ def stage(names: labels.Names, nodes: list[ManagedNode], revision: DesiredRevisi
 
 
 def _is_next(managed: ManagedNode) -> bool:
-    return managed.state.change is not None or managed.needs(Permit.START) or managed.needs(Permit.LOAD)
+    return managed.state.change is not None or managed.wants is Permit.START or managed.wants is Permit.LOAD
 
 
 def _with_staged(managed: ManagedNode) -> ManagedNode:

@@ -123,11 +123,11 @@ def version_of(desired: DesiredRevision, nodes: list[FoundNode]) -> str:
 
 def sections(kmm: LiveKMM, fleet: Fleet) -> Json:
     """The part of the Module's spec that runs a plugin. Empty if it is to have none."""
-    revision, names = fleet.decision.desired.revision, kmm.context.names
+    revision = fleet.decision.desired.revision
     if revision.operands.delegated:
         operand = fleet.plugins[revision.operands.mode]
         return section(operand, revision.operands, with_classes=fleet.operands.loader_has_classes)
-    if not any(each.state.delegated or each.node.state(names).delegated for each in fleet.nodes):
+    if not any(each.state.delegated or each.found.delegated for each in fleet.nodes):
         return {}
     live = _live_section(kmm)
     if not kmm.container or revision.loader != KMM:

@@ -1,0 +1,79 @@
+"""How far a rollout has got, and what stalls it."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from controller.rollout.budget import Account, is_coming_back_from_a_reboot
+from controller.rollout.image_checks import ImageChecks
+from controller.rollout.managed_node import ManagedNode
+from controller.rollout.trial import Trial
+from controller.snapshot.node import Node
+from controller.snapshot.problem import Problem
+from controller.stored.phases import AwaitingLoad, Failed
+
+_NAMED_NODES = 5
+
+
+class Progress(NamedTuple):
+    # Nodes that are on their way, and nodes that will start without anyone's help.
+    changing: int = 0
+    queued: int = 0
+    # Stalls the policy for as long as it lasts.
+    blocked: Problem | None = None
+
+
+def budget_spent(own: Account, others: Sequence[Account], present: Mapping[str, Node]) -> Problem | None:
+    """For a queue that has no room. None if it only waits for another policy's change to end."""
+    down = {node.name for node in present.values() if not node.up}
+    out = sorted({*own.out, *(name for other in others for name in other.out if name in down)})
+    if not out and not own.vanished:
+        return None
+    names = f" Out: {', '.join(out[:_NAMED_NODES])}." if out else ""
+    gone = f" Changed, and then deleted: {own.vanished}." if own.vanished else ""
+    return Problem("BudgetSpent", f"No node can start, since the budget of {own.limit} is spent.{names}{gone}")
+
+
+def report(
+    trial: Trial,
+    nodes: list[ManagedNode],
+    checks: ImageChecks,
+    queued: int,
+    spent: Problem | None,
+    *,
+    holds_nodes_back: bool,
+) -> Progress:
+    changing = [managed for managed in nodes if managed.state.change]
+    moving = sum(map(_is_moving, changing))
+    if moving or (spent and any(map(is_coming_back_from_a_reboot, nodes))):
+        spent = None
+    causes = [
+        trial.stopped if holds_nodes_back else None,
+        *trial.given_up.values(),
+        *(checked.failure for checked in checks.checked),
+        # A node that has failed does not stall a rollout that goes on without it.
+        *(_stalling_problem(each) for each in changing if not (moving and _has_failed_by_the_change(each))),
+    ]
+    cause = next(filter(None, causes), None)
+    if spent and cause and trial.revision.failure:
+        # The revision's own failure is told in any case; this is why its rollback waits.
+        cause = cause if cause is trial.stopped else spent
+    return Progress(moving, 0 if spent else max(queued, 0), cause or spent)
+
+
+def _is_moving(changing: ManagedNode) -> bool:
+    """A node that has only just failed is about to be mended, if anything can mend it."""
+    has_just_failed = changing.transitions[-1].move is not None
+    return changing.node.up and (not isinstance(changing.state.phase, Failed) or has_just_failed)
+
+
+def _has_failed_by_the_change(changing: ManagedNode) -> bool:
+    return changing.state.failure is not None and changing.state.failure.counts
+
+
+def _stalling_problem(changing: ManagedNode) -> Problem | None:
+    """A node that waits for something in its own time has a problem too, but stalls nothing."""
+    problem = changing.problem
+    if problem and changing.state.failure:
+        return Problem(problem.reason, f"On {changing.node.name}: {problem.message}")
+    is_loading = isinstance(changing.state.phase, AwaitingLoad)
+    return None if is_loading or problem is changing.desired.problem or not changing.node.up else problem
