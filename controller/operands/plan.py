@@ -41,7 +41,7 @@ def _wanted(
     names, settings = context.names, _for_new_pods(decision.desired, nodes)
     # Until a node's write is made, it needs the operands of its old state as well as its new.
     open_to = {(each.state.operands or each.state.stopped_operands, each.state.delegated) for each in nodes}
-    open_to |= {(each.facts.operands.mode, each.state.delegated) for each in nodes}
+    open_to |= {(each.found.operands, each.found.delegated) for each in nodes}
     own_modes = frozenset(mode for mode, delegated in open_to if mode and not delegated)
     return Wanted(
         settings=settings,
@@ -62,8 +62,11 @@ def plan_operands(
     nodes: list[ManagedNode],
     delegation: Delegation,
 ) -> OperandPlan:
-    open_nodes = [each for each in nodes if each.state.operands or each.facts.operands.mode or each.state.change]
-    open_nodes += (each for each in nodes if each.state.stopped_operands)
+    open_nodes = [
+        each
+        for each in nodes
+        if each.state.operands or each.state.stopped_operands or each.found.operands or each.state.change
+    ]
     wanted = _wanted(context, decision, open_nodes, delegation)
     effects = operands.objects(wanted, nodes)
     mode = decision.desired.operands

@@ -49,7 +49,7 @@ def decide_revision(
     decision = proposal.wait() if spec and not choice.loader else loaders.decide(proposal, nodes)
     if not any(record.revision.operands for record in history.records):
         decision = _with_running_operands_adopted(decision, asked.settings, nodes, operands)
-    is_blocked = selector_matches_nothing(policy, context.names, context.snapshot.nodes.values())
+    is_blocked = selector_matches_nothing(policy, context.names, context.snapshot)
     desired = replace(decision.desired, leaving_is_blocked=is_blocked, orphaning=policy.orphaning)
     stalled = decision.stalled or choice.stalled or (_MATCHES_NOTHING if is_blocked else None)
     effects = [*asked.errors, *notes, *choice.effects, *loaders.delegation_notes(asked.settings.mode)]

@@ -30,13 +30,16 @@ def _recover(node: Node, loaders: Loaders, operands: Operands) -> NodeState:
     return state._replace(phase=state.resting_phase) if state.at_rest else state
 
 
-def _with_true_delegation(node: Node, state: NodeState, delegation: Delegation, operands: Operands) -> NodeState:
+def _with_true_delegation(
+    node: Node, state: NodeState, delegation: Delegation, label: str, operands: Operands
+) -> NodeState:
     if state.delegated:
         has_gone = delegation.is_known and not delegation.is_set_up and node.name not in delegation.pods
         return state._replace(delegated=False) if has_gone else state
-    # Release 0.1.0 delegated the plugin of every node or of none, and did not store which.
-    is_ours = state.change is not None and state.change.operand_config != ""
-    return state._replace(delegated=True) if state.operands and not is_ours and operands.run_no_plugin else state
+    if state.last_move or not state.is_taken_on:
+        return state
+    # The state was rebuilt, or is from release 0.1.0, which delegated the plugin of every node or of none.
+    return state._replace(delegated=True) if label in node.labels or operands.run_no_plugin else state
 
 
 def find_nodes(
@@ -54,7 +57,7 @@ def find_nodes(
         if not selected and state == EMPTY and annotation not in node.states and our_labels.isdisjoint(node.labels):
             continue
         if state.delegated or delegation.is_set_up:
-            state = _with_true_delegation(node, state, delegation, operands)
+            state = _with_true_delegation(node, state, delegation, names.delegated, operands)
         obstacle, handover = None, NO_HANDOVER
         if selected and not policy.deleting:
             if conflicts:

@@ -41,5 +41,5 @@ def render(policy: Policy, settings: Settings, loader: str, kernels: list[str]) 
             objects += (daemon_set(context, each) for each in map(revision.driver, dict.fromkeys(kernels)) if each)
     if sections:
         objects.append(module.module(context, sections))
-    virtualization = plan_virtualization(context, [], needs_driver=bool(driver))
+    virtualization = plan_virtualization(context, [], DesiredRevision(Revision(context.names, driver), spec.upgrade))
     return objects + [child.obj for child in Effects.of(virtualization.effects).children]

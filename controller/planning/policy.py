@@ -85,7 +85,7 @@ def plan_policy(context: PlanContext, oldest_first: list[Policy], neighbours: li
 
     operand_plan = plan_operands(context, operands, observer, decision, nodes, loaders.delegation)
     fleet = Fleet(decision, nodes, _drivers_in_use(nodes), operands.plugins, operand_plan.wanted)
-    virtualization = plan_virtualization(context, nodes, needs_driver=revision.has_driver)
+    virtualization = plan_virtualization(context, nodes, revision)
     effects = [
         *decision_effects,
         *_own_objects(context, fleet, rollout),

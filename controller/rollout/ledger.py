@@ -122,10 +122,15 @@ def _is_forgiven(managed: ManagedNode, failure: Entry) -> bool:
 def closed(revision: DesiredRevision, ledger: Ledger, nodes: list[ManagedNode], *, is_over: bool) -> Ledger:
     """The ledger to store, once the nodes have their next states."""
     if is_over:
+        if revision.on_trial:
+            return ledger._replace(changing={})
         # A first driver that has failed must not be tried afresh on each node that joins.
-        failed = {uid: e for uid, e in ledger.failed.items() if e.is_first_install and e.key not in ledger.proven}
-        proven = ledger.proven if revision.on_trial else frozenset()
-        return Ledger(revision.direction, failed=failed, proven=proven) if failed or proven else Ledger()
+        failed = {
+            uid: entry
+            for uid, entry in ledger.failed.items()
+            if entry.is_first_install and needs_canary(revision, entry.key, ledger)
+        }
+        return Ledger(revision.direction, failed=failed) if failed else Ledger()
     changing = {
         managed.node.uid: _entry(managed, ledger)
         for managed in nodes

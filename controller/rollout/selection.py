@@ -1,6 +1,5 @@
 """Which nodes a policy takes on, and who keeps a node that two policies want."""
 
-from collections.abc import Collection
 from functools import cached_property
 
 from api import labels
@@ -10,6 +9,7 @@ from api.v1alpha1.spec import Spec
 from controller.node.facts import NO_HANDOVER, Handover
 from controller.snapshot.clock import Clock
 from controller.snapshot.node import Node
+from controller.snapshot.pod import KVM
 from controller.snapshot.policy import Policy
 from controller.snapshot.problem import Problem
 from controller.snapshot.snapshot import Snapshot
@@ -41,14 +41,20 @@ def _holds(state: NodeState) -> set[str]:
     return module | ({_PLUGIN} if state.operands or state.stopped_operands else set())
 
 
-def selector_matches_nothing(policy: Policy, names: labels.Names, nodes: Collection[Node]) -> bool:
+def selector_matches_nothing(policy: Policy, names: labels.Names, snapshot: Snapshot) -> bool:
     """Whether every node would leave the policy at once, which is likelier a typo than a wish."""
     if policy.deleting or policy.is_on(labels.ALLOW_LEAVE):
         return False
-    selector = policy.spec.selector.items()
+    selector, nodes = policy.spec.selector.items(), snapshot.nodes.values()
     if any(selector <= node.labels.items() for node in nodes):
         return False
-    return sum(node.state(names).is_taken_on for node in nodes) >= 2
+    with_kvm = snapshot.pods_by_node(KVM, names.id)
+    return (
+        sum(
+            node.state(names).is_taken_on or names.passthrough in node.labels or node.name in with_kvm for node in nodes
+        )
+        >= 2
+    )
 
 
 class _Other:
@@ -66,7 +72,7 @@ class _Other:
 
     @cached_property
     def _keeps_every_node(self) -> bool:
-        return selector_matches_nothing(self.policy, self.names, self._snapshot.nodes.values())
+        return selector_matches_nothing(self.policy, self.names, self._snapshot)
 
     def is_giving_up(self, node: Node) -> bool:
         if self.policy.deleting:

@@ -16,7 +16,7 @@ def is_first(managed: ManagedNode) -> bool:
 
 
 def told(entry: Entry) -> str:
-    return f"On {entry.node}: {entry.message}"
+    return f"On {entry.node}: {entry.message}" if entry.node else "A node has failed in its change or its soak."
 
 
 class Trial:
@@ -38,7 +38,7 @@ class Trial:
         """The failure that fails the revision: a canary's, or one more than maxFailures."""
         blamed = [entry for entry in self._failures if entry.culprits] if self.revision.on_trial else []
         if len(blamed) > self._tolerated:
-            return blamed[-1]
+            return blamed[0]
         return next((entry for entry in blamed if entry.is_canary), None)
 
     @cached_property
@@ -47,7 +47,7 @@ class Trial:
         blameless = [entry for entry in self._failures if not (self.revision.on_trial and entry.culprits)]
         if len(blameless) <= self._tolerated:
             return None
-        message = f"{told(blameless[-1])} No further node changes until it serves, or kmod-operator retry is run."
+        message = f"{told(blameless[0])} No further node changes until it serves, or kmod-operator retry is run."
         return Problem("RolloutStopped", message)
 
     @cached_property
@@ -56,9 +56,9 @@ class Trial:
         found = {}
         for key, failures in self._first_failures.items():
             if len(failures) > (max(self._tolerated, 1) if not needs_canary(self.revision, key, self.ledger) else 1):
-                *_, last = failures.values()
-                message = f"{told(last)} It failed on {len(failures)} nodes, so no other of that kernel gets it."
-                found[key] = Problem(last.reason, message)
+                first = next(iter(failures.values()))
+                message = f"{told(first)} It failed on {len(failures)} nodes, so no other of that kernel gets it."
+                found[key] = Problem(first.reason, message)
         return found
 
     @cached_property

@@ -2,10 +2,9 @@
 
 from typing import NamedTuple
 
-from api import labels
+from api import Json, labels
 from controller.objects.agent_pod import agent_pod
 from controller.objects.context import PlanContext
-from controller.objects.effects import Child
 from controller.objects.manifests import rolling
 from controller.rollout.selection import untolerated
 from controller.snapshot import pod as pods
@@ -22,10 +21,10 @@ class KVMNode(NamedTuple):
     report: pods.Report | None = None
 
 
-def daemon_set(context: PlanContext) -> Child:
+def daemon_set(context: PlanContext) -> Json:
     placement = {"nodeSelector": context.policy.spec.selector, "tolerations": context.tolerations}
     pod, name = agent_pod(context, "kvm", {}) | placement, context.names.child(pods.KVM)
-    return Child(context.daemon_set(name, context.pod_labels(pods.KVM), pod, rolling("25%")))
+    return context.daemon_set(name, context.pod_labels(pods.KVM), pod, rolling("25%"))
 
 
 def observe(context: PlanContext, node: Node) -> KVMNode:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from api import Json
 from api.v1alpha1.common import seconds
 from api.v1alpha1.virtualization import Passthrough
+from controller.drivers.desired_revision import DesiredRevision
 from controller.node.labels import NodeLabels, device_is_usable
 from controller.objects import one_shot_pods
 from controller.objects.agent_pod import agent_pod
@@ -92,7 +93,7 @@ def _undo(context: PlanContext, node: Node, request: Json) -> _OnNode:
 
 
 def plan_passthrough(
-    context: PlanContext, entries: list[Passthrough], nodes: list[ManagedNode], *, needs_driver: bool
+    context: PlanContext, entries: list[Passthrough], nodes: list[ManagedNode], revision: DesiredRevision
 ) -> PassthroughPlan:
     names, effects = context.names, list[Effect]()
     request = {"owner": names.id, "devices": [entry.dump() for entry in entries]}
@@ -104,8 +105,9 @@ def plan_passthrough(
         effects += replace_skipped(context, pods.PASSTHROUGH, [each.node for each in nodes if each.selected])
     found = {}
     for managed in nodes:
-        if entries and managed.selected:
-            found[managed.node.name] = _bind(context, managed, config, needs_driver=needs_driver)
+        is_kept = revision.leaving_is_blocked and names.passthrough in managed.node.labels
+        if entries and (managed.selected or is_kept):
+            found[managed.node.name] = _bind(context, managed, config, needs_driver=revision.has_driver)
         elif managed.node.labels.get(names.passthrough):
             found[managed.node.name] = _undo(context, managed.node, request)
     return PassthroughPlan(

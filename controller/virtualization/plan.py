@@ -8,8 +8,9 @@ from kubernetes.utils.quantity import parse_quantity
 
 from api import Json, kinds
 from api.v1alpha1.virtualization import Passthrough, Virtualization
+from controller.drivers.desired_revision import DesiredRevision
 from controller.objects.context import PlanContext
-from controller.objects.effects import Effect, Error
+from controller.objects.effects import Child, Effect, Error
 from controller.rollout.managed_node import ManagedNode
 from controller.snapshot import pod as pods
 from controller.snapshot.problem import Problem
@@ -101,14 +102,20 @@ def _unadvertised(
     return problems
 
 
-def plan_virtualization(context: PlanContext, nodes: list[ManagedNode], *, needs_driver: bool) -> VirtualizationPlan:
+def plan_virtualization(
+    context: PlanContext, nodes: list[ManagedNode], revision: DesiredRevision
+) -> VirtualizationPlan:
     policy, effects, with_kvm = context.policy, list[Effect](), None
     spec = (not policy.deleting and policy.spec.virtualization) or Virtualization()
     if spec.kvm:
         selected = [managed.node for managed in nodes if managed.selected]
+        if revision.leaving_is_blocked:
+            have_pods = context.snapshot.pods_by_node(pods.KVM, context.names.id)
+            selected = [node for node in context.snapshot.nodes.values() if node.name in have_pods]
         with_kvm = {node.name: kvm.observe(context, node) for node in selected}
-        effects += [kvm.daemon_set(context), *replace_skipped(context, pods.KVM, selected)]
-    passthrough = plan_passthrough(context, spec.passthrough, nodes, needs_driver=needs_driver)
+        effects += [Child(kvm.daemon_set(context), frozen=revision.leaving_is_blocked)]
+        effects += replace_skipped(context, pods.KVM, selected)
+    passthrough = plan_passthrough(context, spec.passthrough, nodes, revision)
     resources: list[Json] = []
     for name in sorted({entry.resource_name for entry in spec.passthrough}):
         counts = [_bound(spec, by_function, name) for by_function in passthrough.bound.values()]

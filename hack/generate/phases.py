@@ -1,6 +1,5 @@
 """The part of the architecture page that is made from the table of transitions."""
 
-from controller.node.step import HANDLERS
 from controller.node.transitions import ANY_PHASE, Move
 from controller.stored.phases import Phase
 
@@ -26,7 +25,7 @@ def filled_in(page: str) -> str:
     lines = [
         *_diagram(),
         *("", "| Phase | Meaning |", "|---|---|"),
-        *(f"| {phase.__name__} | {phase.__doc__} |" for phase in HANDLERS),
+        *(f"| {phase.__name__} | {phase.__doc__} |" for phase in ANY_PHASE),
         *("", "| Move | From | To | Because |", "|---|---|---|---|"),
         *(f"| {m.name} | {_names(m.value.sources)} | {_names(m.value.targets)} | {m.value.reason} |" for m in Move),
     ]

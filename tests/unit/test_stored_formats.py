@@ -13,7 +13,8 @@ from controller.snapshot.clock import Clock
 from controller.snapshot.policy import trim_policy
 from controller.snapshot.problem import Problem
 from controller.snapshot.snapshot import Settings, Snapshot
-from controller.stored import phases
+from controller.stored import ledger, phases
+from controller.stored.ledger import Entry, Ledger
 from controller.stored.state import AssignedDriver, Change, Failure, NodeState, SetAside
 from controller.stored.state_format import decode, encode
 from tests.policies import EVERY_DRIVER_FIELD
@@ -120,11 +121,11 @@ def test_a_stored_revision_opens_whole():
 
 
 def test_a_revision_with_operands_and_a_ledger_opens_whole():
-    entry = '["n1","KMM/d",["driver 6.8.0 KMM/d"],true,false,"NodeLost","why"]'
+    entry = '["u1","n1","KMM/d",["driver 6.8.0 KMM/d"],true,false,"NodeLost","why"]'
     record = (
         '{"good":true,"attempt":"2.e3b0c4","since":5.0,"failure":[],"upgradePolicy":{"soak":"5m"},'
         '"culprits":["operands c"],"untried":["KMM/e"],"ledger":{"direction":"forward",'
-        f'"changing":{{"u1":{entry}}},"failed":{{"u1":{entry}}},"changed":"u2 u3","proven":["KMM/d"]}},'
+        f'"changing":[{entry}],"failed":[{entry}],"changed":"u2 u3","proven":["KMM/d"]}},'
         '"displaces":true,"adoptedOperands":"c"}'
     )
     operands = {"spec": {"resourceRegistration": "dp", "dp": {"plugin": "r/p:1"}}, "outside": "", "delegated": True}
@@ -139,3 +140,15 @@ def test_a_revision_with_operands_and_a_ledger_opens_whole():
     (written,) = (child.obj for child in revisions.history_objects(context, history))
     assert (written["data"], written["metadata"]["annotations"]) == (stored["data"], stored["metadata"]["annotations"])
     assert written["metadata"]["name"] == "p-44136fa3-in-tree-b579d5c7"
+
+
+def test_the_ledger_of_the_largest_fleet_fits_in_an_annotation():
+    entries = {
+        f"{n:08}": Entry(
+            f"{n}".ljust(63, "n"), "KMM/d", ("driver 6.8.0 KMM/d",), False, False, "LoadFailed", f"{n:1000}"
+        )
+        for n in range(5000)
+    }
+    stored = ledger.encode(Ledger("forward", entries, entries, frozenset(f"c{n:07}" for n in range(5000))))
+    assert len(json.dumps(stored)) < 256 * 1024
+    assert ledger.decode(stored).failed.keys() == entries.keys() and ledger.encode(ledger.decode(stored)) == stored

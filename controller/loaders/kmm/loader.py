@@ -89,7 +89,8 @@ class KMMLoader:
         taken, old = [], state.driver
         if revision.version_label and (version := node.labels.get(revision.version_label, "")) != old.version:
             unknown = AssignedDriver(KMM, "", old.module, old.kernel, version, manual=True, boot=old.boot)
-            relabelled = NodeState(driver=unknown, operands=state.operands, delegated=state.delegated)
+            delegated = revision.revision.operands.delegated if version == revision.version else state.delegated
+            relabelled = NodeState(driver=unknown, operands=state.operands, delegated=delegated)
             taken.append(move(relabelled, Move.RELABELLED, Loading(), self._clock.now))
             state = taken[-1].state
         target = revision.target(node.kernel) if isinstance(state.phase, AwaitingLoad) else None

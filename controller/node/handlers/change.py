@@ -104,7 +104,9 @@ def start_loading(state: NodeState, facts: Facts, target: Target, permit: Permit
     )
     if permit is Permit.TRY and not state.change:
         state = state._replace(change=Change(takes_node_out=False))
-    state = disrupted(state, facts)._replace(driver=driver, staged=False, unselected_since=0.0)
+    # A loader that has versions runs the plugin if the version says so.
+    delegated = facts.revision.revision.operands.delegated and target.loader == facts.revision.revision.loader
+    state = disrupted(state, facts)._replace(driver=driver, delegated=delegated, staged=False, unselected_since=0.0)
     return move(state, why, Loading(), facts.now)
 
 
@@ -119,8 +121,11 @@ def with_operands(state: NodeState, facts: Facts, desired: Desired) -> NodeState
     """Opens the node to the operands that it should have, unless some are running."""
     if state.operands:
         return state
-    delegated = desired.delegated and bool(desired.operands)
-    state = state._replace(operands=desired.operands, stopped_operands="", delegated=delegated)
+    # A node that has only rebooted gets back the mode that it had, and switches when its turn comes.
+    keeps_mode = desired.operands and state.stopped_operands and not state.change
+    delegated = state.delegated if state.driver and facts.loader.loads_by_version else desired.delegated
+    mode = state.stopped_operands if keeps_mode else desired.operands
+    state = state._replace(operands=mode, stopped_operands="", delegated=delegated)
     return state.with_change(operand_config=facts.revision.revision.operands.config)
 
 
