@@ -275,6 +275,7 @@ class StandInKMM(Loop):
             plugin = any(
                 pod["spec"].get("nodeName") == node["metadata"]["name"]
                 and _KMM + "role" in pod["metadata"].get("labels", {})
+                and pod["metadata"]["labels"].get(_KMM + "module.name") == module.partition(".")[2]
                 for pod in self._pods.snapshot().values()
             )
             changes = {} if plugin else {worker: None}
