@@ -1,6 +1,7 @@
 """One simulated kubelet for every simulated node. No container runs: it writes the statuses that a real one would."""
 
 import json
+import threading
 import time
 import uuid
 
@@ -9,12 +10,14 @@ import yaml
 from api import Json, kinds, labels
 from controller.kube.client import ApiError, Client, path_of
 from controller.snapshot.clock import format_time
+from hack.lab.devices import GPUS, RESOURCE, Devices, is_dra_plugin, is_plugin
 from hack.lab.loop import Loop
-from hack.lab.machine import Machine
+from hack.lab.machine import Hung, Machine
 
 _STRATEGIC = "application/strategic-merge-patch+json"
 # Failures after which the real agent exits 0, since trying again cannot help.
 _FINAL = ("Succeeded", "NoCPUSupport", "NoDevice")
+_FREEZE_SECONDS = 1
 
 
 def _now() -> str:
@@ -23,10 +26,6 @@ def _now() -> str:
 
 def _label(pod: Json, name: str) -> str:
     return str(pod["metadata"].get("labels", {}).get(name, ""))
-
-
-def _is_dra_plugin(pod: Json) -> bool:
-    return "/kubelet-gpu-plugin" in pod["spec"]["containers"][0].get("command", ())
 
 
 def _needs_the_driver(pod: Json) -> bool:
@@ -46,11 +45,14 @@ class Kubelet(Loop):
         self._touched: set[str] = set()
         self._removed: set[str] = set()
         self._by_node: dict[str, list[Json]] = {}
+        self._devices = Devices(client)
+        # When each node that has a driver which freezes is next looked at.
+        self._freezing: dict[str, float] = {}
 
     def add_node(self, machine: Machine, node_labels: dict[str, str], taints: list[Json], status: Json) -> None:
         self.machines[machine.name] = machine
         standard = {"kubernetes.io/os": "linux", "kubernetes.io/arch": "amd64", "kubernetes.io/hostname": machine.name}
-        room = {"cpu": "64", "memory": "256Gi", "pods": "110", "gpu.intel.com/xe": "4", "gpu.intel.com/monitoring": "1"}
+        room = {"cpu": "64", "memory": "256Gi", "pods": "110", RESOURCE: str(GPUS), "gpu.intel.com/monitoring": "1"}
         metadata = {"name": machine.name, "labels": standard | node_labels}
         status = {**self._node_status(machine), "capacity": room, "allocatable": room, **status}
         self.client.request(
@@ -103,20 +105,60 @@ class Kubelet(Loop):
         self.touch()
 
     def step(self) -> None:
-        pods = self._pods.snapshot()
+        pods, changed = self._pods.snapshot(), set[str]()
         for key in self._seen.keys() - pods.keys():
-            self._ran.pop(self._seen.pop(key)["metadata"]["uid"], None)
-        changed = {pod["spec"].get("nodeName", "") for key, pod in pods.items() if self._seen.get(key) is not pod}
+            gone = self._seen.pop(key)
+            self._ran.pop(gone["metadata"]["uid"], None)
+            if is_plugin(gone):
+                changed.add(gone["spec"]["nodeName"])
+        changed |= {pod["spec"].get("nodeName", "") for key, pod in pods.items() if self._seen.get(key) is not pod}
         self._by_node = {name: [] for name in changed | self._touched}
         for pod in pods.values():
             self._by_node.get(pod["spec"].get("nodeName", ""), []).append(pod)
         for name, on_node in self._by_node.items():
-            for pod in on_node:
-                if (machine := self.machines.get(name)) and machine.up:
-                    self._sync(pod, machine, retry=name in self._touched)
-                elif name in self._removed and pod["metadata"].get("deletionGracePeriodSeconds") != 0:
-                    self.client.delete(path_of(pod), pod["metadata"]["uid"], gracePeriodSeconds=0)
+            if (machine := self.machines.get(name)) and machine.up:
+                self._sync_node(machine, on_node)
+            elif name in self._removed:
+                for pod in on_node:
+                    if pod["metadata"].get("deletionGracePeriodSeconds") != 0:
+                        self.client.delete(path_of(pod), pod["metadata"]["uid"], gracePeriodSeconds=0)
             self._touched.discard(name)
+        for name in [name for name, due in self._freezing.items() if due <= time.monotonic()]:
+            self._freeze(name)
+
+    def _sync_node(self, machine: Machine, pods: list[Json]) -> None:
+        try:
+            for pod in pods:
+                self._sync(pod, machine, retry=machine.name in self._touched)
+        except Hung:
+            self.set_up(machine.name, False)
+            return
+        plugins = [pod for pod in pods if is_plugin(pod) and self._is_running(pod)]
+        if len(plugins) > 1:
+            self.violations.append(f"{machine.name}: two plugins ran at once")
+        self._devices.publish(machine.name, plugins)
+        if machine.will_freeze() and machine.name not in self._freezing:
+            self._freeze_soon(machine.name)
+
+    def _is_running(self, pod: Json) -> bool:
+        ran = self._ran.get(pod["metadata"]["uid"])
+        return "deletionTimestamp" not in pod["metadata"] and ran is not None and ran[1]["started"]
+
+    def _freeze_soon(self, name: str) -> None:
+        self._freezing[name] = time.monotonic() + _FREEZE_SECONDS
+        timer = threading.Timer(_FREEZE_SECONDS, self.wake.set)
+        timer.daemon = True
+        timer.start()
+
+    def _freeze(self, name: str) -> None:
+        """Only an untainted node freezes, so that the failure comes after the load however busy the lab is."""
+        machine, node = self.machines.get(name), self.client.get(kinds.NODE.path(name=name))
+        del self._freezing[name]
+        if machine and node and machine.will_freeze():
+            if any(taint["key"] == labels.UPGRADING_TAINT for taint in node["spec"].get("taints", ())):
+                self._freeze_soon(name)
+            else:
+                self.set_up(name, False)
 
     def _sync(self, pod: Json, machine: Machine, *, retry: bool) -> None:
         metadata, neighbours = pod["metadata"], self._by_node[machine.name]
@@ -124,7 +166,7 @@ class Kubelet(Loop):
             running = [p for p in neighbours if "deletionTimestamp" not in p["metadata"]]
             # A real kubelet cannot end a pod that holds a claim unless the DRA plugin is there to release it.
             stuck = pod["spec"].get("resourceClaims") and pod["status"].get("phase") == "Running"
-            if metadata["deletionGracePeriodSeconds"] and not (stuck and not any(map(_is_dra_plugin, running))):
+            if metadata["deletionGracePeriodSeconds"] and not (stuck and not any(map(is_dra_plugin, running))):
                 if stuck and metadata.get("finalizers"):
                     self.client.patch(path_of(pod) + "/status", {"status": {"phase": "Succeeded"}})
                 self.client.delete(path_of(pod), metadata["uid"], gracePeriodSeconds=0)
@@ -200,6 +242,8 @@ class Kubelet(Loop):
             return int(machine.load("KMM", module, image, "", config["kernelVersion"])[0] != "Succeeded"), ""
         if _label(pod, labels.KMM_PREFIX + "resource-type"):
             return (0, "") if self.pushed.intersection(arguments) else None
+        if "crashes" in container["image"]:
+            return 1, ""
         ends = container in pod["spec"].get("initContainers", ()) or pod["spec"]["restartPolicy"] != "Always"
         return (0, "") if ends else None
 

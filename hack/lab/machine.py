@@ -5,6 +5,13 @@ A word in a driver image's name decides its fate:
   wrong-kernel  the agent's check refuses it, and it does not load
   broken        it passes the check and does not load
   hangs         its load never ends
+  freezes       it loads, and hangs the node a moment after workloads can reach it
+  wedges        it works, and its unload hangs the node
+
+And in an operand's:
+  missing       it cannot be pulled until it is pushed
+  crashes       it exits at once, every time
+  fewer         it is ready, and offers one device too few
 """
 
 import uuid
@@ -13,6 +20,10 @@ from dataclasses import dataclass, field
 from api import Json
 
 Outcome = tuple[str, str, Json]
+
+
+class Hung(Exception):
+    """The kernel has stopped, so whatever was running never reports."""
 
 
 @dataclass
@@ -28,6 +39,10 @@ class Machine:
     devices: dict[str, int] = field(default_factory=dict)
     # Something that no drain removes holds the module, or a VM holds a function.
     busy: bool = False
+    # Images that load elsewhere, and not on this machine.
+    cannot_load: set[str] = field(default_factory=set)
+    # In-tree modules that run whenever no driver has displaced them, as a NIC's does.
+    in_tree: set[str] = field(default_factory=set)
     # Replaces the agent's next report, as a full disk or a crash might.
     garble: str | None = None
     # By module: who loaded it, from which image, and with which settings.
@@ -38,10 +53,20 @@ class Machine:
     def image(self, module: str = "xe") -> str | None:
         return self.loaded[module][1] if module in self.loaded else None
 
+    def will_freeze(self) -> bool:
+        return self.up and any("freezes" in image for _, image, _ in self.loaded.values())
+
+    def check_unload(self, module: str) -> Outcome:
+        if self.busy and module in self.loaded:
+            return "ModuleInUse", f"{module} is in use.", {}
+        return "Succeeded", f"Nothing holds {module}.", {}
+
     def unload(self, module: str) -> Outcome:
+        if (outcome := self.check_unload(module))[0] != "Succeeded":
+            return outcome
         if module in self.loaded:
-            if self.busy:
-                return "ModuleInUse", f"{module} is in use.", {}
+            if "wedges" in self.loaded[module][1]:
+                raise Hung
             self.journal.append(f"unload {self.loaded.pop(module)[1]}")
         return "Succeeded", "Unloaded.", {}
 
@@ -58,7 +83,7 @@ class Machine:
             return "Succeeded", f"Adopted {module}.", {}
         if (outcome := self.check(image))[0] != "Succeeded" or (outcome := self.unload(module))[0] != "Succeeded":
             return outcome
-        if "broken" in image:
+        if "broken" in image or image in self.cannot_load:
             if before and loader == "agent":
                 self.loaded[module] = before
                 self.journal.append(f"load {before[1]}")
@@ -68,8 +93,13 @@ class Machine:
         return "Succeeded", f"Loaded {module}.", {}
 
     def agent(self, action: str, request: Json, image: str) -> Outcome:
+        if action == "check" and "unload" in request:
+            return self.check_unload(request["unload"])
         if action == "check":
-            return self.check(image)
+            reason, message, _ = self.check(image)
+            live = set() if request["module"] in self.loaded else self.in_tree
+            displaces = sorted(live & {request["module"], *request["remove"]})
+            return reason, message, {"displaces": displaces} if displaces else {}
         if action == "load":
             return self.load("agent", request["module"], image, request["digest"], request["kernel"])
         if action == "unload":
