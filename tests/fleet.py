@@ -13,10 +13,13 @@ from api.v1alpha1.status import Status
 from controller.kube.cache import Cache
 from controller.objects.manifests import manifest
 from controller.snapshot.node import trim_node
+from hack.lab.devices import DRA_DEVICES, GPUS, RESOURCE, is_plugin
 from hack.lab.lab import COMMAND, NAMESPACE
 from hack.lab.process import clean_environment, wait_for
 
 UBUNTU, RHEL, TALOS = "6.8.0-59-generic", "5.14.0-570.92.1.el9_6.x86_64", "6.18.34-talos"
+# Longer than any test, which ends it with `set_upgrade(soak="0s")`.
+LONG_SOAK = {"soak": "1h"}
 _numbers = itertools.count()
 
 
@@ -54,8 +57,10 @@ def check_conventions(status):
 
 
 class Fleet:
-    def __init__(self, lab, loader="Auto", name=None):
+    def __init__(self, lab, loader="Auto", name=None, soak="0s"):
         self.lab, self.client, self.kubelet, self.loader = lab, lab.client, lab.kubelet, loader
+        # What `apply` gives a policy that names no soak. None leaves the field out.
+        self.soak = soak
         self.pool = f"f{next(_numbers)}"
         self.name = name or self.pool
         self.names = labels.Names(self.name, NAMESPACE)
@@ -64,6 +69,8 @@ class Fleet:
         self.most_tainted, self.tainted_sets, self.dropped, self._ready = 0, [], [], set()
         # Nodes that were seen to have lost their driver with no taint to keep workloads off.
         self.exposed = set()
+        # The most nodes at once that were tainted, down or short of the device plugin's devices.
+        self.most_out = 0
         self._stop = threading.Event()
         self._nodes = Cache(self.client, kinds.NODE, trim_node, labelSelector=f"fleet={self.pool}")
         self._nodes.notify = self._record
@@ -75,6 +82,9 @@ class Fleet:
         if tainted and tainted not in self.tainted_sets[-1:]:
             self.tainted_sets.append(tainted)
         self.most_tainted = max(self.most_tainted, len(tainted))
+        short = {name for name, node in nodes.items() if (RESOURCE, str(GPUS)) not in node.allocatable}
+        down = {name for name, node in nodes.items() if not node.up}
+        self.most_out = max(self.most_out, len(tainted | short | down))
         ready = {name for name, node in nodes.items() if self.names.ready in node.labels}
         self.dropped += sorted((self._ready - ready) & nodes.keys())
         self.exposed |= (nodes.keys() & self.dropped) - ready - tainted
@@ -89,8 +99,7 @@ class Fleet:
 
     def gpu_slice(self, node):
         pool = {"name": node.name, "generation": 1, "resourceSliceCount": 1}
-        devices = [{"name": "gpu0"}, {"name": "gpu1"}]
-        spec = {"driver": "gpu.intel.com", "nodeName": node.name, "pool": pool, "devices": devices}
+        spec = {"driver": "gpu.intel.com", "nodeName": node.name, "pool": pool, "devices": DRA_DEVICES}
         return manifest(kinds.RESOURCE_SLICE, node.name, spec=spec)
 
     def add_with_slices(self, *arguments):
@@ -102,6 +111,10 @@ class Fleet:
     def apply(self, driver=None, **spec):
         if driver is not None:
             spec["kernelModule"] = {"loader": self.loader, "image": image("v1"), **driver}
+        holder = spec.get("kernelModule", spec)
+        # A version with no upgradePolicy leaves the nodes to the admin, and must stay so.
+        if self.soak and ("upgradePolicy" in holder or "version" not in holder):
+            holder["upgradePolicy"] = {"soak": self.soak, **holder.get("upgradePolicy", {})}
         return self.client.apply(
             manifest(kinds.POLICY, self.name, spec={"nodeSelector": {"pool": self.pool}, **spec}), "test"
         )
@@ -114,6 +127,13 @@ class Fleet:
 
     def edit(self, driver=None, **spec):
         self.client.patch(self.path, {"spec": spec | ({"kernelModule": driver} if driver else {})})
+
+    def set_upgrade(self, **fields):
+        change = {"upgradePolicy": fields}
+        self.edit(**({"driver": change} if "kernelModule" in self.client.get(self.path)["spec"] else change))
+
+    def retry(self):
+        assert cli("retry", self.name, "--kubeconfig", self.lab.kubeconfig).returncode == 0
 
     def annotate(self, key, value="true"):
         self.client.patch(self.path, {"metadata": {"annotations": {key: value}}})
@@ -158,13 +178,20 @@ class Fleet:
         wanted = [tag and image(tag) for tag in tags]
         wait_for(lambda: [machine.image() for machine in self.machines] == wanted, f"images {tags}")
 
-    def settle(self):
+    def wait_in_service(self, machine, tag):
+        """It runs that driver and is open to workloads, whether or not it still soaks."""
+        wait_for(
+            lambda: machine.image() == image(tag) and self.is_ready(machine) and not self.taints(machine),
+            f"{machine.name} to serve with {tag}",
+        )
+
+    def settle(self, soak="0s"):
         """Returns once whatever was about to happen has had the time to. Call it before asserting that nothing did.
 
         Another policy installs and changes a driver meanwhile, through the same operator, loader and kubelet, so the
-        wait grows with the machine's load. This policy is not edited, since an edit retries a failed revision.
+        wait grows with the machine's load. With a `soak`, at least that long passes on the operator's clock.
         """
-        witness = Fleet(self.lab, self.loader)
+        witness = Fleet(self.lab, self.loader, soak=soak)
         try:
             witness.start(1)
             witness.edit({"image": image("v2")})
@@ -206,6 +233,15 @@ class Fleet:
         found = self.client.items(kinds.POD.path(NAMESPACE), fieldSelector=f"spec.nodeName={machine.name}")
         return [pod for pod in found if containing in pod["metadata"]["name"]]
 
+    def plugin(self, machine):
+        """The plugin pod that is ready on the node, ours or KMM's; or nothing."""
+        running = (p for p in self.pods(machine) if is_plugin(p) and "deletionTimestamp" not in p["metadata"])
+        ready = {"type": "Ready", "status": "True"}.items()
+        return next((p for p in running if any(ready <= c.items() for c in p["status"].get("conditions", ()))), None)
+
+    def plugin_uids(self):
+        return [pod and pod["metadata"]["uid"] for pod in map(self.plugin, self.machines)]
+
     def events(self, reason):
         selector = f"involvedObject.name={self.name},reason={reason}"
         return wait_for(
@@ -218,7 +254,7 @@ class Fleet:
         self.cleanup.append(f"{collection}/{obj['metadata']['name']}")
         return self.client.request("POST", collection, obj)
 
-    def workload(self, machine, name="job", resource="gpu.intel.com/xe", pod_labels=None, **spec):
+    def workload(self, machine, name="job", resource=RESOURCE, pod_labels=None, **spec):
         """Returns its path, once it runs. The simulated kubelet objects if a driver is unloaded under `uses: gpu`."""
         container = {"name": "job", "image": "job", "resources": {"limits": {resource: "1"} if resource else {}}}
         spec = {"nodeName": machine.name, "containers": [container], **spec}

@@ -43,6 +43,7 @@ def fleet(size: int, *, kmm_api: bool = False) -> Iterator[Lab]:
 
 
 def policy(tag: str = "v1", loader: str = "DaemonSet", **upgrade: object) -> Json:
+    upgrade = {"soak": "0s", **upgrade}
     driver = {"loader": loader, "image": f"r.example.com/xe:{tag}-${{KERNEL_FULL_VERSION}}", "upgradePolicy": upgrade}
     return manifest(kinds.POLICY, NAMES.policy, spec={"kernelModule": driver})
 

@@ -145,3 +145,36 @@ def test_a_kernel_with_no_mapping_is_unloaded_unless_a_literal_keeps_it(kmm):
         kmm.client.patch(
             path_of(kmm.module()), {"spec": {"moduleLoader": {"container": {"kernelMappings": [{"regexp": "."}]}}}}
         )
+
+
+def test_each_version_has_its_own_plugin_and_removing_the_section_stops_them_all(kmm):
+    moved, _ = nodes = kmm.add(2)
+
+    def run(version, plugin):
+        apply(kmm, version, version, devicePlugin={"container": {"image": plugin}})
+
+    def wait_plugins(*images):
+        kmm.wait(lambda: tuple(kmm.plugin(node)["spec"]["containers"][0]["image"] for node in nodes) == images)
+
+    def daemon_sets():
+        selector = f"{labels.KMM_PREFIX}module.name={kmm.names.module}"
+        return list(kmm.client.items(kinds.DAEMON_SET.path(NAMESPACE), labelSelector=selector))
+
+    for node in nodes:
+        set_version(kmm, node, "v1")
+    run("v1", "plugin:a")
+    wait_plugins("plugin:a", "plugin:a")
+    run("v1", "plugin:b")
+    wait_plugins("plugin:b", "plugin:b")
+
+    run("v2", "plugin:c")
+    set_version(kmm, moved, "v2")
+    wait_plugins("plugin:c", "plugin:b")
+    run("v3", "plugin:d")
+    set_version(kmm, moved, "v3")
+    wait_plugins("plugin:d", "plugin:b")
+    kmm.wait(lambda: len(daemon_sets()) == 2, "the unused version's DaemonSet to go")
+
+    apply(kmm, "v3", "v3")
+    kmm.wait(lambda: not daemon_sets() and kmm.plugin_uids() == [None, None])
+    assert [node.image() for node in nodes] == [image("v3"), image("v1")]

@@ -25,7 +25,8 @@ class Scenario:
     size = 2
 
     def __init__(self, lab, loader, spec=DP):
-        self.fleet = fleet = Fleet(lab, loader)
+        # The released CRD has no soak.
+        self.fleet = fleet = Fleet(lab, loader, soak=None)
         self.nodes = fleet.add_with_slices(self.size)
         fleet.apply(DRIVER, **spec)
 

@@ -12,7 +12,7 @@ from tests.upgrade import scenarios
 
 NEW_AGENT_IMAGE = "localhost/kmod-operator:next"
 # Merged into each policy's kernelModule, after the new CRD is installed and before the new operator starts.
-NEW_SETTINGS = {}
+NEW_SETTINGS = {"upgradePolicy": {"soak": "0s"}}
 # For a step that every fleet takes at once, on a busy machine.
 PATIENCE = 240
 
