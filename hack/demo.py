@@ -60,37 +60,56 @@ class Demo:
 
         wait_for(at_rest, "the policy to settle", 90)
 
-    def set_image(self, tag: str) -> None:
-        patch = {"spec": {"kernelModule": {"image": f"registry.example.com/xe:{tag}-${{KERNEL_FULL_VERSION}}"}}}
-        self.kubectl("patch", "clusterpolicy", _POLICY, "--type=merge", "-p", json.dumps(patch))
+    def edit(self, **driver: object) -> None:
+        self.kubectl(
+            "patch", "clusterpolicy", _POLICY, "--type=merge", "-p", json.dumps({"spec": {"kernelModule": driver}})
+        )
+
+    def set_image(self, tag: str, **driver: object) -> None:
+        self.edit(image=f"registry.example.com/xe:{tag}-${{KERNEL_FULL_VERSION}}", **driver)
+
+    def catch_a_late_failure(self) -> None:
+        kubelet, path = self._lab.kubelet, kinds.POLICY.path(name=_POLICY)
+        self.set_image("4.0-freezes", upgradePolicy={"soak": "1m"})
+        hung = wait_for(lambda: next((name for name in _NODES if not kubelet.machines[name].up), None), "a hang")
+        wait_for(lambda: "NodeLost" in str(self._lab.client.request("GET", path)["status"]), "the operator to notice")
+        self.kubectl("get", "nodes")
+        self.command("status")
+        print(f"   {hung} is power-cycled, and goes back to the last good driver", flush=True)
+        self.edit(upgradePolicy={"soak": "0s"})
+        kubelet.reboot(hung)
+        self.follow("KMM", 2, stalled=True)
 
     def run(self) -> None:
         lab = self._lab
         for name, kernel in _NODES.items():
             lab.add_node(name, kernel, {"example.com/accelerator": "true"})
         lab.start_operator()
-        self.say("1/5 There is no KMM, so the operator's own DaemonSets load the driver")
+        self.say("1/6 There is no KMM, so the operator's own DaemonSets load the driver")
         self.kubectl("apply", "-f", "config/samples/driver.yaml")
+        print("   Each changed node soaks for a minute by default, which is too long for a demo", flush=True)
+        self.edit(upgradePolicy={"soak": "0s"})
         self.follow("DaemonSet", 5)
         self.kubectl("get", "clusterpolicy")
         self.kubectl("get", "daemonsets", "-n", NAMESPACE, "-o", "name")
-        self.say("2/5 One node's kernel has no mapping, and status says so")
+        self.say("2/6 One node's kernel has no mapping, and status says so")
         self.command("explain", "talos-1")
         self.say(
-            "3/5 KMM is installed. With no restart the operator writes a Module, and hands over one node at a time"
+            "3/6 KMM is installed. With no restart the operator writes a Module, and hands over one node at a time"
         )
         lab.install_kmm()
         self.follow("KMM", 5)
         self.kubectl("get", "modules.kmm.sigs.x-k8s.io", "-n", NAMESPACE)
         self.kubectl("get", "clusterpolicy")
-        self.say("4/5 A new image for one kernel: checked, tried on a canary, then rolled out to that kernel alone")
+        self.say("4/6 A new image for one kernel: checked, tried on a canary, then rolled out to that kernel alone")
         self.set_image("2.0")
         self.follow("KMM", 5)
-        self.say("5/5 An image that does not load: the canary fails and goes back, and no other node is touched")
+        self.say("5/6 An image that does not load: the canary fails and goes back, and no other node is touched")
         self.set_image("3.0-broken")
         self.follow("KMM", 2, stalled=True)
         self.kubectl("get", "clusterpolicy", "-o", "wide")
-        self.command("status")
+        self.say("6/6 A driver that loads and then hangs its node: the soak catches it, and no other node is touched")
+        self.catch_a_late_failure()
 
 
 def main() -> None:
