@@ -78,8 +78,12 @@ def test_its_module_and_daemon_set_are_adopted_and_a_change_needs_consent(left_b
 
     fleet.edit({"kernelMappings": [{"regexp": "generic", "containerImage": image("v2")}]})
     assert labels.ALLOW_RECREATE in fleet.wait_stalled()["message"]
+    fleet.annotate(labels.ALLOW_RECREATE, "False")
     fleet.add()
     fleet.wait_status(kmmStatus="4/4")
+    fleet.annotate(labels.ALLOW_RECREATE, "ture")
+    fleet.wait(lambda: any("ture" in error for error in fleet.status()["errors"]), "the unclear value to be reported")
+    fleet.settle()
     assert (fleet.journals(), fleet.most_tainted) == ([["load v1"]] * 4, 0)
 
     budget = fleet.protect_workloads()
