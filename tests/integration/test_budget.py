@@ -135,11 +135,11 @@ def test_a_rollback_that_loses_a_node_stops_though_the_budget_has_room(fleet):
     odd.cannot_load = {image("wedges")}
     fleet.edit({"image": image("wedges")})
     (lost,) = fleet.wait(lambda: down(fleet), "the rollback to hang a node")
-    fleet.wait(lambda: fleet.condition("Stalled")["reason"] == "RolloutStopped")
+    fleet.wait(lambda: lost.name in fleet.condition("Stalled")["message"])
     fleet.set_upgrade(maxUnavailable=3)
     fleet.settle()
     assert down(fleet) == [lost]
-    assert fleet.condition("Stalled")["reason"] == "RolloutStopped"
+    assert "The rollback cannot go on" in fleet.condition("Stalled")["message"]
 
 
 def test_a_changed_node_that_is_lost_later_costs_budget_even_once_deleted(fleet):
