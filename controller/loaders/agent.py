@@ -9,6 +9,7 @@ from controller.objects import one_shot_pods
 from controller.objects.agent_pod import INIT_RESOURCES, WORK_MOUNT, agent_pod
 from controller.objects.context import PlanContext
 from controller.objects.manifests import LOCKED_DOWN
+from controller.objects.one_shot_pods import Result
 from controller.rollout.image_checks import ImageCheck
 from controller.rollout.managed_node import ManagedNode
 from controller.snapshot import pod as pods
@@ -88,22 +89,18 @@ def check_image(context: PlanContext, driver: Driver, first: ManagedNode, opinio
     return ImageCheck(result.done, failure, waiting, bool(result.details.get("displaces")), result.effects)
 
 
-def _run(
-    context: PlanContext, role: str, node: Node, state: NodeState, action: str, request: Json
-) -> LoaderObservation:
-    result = one_shot_pods.run(
-        context, role, [node.name, state.since], node, lambda: agent_pod(context, action, request, stays=False)
-    )
-    return LoaderObservation(
-        released=result.done, failure=result.failure, waiting=result.waiting, effects=result.effects
-    )
+def _run(context: PlanContext, role: str, node: Node, state: NodeState, action: str, request: Json) -> Result:
+    identity = [node.name, state.since]
+    return one_shot_pods.run(context, role, identity, node, lambda: agent_pod(context, action, request, stays=False))
 
 
 def probe(context: PlanContext, node: Node, state: NodeState) -> LoaderObservation:
     """The agent says whether the module could be unloaded now."""
-    return _run(context, pods.CHECK, node, state, "check", {"unload": state.driver.module})
+    run = _run(context, pods.CHECK, node, state, "check", {"unload": state.driver.module})
+    return LoaderObservation(idle=run.done, failure=run.failure, waiting=run.waiting, effects=run.effects)
 
 
 def unload(context: PlanContext, node: Node, state: NodeState, **extra: object) -> LoaderObservation:
     """The agent unloads what it loaded, and brings back what that displaced. `extra` is added to its request."""
-    return _run(context, pods.UNLOAD, node, state, "unload", {"module": state.driver.module, **extra})
+    run = _run(context, pods.UNLOAD, node, state, "unload", {"module": state.driver.module, **extra})
+    return LoaderObservation(released=run.done, failure=run.failure, waiting=run.waiting, effects=run.effects)

@@ -23,8 +23,10 @@ class LoaderObservation(NamedTuple):
     lost: bool = False
     # The loader holds nothing here, and will load nothing by itself.
     empty: bool = False
-    # The unload or restore that was asked for is done, or the probe found the driver idle.
+    # The unload or restore that was asked for is done.
     released: bool = False
+    # The probe found that nothing uses the driver.
+    idle: bool = False
     failure: Problem | None = None
     waiting: Problem | None = None
     # Pods that the loader needs made, kept or replaced to get on with this node.
@@ -41,6 +43,8 @@ class OperandObservation(NamedTuple):
     # The mode that the node was open to when they were looked at.
     mode: str = ""
     ready: bool = True
+    # The one that offers the devices is, so that the node can run workloads.
+    plugin_ready: bool = True
     # One of their pods has other settings than the revision's.
     outdated: bool = False
     # One cannot be pulled, or keeps crashing.

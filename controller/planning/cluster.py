@@ -18,7 +18,6 @@ from controller.snapshot.node import NodeEdit
 from controller.snapshot.policy import Policy
 from controller.snapshot.problem import Problem
 from controller.snapshot.snapshot import Snapshot
-from controller.stored.phases import Draining
 from controller.virtualization import kubevirt
 
 log = logging.getLogger(__name__)
@@ -50,17 +49,6 @@ def plan_cluster(snapshot: Snapshot, clock: Clock) -> Plan:
 
     finished = [plan.policy for plan in plans if is_finished(plan)]
     return Plan(plans, children, pruning.unwanted, _node_edits(plans, snapshot), kubevirt_patch, finished)
-
-
-def nodes_being_drained(snapshot: Snapshot) -> set[str]:
-    """Their pods will be asked for, so reading those first saves planning twice."""
-    annotations = [labels.Names(name, snapshot.settings.namespace).state for name in snapshot.policies]
-    tainted = (node for node in snapshot.nodes.values() if node.taints and node.up)
-    return {
-        node.name
-        for node in tainted
-        if any((state := node.states.get(each)) and isinstance(state.phase, Draining) for each in annotations)
-    }
 
 
 def _plan_each(snapshot: Snapshot, clock: Clock) -> list[PolicyPlan]:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from api.labels import Names
 from controller.drivers.desired_revision import DesiredRevision, RevisionDecision, Target
 from controller.loaders.interface import Fleet
 from controller.loaders.registry import Loaders
@@ -84,7 +85,7 @@ def plan_policy(context: PlanContext, oldest_first: list[Policy], neighbours: li
     unread = Unread(*(frozenset(managed.node.name for managed in asked[action]) for action in _READING))
 
     operand_plan = plan_operands(context, operands, observer, decision, nodes, loaders.delegation)
-    fleet = Fleet(decision, nodes, _drivers_in_use(nodes), operands.plugins, operand_plan.wanted)
+    fleet = Fleet(decision, nodes, _drivers_in_use(context.names, nodes), operands.plugins, operand_plan.wanted)
     virtualization = plan_virtualization(context, nodes, revision)
     effects = [
         *decision_effects,
@@ -163,10 +164,10 @@ def _nodes_by_action(nodes: list[ManagedNode]) -> dict[Action, list[ManagedNode]
     return asked
 
 
-def _drivers_in_use(nodes: list[ManagedNode]) -> list[AssignedDriver]:
+def _drivers_in_use(names: Names, nodes: list[ManagedNode]) -> list[AssignedDriver]:
     """Until a node's write is made, it needs the objects of its old state as well as its new."""
     drivers = [managed.state.driver for managed in nodes]
-    drivers += [managed.found.driver for managed in nodes if managed.found is not managed.state]
+    drivers += [managed.node.state(names).driver for managed in nodes if managed.found is not managed.state]
     return list({(each.loader, each.digest, each.kernel): each for each in drivers if each.loader}.values())
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from api import Json, kinds, labels
 from controller.kube.client import JSON_PATCH, ApiError, Client
 from controller.operands.registry import FORMER_FINALIZERS
-from controller.planning.cluster import Plan, nodes_being_drained, plan_cluster
+from controller.planning.cluster import Plan, plan_cluster
 from controller.reconcile import events
 from controller.reconcile.writer import NODE_WRITES_A_PASS, Writer
 from controller.snapshot.clock import Clock, now
@@ -81,22 +81,14 @@ class Reconciler:
         again = random.sample(list(unread.in_use), min(len(unread.in_use), _SECOND_LOOKS_A_PASS))
         return [*unread.changing, *self._writer.next_nodes(sorted(unread.new)), *again]
 
-    def _read(self, snapshot: Snapshot, nodes: set[str]) -> None:
-        if nodes:
-            reading = self._cluster.read_workloads(nodes)
-            snapshot.workloads |= reading.workloads
-            snapshot.workload_errors |= reading.errors
-            self._failed |= bool(reading.errors)
-
     def _plan(self, snapshot: Snapshot) -> tuple[Plan, Clock]:
-        """Plans twice if the first plan asks for pods that were not read beforehand."""
+        """Plans twice if the first plan asks which pods are on a node."""
         snapshot.in_use, clock = self._in_use, self._cluster.clock()
-        self._read(snapshot, nodes_being_drained(snapshot))
         plan = plan_cluster(snapshot, clock)
-        asked = {node for each in plan.policies for node in self._to_read(each.unread)}
-        if nodes := asked - snapshot.workload_errors.keys() - snapshot.workloads.keys():
+        if nodes := {node for each in plan.policies for node in self._to_read(each.unread)}:
             del plan
-            self._read(snapshot, nodes)
+            snapshot.workloads, snapshot.workload_errors = self._cluster.read_workloads(nodes)
+            self._failed |= bool(snapshot.workload_errors)
             plan = plan_cluster(snapshot, clock)
         self._in_use = {each.policy.name: each.unread.in_use for each in plan.policies}
         return plan, clock

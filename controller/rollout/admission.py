@@ -63,7 +63,8 @@ def admit(
             continue
         if is_held_back(trial, managed) or not checks.allow(managed):
             continue
-        if name in changing_elsewhere and not managed.state.change:
+        # A change that its predecessor has begun must not keep a node from being handed over.
+        if name in changing_elsewhere and not managed.state.change and not managed.facts.handover.predecessor:
             continue
         if _is_exempt(managed):
             started.append(managed)

@@ -60,10 +60,15 @@ def is_coming_back_from_a_reboot(managed: ManagedNode) -> bool:
     return not facts.clock.overdue(state.since, facts.revision.load_timeout)
 
 
+def _can_run_workloads(managed: ManagedNode) -> bool:
+    driver = managed.state.driver
+    return managed.node.up and (driver.loaded or not driver) and managed.facts.operands.plugin_ready
+
+
 def is_out(managed: ManagedNode, ledger: Ledger) -> bool:
     if managed.state.change:
         return holds_a_place(managed.node, managed.state)
-    if managed.node.uid in ledger.changed and not managed.serves:
+    if managed.node.uid in ledger.changed and not _can_run_workloads(managed):
         return True
     return not managed.state.driver.loaded and is_coming_back_from_a_reboot(managed)
 

@@ -31,8 +31,9 @@ class Checked(NamedTuple):
     nodes: list[ManagedNode]
     is_first_install: bool
     result: ImageCheck
-    # A node on which the check failed, though it passed on another.
+    # A node on which the check failed, or found less to replace, than on another.
     doubtful_node: str = ""
+    has_first_loads: bool = True
 
     @property
     def failure(self) -> Problem | None:
@@ -48,7 +49,7 @@ class ImageChecks:
         self.failed_keys = {each.target.key for each in checked if each.result.failure}
         self._upgrade_passed = all(each.result.passed for each in checked if not each.is_first_install)
         self.doubtful_nodes = {each.doubtful_node for each in checked}
-        self.displaces = any(each.is_first_install and each.result.displaces for each in checked)
+        self.displaces = any(each.has_first_loads and each.result.displaces for each in checked)
         self.effects = [effect for each in checked for effect in each.result.effects]
 
     def allow(self, managed: ManagedNode) -> bool:
@@ -82,12 +83,18 @@ def check_images(
 
 def _check(target: Target, nodes: list[ManagedNode], check: ImageChecker) -> Checked:
     nodes = sorted(nodes, key=attrgetter("node.name"))
-    first_install, result = all(map(is_first, nodes)), check(target, nodes, 0)
-    if not result.failure or not first_install or len(nodes) < 2:
-        return Checked(target, nodes, first_install, result)
-    # One odd node must not keep the others from their first driver.
-    second = check(target, nodes[1:], 1)
-    effects = result.effects + second.effects
-    if second.passed:
-        return Checked(target, nodes, first_install, second._replace(effects=effects), nodes[0].node.name)
-    return Checked(target, nodes, first_install, result._replace(effects=effects))
+    if not all(map(is_first, nodes)):
+        # Only a node with no driver of any policy's can tell what a first load would replace.
+        bare = [each for each in nodes if not each.found.is_taken_on and not each.facts.handover.predecessor]
+        return Checked(target, nodes, False, check(target, bare + nodes, 0), has_first_loads=bool(bare))
+    # One odd node must neither keep the others from a first driver, nor hide that it replaces one of theirs.
+    first = check(target, nodes, 0)
+    if len(nodes) == 1:
+        return Checked(target, nodes, True, first)
+    second = check(target, nodes[::-1], 1)
+    effects = first.effects + second.effects
+    if not (first.passed or first.failure) or not (second.passed or second.failure):
+        return Checked(target, nodes, True, ImageCheck(waiting=first.waiting or second.waiting, effects=effects))
+    if second.passed and (first.failure or (second.displaces and not first.displaces)):
+        return Checked(target, nodes, True, second._replace(effects=effects), doubtful_node=nodes[0].node.name)
+    return Checked(target, nodes, True, first._replace(effects=effects))

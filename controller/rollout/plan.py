@@ -82,7 +82,7 @@ def plan_rollout(revision: DesiredRevision, nodes: list[ManagedNode], around: Su
         replace(account, out=account.out | {managed.node.name for managed in admitted.started}),
         effects=tuple(checks.effects),
         failure=failure.problem if failure else None,
-        progress=progress.report(trial, nodes, checks, waiting, spent, holds_nodes_back=bool(held_back)),
+        progress=progress.report(trial, nodes, checks, waiting, spent, held_back),
     )
 
 

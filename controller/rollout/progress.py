@@ -39,15 +39,14 @@ def report(
     checks: ImageChecks,
     queued: int,
     spent: Problem | None,
-    *,
-    holds_nodes_back: bool,
+    held_back: set[str],
 ) -> Progress:
     changing = [managed for managed in nodes if managed.state.change]
-    moving = sum(map(_is_moving, changing))
+    moving = sum(_is_moving(managed) and managed.node.name not in held_back for managed in changing)
     if moving or (spent and any(map(is_coming_back_from_a_reboot, nodes))):
         spent = None
     causes = [
-        trial.stopped if holds_nodes_back else None,
+        trial.stopped if held_back else None,
         *trial.given_up.values(),
         *(checked.failure for checked in checks.checked),
         # A node that has failed does not stall a rollout that goes on without it.
@@ -61,9 +60,11 @@ def report(
 
 
 def _is_moving(changing: ManagedNode) -> bool:
-    """A node that has only just failed is about to be mended, if anything can mend it."""
+    if not isinstance(changing.state.phase, Failed):
+        return changing.node.up
     has_just_failed = changing.transitions[-1].move is not None
-    return changing.node.up and (not isinstance(changing.state.phase, Failed) or has_just_failed)
+    is_to_be_mended = changing.desired.differs and not changing.facts.revision.is_paused
+    return changing.node.up and (has_just_failed or is_to_be_mended)
 
 
 def _has_failed_by_the_change(changing: ManagedNode) -> bool:

@@ -1,5 +1,6 @@
 """A revision as a ControllerRevision: its settings in the data, which is immutable, and its fate in an annotation."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import orjson
@@ -85,6 +86,11 @@ def encode_fate(fate: Fate) -> dict[str, str]:
     return {labels.RECORD: orjson.dumps(record | {key: value for key, value in optional.items() if value}).decode()}
 
 
+@lru_cache(maxsize=64)
+def _upgrade_policy(text: bytes) -> UpgradePolicy:
+    return UpgradePolicy.model_validate(orjson.loads(text))
+
+
 def decode_fate(annotations: dict[str, str]) -> Fate:
     record = orjson.loads(annotations[labels.RECORD])
     reason, message = record["failure"] or ("", "")
@@ -93,7 +99,7 @@ def decode_fate(annotations: dict[str, str]) -> Fate:
         attempt=record["attempt"],
         since=float(record["since"]),
         failure=(reason, message) if reason else None,
-        upgrade=UpgradePolicy.model_validate(record["upgradePolicy"]),
+        upgrade=_upgrade_policy(orjson.dumps(record["upgradePolicy"])),
         culprits=tuple(record.get("culprits", ())),
         untried=frozenset(record.get("untried", ())),
         ledger=ledger.decode(record.get("ledger", {})),

@@ -39,7 +39,7 @@ def soaking(state: NodeState, facts: Facts, desired: Desired, permit: Permit) ->
         return _stay(state._replace(phase=Soaking(faltering_since or facts.now)), desired, "it has stopped serving")
     if faltering_since:
         return _stay(state._replace(phase=Soaking(), since=facts.now), desired, "it serves again, and soaks afresh")
-    if not facts.clock.passed(state.since + facts.revision.soak):
+    if not facts.clock.passed(state.since + _soak(state, facts)):
         return _stay(state, desired, "it serves, and waits for the soak to pass")
     state = state._replace(change=None)
     return move(state, Move.SOAKED, state.resting_phase, facts.now)
@@ -87,9 +87,15 @@ def _stay(state: NodeState, desired: Desired, reason: str) -> Transition:
     return Transition(state, reason, needs=Permit.START if desired.differs else Permit.NONE)
 
 
+def _soak(state: NodeState, facts: Facts) -> int:
+    """An admin who moves a node by its label also decides how long to watch it."""
+    was_moved_by_label = state.change is not None and state.change.previous.version != state.driver.version
+    return 0 if facts.revision.version_label and was_moved_by_label else facts.revision.soak
+
+
 def _start_soaking(state: NodeState, facts: Facts) -> Transition:
     soak = move(change.disrupted(state, facts), Move.SERVES, Soaking(), facts.now)
-    return replace(soak, continues=facts.revision.soak == 0)
+    return replace(soak, continues=_soak(state, facts) == 0)
 
 
 def _failure(state: NodeState, facts: Facts) -> Problem | None:

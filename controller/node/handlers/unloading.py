@@ -19,7 +19,7 @@ def probing(state: NodeState, facts: Facts, desired: Desired, permit: Permit) ->
         return replace(_put_back(failing.set_aside(state, facts, desired, seen.failure), facts), problem=seen.failure)
     if not change.loader_can_follow(facts, desired):
         return Transition(state, change.WAITS_FOR_LOADER)
-    if seen.released or state.no_consumers:
+    if seen.idle or state.no_consumers:
         return move(state, Move.UNLOAD, Unloading(), facts.now)
     stuck = Problem("UnloadStuck", f"The agent has not said whether {state.driver.module} is in use.")
     return change.wait(state, facts, "it waits for the agent's answer", seen.failure or seen.waiting or stuck)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from api import Json, kinds, labels
 from api.v1alpha1.spec import Spec
+from controller.node.labels import driver_is_changing
 from controller.objects.manifests import HostPath
 from controller.snapshot.pod import Identity
 from controller.snapshot.snapshot import Snapshot
@@ -27,8 +28,11 @@ def concerns_gpus(spec: Spec, state: NodeState) -> bool:
     return bool(spec.resource_registration or state.operands) or any(module in _MODULES for module in modules)
 
 
-def lacks_gpu_driver(state: NodeState) -> bool:
-    return state.driver.module in _MODULES and not state.driver.loaded
+def lacks_gpu_driver(spec: Spec, state: NodeState) -> bool:
+    """Whether a policy is taking the node's GPU driver away, its own or the in-tree one, or has yet to load it."""
+    if state.driver:
+        return state.driver.module in _MODULES and not state.driver.loaded
+    return driver_is_changing(state) and spec.kernel_module is not None and spec.kernel_module.module_name in _MODULES
 
 
 def requests_a_gpu(workload: Workload) -> bool:

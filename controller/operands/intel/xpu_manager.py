@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from api import Json, kinds
+from api.labels import Names
 from controller.drivers.revision import OperandSettings
 from controller.node.facts import Stops
 from controller.node.labels import NodeLabels, device_is_usable
@@ -36,13 +37,16 @@ class XPUManager:
         return mode == settings.mode and settings.spec.resource_monitoring
 
     def node_labels(self, node: Node, state: NodeState) -> NodeLabels:
-        others = (node.state(names) for names in self._context.other_policies)
-        may_run = state.operands and device_is_usable(state) and not any(map(gpus.lacks_gpu_driver, others))
+        lacks_driver = any(self._lacks_gpu_driver(node, names) for names in self._context.other_policies)
+        may_run = state.operands and device_is_usable(state) and not lacks_driver
         return {self._names.monitor: state.operands if may_run else None}
+
+    def _lacks_gpu_driver(self, node: Node, names: Names) -> bool:
+        return gpus.lacks_gpu_driver(self._context.snapshot.policies[names.policy].spec, node.state(names))
 
     def owners_to_stop(self, node: Node) -> list[str]:
         """It cannot outlive a GPU driver, whichever policy it belongs to."""
-        others = self._context.other_policies if gpus.lacks_gpu_driver(node.state(self._names)) else []
+        others = self._context.other_policies if self._lacks_gpu_driver(node, self._names) else []
         return [self.live.name, *(names.child(self.role) for names in others)]
 
     def is_consumer(self, workload: Workload, state: NodeState) -> bool:
