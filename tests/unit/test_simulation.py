@@ -1,111 +1,72 @@
-"""Seeded rollouts. The world itself checks the budget, consumers, loaders and ready labels after every step."""
+"""A quick slice of the seeded simulation, and checks on the simulation itself. `make test-simulation` runs more."""
 
-import random
+from typing import get_args
 
 import pytest
+from pydantic import BaseModel
 
-from tests.unit.world import KERNELS, NAMES, World
+from api.v1alpha1.spec import Spec
+from controller.rollout import budget
+from tests.simulation import mutations
+from tests.simulation.__main__ import main
+from tests.simulation.cases import run, settled, spec, tags
+from tests.simulation.history import play
+from tests.simulation.host import KERNELS
+from tests.simulation.world import World
 
-BATCHES, SEEDS_A_BATCH, ROUNDS_A_SEED = 10, 14, 4
-
-
-def spec(world, tags, loader):
-    mappings = [
-        {"literal": k, "containerImage": f"r/xe:{tag}-$KERNEL_VERSION"} for k, tag in zip(KERNELS, tags, strict=True)
-    ]
-    driver = {
-        "loader": loader,
-        "kernelMappings": mappings,
-        "upgradePolicy": {"maxUnavailable": world.budget, "loadTimeout": "24s"},
-    }
-    return {"resourceRegistration": world.mode, "resourceMonitoring": world.monitored, "kernelModule": driver}
-
-
-def come_to_rest(world):
-    world.calm = True
-    for host in world.hosts.values():
-        host.node = host.node._replace(up=True)
-    quiet = 0
-    for _ in range(300):
-        world.step()
-        result = world.plan.result
-        # A revision is good once every node that is up runs it, so one that was down can still fail it, alone.
-        failing = [m.desired.target for m in result.nodes if m.state.holds_budget and m.problem]
-        doomed = any(target and ":v" not in target.driver.image for target in failing)
-        late_failure = doomed and not result.revision.on_trial
-        moving = any(
-            m.state.holds_budget or (not m.problem and (not m.state.at_rest or m.desired.driver_differs))
-            for m in result.nodes
-        )
-        busy = world.plan.edits or (moving and not late_failure)
-        if (quiet := 0 if busy else quiet + 1) == 3:
-            assert late_failure or not any(host.node.taints for host in world.hosts.values())
-            return {condition["type"]: condition for condition in world.status()["conditions"]}
-    pytest.fail(f"no rest: {world.status()} {[host.node.states for host in world.hosts.values()]}")
-
-
-def assert_runs(world, tags, loader):
-    for host in world.hosts.values():
-        kernel = host.node.kernel
-        assert host.loaded == (loader, f"r/xe:{tags[KERNELS.index(kernel)]}-{kernel}")
-        assert NAMES.ready in host.node.labels
-
-
-def simulate(seed):
-    """Returns how many rollouts it began: one for each spec that it applied."""
-    print("seed", seed)
-    rng = random.Random(seed)
-    world = World(rng, rng.randint(2, 4))
-    world.budget, world.mode, world.monitored = rng.choice([1, 2, 3]), rng.choice(["dp", "dra"]), rng.random() < 0.3
-    good = ("v0", "v0"), rng.choice(["KMM", "DaemonSet"])
-    world.set_spec(spec(world, *good))
-    come_to_rest(world)
-    for rollout in range(ROUNDS_A_SEED):
-        world.calm = False
-        for edit in range(rng.choice([1, 1, 2, 3])):
-            fates = rng.choices(["v", "same", "bad", "hang", "missing"], [10, 4, 2, 1, 1], k=2)
-            tags = tuple(
-                old if fate == "same" else f"{fate}{rollout}.{edit}" for fate, old in zip(fates, good[0], strict=True)
-            )
-            wanted = (
-                good
-                if rng.random() < 0.1
-                else (tags, rng.choice(["KMM", "DaemonSet"]) if rng.random() < 0.25 else good[1])
-            )
-            world.set_spec(spec(world, *wanted))
-            for _ in range(rng.randint(1, 16)):
-                world.step()
-        conditions = come_to_rest(world)
-        if (
-            "Stalled" in conditions
-            or conditions["Ready"]["status"] != "True"
-            or not all(tag[0] == "v" for tag in wanted[0])
-        ):
-            # Whatever went wrong, the admin's way out is to put back a spec that worked.
-            wanted = good
-            world.set_spec(spec(world, *wanted))
-            conditions = come_to_rest(world)
-        assert conditions.keys() == {"Ready"} and conditions["Ready"]["status"] == "True"
-        assert_runs(world, *wanted)
-        good = wanted
-    return world.generation
+BATCHES, SEEDS_A_BATCH = 6, 20
 
 
 @pytest.mark.parametrize("batch", range(BATCHES))
-def test_a_thousand_rollouts_keep_every_invariant_and_converge(batch):
-    assert sum(map(simulate, range(batch * SEEDS_A_BATCH, (batch + 1) * SEEDS_A_BATCH))) >= 1000 / BATCHES
+def test_histories_keep_every_invariant_and_converge(batch):
+    assert main(["--histories", str(SEEDS_A_BATCH), "--first-seed", str(batch * SEEDS_A_BATCH)]) == 0
+
+
+def test_a_history_follows_from_its_seed():
+    first, again, other = [], [], []
+    play(1, first), play(2, other), play(1, again)
+    assert first == again != other
+
+
+def fields_of(annotation, path=()):
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        for field in annotation.model_fields.values():
+            yield (*path, field.alias)
+            yield from fields_of(field.annotation, (*path, field.alias))
+    for argument in get_args(annotation):
+        yield from fields_of(argument, path)
+
+
+def fields_in(value, path=()):
+    yield path
+    for key, item in value.items() if isinstance(value, dict) else ():
+        yield from fields_in(item, (*path, key))
+    for item in value if isinstance(value, list) else ():
+        yield from fields_in(item, path)
+
+
+def test_every_field_of_the_spec_is_mutated():
+    world, touched = World(), set()
+    starts = [{"resourceRegistration": "dp"}, spec("1")]
+    for number in range(6000):
+        touched.update(fields_in(mutations.mutate(world, starts[number % 2])))
+    assert sorted(set(fields_of(Spec)) - touched) == []
+
+
+def test_the_oracle_objects_to_a_planner_that_ignores_the_budget(monkeypatch):
+    world, _ = settled(spec("1"), kernels=KERNELS[:1])
+    monkeypatch.setattr(budget, "is_out", lambda managed: False)
+    world.set_spec(spec("2"))
+    with pytest.raises(AssertionError, match="over budget"):
+        run(world)
 
 
 @pytest.mark.parametrize("loader", ["KMM", "DaemonSet"])
-@pytest.mark.parametrize("fate", ["bad", "hang", "missing"])
-def test_a_bad_image_costs_at_most_one_node_one_reload(loader, fate):
-    world = World(random.Random(0), 20)
-    world.budget, world.mode, world.monitored = 5, "dra", True
-    world.set_spec(spec(world, ("v0", "v0"), loader))
-    come_to_rest(world)
-    world.set_spec(spec(world, (fate, fate), loader))
-    for _ in range(25):
-        world.step()
-    assert "Stalled" in come_to_rest(world)
-    assert_runs(world, ("v0", "v0"), loader)
-    assert sum(host.unloads for host in world.hosts.values()) <= (fate != "missing")
+@pytest.mark.parametrize(("fate", "nodes"), [("broken", 1), ("stuck", 1), ("deviceless", 1), ("missing", 0)])
+def test_a_bad_image_costs_at_most_one_node(loader, fate, nodes):
+    upgrade = {"maxUnavailable": 5, "loadTimeout": "30s"}
+    world, hosts = settled(spec("1", loader, "dra", upgradePolicy=upgrade), 20)
+    world.set_spec(spec(fate, loader, "dra", upgradePolicy=upgrade))
+    assert "Stalled" in run(world)
+    assert tags(hosts) == ["1"] * 20
+    assert sum(host.unloads > 0 for host in hosts) == nodes

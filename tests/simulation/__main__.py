@@ -1,0 +1,64 @@
+"""Runs many histories, or replays one with a trace."""
+
+import argparse
+import sys
+import time
+import traceback
+from contextlib import nullcontext
+from multiprocessing import Pool
+
+from tests.simulation.history import play
+
+
+def _verdict(seed):
+    try:
+        play(seed)
+    except Exception as error:
+        return seed, str(error) if isinstance(error, AssertionError) else repr(error)
+    return seed, None
+
+
+def _run(seeds, jobs):
+    began, failed = time.monotonic(), 0
+    with Pool(jobs) if jobs > 1 else nullcontext() as pool:
+        for seed, violation in pool.imap(_verdict, seeds, chunksize=20) if pool else map(_verdict, seeds):
+            if violation is not None:
+                failed += 1
+                print(f"seed {seed}: {violation[:300]}", flush=True)
+    took = time.monotonic() - began
+    print(f"{len(seeds)} histories from seed {seeds[0]} in {took:.0f} s, {len(seeds) / took:.1f} a second")
+    if failed:
+        print("To see one: python -m tests.simulation --replay SEED")
+    return failed
+
+
+def _replay(seed):
+    trace, failure = [], ""
+    try:
+        play(seed, trace)
+    except Exception as error:
+        failure = f"VIOLATION: {error}" if isinstance(error, AssertionError) else traceback.format_exc()
+    print("\n".join([*trace, failure]).rstrip())
+    return int(bool(failure))
+
+
+def main(arguments=None):
+    parser = argparse.ArgumentParser(prog="python -m tests.simulation", description=__doc__)
+    parser.add_argument("--histories", type=int, default=1000, metavar="N")
+    parser.add_argument("--first-seed", type=int, default=0, metavar="S")
+    parser.add_argument("--jobs", type=int, default=1, metavar="J", help="processes to run them in")
+    parser.add_argument("--replay", type=int, metavar="SEED", help="run this one, and print all that happens")
+    options = parser.parse_args(arguments)
+    if options.histories < 1 or options.jobs < 1:
+        parser.error("--histories and --jobs must be at least 1")
+    if options.replay is None:
+        count = options.histories
+        failed = _run(range(options.first_seed, options.first_seed + count), options.jobs)
+    else:
+        count, failed = 1, _replay(options.replay)
+    print(f"{count - failed} passed, {failed} failed")
+    return int(failed > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

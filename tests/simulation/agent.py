@@ -1,0 +1,89 @@
+"""The agent, in a pod of ours. A DaemonSet's pod that fails runs it again; a bare pod does not."""
+
+import orjson
+
+from controller.snapshot.pod import SUCCEEDED, Report
+from controller.snapshot.problem import Problem
+from tests.simulation import kernel
+from tests.simulation.host import Build, fate
+
+LOADER = "DaemonSet"
+
+
+def run(world, host, process):
+    pod, boot = process.pod, host.node.boot
+    # Of the failures, only a busy module can pass by itself.
+    tries_again = process.daemon_set and pod.report and pod.report.reason == "ModuleInUse" and not host.busy
+    has_run = process.boot == boot or (pod.report and not process.daemon_set)
+    if (has_run and not tries_again) or world.dawdles(host):
+        return
+    process.boot = boot
+    containers = process.spec["initContainers"]
+    image, (_, action, request) = containers[0]["image"], containers[-1]["command"]
+    if fate(image) == "missing":
+        world.edit_pod(host, process, waiting=Problem("ImagePullFailed", f"Image {image} cannot be pulled."))
+        return
+    reason, details = _ACTIONS[action](world, host, orjson.loads(request), image, process.policy)
+    world.log(f"{host.name}: agent {action} {image}: {reason or 'never ends'} {details or ''}")
+    if reason != kernel.NEVER:
+        done = reason == SUCCEEDED
+        process.healthy = done and bool(process.daemon_set)
+        world.edit_pod(host, process, report=Report(boot, reason, "", details), agent_done=done, ready=process.healthy)
+        for other in world.hosts.values() if action in ("kvm", "passthrough") else ():
+            other.stirred = True
+
+
+def _refusal(host, request, image):
+    if request["kernel"] != host.node.kernel:
+        return "KernelMismatch"
+    return "WrongKernel" if fate(image) == "misbuilt" else ""
+
+
+def _check(world, host, request, image, policy):
+    if "unload" in request:
+        return "ModuleInUse" if host.busy and request["unload"] in host.modules else SUCCEEDED, None
+    if refusal := _refusal(host, request, image):
+        return refusal, None
+    displaced = [module for module in request["remove"] if module in host.modules and not host.image(module)]
+    return SUCCEEDED, {"displaces": displaced} if displaced else None
+
+
+def _load(world, host, request, image, policy):
+    module, settings = request["module"], (tuple(request["parameters"]), tuple(request["order"]), request["firmware"])
+    build, before = Build(module, image, *settings, LOADER, policy), host.modules.get(module)
+    if refusal := _refusal(host, request, image):
+        return refusal, None
+    world.oracle.claiming(host, build)
+    if before and (before.content, before.loader) == (build.content, LOADER):
+        host.modules[module] = build
+        return SUCCEEDED, None
+    if (outcome := kernel.unload(world, host, module, policy)) != SUCCEEDED:
+        return outcome, None
+    outcome = kernel.insert(world, host, build)
+    if before and outcome not in (SUCCEEDED, kernel.NEVER):
+        host.modules[module] = before
+    return outcome, None
+
+
+def _unload(world, host, request, image, policy):
+    """It unloads what an agent loaded, and with `order` what a KMM that is gone left loaded."""
+    module = request["module"]
+    build = host.modules.get(module)
+    if build and (build.loader == LOADER or (build.image and "order" in request)):
+        outcome = kernel.unload(world, host, module, policy)
+        if outcome != SUCCEEDED:
+            return outcome, None
+    for name in (module, *request.get("restore", ())):
+        kernel.restore(host, name)
+    return SUCCEEDED, None
+
+
+def _kvm(world, host, request, image, policy):
+    return SUCCEEDED, None
+
+
+def _passthrough(world, host, request, image, policy):
+    return "NoDevice" if request["devices"] else SUCCEEDED, None
+
+
+_ACTIONS = {"check": _check, "load": _load, "unload": _unload, "kvm": _kvm, "passthrough": _passthrough}

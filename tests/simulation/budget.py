@@ -1,0 +1,343 @@
+"""Counts the hosts that cannot run a workload through the operator's doing, and holds that to maxUnavailable.
+
+A host's change begins when a write of ours taints it, takes something from it or gives it something new. It ends when
+the host is up and untainted, has again what it had and is still owed, and has run what is new to it through the soak.
+"""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from api import labels
+from tests.simulation.host import DEVICE_OF
+from tests.simulation.operator import LAG
+from tests.simulation.wishes import DEVICE, DRIVER, MONITORING, services_of
+
+
+class Gift(NamedTuple):
+    policy: str
+    content: tuple
+    at: float
+    soak: float
+
+
+@dataclass
+class Change:
+    began: float
+    # It has cost workloads something. Allowance: until then the host had nothing to lose, and needs no room.
+    costly: bool = False
+    # The other hosts that were out when it became costly, and the budget that left it the least room.
+    others: int = 0
+    budget: int = 0
+    # By service: the policy that took it away, and what is new to the host and on trial.
+    taken: dict = field(default_factory=dict)
+    given: dict = field(default_factory=dict)
+    # The policies that had something on the host.
+    holders: set = field(default_factory=set)
+    # The policy whose first driver this is, if any.
+    first_of: str = ""
+    loaded: bool = False
+    tainted_until: float = 0.0
+
+
+@dataclass
+class Record:
+    """What the oracle knows of one host."""
+
+    # The services that it is owed, each with the policy that gave it.
+    had: dict = field(default_factory=dict)
+    change: Change | None = None
+    # As of the last look: what it gives, whether that is all that it is owed, and whether it has our taint.
+    services: dict = field(default_factory=dict)
+    works: bool = True
+    tainted: bool = False
+    worked_until: float = 0.0
+    # What it was last given, by service; when it was last given a new driver; all that it has served with.
+    last_given: dict = field(default_factory=dict)
+    driver_since: float = 0.0
+    known: set = field(default_factory=set)
+    # Allowance: the admin moved its version label, for which there is no budget.
+    moved_by_admin: bool = False
+    left_behind: bool = False
+
+
+class Loss(NamedTuple):
+    """A changed host that vanished, or went down after its soak."""
+
+    host: object
+    policy: str
+    release: tuple
+    at: float
+    # The hosts that the rollout had still to reach, and so for which it lasts.
+    waiting: set
+
+
+def _release(content):
+    """The same for one driver on every kernel."""
+    module, image, *settings = content
+    return module, image.partition("-")[0], *settings
+
+
+class Budget:
+    def __init__(self, world, wishes, trials):
+        self.world, self.wishes, self.trials = world, wishes, trials
+        self.records, self.losses, self.edited_at = {}, [], 0.0
+        # By policy, its services when the world last agreed with it. A rollback may take back any that came since.
+        self.established = {}
+
+    def joined(self, host):
+        self.records[host] = Record()
+        self.look_at(host)
+
+    def deleted(self, host):
+        self.look_at(host)
+        change = self.records[host].change
+        for (kind, _), gift in change.given.items() if change and change.costly else ():
+            if kind == DRIVER and not change.first_of and gift.at > self.edited_at:
+                self._lose(host, gift.policy, gift.content)
+        del self.records[host]
+
+    def brought_down(self, host, build):
+        """Allowance: a driver that fails only after the soak may take many hosts, but each costs budget once seen."""
+        self.look_at(host)
+        record = self.records[host]
+        if not record.change and record.driver_since > self.edited_at:
+            self._lose(host, build.policy, build.content)
+
+    def _lose(self, host, policy, content):
+        if not host.marked and (wish := self.wishes.get(policy)):
+            others = (other for other in self.records if other is not host and other.node.up and wish.matches(other))
+            self.losses.append(Loss(host, policy, _release(content), self.world.now, set(others)))
+
+    def rebooting(self, host, kernel):
+        self.look_at(host)
+        record = self.records[host]
+        self.losses = [loss for loss in self.losses if loss.host is not host]
+        if not record.change or kernel != host.node.kernel:
+            record.had, record.services = {}, {}
+
+    def edited(self, name, old, new):
+        if not old or not new or old.policy.generation != new.policy.generation or new.policy.annotations:
+            self.losses, self.edited_at = [], self.world.now
+        if not new:
+            self.established.pop(name, None)
+        for host, record in self.records.items():
+            record.left_behind |= not new and name in record.services.values()
+            for service, gift in record.change.given.items() if record.change else ():
+                if gift.policy == name:
+                    is_gone = not new or new.policy.deleting
+                    record.change.given[service] = gift._replace(soak=0 if is_gone else min(gift.soak, new.soak))
+            self.look_at(host)
+
+    def agreed(self, name):
+        self.established[name] = self.wishes[name].services
+
+    # What a host is owed
+
+    def _is_owed(self, host, service, giver):
+        if service[0] == DEVICE:
+            return any(DEVICE_OF[module] == service[1] for module in host.in_tree)
+        for name, wish in self.wishes.items():
+            if service not in wish.services or wish.policy.deleting:
+                continue
+            if name != giver:
+                if wish.takes_on(host) and (service[0] != DRIVER or wish.driver(host.node.kernel)):
+                    return True
+            elif service in self.established.get(name, wish.services) and (wish.matches(host) or self._is_typo(wish)):
+                return True
+        return False
+
+    def _is_typo(self, wish):
+        """Its selector matches no node at all, while two or more have something of its."""
+        if wish.may_leave or any(map(wish.matches, self.records)):
+            return False
+        settled = (record for record in self.records.values() if not record.change)
+        return sum(wish.policy.name in record.services.values() for record in settled) >= 2
+
+    # The course of a change
+
+    def look_at(self, host):
+        """Called before and after anything that could alter the verdict, so nothing has happened since the last."""
+        record, now = self.records[host], self.world.now
+        self._pass_time(host, record)
+        record.services = services = services_of(host)
+        record.tainted = host.node.has_taint(labels.UPGRADING_TAINT)
+        had = record.had if record.change else services
+        record.had = {service: giver for service, giver in had.items() if self._is_owed(host, service, giver)}
+        record.works = host.node.up and record.had.keys() <= services.keys()
+        if record.change and record.tainted:
+            record.change.tainted_until = now
+        self._pass_time(host, record)
+
+    def _pass_time(self, host, record):
+        change, now = record.change, self.world.now
+        if not change:
+            return
+        if record.works:
+            record.worked_until = now
+        if record.tainted:
+            change.tainted_until = now
+            return
+        # Allowance: what went wrong within the last moments, the operator could not yet see.
+        has_served = now - record.worked_until <= LAG and not self._soaking(record, record.worked_until + LAG)
+        if (change.taken or change.given) and not has_served:
+            return
+        for service, gift in change.given.items():
+            if service in record.services or not record.works:
+                self.trials.proven.add(gift.content)
+                record.known.add(gift.content)
+        self.world.log(f"oracle: the change of {host.name} is over")
+        record.change, record.moved_by_admin = None, record.moved_by_admin and not change.loaded
+
+    @staticmethod
+    def _soaking(record, at):
+        """The policies whose gifts have not yet run untainted for their soak."""
+        change = record.change
+        return [
+            gift.policy
+            for service, gift in change.given.items()
+            if at < max(gift.at, change.tainted_until) + gift.soak and (service in record.services or not record.works)
+        ]
+
+    def unfinished(self, host, policy):
+        """Why the policy's change of this host is not over, if there is one."""
+        record = self.records[host]
+        change = record.change
+        if not change or host.marked or not change.costly or record.moved_by_admin:
+            return ""
+        if any(taker == policy and service in record.had and service not in record.services and service != MONITORING
+               for service, taker in change.taken.items()):  # fmt: skip
+            return "has not got back what it had"
+        return "has not soaked" if not record.tainted and policy in self._soaking(record, self.world.now + LAG) else ""
+
+    def _begin(self, host):
+        record = self.records[host]
+        if not record.change:
+            record.change = Change(self.world.now, holders=set(record.services.values()))
+        return record.change
+
+    def tainted(self, host):
+        self._make_costly(host, self._begin(host))
+
+    def taking(self, host, policy, service):
+        self.look_at(host)
+        record = self.records[host]
+        if service[0] not in (DRIVER, DEVICE) and service not in record.had:
+            if record.change:
+                record.change.given.pop(service, None)
+            return
+        change = self._begin(host)
+        self._make_costly(host, change)
+        self._check_one_at_a_time(host, policy, service)
+        change.taken[service] = policy
+        change.given.pop(service, None)
+        record.works, record.worked_until = False, 0.0
+
+    def giving(self, host, policy, service, content):
+        self.look_at(host)
+        record, now = self.records[host], self.world.now
+        if record.last_given.get(service) == content and not record.change:
+            return
+        is_new, record.last_given[service] = record.last_given.get(service) != content, content
+        if service[0] != DRIVER and not record.change:
+            # An operand that starts on a host which had none can harm nothing.
+            return
+        change = self._begin(host)
+        change.holders.add(policy)
+        change.given.pop(service, None)
+        if service[0] == DRIVER:
+            change.loaded = True
+            if service not in record.had and service not in change.taken:
+                change.first_of = policy
+        if content in record.known or policy not in self.wishes:
+            return
+        change.given[service] = Gift(policy, content, now, self.wishes[policy].soak if is_new else 0)
+        if is_new and not record.moved_by_admin:
+            is_first = service not in record.had
+            self.trials.tried(host, policy, service[0], content, began=change.began, is_first=is_first)
+            if service[0] == DRIVER:
+                record.driver_since = now
+                self._check_losses(host, change, content)
+
+    # The rules
+
+    def _make_costly(self, host, change):
+        record = self.records[host]
+        if change.costly or record.moved_by_admin:
+            return
+        change.costly, change.began = True, self.world.now
+        for other in self.records:
+            if other is not host:
+                self.look_at(other)
+        rooms = []
+        for wishes in self._claimants(host):
+            # While one policy hands a node to another, the larger of their budgets holds.
+            options = [self._room(host, wish) for wish in wishes]
+            budget, out = max(options, key=lambda option: option[0] - len(option[1]))
+            names = [wish.policy.name for wish in wishes]
+            assert len(out) < budget, f"over budget: {host.name} is taken while {out} are out; {names} allow {budget}"
+            rooms.append((budget - len(out), budget, len(out)))
+        _, change.budget, change.others = min(rooms, default=(0, 0, 0))
+
+    def _claimants(self, host):
+        """For each device, the policies that have or want something of it on the host."""
+        groups, held = {}, self.records[host].services
+        for name, wish in self.wishes.items():
+            services = {service for service, giver in held.items() if giver == name}
+            for service in services | (wish.services if wish.takes_on(host) else set()):
+                groups.setdefault(service, []).append(wish)
+        return [wishes for service, wishes in sorted(groups.items()) if service != MONITORING]
+
+    def _room(self, host, wish):
+        """The policy's budget, and the names of its other hosts that are out."""
+        served = [other for other in self.records if wish.takes_on(other) or self._holds(wish.policy.name, other)]
+        out, spared = [], set()
+        for other in served:
+            record = self.records[other]
+            change = record.change
+            if other is host or not change or record.moved_by_admin or not (change.costly or other.hung):
+                continue
+            if other.marked and not other.node.up:
+                # Allowance: a node that was marked for removal is expected to go down.
+                continue
+            first = change.first_of, other.node.kernel
+            if change.first_of and first not in spared and not self._has_taken_to_its_first_driver(record):
+                # Allowance: one odd node of each kernel must not keep the others from a first driver.
+                spared.add(first)
+                continue
+            out.append(other.name)
+        return wish.budget(len(served)), out
+
+    def _holds(self, policy, host):
+        record = self.records[host]
+        has_pods = any(each.policy == policy for each in host.processes.values())
+        return has_pods or policy in record.services.values() or (record.change and policy in record.change.holders)
+
+    @staticmethod
+    def _has_taken_to_its_first_driver(record):
+        return record.works and not record.tainted and record.change.given.keys() <= record.services.keys()
+
+    def _check_losses(self, host, change, content):
+        lost = [
+            loss.host.name
+            for loss in self.losses
+            if loss.release == _release(content) and loss.at + LAG < change.began and host in loss.waiting
+        ]
+        if lost and change.budget and not change.first_of:
+            assert change.others + len(lost) < change.budget, (
+                f"over budget: {host.name} is taken, though {lost} are lost"
+            )
+
+    def _check_one_at_a_time(self, host, policy, service):
+        record = self.records[host]
+        if service == MONITORING or record.moved_by_admin:
+            # XPU Manager stops for any policy's GPU driver.
+            return
+        change, soaking = record.change, self._soaking(record, self.world.now + LAG)
+        for other, taker in change.taken.items():
+            if taker == policy or other[1] == service[1] or taker not in self.wishes:
+                continue
+            # A taint that stayed on hides when the other policy's soak began, so that is counted from its gift.
+            gift = change.given.get(other)
+            in_soak = taker in soaking and gift and self.world.now + LAG < gift.at + gift.soak
+            is_missing = other in record.had and other not in record.services
+            assert not in_soak and not is_missing, f"two changes at once on {host.name}: {taker}'s and {policy}'s"

@@ -1,0 +1,111 @@
+"""Where a history starts: a few hosts, and the policies that are on them or are about to be applied."""
+
+import pickle
+from functools import cache
+from typing import NamedTuple
+
+from controller.snapshot.node import Taint
+from tests.simulation.host import KERNELS
+from tests.simulation.mutations import DEDICATED
+from tests.simulation.world import POOL, World
+
+
+class Fleet(NamedTuple):
+    size: int
+    two_kernels: bool
+    # The hosts have a GPU driver of their own, which ours displaces.
+    in_tree_gpu: bool
+    tainted: bool
+    layout: str
+    loader: str
+    mode: str
+    monitored: bool
+    # maxUnavailable and soak.
+    pace: tuple
+
+
+_LAYOUTS = {"gpu": 10, "gpu+nic": 3, "gpu+nic+qat": 1, "split": 2, "operands": 2, "nic": 1, "delegated": 2, "manual": 1}
+_PACES = [(1, "1m"), (1, "1m"), (1, "0s"), (2, "1m"), ("50%", "20s")]
+
+
+def draw_fleet(random):
+    (layout,) = random.choices(list(_LAYOUTS), list(_LAYOUTS.values()))
+    pace = random.choice(_PACES)
+    return Fleet(
+        size=random.choice([2, 3, 3]) if pace[0] == 1 else 4,
+        two_kernels=random.random() < 0.3,
+        in_tree_gpu=layout in ("operands", "split") or random.random() < 0.5,
+        tainted=random.random() < 0.2,
+        layout=layout,
+        loader="KMM" if layout == "delegated" else random.choice(["KMM", "DaemonSet"]),
+        mode=random.choice(["dp", "dra"]),
+        monitored=random.random() < 0.25,
+        pace=pace,
+    )
+
+
+def specs_of(fleet):
+    """By the policy's name."""
+    upgrade = {"maxUnavailable": fleet.pace[0], "soak": fleet.pace[1], "loadTimeout": "90s"}
+    common = {"nodeSelector": POOL, **({"tolerations": [DEDICATED]} if fleet.tainted else {})}
+    operands = {"resourceRegistration": fleet.mode, "resourceMonitoring": fleet.monitored}
+
+    def driver(module, **fields):
+        settings = {"moduleName": module, "loader": fleet.loader, "image": "r/driver:good.0-$KERNEL_VERSION"}
+        return {"kernelModule": settings | (fields or {"upgradePolicy": upgrade})}
+
+    def other_driver(module, device):
+        return driver(module, upgradePolicy=upgrade | {"resources": [f"example.com/{device}"]})
+
+    gpu, nic, qat = driver("xe") | operands, other_driver("ice", "nic"), other_driver("qat", "qat")
+    specs = {
+        "gpu": {"p": gpu},
+        "gpu+nic": {"p": gpu, "nic": nic},
+        "gpu+nic+qat": {"p": gpu, "nic": nic, "qat": qat},
+        "split": {"xe": driver("xe"), "plugin": operands | {"upgradePolicy": upgrade}},
+        "operands": {"p": operands | {"upgradePolicy": upgrade}},
+        "nic": {"nic": nic},
+        "delegated": {"p": gpu | {"operandsManagedBy": "KMM"}},
+        "manual": {"p": driver("xe", version="v0") | operands},
+    }
+    return {name: common | spec for name, spec in specs[fleet.layout].items()}
+
+
+def bare_world(fleet):
+    kernels = [KERNELS[fleet.two_kernels and number % 2] for number in range(fleet.size)]
+    taints = (Taint("dedicated", "gpu", "NoSchedule"),) if fleet.tainted else ()
+    return World(kernels, ("ice", "xe") if fleet.in_tree_gpu else ("ice",), taints)
+
+
+def label_versions(world, hosts):
+    """As the docs say: the admin clears a node's workloads, and then sets its version label."""
+    for name, policy in world.policies.items():
+        module, label = policy.spec.kernel_module, world.names(name).kmm_version
+        for host in hosts if module and module.manual and not policy.deleting else ():
+            if host.node.labels.get(label) != module.version:
+                world.log(f"admin: labels {host.name} with version {module.version}")
+                host.jobs.clear()
+                world.oracle.labelled_by_admin(host)
+                world.relabel(host, {label: module.version})
+
+
+def install(world, specs):
+    for name, spec in specs.items():
+        world.set_spec(spec, name)
+    label_versions(world, world.hosts.values())
+
+
+@cache
+def _settled(fleet):
+    world = bare_world(fleet)
+    install(world, specs_of(fleet))
+    world.run(7200)
+    for name in world.policies:
+        assert world.operator.conditions(name) == {"Ready": "Ready"}, f"no calm install: {world.operator.status(name)}"
+    world.operator.passes = 0
+    return pickle.dumps(world)
+
+
+def settled_world(fleet):
+    """A calm install is always the same, so each is made once."""
+    return pickle.loads(_settled(fleet))

@@ -1,0 +1,133 @@
+"""One history, which follows from its seed: a fleet, a few events, and then the admin puts everything right."""
+
+from random import Random
+
+from api import labels
+from tests.simulation import events, fleets, kernel
+from tests.simulation.host import fate
+from tests.simulation.mutations import driver_image, with_value
+
+_PAUSES = (1, 2, 3, 4, 6, 8, 12, 20, 40, 75, 75, 150, 300)
+_REPAIR_ROUNDS = 8
+_SECONDS_A_ROUND = 1500
+
+
+def _draw(world, weighted):
+    return world.random.choices(list(weighted), list(weighted.values()))[0]
+
+
+def begin(seed, trace=None):
+    random = Random(seed)
+    fleet = fleets.draw_fleet(random)
+    is_first_install = random.random() < 0.15
+    world = fleets.bare_world(fleet) if is_first_install else fleets.settled_world(fleet)
+    world.random, world.trace, world.first_specs = random, trace, fleets.specs_of(fleet)
+    world.rough, world.has_users = random.random() < 0.6, True
+    world.log(f"{fleet}, {'rough' if world.rough else 'calm'}")
+    for host in world.hosts.values():
+        host.stirred = True
+    world.step()
+    if is_first_install:
+        specs = dict(world.first_specs)
+        if "kernelModule" in specs[name := random.choice(list(specs))]:
+            specs[name] = with_value(specs[name], "kernelModule.image", driver_image(world, 0.7))
+        fleets.install(world, specs)
+    else:
+        if random.random() < 0.1:
+            events.hold_module(world)
+        _draw(world, events.OPENINGS)(world)
+    return world
+
+
+def play(seed, trace=None):
+    """Raises AssertionError at the first violation."""
+    world = begin(seed, trace)
+    for _ in range(world.random.choice([0, 1, 1, 2, 2, 3, 4, 6])):
+        world.run(world.random.choice(_PAUSES))
+        _draw(world, events.EVENTS)(world)
+    world.run(world.random.choice(_PAUSES[-4:]))
+    put_right(world)
+    return world
+
+
+def _is_good(world, wish):
+    """Whether a policy with this spec can become Ready."""
+    spec, hosts = wish.spec, world.hosts.values()
+    images = list(wish.operands().values())
+    if spec.kernel_module:
+        drivers = [wish.driver(host.node.kernel) for host in hosts]
+        if not all(drivers) or spec.kernel_module.manual:
+            return False
+        images += [driver[1] for driver in drivers]
+    elif "xe" not in world.in_tree:
+        return False
+    needs_more = spec.xpu.config_map_override or spec.virtualization or spec.upgrade.paused
+    return not any(map(fate, images)) and not needs_more and all(map(wish.takes_on, hosts))
+
+
+def _mend_specs(world):
+    for name, wish in list(world.oracle.wishes.items()):
+        if not wish.policy.deleting and not _is_good(world, wish):
+            first = world.first_specs[name.partition("-")[0]]
+            if "version" in first.get("kernelModule", ()):
+                first = with_value(first, "kernelModule.version", f"v{world.next_serial()}")
+            if first != world.manifests[name]["spec"]:
+                world.set_spec(first, name)
+
+
+def _mend_hosts(world, *, by_replacing):
+    for host in list(world.hosts.values()):
+        if host.hung and by_replacing:
+            host = events.replace_host(world, host)
+        elif host.hung:
+            kernel.reboot(world, host)
+        world.set_up(host, True)
+        world.relabel(host, {"pool": "a"})
+        host.busy = False
+        for job in host.jobs.values():
+            job.protected = False
+    fleets.label_versions(world, world.hosts.values())
+
+
+def _complaint(world):
+    """What is not yet as the admin wants it."""
+    for name, policy in world.policies.items():
+        if policy.deleting:
+            return f"policy {name} is not gone"
+        if (conditions := world.operator.conditions(name)) != {"Ready": "Ready"}:
+            return f"policy {name} has {conditions}"
+        if objection := world.oracle.objection(name):
+            return objection
+    for host in world.hosts.values():
+        if not host.node.up or host.node.has_taint(labels.UPGRADING_TAINT):
+            return f"{host.name} is down or tainted"
+        for build in host.modules.values():
+            if build.image and build.policy not in (*world.policies, *world.oracle.keeping):
+                return f"{host.name} still has {build.image}"
+    return ""
+
+
+def put_right(world):
+    """The admin puts back a good spec and repairs nodes. Status may then ask for a retry, but for nothing else."""
+    world.log("admin: puts everything right")
+    world.rough, retries = False, 0
+    _mend_hosts(world, by_replacing=world.chance(0.5))
+    _mend_specs(world)
+    fleets.label_versions(world, world.hosts.values())
+    for _ in range(_REPAIR_ROUNDS):
+        world.run(_SECONDS_A_ROUND)
+        if not (complaint := _complaint(world)):
+            return
+        if any(host.hung for host in world.hosts.values()):
+            # The bad driver was still on them, or hung them as it went.
+            _mend_hosts(world, by_replacing=True)
+            retries = 0
+        elif retries == 2:
+            break
+        retries += 1
+        for name in list(world.policies):
+            if "retry" in str(world.operator.status(name)) or "ModuleInUse" in str(world.operator.status(name)):
+                world.retry(name)
+    for name in world.policies:
+        world.log(f"status of {name}: {world.operator.status(name)}")
+    raise AssertionError(f"no convergence: {complaint}")

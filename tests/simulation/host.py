@@ -1,0 +1,147 @@
+"""A machine: its kernel, pods and jobs. The word that begins an image's tag decides what the image does to it."""
+
+from dataclasses import dataclass, field
+from functools import cache
+from typing import NamedTuple
+
+from controller.operands.intel.gpus import DEVICE_PLUGIN, DRA_PLUGIN, MONITOR
+from controller.snapshot.node import Node
+from controller.snapshot.pod import Pod
+
+KERNELS = ("6.8.0-a", "6.9.0-b")
+DEVICE_OF = {"xe": "gpu", "i915": "gpu", "ice": "nic", "qat": "qat"}
+GPU_ID = "0xe20b"
+PLUGINS = (DEVICE_PLUGIN, DRA_PLUGIN)
+
+DRIVER_FATES = {
+    "missing": "cannot be pulled",
+    "misbuilt": "is refused by the agent's check, and does not load",
+    "broken": "passes the check and does not load",
+    "stuck": "never finishes loading",
+    "deviceless": "loads, and leaves the plugin nothing to offer",
+    "panics": "hangs the host soon after loading",
+    "reboots": "restarts the host soon after loading",
+    "smoulders": "hangs the host late in a default soak",
+    "late": "hangs the host after a default soak",
+    "picky": "hangs every other host",
+    "clings": "works, and hangs the host when it is unloaded",
+}
+OPERAND_FATES = {
+    "missing": "cannot be pulled",
+    "crashes": "never starts",
+    "unready": "runs, and is never ready",
+    "deviceless": "is ready, and offers nothing",
+    "flaky": "starts to crash soon after it is ready",
+}
+# Seconds from a load or a start until it goes wrong.
+FUSES = {"panics": 10, "reboots": 10, "picky": 10, "flaky": 10, "smoulders": 45, "late": 100}
+
+
+@cache
+def fate(image):
+    """Empty for an image that works."""
+    word = image.rpartition(":")[2].partition(".")[0]
+    return word if word in DRIVER_FATES or word in OPERAND_FATES else ""
+
+
+class Build(NamedTuple):
+    """A module in a kernel."""
+
+    module: str
+    image: str = ""  # empty for the in-tree one
+    parameters: tuple = ()
+    order: tuple = ()
+    firmware: str = ""
+    loader: str = ""
+    policy: str = ""
+
+    @property
+    def content(self):
+        """What it is, whoever loaded it."""
+        return self[:5]
+
+
+@dataclass(eq=False)
+class Process:
+    """A pod: what the API shows of it, and what is really so."""
+
+    pod: Pod
+    spec: dict
+    policy: str
+    daemon_set: str = ""
+    # The DaemonSet's template that it was made from.
+    template: dict | None = None
+    # As a pod's role, but the same whether KMM or the operator runs it.
+    operand: str = ""
+    # The boot in which it last started.
+    boot: str = ""
+    healthy: bool = False
+    fails_at: float | None = None
+
+    @property
+    def container(self):
+        return self.spec["containers"][0]
+
+    @property
+    def finds_gpus(self):
+        arguments = self.container.get("args", ())
+        return fate(self.container["image"]) != "deviceless" and f"-deny-ids={GPU_ID}" not in arguments
+
+
+@dataclass
+class Job:
+    """Someone's pod that uses a device."""
+
+    mode: str = "dp"
+    # Its eviction has been asked for, and granted.
+    asked: bool = False
+    evicted: bool = False
+    # By a disruption budget.
+    protected: bool = False
+
+
+@dataclass(eq=False)
+class Host:
+    node: Node
+    number: int
+    # The modules that its distribution ships, and loads at each boot.
+    in_tree: tuple
+    modules: dict = field(default_factory=dict)
+    processes: dict = field(default_factory=dict)
+    jobs: dict = field(default_factory=dict)  # by device
+    kmm: dict = field(default_factory=dict)  # its NodeModulesConfig
+    # When a loaded module will bring the host down, by module.
+    fuses: dict = field(default_factory=dict)
+    # Something that no drain removes holds its modules.
+    busy: bool = False
+    hung: bool = False
+    # An autoscaler has marked it for removal.
+    marked: bool = False
+    # Its kubelet does nothing, though the Node is Ready.
+    stalled: bool = False
+    crashes: int = 0
+    unloads: int = 0
+    # Its controllers have something to look at.
+    stirred: bool = True
+
+    @property
+    def name(self):
+        return self.node.name
+
+    def image(self, module="xe"):
+        return self.modules[module].image if module in self.modules else ""
+
+    def operands(self, *roles):
+        return [each for each in self.processes.values() if each.operand in roles]
+
+    def monitors(self):
+        return [each for each in self.operands(MONITOR) if each.healthy]
+
+    def offers_gpus(self):
+        """The mode in which a pod could get a GPU here, if any."""
+        drivers = [build for build in self.modules.values() if DEVICE_OF[build.module] == "gpu"]
+        if drivers and not any(fate(build.image) == "deviceless" for build in drivers):
+            for plugin in self.operands(*PLUGINS):
+                if plugin.healthy and plugin.finds_gpus:
+                    return "dp" if plugin.operand == DEVICE_PLUGIN else "dra"
+        return ""

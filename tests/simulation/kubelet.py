@@ -1,0 +1,144 @@
+"""The DaemonSet controller, the kubelet and the scheduler, for one host."""
+
+from api import kinds, labels
+from controller.operands.intel.gpus import DRA_PLUGIN, MONITOR
+from controller.snapshot.problem import Problem
+from tests.simulation import agent
+from tests.simulation.host import DEVICE_OF, FUSES, PLUGINS, Job, fate
+
+GPUS_A_HOST = 2
+_OFFERED = (("gpu.intel.com/xe", str(GPUS_A_HOST)),)
+
+
+def sync_host(world, host):
+    _sync_daemon_sets(world, host)
+    if not host.node.up or host.stalled:
+        return
+    for process in list(host.processes.values()):
+        if process.pod.terminating:
+            if not world.dawdles(host):
+                world.remove_pod(host, process)
+        elif process.operand:
+            _run_operand(world, host, process)
+        elif "initContainers" in process.spec:
+            agent.run(world, host, process)
+        if host.hung:
+            return
+    offered = _OFFERED if host.offers_gpus() == "dp" else ()
+    if host.node.allocatable != offered:
+        world.edit_node(host, allocatable=offered)
+    _run_jobs(world, host)
+
+
+def tolerates(tolerations, taint):
+    return any(
+        each.get("key", "") in ("", taint.key)
+        and each.get("effect", "") in ("", taint.effect)
+        and (each.get("operator") == "Exists" or each.get("value", "") == taint.value)
+        for each in tolerations
+    )
+
+
+def _sync_daemon_sets(world, host):
+    node = host.node
+    running = {each.daemon_set: each for each in host.processes.values() if each.daemon_set}
+    for name, daemon_set in world.objects[kinds.DAEMON_SET].items():
+        template = daemon_set["spec"]["template"]
+        spec = template["spec"]
+        if not spec["nodeSelector"].items() <= node.labels.items():
+            continue
+        effects = [taint.effect for taint in node.taints if not tolerates(spec.get("tolerations", ()), taint)]
+        if "NoExecute" in effects:
+            continue
+        process = running.pop(name, None)
+        if process is None:
+            if not effects and not world.dawdles(host):
+                _create_pod(world, host, daemon_set)
+        elif daemon_set["spec"]["updateStrategy"]["type"] != "OnDelete" and process.template != template:
+            _roll(world, host, process)
+    for process in running.values():
+        if not process.pod.terminating and not world.dawdles(host):
+            world.edit_pod(host, process, terminating=True)
+
+
+def _roll(world, host, process):
+    """A rolling update: one ready pod at a time, and those that are not ready at once."""
+    fellows = [
+        each.pod for other in world.hosts.values() for each in other.processes.values()
+        if each.daemon_set == process.daemon_set and other.node.up
+    ]  # fmt: skip
+    if not process.pod.ready or all(pod.ready and not pod.terminating for pod in fellows):
+        world.edit_pod(host, process, terminating=True)
+
+
+def _create_pod(world, host, daemon_set):
+    name, template = daemon_set["metadata"]["name"], daemon_set["spec"]["template"]
+    metadata = template["metadata"] | {
+        "name": f"{name}-{world.next_serial()}",
+        "ownerReferences": [{"kind": "DaemonSet", "name": name}],
+    }
+    policy = daemon_set.get("policy") or daemon_set["metadata"]["labels"][labels.POLICY]
+    process = world.create_pod(host, metadata, template["spec"], policy, daemon_set=name, template=template)
+    role = daemon_set.get("operand") or process.pod.role
+    process.operand = role if role in (*PLUGINS, MONITOR) else ""
+
+
+def stir_fellows(world, process):
+    """A rolling update elsewhere may have been waiting for this pod."""
+    for host in world.hosts.values():
+        for other in host.processes.values():
+            if other.daemon_set == process.daemon_set and other.template != process.template:
+                host.stirred = True
+
+
+def _run_operand(world, host, process):
+    image = process.container["image"]
+    word, crash = fate(image), {"crash": "Container exited with code 1.", "crash_looping": True, "ready": False}
+    if process.boot == host.node.boot:
+        if process.healthy and process.fails_at and process.fails_at <= world.now:
+            world.log(f"{host.name}: {process.operand} crashes")
+            world.oracle.look_at(host)
+            process.healthy = False
+            world.edit_pod(host, process, **crash)
+        return
+    if world.dawdles(host):
+        return
+    world.log(f"{host.name}: starts {process.pod.name} from {image}")
+    world.oracle.starting(host, process)
+    process.boot, host.stirred = host.node.boot, True
+    if word == "missing":
+        world.edit_pod(host, process, waiting=Problem("ImagePullFailed", f"Image {image} cannot be pulled."))
+    elif word == "crashes":
+        world.edit_pod(host, process, **crash)
+    elif word == "unready":
+        world.edit_pod(host, process, unready_since=world.now)
+    else:
+        process.healthy, process.fails_at = True, world.now + FUSES[word] if word in FUSES else None
+        world.edit_pod(host, process, ready=True, crash="", crash_looping=False)
+        stir_fellows(world, process)
+
+
+def _run_jobs(world, host):
+    for device, job in list(host.jobs.items()):
+        # The kubelet cannot end a pod that holds a claim until the plugin has released it.
+        can_end = job.mode != "dra" or any(plugin.healthy for plugin in host.operands(DRA_PLUGIN))
+        if job.evicted and can_end and not world.dawdles(host):
+            world.log(f"{host.name}: the {device} job ends")
+            del host.jobs[device]
+            world.changed = True
+    if not world.has_users or host.node.has_taint(labels.UPGRADING_TAINT):
+        return
+    for build in host.modules.values():
+        device = DEVICE_OF[build.module]
+        if device in host.jobs or not _is_open_to_jobs(host, build):
+            continue
+        if (mode := host.offers_gpus() if device == "gpu" else "dp") and world.chance(0.3):
+            world.log(f"{host.name}: a {device} job starts")
+            host.jobs[device] = Job(mode)
+
+
+def _is_open_to_jobs(host, build):
+    """Jobs select on the ready label, as the docs advise, once a policy has given the node a driver."""
+    if build.image:
+        return f"{labels.PREFIX}{build.policy}.ready" in host.node.labels
+    return not any(key.endswith((".load", ".kmm")) for key in host.node.labels)

@@ -1,0 +1,170 @@
+"""An admin's edits: for each field of the spec, the values that it may be given."""
+
+from copy import deepcopy
+
+from pydantic import ValidationError
+
+from api.v1alpha1.spec import Spec
+from tests.simulation.host import DRIVER_FATES, GPU_ID, KERNELS, OPERAND_FATES
+
+DEDICATED = {"key": "dedicated", "operator": "Equal", "value": "gpu", "effect": "NoSchedule"}
+# Removes the field.
+UNSET = None
+
+
+def _tag(world, fates, share_bad):
+    word = world.random.choice(list(fates)) if world.chance(share_bad) else "good"
+    return f"{word}.{world.next_serial()}"
+
+
+def driver_image(world, share_bad=0.5):
+    return f"r/driver:{_tag(world, DRIVER_FATES, share_bad)}-$KERNEL_VERSION"
+
+
+def operand_image(world):
+    return f"r/operand:{_tag(world, OPERAND_FATES, 0.5)}"
+
+
+def _by_kernel(world):
+    kernels = KERNELS if world.chance(0.8) else [world.random.choice(KERNELS)]
+    return [{"literal": kernel, "containerImage": driver_image(world, 0.3)} for kernel in kernels]
+
+
+def _built(world):
+    tls, secret = {"insecure": True, "insecureSkipTLSVerify": True}, {"name": "secret"}
+    build = {
+        "dockerfileConfigMap": {"name": "dockerfile"},
+        "buildArgs": [{"name": "A", "value": "1"}],
+        "secrets": [secret],
+        "baseImageRegistryTLS": tls,
+    }
+    sign = {"keySecret": secret, "certSecret": secret, "filesToSign": ["/opt/a.ko"], "unsignedImage": "r/unsigned:1"}
+    mapping = {"regexp": "^6", "containerImage": driver_image(world, 0.3), "inTreeModulesToRemove": ["helper"]}
+    return [mapping | {"registryTLS": tls, "build": build, "sign": sign}]
+
+
+def _kernel_module(world):
+    return {"image": driver_image(world), "loader": world.random.choice(["KMM", "DaemonSet"])}
+
+
+_POD_SELECTOR = {"matchLabels": {"a": "b"}, "matchExpressions": [{"key": "c", "operator": "In", "values": ["d"]}]}
+_UPGRADE = {
+    "maxUnavailable": [1, 2, "50%", "100%"],
+    "maxFailures": [0, 1, "50%"],
+    "soak": ["0s", "20s", "2m"],
+    "drainTimeout": ["30s", UNSET],
+    "loadTimeout": ["40s", UNSET],
+    "autoRollback": [False, True],
+    "paused": [True, False],
+    "podSelector": [_POD_SELECTOR, UNSET],
+    "resources": [["example.com/nic", "example.com/qat"]],
+    "leaveGracePeriod": ["0s", "20s"],
+}
+_PASSTHROUGH = {
+    "resourceName": "intel.com/qat",
+    "physicalFunction": "8086:4940",
+    "virtualFunctions": 2,
+    "services": "dc",
+    "allowDenylisted": True,
+}
+_HEALTH = {"checkIntervalSeconds": 9, "coreTemperatureThreshold": 90, "memoryTemperatureThreshold": 90}
+_KUEUE = {"equalResources": [{"name": "all", "localQueues": [{"name": "jobs", "namespace": "jobs"}]}]}
+_BRIEFLY = {"key": "other", "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": 5}
+
+# By path. A function makes a fresh value.
+VALUES = {
+    "resourceRegistration": ["dp", "dra", UNSET],
+    "operandsManagedBy": ["KMM", "KMM", "Operator"],
+    "nodeSelector": [{"pool": "a"}, {"pool": "b"}, {"pool": "typo"}, UNSET],
+    "tolerations": [[DEDICATED], [DEDICATED | {"key": "typo"}], [DEDICATED, _BRIEFLY], UNSET],
+    "pullSecret": [{"name": "secret"}, UNSET],
+    "logLevel": [1, 2],
+    "kernelModule": [_kernel_module, UNSET],
+    "kernelModule.moduleName": ["i915", "xe"],
+    "kernelModule.loader": ["KMM", "DaemonSet", "Auto"],
+    "kernelModule.image": [driver_image],
+    "kernelModule.imagePullPolicy": ["Always", "IfNotPresent"],
+    "kernelModule.kernelMappings": [_by_kernel, _by_kernel, _built, UNSET],
+    "kernelModule.inTreeModulesToRemove": [["helper"], UNSET],
+    "kernelModule.modulesLoadingOrder": [["xe", "helper"], UNSET],
+    "kernelModule.parameters": [["a=1"], ["a=2"], UNSET],
+    "kernelModule.firmwarePath": ["/firmware", UNSET],
+    "kernelModule.skipTLSVerify": [True],
+    "kernelModule.registryTLS": [{"insecure": True, "insecureSkipTLSVerify": True}],
+    "kernelModule.serviceAccountName": ["own", UNSET],
+    "kernelModule.version": [lambda world: f"v{world.next_serial()}"],
+    **{f"kernelModule.upgradePolicy.{name}": values for name, values in _UPGRADE.items()},
+    **{f"upgradePolicy.{name}": values for name, values in _UPGRADE.items()},
+    "dp.plugin": [operand_image],
+    "dp.levelzero": ["r/levelzero:1"],
+    "dp.allowIDs": [[GPU_ID], UNSET],
+    "dp.denyIDs": [["0x1234"], UNSET],
+    "dp.byPathMode": ["all", "none"],
+    "dp.logLevel": [3],
+    "dra.image": [operand_image],
+    "dra.logLevel": [3],
+    "dra.manageBinding": [True],
+    "dra.podHealthCheck": [False],
+    "resourceMonitoring": [True, False],
+    "xpu.image": [operand_image],
+    "xpu.logLevel": [3],
+    "xpu.configMapOverride": ["absent", UNSET],
+    "xpu.monitoringResource": ["xe_monitoring"],
+    "health": [_HEALTH, UNSET],
+    "useNFDLabeling": [True],
+    "prometheusIntegration": [True],
+    "enableKueue": [True],
+    "kueue": [_KUEUE],
+    "virtualization.kvm": [True, False],
+    "virtualization.passthrough": [[_PASSTHROUGH], UNSET],
+    "virtualization.permitInKubeVirt": [True],
+}
+# Edits that move nodes are drawn more often than those that should not.
+_WEIGHTS = {
+    "kernelModule.image": 30,
+    "kernelModule.kernelMappings": 8,
+    "dp.plugin": 8,
+    "dra.image": 8,
+    **dict.fromkeys(("kernelModule", "kernelModule.loader", "resourceRegistration", "nodeSelector"), 5),
+    **dict.fromkeys(("tolerations", "operandsManagedBy", "logLevel", "xpu.image", "resourceMonitoring"), 4),
+    "kernelModule.upgradePolicy.paused": 3,
+}
+_PATHS = list(VALUES)
+_PATH_WEIGHTS = [_WEIGHTS.get(path, 1) for path in _PATHS]
+# A policy for another device stays one, and keeps naming its consumers.
+_ONLY_FOR_GPUS = ("resourceRegistration", "kernelModule", "kernelModule.moduleName")
+
+
+def with_value(spec, path, value):
+    spec = parent = deepcopy(spec)
+    *folders, name = path.split(".")
+    for folder in folders:
+        parent = parent.setdefault(folder, {})
+    parent.pop(name, None)
+    if value is not UNSET:
+        parent[name] = value
+    return spec
+
+
+def _is_valid(spec):
+    try:
+        Spec.model_validate(spec)
+    except ValidationError:
+        return False
+    return True
+
+
+def mutate(world, spec, *, keep_role=False):
+    """A valid spec that differs in one field. With `keep_role` it goes on wanting the same things of a node."""
+    while True:
+        (path,) = world.random.choices(_PATHS, _PATH_WEIGHTS)
+        if keep_role and path in _ONLY_FOR_GPUS:
+            continue
+        if keep_role and path.startswith("kernelModule") and "kernelModule" not in spec:
+            continue
+        value = world.random.choice(VALUES[path])
+        edited = with_value(spec, path, value(world) if callable(value) else value)
+        if path == "kernelModule" and value is not UNSET:
+            edited.pop("upgradePolicy", None)
+        if edited != spec and _is_valid(edited):
+            return edited

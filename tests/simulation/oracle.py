@@ -1,0 +1,172 @@
+"""Judges what happens to the world, as it happens. It reads no state, phase or rule of the planner's.
+
+The safety of one host is here. `budget.py` counts the hosts that are out, and `trials.py` the tries of bad images.
+"""
+
+from api import labels
+from controller.operands.intel.gpus import DRA_PLUGIN, MONITOR
+from tests.simulation.budget import Budget
+from tests.simulation.host import DEVICE_OF, PLUGINS
+from tests.simulation.trials import Trials
+from tests.simulation.wishes import DEVICE, DRIVER, GPUS, MONITORING, Wish, is_yes, services_of
+
+
+class Oracle:
+    def __init__(self, world):
+        self.world, self.wishes = world, {}
+        self.trials = Trials(world, self.wishes)
+        self.budget = Budget(world, self.wishes, self.trials)
+        # Policies whose deletion is to leave their drivers loaded, and those that are to leave their operands too.
+        self.keeping, self.orphaning = set(), set()
+
+    # What the admin and the world do
+
+    def edited(self, before, after):
+        name = (after or before).name
+        old = self.wishes.get(name)
+        if after is None:
+            del self.wishes[name]
+        else:
+            self.wishes[name] = Wish(after, old)
+        if before is None:
+            self.keeping.discard(name)
+            self.orphaning.discard(name)
+        self.trials.edited(name, old, self.wishes.get(name))
+        self.budget.edited(name, old, self.wishes.get(name))
+
+    def deleting(self, name, *, orphan):
+        if orphan:
+            self.orphaning.add(name)
+        if orphan or is_yes(self.world.policies[name], labels.KEEP_DRIVERS):
+            self.keeping.add(name)
+
+    def joined(self, host):
+        self.budget.joined(host)
+
+    def deleted(self, host):
+        self.budget.deleted(host)
+
+    def marked(self, host):
+        self.trials.excuse(host)
+
+    def labelled_by_admin(self, host):
+        self.budget.records[host].moved_by_admin = True
+
+    def rebooting(self, host, kernel):
+        self.budget.rebooting(host, kernel)
+
+    def brought_down(self, host, build):
+        self.budget.brought_down(host, build)
+
+    def look_at(self, host):
+        self.budget.look_at(host)
+
+    # What follows from the operator's writes
+
+    def node_written(self, host, before):
+        if host.node.has_taint(labels.UPGRADING_TAINT) and not before.has_taint(labels.UPGRADING_TAINT):
+            self.budget.tainted(host)
+        self.budget.look_at(host)
+        for name in self.wishes:
+            if self._is_ready(host.node, name) and not self._is_ready(before, name):
+                self._check_ready_label(host, name)
+
+    def evicting(self, host):
+        assert host.node.has_taint(labels.UPGRADING_TAINT), f"an eviction from {host.name}, which is not tainted"
+
+    def claiming(self, host, build):
+        """A loader is about to put its build in the place of whatever is there."""
+        there = host.modules.get(build.module)
+        if there and there.image and there.policy not in self.keeping:
+            is_own = (there.loader, there.policy) == (build.loader, build.policy)
+            is_abandoned = there.policy not in self.wishes or self.budget.records[host].left_behind
+            assert is_own or is_abandoned or not self._is_claimed(host, there), f"two loaders on {host.name}"
+
+    @staticmethod
+    def _is_claimed(host, build):
+        """One agent can take over from another policy's, once that one's pod is gone. KMM keeps what it loaded."""
+        pods = (each for each in host.processes.values() if each.pod.role == "loader")
+        return build.loader == "KMM" or any(each.policy == build.policy for each in pods)
+
+    def unloading(self, host, build, policy):
+        device = DEVICE_OF[build.module]
+        assert device not in host.jobs, f"an unload under a consumer on {host.name}"
+        # KMM acts on an admin's version label at once, without waiting for us.
+        if not (build.loader == "KMM" and self.budget.records[host].moved_by_admin):
+            assert device != "gpu" or not host.monitors(), f"an unload under XPU Manager on {host.name}"
+            assert not build.image or not self._is_ready(host.node, build.policy), f"an unload of ready {host.name}"
+        if policy in self.keeping:
+            assert self.budget.records[host].change, f"an unload on {host.name} by a policy that was to keep drivers"
+        self.budget.taking(host, policy, (DRIVER if build.image else DEVICE, device))
+
+    def loading(self, host, build):
+        self.budget.giving(host, build.policy, (DRIVER, DEVICE_OF[build.module]), build.content)
+
+    def stopping(self, host, process):
+        self.world.log(f"{host.name}: stops {process.pod.name}")
+        if process.policy in self.orphaning:
+            assert self.budget.records[host].change, f"{process.operand} of an orphaning policy stops on {host.name}"
+        job = host.jobs.get("gpu")
+        if process.operand == DRA_PLUGIN and job and job.mode == "dra":
+            # It may restart under its consumers, but they cannot end without it.
+            is_changing = host.node.has_taint(labels.UPGRADING_TAINT)
+            assert is_changing and not job.evicted, f"the DRA plugin went before its consumer on {host.name}"
+        if process.healthy:
+            self.budget.taking(host, process.policy, MONITORING if process.operand == MONITOR else GPUS)
+
+    def starting(self, host, process):
+        if process.operand in PLUGINS:
+            others = [each for each in host.operands(*PLUGINS) if each is not process and each.healthy]
+            assert not others, f"two plugins on {host.name}"
+        content = process.operand, process.container["image"], tuple(process.container.get("args", ()))
+        self.budget.giving(host, process.policy, MONITORING if process.operand == MONITOR else GPUS, content)
+
+    # What the operator says
+
+    def after_pass(self, *, with_status):
+        """For a pass that saw the world as it is, and made all its writes."""
+        for name, wish in self.wishes.items():
+            for host in self.world.hosts.values():
+                if host.node.up and self._is_ready(host.node, name):
+                    self._check_ready_label(host, name)
+            if with_status and not wish.policy.deleting and self.world.operator.conditions(name)["Ready"] == "Ready":
+                objection = self.objection(name)
+                assert not objection, f"policy {name} is Ready, but {objection}"
+                self.budget.agreed(name)
+
+    @staticmethod
+    def _is_ready(node, policy):
+        return f"{labels.PREFIX}{policy}.ready" in node.labels
+
+    def _check_ready_label(self, host, policy):
+        has_load = any(build.image for build in host.modules.values() if build.policy == policy)
+        is_excused = self.budget.records[host].moved_by_admin or not self.world.kmm.running
+        assert has_load or is_excused, f"a ready label of {policy} with no load on {host.name}"
+
+    def objection(self, name):
+        """Why the world is not as the policy asks. Empty if it is."""
+        wish = self.wishes[name]
+        for host in self.world.hosts.values():
+            self.budget.look_at(host)
+            if reason := self.budget.unfinished(host, name):
+                return f"{host.name} {reason}"
+            is_served = wish.matches(host) and (wish.tolerates(host) or name in services_of(host).values())
+            if is_served and host.node.up and not host.marked and (reason := _difference(host, wish)):
+                return f"{host.name} {reason}"
+        return ""
+
+
+def _difference(host, wish):
+    name, module = wish.policy.name, wish.spec.kernel_module
+    builds = [build for build in host.modules.values() if build.policy == name]
+    if [build.content for build in builds] != ([wish.driver(host.node.kernel)] if module else []):
+        return f"has {[build.image for build in builds]}"
+    if module and module.loader not in ("Auto", builds[0].loader):
+        return f"has its driver from {builds[0].loader}"
+    running = {each.operand: each for each in host.processes.values() if each.operand and each.policy == name}
+    for role, image in wish.operands().items():
+        if role not in running or not running[role].healthy:
+            return f"has no working {role}"
+        if image not in ("", running[role].container["image"]):
+            return f"runs {running[role].container['image']}"
+    return ""

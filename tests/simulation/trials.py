@@ -1,0 +1,48 @@
+"""A bad image is tried on a canary, and then not again until its own settings change or the admin retries."""
+
+from api import labels
+from tests.simulation.host import fate
+from tests.simulation.wishes import DRIVER, share
+
+# These fail on every host. What a soak does not catch becomes proven, and is no longer counted.
+_DOOMED = ("missing", "misbuilt", "broken", "stuck", "panics", "reboots", "smoulders", "crashes", "unready", "flaky")
+
+
+class Trials:
+    def __init__(self, world, wishes):
+        self.world, self.wishes = world, wishes
+        # Contents that some host has served with through a whole soak.
+        self.proven = set()
+        # By policy, kind of service and content: each try's host and time, and whether it was a first install.
+        self.tries = {}
+
+    def edited(self, name, old, new):
+        retried = old and new and old.policy.annotations.get(labels.RETRY) != new.policy.annotations.get(labels.RETRY)
+        everything = not old or not new or retried or new.policy.deleting
+        drivers = everything or old.driver_settings() != new.driver_settings()
+        operands = everything or old.operand_settings() != new.operand_settings()
+        for key in [key for key in self.tries if key[0] == name and (drivers if key[1] == DRIVER else operands)]:
+            del self.tries[key]
+
+    def excuse(self, host):
+        """Allowance: an image is not blamed for a node that is marked for removal."""
+        for tries in self.tries.values():
+            tries[:] = [each for each in tries if each[0] is not host]
+
+    def tried(self, host, policy, kind, content, *, began, is_first):
+        """`began` is when the host's change did, and `is_first` whether the host had nothing of this kind."""
+        if fate(content[1]) not in _DOOMED or content in self.proven or host.marked or policy not in self.wishes:
+            return
+        if kind != DRIVER and is_first:
+            # Allowance: an operand that fails takes nothing from a host that had none.
+            return
+        tries = self.tries.setdefault((policy, kind, content), [])
+        # An operand's pod is made from the newest template, also on a host that was already changing.
+        earlier = [each for each in tries if kind == DRIVER or each[1] < began]
+        tries.append((host, self.world.now, is_first))
+        allowed = 1
+        if any(each[2] for each in tries):
+            # Allowance: a first install tries a second canary before it gives up.
+            allowed = max(2, share(self.wishes[policy].spec.upgrade.max_failures, len(self.world.hosts)) + 1)
+        names = [each[0].name for each in earlier]
+        assert len(earlier) < allowed, f"a failed image is tried again: {content[1]} on {host.name}, after {names}"

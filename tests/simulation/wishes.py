@@ -1,0 +1,97 @@
+"""What the admin has asked for, read from the specs with none of the planner's help.
+
+A service is something that a host gives its workloads, named by a kind and a device.
+"""
+
+import re
+
+from api import labels
+from api.v1alpha1.common import seconds
+from controller.operands.intel.gpus import DEVICE_PLUGIN, DRA_PLUGIN, MONITOR
+from tests.simulation.host import DEVICE_OF
+
+# A driver that a policy loaded; any driver at all; GPUs that pods can ask for; XPU Manager.
+DRIVER, DEVICE = "driver", "device"
+GPUS, MONITORING = ("plugin", "gpu"), ("monitor", "gpu")
+_FOREIGN_TAINTS = ("dedicated",)
+
+
+def is_yes(policy, annotation):
+    return policy.annotations.get(annotation, "").lower() in ("true", "yes")
+
+
+def share(amount, nodes):
+    return amount if isinstance(amount, int) else nodes * int(amount[:-1]) // 100
+
+
+class Wish:
+    """One generation of one policy."""
+
+    def __init__(self, policy, before=None):
+        spec, module = policy.spec, policy.spec.kernel_module
+        self.policy, self.spec, self.selector = policy, spec, spec.selector
+        self.services = {
+            *([(DRIVER, DEVICE_OF[module.module_name])] if module else []),
+            *([GPUS] if spec.resource_registration else []),
+            *([MONITORING] if spec.resource_monitoring else []),
+        }
+        # Removing kernelModule removes its upgradePolicy, by which its nodes still leave.
+        self.upgrades = [spec.upgrade, *(before.upgrades if before and not module else ())]
+        self.soak = min(seconds(upgrade.soak) for upgrade in self.upgrades)
+        self.may_leave = is_yes(policy, labels.PREFIX + "allow-leave")
+
+    def budget(self, nodes):
+        return max(1, *(share(upgrade.max_unavailable, nodes) for upgrade in self.upgrades))
+
+    def matches(self, host):
+        return self.selector.items() <= host.node.labels.items()
+
+    def tolerates(self, host):
+        taints = [taint for taint in host.node.taints if taint.key in _FOREIGN_TAINTS]
+        return all(any(each.tolerates(*taint[:3]) for each in self.spec.tolerations) for taint in taints)
+
+    def takes_on(self, host):
+        return not self.policy.deleting and self.matches(host) and self.tolerates(host)
+
+    def driver(self, kernel):
+        """As Build.content. None if there is none for this kernel."""
+        module = self.spec.kernel_module
+        for mapping in module.mappings if module else ():
+            if mapping.literal == kernel or (mapping.regexp and re.search(mapping.regexp, kernel)):
+                image = (mapping.container_image or module.image).replace("$KERNEL_VERSION", kernel)
+                settings = tuple(module.parameters), tuple(module.modules_loading_order), module.firmware_path
+                return module.module_name, image, *settings
+        return None
+
+    def operands(self):
+        """Their images, by role. Empty for a default one."""
+        spec = self.spec
+        plugin = {"dp": {DEVICE_PLUGIN: spec.dp.plugin}, "dra": {DRA_PLUGIN: spec.dra.image}, None: {}}
+        return plugin[spec.resource_registration] | ({MONITOR: spec.xpu.image} if spec.resource_monitoring else {})
+
+    def driver_settings(self):
+        module = self.spec.kernel_module
+        return module and (module.model_copy(update={"upgrade_policy": None}), module.manual)
+
+    def operand_settings(self):
+        spec = self.spec
+        shared = spec.resource_registration, spec.resource_monitoring, spec.log_level, spec.operands_managed_by
+        return *shared, spec.dp, spec.dra, spec.xpu, spec.health, spec.pull_secret
+
+
+def services_of(host):
+    """What works on the host now, and through which policy."""
+    found = {}
+    if not host.node.up:
+        return found
+    for build in host.modules.values():
+        found[DEVICE, DEVICE_OF[build.module]] = ""
+        if build.image:
+            found[DRIVER, DEVICE_OF[build.module]] = build.policy
+    for process in host.processes.values():
+        if process.operand == MONITOR:
+            if process.healthy:
+                found[MONITORING] = process.policy
+        elif process.operand and host.offers_gpus():
+            found[GPUS] = process.policy
+    return found
