@@ -4,6 +4,7 @@ A host's change begins when a write of ours taints it, takes something from it o
 the host is up and untainted, has again what it had and is still owed, and has run what is new to it through the soak.
 """
 
+import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -11,6 +12,10 @@ from api import labels
 from tests.simulation.host import DEVICE_OF
 from tests.simulation.operator import LAG
 from tests.simulation.wishes import DEVICE, DRIVER, MONITORING, services_of
+
+
+# The operator may still be acting on a boot for this long after the driver is back.
+_SETTLING_SECONDS = 3 * LAG
 
 
 class Gift(NamedTuple):
@@ -36,6 +41,8 @@ class Change:
     # The policy whose first driver this is, if any.
     first_of: str = ""
     loaded: bool = False
+    # The host restarted under a first driver, so that taking that off again costs it nothing more.
+    crashed: bool = False
     tainted_until: float = 0.0
 
 
@@ -55,6 +62,8 @@ class Record:
     last_given: dict = field(default_factory=dict)
     driver_since: float = 0.0
     known: set = field(default_factory=set)
+    # Allowance: after a boot, a device has nothing to lose until our driver is in. By device, when that was.
+    starting_up: dict = field(default_factory=dict)
     # Allowance: the admin moved its version label, for which there is no budget.
     moved_by_admin: bool = False
     left_behind: bool = False
@@ -85,7 +94,8 @@ class Budget:
         self.established = {}
 
     def joined(self, host):
-        self.records[host] = Record()
+        wanted = (service for wish in self.wishes.values() for service in wish.services)
+        self.records[host] = Record(starting_up={device: math.inf for kind, device in wanted if kind == DRIVER})
         self.look_at(host)
 
     def deleted(self, host):
@@ -112,6 +122,9 @@ class Budget:
         self.look_at(host)
         record = self.records[host]
         self.losses = [loss for loss in self.losses if loss.host is not host]
+        record.starting_up |= {device: math.inf for kind, device in record.last_given if kind == DRIVER}
+        if record.change and record.change.first_of:
+            record.change.crashed = True
         if not record.change or kernel != host.node.kernel:
             record.had, record.services = {}, {}
 
@@ -161,7 +174,13 @@ class Budget:
         self._pass_time(host, record)
         record.services = services = services_of(host)
         record.tainted = host.node.has_taint(labels.UPGRADING_TAINT)
-        had = record.had if record.change else services
+        for device, since in list(record.starting_up.items()):
+            if (DRIVER, device) in services:
+                record.starting_up[device] = min(since, now)
+            if now > since + _SETTLING_SECONDS:
+                del record.starting_up[device]
+        settled = {service: giver for service, giver in services.items() if service[1] not in record.starting_up}
+        had = record.had if record.change else settled
         record.had = {service: giver for service, giver in had.items() if self._is_owed(host, service, giver)}
         record.works = host.node.up and record.had.keys() <= services.keys()
         if record.change and record.tainted:
@@ -216,12 +235,15 @@ class Budget:
         return record.change
 
     def tainted(self, host):
+        self.records[host].tainted = True
         self._make_costly(host, self._begin(host))
 
     def taking(self, host, policy, service):
         self.look_at(host)
         record = self.records[host]
-        if service[0] not in (DRIVER, DEVICE) and service not in record.had:
+        if service[0] == DRIVER:
+            record.last_given.pop(service, None)
+        if service not in record.had and (service[0] != DRIVER or service[1] in record.starting_up):
             if record.change:
                 record.change.given.pop(service, None)
             return
@@ -250,7 +272,9 @@ class Budget:
                 change.first_of = policy
         if content in record.known or policy not in self.wishes:
             return
-        change.given[service] = Gift(policy, content, now, self.wishes[policy].soak if is_new else 0)
+        # Allowance: what has proved itself need not soak where it displaces nothing.
+        soaks = is_new and (content not in self.trials.proven or policy in change.taken.values())
+        change.given[service] = Gift(policy, content, now, self.wishes[policy].soak if soaks else 0)
         if is_new and not record.moved_by_admin:
             is_first = service not in record.had
             self.trials.tried(host, policy, service[0], content, began=change.began, is_first=is_first)
@@ -265,6 +289,8 @@ class Budget:
         if change.costly or record.moved_by_admin:
             return
         change.costly, change.began = True, self.world.now
+        if change.crashed:
+            return
         for other in self.records:
             if other is not host:
                 self.look_at(other)

@@ -8,6 +8,8 @@ from tests.simulation.host import fate
 from tests.simulation.mutations import driver_image, with_value
 
 _PAUSES = (1, 2, 3, 4, 6, 8, 12, 20, 40, 75, 75, 150, 300)
+# Neighbouring seeds share a fleet, which then has to be installed only once.
+_SEEDS_A_FLEET = 5
 _REPAIR_ROUNDS = 8
 _SECONDS_A_ROUND = 1500
 
@@ -18,7 +20,7 @@ def _draw(world, weighted):
 
 def begin(seed, trace=None):
     random = Random(seed)
-    fleet = fleets.draw_fleet(random)
+    fleet = fleets.draw_fleet(Random(f"fleet {seed // _SEEDS_A_FLEET}"))
     is_first_install = random.random() < 0.15
     world = fleets.bare_world(fleet) if is_first_install else fleets.settled_world(fleet)
     world.random, world.trace, world.first_specs = random, trace, fleets.specs_of(fleet)
@@ -110,7 +112,7 @@ def _complaint(world):
 def put_right(world):
     """The admin puts back a good spec and repairs nodes. Status may then ask for a retry, but for nothing else."""
     world.log("admin: puts everything right")
-    world.rough, retries = False, 0
+    world.rough, world.mended, retries = False, True, 0
     _mend_hosts(world, by_replacing=world.chance(0.5))
     _mend_specs(world)
     fleets.label_versions(world, world.hosts.values())

@@ -42,7 +42,7 @@ def unload(world, host, module, policy):
         return "ModuleInUse"
     world.log(f"{host.name}: {policy} unloads {build.image or 'in-tree ' + module}")
     world.oracle.unloading(host, build, policy)
-    if fate(build.image) == "clings":
+    if fate(build.image) == "clings" and not world.mended:
         hang(world, host)
         return NEVER
     del host.modules[module]

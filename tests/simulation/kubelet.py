@@ -39,13 +39,23 @@ def tolerates(tolerations, taint):
     )
 
 
+def _selects(spec, node):
+    if not spec.get("nodeSelector", {}).items() <= node.labels.items():
+        return False
+    if "affinity" not in spec:
+        return True
+    (term,) = spec["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]["nodeSelectorTerms"]
+    present = {"Exists": True, "DoesNotExist": False}
+    return all((each["key"] in node.labels) == present[each["operator"]] for each in term["matchExpressions"])
+
+
 def _sync_daemon_sets(world, host):
     node = host.node
     running = {each.daemon_set: each for each in host.processes.values() if each.daemon_set}
     for name, daemon_set in world.objects[kinds.DAEMON_SET].items():
         template = daemon_set["spec"]["template"]
         spec = template["spec"]
-        if not spec["nodeSelector"].items() <= node.labels.items():
+        if not _selects(spec, node):
             continue
         effects = [taint.effect for taint in node.taints if not tolerates(spec.get("tolerations", ()), taint)]
         if "NoExecute" in effects:

@@ -92,7 +92,11 @@ class Oracle:
         device = DEVICE_OF[build.module]
         assert device not in host.jobs, f"an unload under a consumer on {host.name}"
         # KMM acts on an admin's version label at once, without waiting for us.
-        if not (build.loader == "KMM" and self.budget.records[host].moved_by_admin):
+        record = self.budget.records[host]
+        is_admins = build.loader == "KMM" and record.moved_by_admin
+        # After a boot the kubelet starts XPU Manager and the loader together, before the operator can act.
+        is_boots = not build.image and device in record.starting_up
+        if not is_admins and not is_boots:
             assert device != "gpu" or not host.monitors(), f"an unload under XPU Manager on {host.name}"
             assert not build.image or not self._is_ready(host.node, build.policy), f"an unload of ready {host.name}"
         if policy in self.keeping:

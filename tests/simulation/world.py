@@ -30,6 +30,8 @@ class World:
         self.rough = False
         # Whether jobs arrive by themselves.
         self.has_users = False
+        # The admin has put things right, and unloads no longer hang.
+        self.mended = False
         self.trace = None
         self.in_tree, self.pool_taints = in_tree, taints
         self.hosts, self.joined = {}, 0
