@@ -37,6 +37,7 @@ def _replay(seed):
     try:
         play(seed, trace)
     except Exception as error:
+        trace += getattr(error, "__notes__", ())
         failure = f"VIOLATION: {error}" if isinstance(error, AssertionError) else traceback.format_exc()
     print("\n".join([*trace, failure]).rstrip())
     return int(bool(failure))

@@ -16,6 +16,7 @@ from tests.simulation.wishes import DEVICE, DRIVER, MONITORING, services_of
 
 # The operator may still be acting on a boot for this long after the driver is back.
 _SETTLING_SECONDS = 3 * LAG
+_LONGEST_SOAK = 120
 
 
 class Gift(NamedTuple):
@@ -58,6 +59,7 @@ class Record:
     works: bool = True
     tainted: bool = False
     worked_until: float = 0.0
+    left_at: float = 0.0
     # What it was last given, by service; when it was last given a new driver; all that it has served with.
     last_given: dict = field(default_factory=dict)
     driver_since: float = 0.0
@@ -89,7 +91,7 @@ def _release(content):
 class Budget:
     def __init__(self, world, wishes, trials):
         self.world, self.wishes, self.trials = world, wishes, trials
-        self.records, self.losses, self.edited_at = {}, [], 0.0
+        self.records, self.losses, self.edited_at, self.last_taken = {}, [], 0.0, 0.0
         # By policy, its services when the world last agreed with it. A rollback may take back any that came since.
         self.established = {}
 
@@ -205,6 +207,7 @@ class Budget:
                 self.trials.proven.add(gift.content)
                 record.known.add(gift.content)
         self.world.log(f"oracle: the change of {host.name} is over")
+        record.left_at = now if change.costly else record.left_at
         record.change, record.moved_by_admin = None, record.moved_by_admin and not change.loaded
 
     @staticmethod
@@ -264,6 +267,8 @@ class Budget:
             # An operand that starts on a host which had none can harm nothing.
             return
         change = self._begin(host)
+        # A policy that has handed the host over answers for it no longer.
+        change.holders -= {taker for taken, taker in change.taken.items() if taken[1] == service[1]}
         change.holders.add(policy)
         change.given.pop(service, None)
         if service[0] == DRIVER:
@@ -289,8 +294,11 @@ class Budget:
         if change.costly or record.moved_by_admin:
             return
         change.costly, change.began = True, self.world.now
-        if change.crashed:
+        # The operator may soak for longer than it must. Until another host has the place, this one has not lost it.
+        has_place = record.left_at > max(self.last_taken, self.world.now - _LONGEST_SOAK)
+        if change.crashed or has_place:
             return
+        self.last_taken = self.world.now
         for other in self.records:
             if other is not host:
                 self.look_at(other)

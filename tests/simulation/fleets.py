@@ -98,11 +98,16 @@ def install(world, specs):
 @cache
 def _settled(fleet):
     world = bare_world(fleet)
-    install(world, specs_of(fleet))
-    world.run(7200)
+    world.trace = []
+    try:
+        install(world, specs_of(fleet))
+        world.run(7200)
+    except AssertionError as error:
+        error.add_note("\n".join([f"While installing {fleet}:", *world.trace]))
+        raise
     for name in world.policies:
         assert world.operator.conditions(name) == {"Ready": "Ready"}, f"no calm install: {world.operator.status(name)}"
-    world.operator.passes = 0
+    world.trace = None
     return pickle.dumps(world)
 
 

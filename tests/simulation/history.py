@@ -128,7 +128,8 @@ def put_right(world):
             break
         retries += 1
         for name in list(world.policies):
-            if "retry" in str(world.operator.status(name)) or "ModuleInUse" in str(world.operator.status(name)):
+            status = world.operator.status(name)
+            if "Stalled" in world.operator.conditions(name) or "ModuleInUse" in str(status):
                 world.retry(name)
     for name in world.policies:
         world.log(f"status of {name}: {world.operator.status(name)}")

@@ -40,7 +40,7 @@ FUSES = {"panics": 10, "reboots": 10, "picky": 10, "flaky": 10, "smoulders": 45,
 @cache
 def fate(image):
     """Empty for an image that works."""
-    word = image.rpartition(":")[2].partition(".")[0]
+    word = image.rpartition(":")[2].partition("-")[0].partition(".")[0]
     return word if word in DRIVER_FATES or word in OPERAND_FATES else ""
 
 

@@ -29,7 +29,7 @@ class Operator:
         # A cache lags, or a write was lost, so that another pass is due even if nothing changes.
         self.behind = False
         self.applied, self.in_use = {}, {}
-        self.plans, self.passes, self.moves = {}, 0, set()
+        self.plans = {}
         # For a test to set: nodes whose pods cannot be listed, and objects that the server refuses, by policy.
         self.unreadable, self.refusals = set(), {}
 
@@ -66,7 +66,7 @@ class Operator:
         world.changed = self.behind = False
         snapshot, clock = self._snapshot(), Clock(world.now, self.started)
         plan = plan_cluster(snapshot, clock)
-        self.passes, self.deadline = self.passes + 1, clock.next_deadline
+        self.deadline = clock.next_deadline
         self.plans = {each.policy.name: each for each in plan.policies}
         self.in_use = {name: each.unread.in_use for name, each in self.plans.items()}
         for each in plan.policies:
@@ -84,7 +84,6 @@ class Operator:
             for transition in managed.transitions:
                 source, target = type(phase), type(phase := transition.state.phase)
                 if transition.move:
-                    self.moves.add(transition.move)
                     row = transition.move.value
                     assert source in row.sources and target in row.targets, f"not in the table: {source} {transition}"
                 else:

@@ -55,6 +55,10 @@ class Oracle:
     def rebooting(self, host, kernel):
         self.budget.rebooting(host, kernel)
 
+    def disowned(self, host):
+        """Its loader has dropped it unasked, so that it has no more to lose than after a boot."""
+        self.budget.rebooting(host, host.node.kernel)
+
     def brought_down(self, host, build):
         self.budget.brought_down(host, build)
 
@@ -99,7 +103,7 @@ class Oracle:
         if not is_admins and not is_boots:
             assert device != "gpu" or not host.monitors(), f"an unload under XPU Manager on {host.name}"
             assert not build.image or not self._is_ready(host.node, build.policy), f"an unload of ready {host.name}"
-        if policy in self.keeping:
+        if policy in self.keeping and build.image:
             assert self.budget.records[host].change, f"an unload on {host.name} by a policy that was to keep drivers"
         self.budget.taking(host, policy, (DRIVER if build.image else DEVICE, device))
 

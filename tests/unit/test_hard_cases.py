@@ -6,7 +6,7 @@ from api import kinds, labels
 from controller.snapshot.node import UPGRADING, Taint
 from controller.snapshot.snapshot import Refusal
 from controller.snapshot.workload import Unread
-from controller.stored.state import NodeState
+from controller.stored.state import Change, NodeState
 from controller.stored.state_format import decode, encode
 from tests.simulation import kernel
 from tests.simulation.cases import NAMES, by_kernel, fleet, phases, run, run_until, settled, spec, tags
@@ -53,6 +53,7 @@ def test_drivers_that_a_vanished_kmm_left_loaded_are_replaced_within_the_budget(
     for host in hosts:
         host.jobs["gpu"] = Job(protected=True)
         host.kmm = {key: entry._replace(wanted=None) for key, entry in host.kmm.items()}
+        world.oracle.disowned(host)
     world.changed = True
     run(world, 3)
     world.served |= dict.fromkeys(kinds.KMM, False)
@@ -141,7 +142,7 @@ def test_a_check_that_keeps_failing_keeps_the_policy_stalled_between_tries():
 
 def test_the_slot_of_a_policy_that_is_gone_holds_no_taint():
     world, (host,) = settled(spec("1"), 1)
-    states = host.node.states | {"kmod.intel.com/gone.state": NodeState(holds_budget=True)}
+    states = host.node.states | {"kmod.intel.com/gone.state": NodeState(change=Change())}
     world.edit_node(host, taints=(UPGRADING,), states=states)
     run(world, 2)
     assert host.node.taints == ()
