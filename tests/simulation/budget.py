@@ -68,7 +68,8 @@ class Record:
     starting_up: dict = field(default_factory=dict)
     # Allowance: the admin moved its version label, for which there is no budget.
     moved_by_admin: bool = False
-    left_behind: bool = False
+    # Allowance: a policy that is being deleted gives up on a host that is down.
+    abandoned_by: set = field(default_factory=set)
 
 
 class Loss(NamedTuple):
@@ -127,8 +128,8 @@ class Budget:
         record.starting_up |= {device: math.inf for kind, device in record.last_given if kind == DRIVER}
         if record.change and record.change.first_of:
             record.change.crashed = True
-        if not record.change or kernel != host.node.kernel:
-            record.had, record.services = {}, {}
+        changing = {device for _, device in record.change.taken} if record.change and kernel == host.node.kernel else ()
+        record.had = {service: giver for service, giver in record.had.items() if service[1] in changing}
 
     def edited(self, name, old, new):
         if not old or not new or old.policy.generation != new.policy.generation or new.policy.annotations:
@@ -136,7 +137,6 @@ class Budget:
         if not new:
             self.established.pop(name, None)
         for host, record in self.records.items():
-            record.left_behind |= not new and name in record.services.values()
             for service, gift in record.change.given.items() if record.change else ():
                 if gift.policy == name:
                     is_gone = not new or new.policy.deleting
@@ -175,6 +175,9 @@ class Budget:
         record, now = self.records[host], self.world.now
         self._pass_time(host, record)
         record.services = services = services_of(host)
+        if not host.node.up:
+            down_for = now - host.node.down_since
+            record.abandoned_by.update(n for n, w in self.wishes.items() if w.policy.deleting and down_for >= w.grace)
         record.tainted = host.node.has_taint(labels.UPGRADING_TAINT)
         for device, since in list(record.starting_up.items()):
             if (DRIVER, device) in services:
@@ -278,7 +281,8 @@ class Budget:
         if content in record.known or policy not in self.wishes:
             return
         # Allowance: what has proved itself need not soak where it displaces nothing.
-        soaks = is_new and (content not in self.trials.proven or policy in change.taken.values())
+        is_unproven = service[0] == DRIVER and content not in self.trials.proven
+        soaks = is_new and (is_unproven or policy in change.taken.values())
         change.given[service] = Gift(policy, content, now, self.wishes[policy].soak if soaks else 0)
         if is_new and not record.moved_by_admin:
             is_first = service not in record.had

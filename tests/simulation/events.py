@@ -125,7 +125,7 @@ def scale_down(world):
         return
     world.log(f"{host.name}: is marked for removal")
     host.marked = True
-    world.oracle.marked(host)
+    world.oracle.withdrawn(host)
     world.edit_node(host, taints=(*host.node.taints, _REMOVAL))
     world.run(world.random.choice([1, 5, 30]))
     world.log(f"{host.name}: is shut down")
@@ -139,6 +139,7 @@ def move_to_other_pool(world):
     pool = "b" if host.node.labels["pool"] == "a" else "a"
     world.log(f"{host.name}: moves to pool {pool}")
     world.oracle.look_at(host)
+    world.oracle.withdrawn(host)
     world.relabel(host, {"pool": pool})
     for each in world.hosts.values():
         world.oracle.look_at(each)

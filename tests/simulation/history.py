@@ -104,7 +104,8 @@ def _complaint(world):
         if not host.node.up or host.node.has_taint(labels.UPGRADING_TAINT):
             return f"{host.name} is down or tainted"
         for build in host.modules.values():
-            if build.image and build.policy not in (*world.policies, *world.oracle.keeping):
+            may_stay = *world.policies, *world.oracle.keeping, *world.oracle.budget.records[host].abandoned_by
+            if build.image and build.policy not in may_stay:
                 return f"{host.name} still has {build.image}"
     return ""
 

@@ -119,6 +119,8 @@ class Host:
     marked: bool = False
     # Its kubelet does nothing, though the Node is Ready.
     stalled: bool = False
+    # The modules of which a policy has loaded its own, and not yet put the in-tree one back.
+    replaced: set = field(default_factory=set)
     crashes: int = 0
     unloads: int = 0
     # Its controllers have something to look at.

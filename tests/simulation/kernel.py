@@ -59,12 +59,14 @@ def insert(world, host, build):
         return {"misbuilt": "WrongKernel", "broken": "UnknownSymbol", "stuck": NEVER}[word]
     world.log(f"{host.name}: {build.policy} loads {build.image} by {build.loader}")
     host.modules[build.module], host.stirred = build, True
+    host.replaced.add(build.module)
     if word in FUSES and (word != "picky" or host.number % 2):
         host.fuses[build.module] = world.now + FUSES[word]
     return SUCCEEDED
 
 
 def restore(host, module):
+    host.replaced.discard(module)
     if module in host.in_tree and module not in host.modules:
         host.modules[module], host.stirred = Build(module), True
 

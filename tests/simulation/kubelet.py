@@ -5,6 +5,7 @@ from controller.operands.intel.gpus import DRA_PLUGIN, MONITOR
 from controller.snapshot.problem import Problem
 from tests.simulation import agent
 from tests.simulation.host import DEVICE_OF, FUSES, PLUGINS, Job, fate
+from tests.simulation.operator import AGENT_IMAGE
 
 GPUS_A_HOST = 2
 _OFFERED = (("gpu.intel.com/xe", str(GPUS_A_HOST)),)
@@ -90,7 +91,11 @@ def _create_pod(world, host, daemon_set):
     policy = daemon_set.get("policy") or daemon_set["metadata"]["labels"][labels.POLICY]
     process = world.create_pod(host, metadata, template["spec"], policy, daemon_set=name, template=template)
     role = daemon_set.get("operand") or process.pod.role
-    process.operand = role if role in (*PLUGINS, MONITOR) else ""
+    if role in (*PLUGINS, MONITOR) and process.container["image"] != AGENT_IMAGE:
+        process.operand = role
+    elif "initContainers" not in process.spec:
+        # It only holds a plugin's place.
+        world.edit_pod(host, process, ready=True)
 
 
 def stir_fellows(world, process):
@@ -151,4 +156,5 @@ def _is_open_to_jobs(host, build):
     """Jobs select on the ready label, as the docs advise, once a policy has given the node a driver."""
     if build.image:
         return f"{labels.PREFIX}{build.policy}.ready" in host.node.labels
-    return not any(key.endswith((".load", ".kmm")) for key in host.node.labels)
+    is_awaited = any(DEVICE_OF[module] == DEVICE_OF[build.module] for module in host.replaced)
+    return not is_awaited and not any(key.endswith((".load", ".kmm")) for key in host.node.labels)

@@ -14,10 +14,10 @@ from controller.snapshot.workload import Workload
 from controller.status.policy import build_status
 from controller.stored.state_format import decode
 
-NAMESPACE = "ns"
+NAMESPACE, AGENT_IMAGE = "ns", "agent"
 # The most seconds by which a cache is behind.
 LAG = 3
-_SETTINGS = Settings(NAMESPACE, "agent")
+_SETTINGS = Settings(NAMESPACE, AGENT_IMAGE)
 _CACHES = ("nodes", "pods", "kept")
 
 

@@ -46,7 +46,8 @@ class Oracle:
     def deleted(self, host):
         self.budget.deleted(host)
 
-    def marked(self, host):
+    def withdrawn(self, host):
+        """It is marked for removal, or taken out of its pool."""
         self.trials.excuse(host)
 
     def labelled_by_admin(self, host):
@@ -83,7 +84,7 @@ class Oracle:
         there = host.modules.get(build.module)
         if there and there.image and there.policy not in self.keeping:
             is_own = (there.loader, there.policy) == (build.loader, build.policy)
-            is_abandoned = there.policy not in self.wishes or self.budget.records[host].left_behind
+            is_abandoned = there.policy not in self.wishes or there.policy in self.budget.records[host].abandoned_by
             assert is_own or is_abandoned or not self._is_claimed(host, there), f"two loaders on {host.name}"
 
     @staticmethod
@@ -93,10 +94,11 @@ class Oracle:
         return build.loader == "KMM" or any(each.policy == build.policy for each in pods)
 
     def unloading(self, host, build, policy):
-        device = DEVICE_OF[build.module]
+        device, record = DEVICE_OF[build.module], self.budget.records[host]
+        if build.policy in record.abandoned_by:
+            return
         assert device not in host.jobs, f"an unload under a consumer on {host.name}"
         # KMM acts on an admin's version label at once, without waiting for us.
-        record = self.budget.records[host]
         is_admins = build.loader == "KMM" and record.moved_by_admin
         # After a boot the kubelet starts XPU Manager and the loader together, before the operator can act.
         is_boots = not build.image and device in record.starting_up

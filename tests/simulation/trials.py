@@ -25,7 +25,7 @@ class Trials:
             del self.tries[key]
 
     def excuse(self, host):
-        """Allowance: an image is not blamed for a node that is marked for removal."""
+        """Allowance: an image is not blamed for a node that is taken away before its trial ends."""
         for tries in self.tries.values():
             tries[:] = [each for each in tries if each[0] is not host]
 

@@ -38,6 +38,7 @@ class Wish:
         # Removing kernelModule removes its upgradePolicy, by which its nodes still leave.
         self.upgrades = [spec.upgrade, *(before.upgrades if before and not module else ())]
         self.soak = min(seconds(upgrade.soak) for upgrade in self.upgrades)
+        self.grace = min(seconds(upgrade.leave_grace_period) for upgrade in self.upgrades)
         self.may_leave = is_yes(policy, labels.PREFIX + "allow-leave")
 
     def budget(self, nodes):

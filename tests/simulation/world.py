@@ -130,6 +130,7 @@ class World:
             self.oracle.look_at(host)
             self.edit_node(host, up=up, down_since=0.0 if up else self.now)
             for process in host.processes.values():
+                process.healthy &= not process.pod.terminating
                 self.edit_pod(host, process, ready=up and process.healthy)
             self.oracle.look_at(host)
 

@@ -150,7 +150,7 @@ def test_the_slot_of_a_policy_that_is_gone_holds_no_taint():
 
 @on_both_loaders
 def test_a_first_driver_that_fails_on_one_kernel_takes_nothing_from_the_other(loader):
-    world, (good, bad) = fleet(2, in_tree=("xe",))
+    world, (good, bad) = settled({"resourceRegistration": "dp"}, 2, in_tree=("xe",))
     bad.jobs["gpu"] = Job()
     world.set_spec(spec("", loader, kernelMappings=by_kernel("1", "broken")))
     assert "Stalled" in run(world)
@@ -224,3 +224,28 @@ def test_a_phase_from_another_release_keeps_its_taint_and_its_place_in_the_budge
     world.set_spec(spec("2"))
     assert run(world)["Stalled"] == "UnknownPhase"
     assert (odd.node, other.unloads, other.node.taints) == (before, 0, ())
+
+
+def test_another_policys_xpu_manager_stops_for_a_first_gpu_driver():
+    world, (host,) = settled({"resourceRegistration": "dp", "resourceMonitoring": True}, 1, in_tree=("xe",))
+    world.set_spec(spec("1", plugin=None), "q")
+    assert run(world, policy="q") == READY and host.monitors()
+
+
+def test_nodes_that_lack_a_newly_added_operand_still_need_room():
+    world, hosts = settled(spec("1"), kernels=ONE_KERNEL)
+    world.set_spec(spec("2"))
+    run_until(world, lambda: phases(hosts)[3] == "Draining")
+    world.set_spec(spec("1") | {"resourceMonitoring": True, "xpu": {"image": "r/operand:unready"}})
+    run(world)
+    assert sum(not host.offers_gpus() or bool(host.node.taints) for host in hosts) <= 1
+
+
+@on_both_loaders
+def test_a_node_that_failed_for_a_deleted_policy_passes_to_its_successor(loader):
+    world, hosts = settled(spec("1", loader), 2, kernels=ONE_KERNEL)
+    world.set_spec(spec("stuck", loader))
+    run_until(world, lambda: phases(hosts)[0] == "Loading")
+    world.set_spec(spec("1", loader), "q")
+    world.delete_policy("p")
+    assert run(world, 1500, "q") == READY and "p" not in world.policies
