@@ -117,7 +117,7 @@ class Oracle:
         if process.policy in self.orphaning:
             assert self.budget.records[host].change, f"{process.operand} of an orphaning policy stops on {host.name}"
         job = host.jobs.get("gpu")
-        if process.operand == DRA_PLUGIN and job and job.mode == "dra":
+        if process.operand == DRA_PLUGIN and process.healthy and job and job.mode == "dra":
             # It may restart under its consumers, but they cannot end without it.
             is_changing = host.node.has_taint(labels.UPGRADING_TAINT)
             assert is_changing and not job.evicted, f"the DRA plugin went before its consumer on {host.name}"

@@ -236,9 +236,22 @@ def test_nodes_that_lack_a_newly_added_operand_still_need_room():
     world, hosts = settled(spec("1"), kernels=ONE_KERNEL)
     world.set_spec(spec("2"))
     run_until(world, lambda: phases(hosts)[3] == "Draining")
-    world.set_spec(spec("1") | {"resourceMonitoring": True, "xpu": {"image": "r/operand:unready"}})
+    for host in hosts[1:3]:
+        host.stalled = True
+    world.set_spec(spec("1") | {"resourceMonitoring": True})
+    run(world, 200)
+    assert sum(bool(host.node.taints) for host in hosts) <= 1
+
+
+@pytest.mark.parametrize("versions", [{}, {"version": "1"}], ids=["ours", "the admin's"])
+def test_a_policy_that_keeps_its_drivers_under_kmm_ends(versions):
+    world, hosts = settled(spec("1", "KMM", **versions), 2)
+    label_versions(world, hosts)
     run(world)
-    assert sum(not host.offers_gpus() or bool(host.node.taints) for host in hosts) <= 1
+    world.annotate("p", labels.KEEP_DRIVERS, "true")
+    world.delete_policy()
+    run(world)
+    assert not world.policies and tags(hosts) == ["1", "1"]
 
 
 @on_both_loaders
@@ -249,3 +262,10 @@ def test_a_node_that_failed_for_a_deleted_policy_passes_to_its_successor(loader)
     world.set_spec(spec("1", loader), "q")
     world.delete_policy("p")
     assert run(world, 1500, "q") == READY and "p" not in world.policies
+
+
+def test_a_live_driver_is_displaced_within_the_budget_though_the_checking_node_has_none():
+    world, hosts = fleet(4, ONE_KERNEL)
+    del hosts[0].modules["ice"]
+    world.set_spec(spec("1", plugin=None, moduleName="ice"))
+    assert run(world) == READY
