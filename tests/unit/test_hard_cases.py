@@ -269,3 +269,22 @@ def test_a_live_driver_is_displaced_within_the_budget_though_the_checking_node_h
     del hosts[0].modules["ice"]
     world.set_spec(spec("1", plugin=None, moduleName="ice"))
     assert run(world) == READY
+
+
+def test_a_node_that_joined_just_before_an_edit_is_not_tainted_and_given_back_for_ever():
+    world, (old,) = settled(spec("1", plugin=None, moduleName="ice"), 1)
+    world.delete_host(old)
+    new = world.add_host(KERNELS[0])
+    world.set_spec(spec("2", plugin=None, moduleName="ice"))
+    assert run(world) == READY and tags([new], "ice") == ["2"]
+
+
+def test_a_node_that_was_down_while_its_policy_was_renamed_can_still_be_drained():
+    world, (_, away) = settled(spec("1", plugin="dra"), 2, kernels=ONE_KERNEL)
+    away.jobs["gpu"] = Job("dra")
+    world.set_up(away, False)
+    world.set_spec(spec("2", plugin="dra"), "q")
+    world.delete_policy("p")
+    run(world)
+    world.set_up(away, True)
+    assert run(world, policy="q") == READY
