@@ -56,6 +56,7 @@ class Record:
     change: Change | None = None
     # As of the last look: what it gives, whether that is all that it is owed, and whether it has our taint.
     services: dict = field(default_factory=dict)
+    looked_at: float = 0.0
     works: bool = True
     tainted: bool = False
     worked_until: float = 0.0
@@ -173,7 +174,9 @@ class Budget:
     def look_at(self, host):
         """Called before and after anything that could alter the verdict, so nothing has happened since the last."""
         record, now = self.records[host], self.world.now
-        self._pass_time(host, record)
+        if record.looked_at < now:
+            self._pass_time(host, record)
+        record.looked_at = now
         record.services = services = services_of(host)
         if not host.node.up:
             down_for = now - host.node.down_since

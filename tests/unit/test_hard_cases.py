@@ -288,3 +288,11 @@ def test_a_node_that_was_down_while_its_policy_was_renamed_can_still_be_drained(
     run(world)
     world.set_up(away, True)
     assert run(world, policy="q") == READY
+
+
+def test_a_driver_that_leaves_another_policys_plugin_no_devices_is_rolled_back():
+    world, hosts = settled(spec("1", plugin=None), 3, kernels=ONE_KERNEL)
+    world.set_spec({"resourceRegistration": "dp"}, "q")
+    run(world)
+    world.set_spec(spec("deviceless", plugin=None))
+    assert "Stalled" in run(world, 1500) and all(host.offers_gpus() for host in hosts)
