@@ -42,8 +42,6 @@ class Change:
     # The policy whose first driver this is, if any.
     first_of: str = ""
     loaded: bool = False
-    # The host restarted under a first driver, so that taking that off again costs it nothing more.
-    crashed: bool = False
     tainted_until: float = 0.0
 
 
@@ -61,6 +59,8 @@ class Record:
     tainted: bool = False
     worked_until: float = 0.0
     left_at: float = 0.0
+    # The policy under whose first driver it restarted. Taking that off again is part of the canary's allowance.
+    crashed_under: str = ""
     # What it was last given, by service; when it was last given a new driver; all that it has served with.
     last_given: dict = field(default_factory=dict)
     driver_since: float = 0.0
@@ -128,7 +128,7 @@ class Budget:
         self.losses = [loss for loss in self.losses if loss.host is not host]
         record.starting_up |= {device: math.inf for kind, device in record.last_given if kind == DRIVER}
         if record.change and record.change.first_of:
-            record.change.crashed = True
+            record.crashed_under = record.change.first_of
         changing = {device for _, device in record.change.taken} if record.change and kernel == host.node.kernel else ()
         record.had = {service: giver for service, giver in record.had.items() if service[1] in changing}
 
@@ -190,7 +190,9 @@ class Budget:
         settled = {service: giver for service, giver in services.items() if service[1] not in record.starting_up}
         had = record.had if record.change else settled
         record.had = {service: giver for service, giver in had.items() if self._is_owed(host, service, giver)}
-        record.works = host.node.up and record.had.keys() <= services.keys()
+        # Workloads run without XPU Manager, so it matters only where the change has brought a new one.
+        needed = (each for each in record.had if each != MONITORING or (record.change and each in record.change.given))
+        record.works = host.node.up and all(service in services for service in needed)
         if record.change and record.tainted:
             record.change.tainted_until = now
         self._pass_time(host, record)
@@ -245,7 +247,13 @@ class Budget:
 
     def tainted(self, host):
         self.records[host].tainted = True
-        self._make_costly(host, self._begin(host))
+        change, held = self._begin(host), self.records[host].services
+        for name, wish in self.wishes.items():
+            if wish.takes_on(host) and any(
+                kind == DRIVER and (kind, device) not in held for kind, device in wish.services
+            ):
+                change.first_of = change.first_of or name
+        self._make_costly(host, change)
 
     def taking(self, host, policy, service):
         self.look_at(host)
@@ -303,7 +311,10 @@ class Budget:
         change.costly, change.began = True, self.world.now
         # The operator may soak for longer than it must. Until another host has the place, this one has not lost it.
         has_place = record.left_at > max(self.last_taken, self.world.now - _LONGEST_SOAK)
-        if change.crashed or has_place:
+        if record.crashed_under:
+            change.first_of, change.loaded, record.crashed_under = record.crashed_under, True, ""
+            return
+        if has_place:
             return
         self.last_taken = self.world.now
         for other in self.records:
@@ -341,7 +352,7 @@ class Budget:
                 # Allowance: a node that was marked for removal is expected to go down.
                 continue
             first = change.first_of, other.node.kernel
-            if change.first_of and first not in spared and not self._has_taken_to_its_first_driver(record):
+            if change.first_of and first not in spared and self._has_failed(other, record):
                 # Allowance: one odd node of each kernel must not keep the others from a first driver.
                 spared.add(first)
                 continue
@@ -354,8 +365,9 @@ class Budget:
         return has_pods or policy in record.services.values() or (record.change and policy in record.change.holders)
 
     @staticmethod
-    def _has_taken_to_its_first_driver(record):
-        return record.works and not record.tainted and record.change.given.keys() <= record.services.keys()
+    def _has_failed(host, record):
+        serves = record.works and not record.tainted and record.change.given.keys() <= record.services.keys()
+        return not host.node.up or record.crashed_under or (record.change.loaded and not serves)
 
     def _check_losses(self, host, change, content):
         lost = [
