@@ -13,7 +13,6 @@ from tests.simulation.host import DEVICE_OF
 from tests.simulation.operator import LAG
 from tests.simulation.wishes import DEVICE, DRIVER, MONITORING, services_of
 
-
 # The operator may still be acting on a boot for this long after the driver is back.
 _SETTLING_SECONDS = 3 * LAG
 _LONGEST_SOAK = 120
