@@ -90,6 +90,10 @@ class StandInKMM(Loop):
             for label in node["metadata"]["labels"]:
                 if "version-module." in label or "version-worker-pod." in label:
                     known.add("/".join(label.split(".")[-2:]))
+        # A worker pod is cleared away even if its Module has gone.
+        for pod in self._pods.snapshot().values():
+            if _KMM + "worker-action" in (found := pod["metadata"].get("labels", {})):
+                known.add(f"{pod['metadata']['namespace']}/{found[_KMM + 'module.name']}")
         for key in known | modules.keys():
             self._sync(*key.split("/"), module=modules.get(key))
         self._plugins.sync(list(modules.values()), self._nodes.snapshot())
