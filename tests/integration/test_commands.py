@@ -16,22 +16,26 @@ MAPPINGS = [{"regexp": "el9", "containerImage": image("el9")}, {"regexp": "gener
 
 def test_status_and_explain(daemon_set_fleet):
     fleet = daemon_set_fleet
-    (good,), (failing,), _ = fleet.add(), fleet.add(1, RHEL), fleet.add(7, TALOS)
+    (good,), _ = fleet.add(), fleet.add(7, TALOS)
     fleet.apply({"kernelMappings": [MAPPINGS[0] | {"containerImage": image("broken")}, MAPPINGS[1]]})
-    fleet.problem("UnknownSymbol"), fleet.wait_status(kmmStatus="1/9")
+    fleet.wait_status(kmmStatus="1/8")
     config = f"--kubeconfig={fleet.lab.kubeconfig}"
+    fine = cli("explain", good.name, config)
+    assert fine.returncode == 0 and re.search(r"Serving since \S+: it has served through the soak", fine.stdout)
 
+    (failing,) = fleet.add(1, RHEL)
+    fleet.problem("UnknownSymbol"), fleet.wait_status(kmmStatus="1/9")
     shown = cli("status", fleet.name, config, "--context=lab")
     assert shown.returncode == 1 and "\x1b" not in shown.stdout
     assert [UBUNTU, "1/1", image("v1")] in [line.split() for line in shown.stdout.splitlines()]
     assert "and 2 more" in shown.stdout
 
-    fine = cli("explain", good.name, config)
-    assert fine.returncode == 0 and re.search(r"Serving since \S+: the loader shows the driver loaded", fine.stdout)
     logged = [json.loads(line) for line in fleet.lab.operators[0].log.read_text().splitlines() if good.name in line]
     assert [(line["from"], line["to"]) for line in logged if line["message"] == "transition" and line["reason"]] == [
         ("Unmanaged", "Loading"),
-        ("Loading", "Serving"),
+        ("Loading", "Verifying"),
+        ("Verifying", "Soaking"),
+        ("Soaking", "Serving"),
     ]
     explained = cli("explain", failing.name, config, "-o", "json")
     (policy,) = (p for p in json.loads(explained.stdout)["policies"] if p["policy"] == fleet.name)

@@ -119,10 +119,11 @@ def test_a_settled_cluster_gets_no_writes(fleet):
 
 
 def test_a_first_install_writes_each_node_twice(fleet):
-    since = time.time()
-    fleet.start(4)
-    writes = fleet.lab.writes(f":{labels.OPERATOR}", since)
-    assert sum(w["objectRef"]["resource"] == "nodes" and w["responseStatus"]["code"] == 200 for w in writes) == 8
+    nodes = fleet.start(4)
+    writes = [w["objectRef"] for w in fleet.lab.writes(f":{labels.OPERATOR}") if w["responseStatus"]["code"] == 200]
+    counts = [sum((w["resource"], w.get("name")) == ("nodes", node.name) for w in writes) for node in nodes]
+    # Under KMM the canary is also shown to KMM beforehand, so that KMM looks for the image.
+    assert counts == [2 + (fleet.loader == "KMM"), 2, 2, 2]
 
 
 def test_the_older_of_two_policies_keeps_a_module(fleet, fleets):

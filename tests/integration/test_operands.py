@@ -222,9 +222,6 @@ def test_the_dra_plugin_outlives_its_consumers_when_the_policy_is_deleted(fleet,
     assert not fleet.client.get(job)
     fleet.wait_images(None, None)
     fleet.assert_no_trace()
-    if (fleet.loader, propagation) == ("KMM", "Foreground"):
-        # The garbage collector takes the Module at once, and nothing can then hold KMM back.
-        fleet.kubelet.violations.clear()
 
 
 def test_a_startup_taint_goes_once_driver_and_plugin_are_ready(daemon_set_fleet):
@@ -267,10 +264,13 @@ class TestManagedByKMM:
         gpus.start(2, resourceRegistration=mode)
         gpus.edit(operandsManagedBy="KMM")
         gpus.wait(lambda: section in gpus.module()["spec"] and gpus.wait_ready())
-        assert not gpus.objects(kinds.DAEMON_SET) and gpus.journals() == [["load v1"]] * 2
+        gpus.wait(lambda: not gpus.objects(kinds.DAEMON_SET), "our plugin's DaemonSet to go")
+        # KMM's plugin belongs to a version of the Module, so the handover is a reload too.
+        reload = ["unload v1", "load v1"]
+        assert gpus.journals() == [["load v1", *reload]] * 2
         gpus.edit({"kernelMappings": [{"literal": "1.2.3"}, {"regexp": "."}]})
         assert gpus.wait_ready()[column] == "2/2"
-        assert gpus.journals() == [["load v1", "unload v1", "load v1"]] * 2
+        assert gpus.journals() == [["load v1", *reload, *reload]] * 2
         gpus.delete()
         gpus.wait_gone()
         gpus.assert_no_trace()

@@ -19,7 +19,7 @@ def test_one_canary_for_each_kernel_and_then_the_budget(fleet):
     assert fleet.tainted_sets[:2] == [{fleet.machines[0].name}, {fleet.machines[3].name}]
     assert fleet.most_tainted == 2
     assert not any(map(fleet.taints, fleet.machines))
-    fleet.wait(lambda: len(fleet.objects(kinds.REVISION)) == 1, "the old revision to go")
+    assert len(fleet.objects(kinds.REVISION)) == 2
 
 
 def test_only_nodes_whose_own_driver_changed_are_reloaded(fleet):
@@ -126,19 +126,14 @@ def test_without_auto_rollback_the_rollout_only_stops(fleet):
     fleet.wait_images("v2", "v2")
 
 
-def test_a_node_that_keeps_rebooting_mid_load_stops_the_rollout(fleet):
+def test_a_node_that_reboots_mid_load_stops_the_rollout(fleet):
     canary, _ = fleet.start(2)
     fleet.edit({"image": image("hangs")})
-    for _ in range(3):
-        fleet.wait(
-            lambda: all(
-                text in fleet.node(canary)["metadata"]["annotations"][fleet.names.state]
-                for text in ("Loading", canary.boot)
-            )
-        )
-        fleet.kubelet.reboot(canary.name)
-    assert fleet.wait_stalled()["reason"] == "RebootLoop"
+    fleet.wait(lambda: "Loading" in fleet.node(canary)["metadata"]["annotations"][fleet.names.state])
+    fleet.kubelet.reboot(canary.name)
+    assert fleet.wait_stalled()["reason"] == "NodeRebooted"
     fleet.wait_images("v1", "v1")
+    assert fleet.journals()[1] == ["load v1"]
 
 
 def test_paused_holds_a_rollout(fleet):
@@ -223,7 +218,7 @@ def test_with_a_version_the_admins_label_decides(fleet):
 
     fleet.patch_node(first, {label: None})
     fleet.wait_images(None, "v2")
-    fleet.edit({"upgradePolicy": {}})
+    fleet.set_upgrade(soak="0s")
     fleet.wait_ready()
     assert fleet.journals()[1] == UPGRADED
 

@@ -76,6 +76,7 @@ def test_its_module_and_daemon_set_are_adopted_and_a_change_needs_consent(left_b
     plugin = fleet.get(kinds.DAEMON_SET, f"{fleet.name}-device-plugin")["spec"]["template"]["spec"]
     assert "devfs" not in [volume["name"] for volume in plugin["volumes"]]
 
+    fleet.set_upgrade(soak="0s")
     fleet.edit({"kernelMappings": [{"regexp": "generic", "containerImage": image("v2")}]})
     assert labels.ALLOW_RECREATE in fleet.wait_stalled()["message"]
     fleet.annotate(labels.ALLOW_RECREATE, "False")
