@@ -122,8 +122,8 @@ def test_a_first_install_writes_each_node_twice(fleet):
     nodes = fleet.start(4)
     writes = [w["objectRef"] for w in fleet.lab.writes(f":{labels.OPERATOR}") if w["responseStatus"]["code"] == 200]
     counts = [sum((w["resource"], w.get("name")) == ("nodes", node.name) for w in writes) for node in nodes]
-    # Under KMM the canary is also shown to KMM beforehand, so that KMM looks for the image.
-    assert counts == [2 + (fleet.loader == "KMM"), 2, 2, 2]
+    # The canary, and the node that would succeed it, are also shown to KMM beforehand, so that it looks for the image.
+    assert counts == [2 + (fleet.loader == "KMM")] * 2 + [2, 2]
 
 
 def test_the_older_of_two_policies_keeps_a_module(fleet, fleets):

@@ -88,12 +88,10 @@ class Swap:
             wait_for(lambda name=name: condition(self.scenarios[name]), f"{name} {what}", PATIENCE, every=0.3)
 
     def _give_new_settings(self):
-        # Any edit asks for another try of a failed revision, so those policies are left as they are.
-        names = [name for name in self.scenarios if name not in scenarios.ROLLED_BACK]
         patch = {"spec": {"kernelModule": NEW_SETTINGS}}
         # Strict, so that it is refused until the server knows the new fields, and they are not silently dropped.
         self._wait(
-            names,
+            self.scenarios,
             lambda each: self.lab.client.patch(f"{each.fleet.path}?fieldValidation=Strict", patch),
             "to take the new settings",
         )

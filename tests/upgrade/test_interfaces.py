@@ -13,6 +13,14 @@ from hack.lab.process import clean_environment
 from hack.lab.released import CHECKOUT, console_scripts, read_manifests
 from tests.fleet import UBUNTU, cli
 
+# Operands now tolerate every taint, and the operator restarts them itself, node by node.
+NO_LONGER_RENDERED = {
+    ".items[].spec.updateStrategy.rollingUpdate: dict",
+    ".items[].spec.updateStrategy.rollingUpdate.maxUnavailable: int",
+    ".items[].spec.template.spec.tolerations[].key: str",
+    f".items[].spec.template.metadata.annotations.{labels.CONFIG_HASH}: str",
+}
+
 
 def shape(value, path=""):
     """Each key, with the type of its value. The entries of a list are taken together."""
@@ -29,7 +37,7 @@ def assert_output_is_kept(old, new, examples):
     assert old.stdout and new.stdout, old.stderr + new.stderr
     released = shape(json.loads(old.stdout))
     assert set(examples) <= released
-    assert released - shape(json.loads(new.stdout)) == set()
+    assert released - shape(json.loads(new.stdout)) - NO_LONGER_RENDERED == set()
     assert new.returncode == old.returncode
 
 
