@@ -13,7 +13,8 @@ ADVICE = {
         "NodeDown": "Bring the node back, or delete the Node object. It catches up by itself.",
         "AwaitingVersionLabel": "Clear the node's workloads, then set the label that the message names.",
         "SelectorMatchesNothing": "Correct spec.nodeSelector, or annotate the policy kmod.intel.com/allow-leave=true.",
-        "AwaitingHandover": "Nothing, unless the policy that is named is stalled. Then mend or delete that one.",
+        "AwaitingHandover": "Nothing, unless the policy that is named is stalled or lacks a toleration. "
+        "Then mend or delete that one.",
         "NoNodesSelected": "Check spec.nodeSelector, and with useNFDLabeling that NFD has labelled the nodes.",
     },
     "Images and pods": {
@@ -53,8 +54,10 @@ ADVICE = {
         "NodeRebooted": "The change may crash the node: read the last boot's kernel log. If not, retry.",
         "NodeVanished": "Find out why the node was deleted. If the change was not the cause, retry.",
         "OperandFailed": "Mend the operand's image or settings. Its pod's log says more.",
-        "DevicesMissing": "Read the plugin's log and the node's kernel log, and check dp.allowIDs and denyIDs.",
-        "BudgetSpent": "Bring the nodes back; or delete them and run `kmod-operator retry`; or raise maxUnavailable.",
+        "DevicesMissing": "Read the plugin's log and the node's kernel log, and check dp.allowIDs and denyIDs. "
+        "If a device is gone for good, unselect the node until it has left.",
+        "BudgetSpent": "Bring the nodes back, or raise maxUnavailable. `kmod-operator retry` forgets deleted nodes, "
+        "but also tries a failed revision again.",
         "DrainBlocked": "Let the pod finish, loosen its disruption budget, or delete it.",
         "OperandStuck": "Find why that pod is still terminating on the node.",
         "UnloadFailed": "Something still uses the driver. Stop it, or reboot the node.",

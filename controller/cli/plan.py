@@ -69,11 +69,16 @@ def _action(managed: ManagedNode, names: labels.Names) -> str:
     is_leaving = not managed.selected and not managed.facts.revision.leaving_is_blocked
     if desired.driver_differs or (before.driver and is_leaving):
         return "unload"
-    if not before.operands or not desired.operands_differ:
+    if not before.operands or not (desired.operands_differ or is_leaving):
         return ""
-    if before.operands == desired.operands:
-        return "restart"
-    return "replug" if desired.operands or managed.facts.pods.outlive_consumers(before.operands) else ""
+    return "restart" if before.operands == desired.operands and not is_leaving else "replug"
+
+
+def _is_drained(managed: ManagedNode, action: str, names: labels.Names) -> bool:
+    only_loses_its_plugin = action == "replug" and not (managed.selected and managed.desired.operands)
+    if only_loses_its_plugin:
+        return managed.facts.pods.outlive_consumers(managed.node.state(names).operands)
+    return action != "restart"
 
 
 def _against_cluster(cluster: Cluster, policies: list[Policy], kernels: tuple[str, ...]) -> Json:
@@ -104,8 +109,10 @@ def _against_cluster(cluster: Cluster, policies: list[Policy], kernels: tuple[st
         for managed, action in moving:
             node = managed.node.name
             result["nodes"].append({"policy": policy.name, "node": node, "action": action})
-            pods = PolicyPods(each.context, Operands(each.context), managed.facts.revision, Delegation())
-            for pod in pods.consumers(workloads[node], managed.state) if action != "restart" else ():
+            if not decision or not _is_drained(managed, action, each.context.names):
+                continue
+            pods = PolicyPods(each.context, Operands(each.context), decision, Delegation())
+            for pod in pods.consumers(workloads[node], managed.state):
                 result["evictions"].append({"node": node, "namespace": pod.namespace, "pod": pod.name})
         conflicts = (m.problem for m in each.nodes if m.problem and m.problem.reason == "Conflict")
         stalls = (decision.stalled, decision.desired.failure) if decision else ()
@@ -129,7 +136,7 @@ def _print(result: Json) -> None:
         "load": "load",
         "reload": "reload",
         "unload": "unload",
-        "replug": "change their plugin",
+        "replug": "change or lose their plugin",
         "restart": "restart their operands",
     }.items():
         if nodes_ := sorted(row["node"] for row in result["nodes"] if row["action"] == action):

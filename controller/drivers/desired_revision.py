@@ -10,6 +10,7 @@ from controller.drivers.history import History, Record, Request
 from controller.drivers.resolve import Driver
 from controller.drivers.revision import Revision, revision_of
 from controller.snapshot.problem import Problem
+from controller.stored import digests
 from controller.stored.revisions import Fate
 
 
@@ -80,6 +81,10 @@ class DesiredRevision:
     @cached_property
     def rollout_id(self) -> str:
         return f"{self.fate.attempt} {self.direction} {self.revision.operands.config}".rstrip()
+
+    def tries_driver_as(self, rollout_id: str) -> bool:
+        """Whether that rollout differs from this one in its operands at most."""
+        return rollout_id.split(" ")[:2] == [self.fate.attempt, self.direction]
 
     @property
     def is_paused(self) -> bool:
@@ -177,7 +182,7 @@ class Proposal(NamedTuple):
         """Nodes go to that driver and the wanted operands, or back to the last good revision once those have failed."""
         history, latest = self._record(revision)
         good, upgrade = history.last_good, self.request.upgrade
-        way_back = self._way_back(good.revision) if good and latest.failure and upgrade.auto_rollback else None
+        way_back = self._way_back(good.revision, latest) if good and latest.failure and upgrade.auto_rollback else None
         desired = DesiredRevision(
             revision=way_back or latest.revision,
             upgrade=upgrade,
@@ -188,10 +193,11 @@ class Proposal(NamedTuple):
         )
         return RevisionDecision(desired, history, self.wanted)
 
-    def _way_back(self, good: Revision) -> Revision:
-        """Never manual, so that it waits for no label. And it takes away no operands that were added since."""
+    def _way_back(self, good: Revision, failed: Record) -> Revision:
+        """Never manual, so that it waits for no label. Operands that were added since stay, unless they failed."""
         driver = revision_of(good.names, good.spec, good.loader, manual=False)
-        return driver.with_operands(good.operands or self.wanted.operands)
+        have_failed = digests.operands_culprit(self.wanted.operands.config) in failed.fate.culprits
+        return driver.with_operands(good.operands if good.operands or have_failed else self.wanted.operands)
 
     def wait(self) -> RevisionDecision:
         """No node is given a driver or other operands, and nothing is recorded."""

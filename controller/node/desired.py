@@ -142,6 +142,9 @@ def _stopgap(state: NodeState, facts: Facts, target: Target) -> Target | None:
     has_working_driver = driver.ever_loaded and driver.kernel == facts.node.kernel
     if state.change or has_working_driver or facts.handover.predecessor:
         return None
+    if state.at_rest and (state.operands or facts.would_lose_a_module or (facts.is_in_use and not state.no_consumers)):
+        # It is not drained for a driver that is on its way out.
+        return None
     return revision.good_target(facts.node.kernel) if revision.halted or revision.is_unproven(target) else None
 
 

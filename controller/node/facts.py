@@ -12,6 +12,8 @@ from controller.snapshot.problem import Problem
 from controller.stored.state import EMPTY, NodeState
 
 BUILD_PENDING, MODULE_IN_USE = "BuildPending", "ModuleInUse"
+# For this long after it joins, a node is taken to carry no work that a first load could disturb.
+_NEWCOMER_SECONDS = 3600
 
 
 class LoaderObservation(NamedTuple):
@@ -51,6 +53,8 @@ class OperandObservation(NamedTuple):
     failure: Problem | None = None
     # Why one is not ready.
     waiting: Problem | None = None
+    # The settings that the plugin's pod has, where it says.
+    plugin_config: str = ""
 
 
 NO_OPERANDS_TO_SEE = OperandObservation()
@@ -114,8 +118,8 @@ class NodePods(Protocol):
     def devices_offered(self, node: Node, operands: str) -> int:
         """How many devices that mode's plugin offers on the node."""
 
-    def filter_has_changed(self) -> bool:
-        """Whether the plugin is now told to offer other devices than under the last good revision."""
+    def filter_has_changed(self, since_config: str) -> bool:
+        """Whether the plugin is now told to offer other devices than under those operand settings."""
 
     def was_in_use(self, node: Node) -> bool:
         """Whether the node had a consumer when it was last read."""
@@ -145,3 +149,23 @@ class Facts:
     def awaits_a_driver(self) -> bool:
         """Whether the policy has a driver that this node should get, now or once it can."""
         return self.selected and self.revision.has_driver
+
+    @property
+    def is_newcomer(self) -> bool:
+        return self.node.created >= max(self.revision.fate.since, self.now - _NEWCOMER_SECONDS)
+
+    @property
+    def would_lose_a_module(self) -> bool:
+        """To a first load."""
+        return self.revision.fate.displaces and not self.is_newcomer
+
+    @property
+    def is_in_use(self) -> bool:
+        """That it was in use a while ago is safe to believe. That it was free is not, until its pods are read again."""
+        usage = self.pods.usage(self.node)
+        return bool(usage.consumers) if usage else self.pods.was_in_use(self.node)
+
+    @property
+    def plugin_of_any_policy(self) -> str:
+        """Its mode, as stored on the node. One policy's driver may serve another's plugin."""
+        return next((state.operands for state in self.node.states.values() if state and state.operands), "")

@@ -1,6 +1,6 @@
 """The pods on a policy's nodes, as a node's step asks about them: which are its own, and which are consumers."""
 
-from controller.drivers.desired_revision import DesiredRevision
+from controller.drivers.desired_revision import RevisionDecision
 from controller.node.facts import Stops, Usage
 from controller.objects.context import PlanContext
 from controller.operands.plugin import Delegation
@@ -13,10 +13,11 @@ from controller.stored.state import NodeState
 
 class PolicyPods:
     def __init__(
-        self, context: PlanContext, operands: Operands, revision: DesiredRevision, delegation: Delegation
+        self, context: PlanContext, operands: Operands, decision: RevisionDecision, delegation: Delegation
     ) -> None:
-        self._context, self._snapshot, self._revision = context, context.snapshot, revision
-        self._operands, self._plugins, upgrade = operands.all, operands.plugins, revision.upgrade
+        self._context, self._snapshot, self._revision = context, context.snapshot, decision.desired
+        self._operands, self._plugins, upgrade = operands.all, operands.plugins, decision.desired.upgrade
+        self._settings = {each.revision.operands.config: each.revision.operands for each in decision.history.records}
         self._delegated = {delegation.pod_identity: Stops.WITH_THE_PLUGIN} if delegation.follows_gate else {}
         self._selector = upgrade.pod_selector
         virtualization = context.policy.spec.virtualization
@@ -61,12 +62,13 @@ class PolicyPods:
     def devices_offered(self, node: Node, operands: str) -> int:
         return self._plugins[operands].devices_offered(node) if operands else 0
 
-    def filter_has_changed(self) -> bool:
+    def filter_has_changed(self, since_config: str) -> bool:
         settings, good = self._revision.revision.operands, self._revision.last_good
-        if not settings or not good:
+        earlier = self._settings.get(since_config) or (good.revision.operands if good else None)
+        if not settings or earlier is None:
             return False
         plugin = self._plugins[settings.mode]
-        return plugin.device_filter(settings) != plugin.device_filter(good.revision.operands)
+        return plugin.device_filter(settings) != plugin.device_filter(earlier)
 
     def was_in_use(self, node: Node) -> bool:
         return node.name in self._snapshot.in_use.get(self._context.policy.name, ())

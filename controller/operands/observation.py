@@ -51,18 +51,20 @@ class OperandObserver:
     def observe(self, node: Node, state: NodeState) -> OperandObservation:
         if not state.operands:
             return NO_OPERANDS_TO_SEE
-        plugin_ready, outdated, failure, waiting = True, False, None, None
+        plugin_ready, outdated, failure, waiting, config = True, False, None, None, ""
         for operand, pods, is_ours in self.expected(state.operands, state.delegated):
             pod = next((pod for pod in pods.get(node.name, ()) if not pod.terminating), None)
             is_outdated = is_ours and pod is not None and self._config(pod) != self._settings.config
             outdated |= is_outdated
+            if pod and is_ours and isinstance(operand, PluginOperand):
+                config = self._config(pod)
             if pod is None or not pod.ready:
                 waiting = waiting or _problem(operand.role, pod)
                 plugin_ready &= not isinstance(operand, PluginOperand)
             # A pod from a template that has since been replaced says nothing against the present one.
             if pod and _cannot_run(pod) and not (is_ours and self._config(pod) != operand.live.config):
                 failure = failure or _problem(operand.role, pod)
-        return OperandObservation(state.operands, waiting is None, plugin_ready, outdated, failure, waiting)
+        return OperandObservation(state.operands, waiting is None, plugin_ready, outdated, failure, waiting, config)
 
     def pods_to_replace(self, node: Node, state: NodeState) -> list[Effect]:
         """Pods that their DaemonSet would make differently now, where replacing them takes nothing from the node."""

@@ -77,7 +77,7 @@ def plan_policy(context: PlanContext, oldest_first: list[Policy], neighbours: li
     decision, decision_effects = decide_revision(context, found, loaders, operands)
     revision = decision.desired
 
-    pods = PolicyPods(context, operands, revision, loaders.delegation)
+    pods = PolicyPods(context, operands, decision, loaders.delegation)
     observer = OperandObserver(operands.all, revision.revision.operands, decision.adopted_operands, loaders.delegation)
     observed = observe_nodes(context, found, decision, loaders, pods, observer)
     rollout = _roll_out(context, observed, revision, loaders, neighbours)
@@ -147,6 +147,7 @@ def _roll_out(
         present=context.snapshot.nodes_by_uid,
         other_accounts=[neighbour.account for neighbour in neighbours],
         changing_elsewhere=frozenset[str]().union(*(neighbour.changing for neighbour in neighbours)),
+        refused=context.snapshot.refused_nodes,
     )
     rollout = plan_rollout(revision, nodes, around)
     nodes = rollout.nodes

@@ -41,6 +41,7 @@ class Reconciler:
     def __init__(self, client: Client, cluster: Cluster, metrics: Metrics) -> None:
         self._client, self._cluster, self._metrics = client, cluster, metrics
         self._writer = Writer(client, cluster)
+        self._unreadable: set[str] = set()
         self._in_use: dict[str, frozenset[str]] = {}
         self._failed = False
 
@@ -84,11 +85,13 @@ class Reconciler:
     def _plan(self, snapshot: Snapshot) -> tuple[Plan, Clock]:
         """Plans twice if the first plan asks which pods are on a node."""
         snapshot.in_use, clock = self._in_use, self._cluster.clock()
+        snapshot.refused_nodes = frozenset(self._unreadable | self._writer.refused_nodes)
         plan = plan_cluster(snapshot, clock)
         if nodes := {node for each in plan.policies for node in self._to_read(each.unread)}:
             del plan
             snapshot.workloads, snapshot.workload_errors = self._cluster.read_workloads(nodes)
             self._failed |= bool(snapshot.workload_errors)
+            self._unreadable = (self._unreadable - nodes | snapshot.workload_errors.keys()) & snapshot.nodes.keys()
             plan = plan_cluster(snapshot, clock)
         self._in_use = {each.policy.name: each.unread.in_use for each in plan.policies}
         return plan, clock

@@ -35,6 +35,7 @@ class Writer:
         self._earlier_refusals = self.refusals
         self.failed = self.conflicted = False
         self.unwritten: set[str] = set()
+        self.refused_nodes: set[str] = set()
 
     def settle_doubts(self) -> None:
         """A node write that timed out may have been applied, and planning without it could overspend the budget."""
@@ -48,7 +49,7 @@ class Writer:
         return sorted(nodes, key=lambda name: self._failed_at.get(name, 0))[:NODE_WRITES_A_PASS]
 
     @contextmanager
-    def _attempt(self, policies: list[str], what: str) -> Iterator[None]:
+    def _attempt(self, policies: list[str], what: str, node: str = "") -> Iterator[None]:
         try:
             yield
         except ApiError as error:
@@ -57,6 +58,7 @@ class Writer:
             level = logging.DEBUG if error.status == 409 else logging.WARNING
             log.log(level, "write failed", extra={"object": what, "status": error.status, "error": str(error)})
             if error.status not in (0, 409, 429):
+                self.refused_nodes.update(filter(None, [node]))
                 for policy in policies:
                     earlier = self._earlier_refusals.get(policy, {}).get(what)
                     self.refusals[policy][what] = Refusal(str(error), earlier.since if earlier else time.time())
@@ -113,10 +115,11 @@ class Writer:
             if version:
                 self._doubtful.add(name)
                 self._failed_at[name] = time.monotonic()
-                with self._attempt([each.policy.name for each in plan.policies if name in each.edits], "Node"):
+                with self._attempt([each.policy.name for each in plan.policies if name in each.edits], "Node", name):
                     self._cluster.nodes.absorb(self._client.patch(kinds.NODE.path(name=name), edit.patch(version)))
                     self._doubtful.discard(name)
                     self.unwritten.discard(name)
+                    self.refused_nodes.discard(name)
                     del self._failed_at[name]
 
         # A policy may spend a place that it also frees, so it takes nodes only once its others are given back.
@@ -131,6 +134,7 @@ class Writer:
         held = {name for each in waiting for name, edit in each.edits.items() if edit.takes_budget}
         list(self._pool.map(edit_node, self.next_nodes([name for name in taking if name not in held])))
         self._failed_at = {name: at for name, at in self._failed_at.items() if name in snapshot.nodes}
+        self.refused_nodes &= self._failed_at.keys()
 
     def _log_transitions(self, plan: PolicyPlan) -> None:
         written = plan.edits.keys() - self.unwritten

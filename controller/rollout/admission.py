@@ -48,6 +48,7 @@ def admit(
     room: Room,
     changing_elsewhere: Set[str],
 ) -> Admission:
+    """`queue` is in the order in which nodes should go."""
     # The policy that is to have such a node has made room for this.
     started = [managed for managed in queue if managed.facts.handover.claimed]
     if trial.revision.is_paused:
@@ -57,7 +58,7 @@ def admit(
     lanes, lacked_room = set(lanes_in_use), False
     awaits_canaries = bool(candidates) and canary.upgrade_awaits_canaries(trial, queue, lanes)
     may_be_exempt = trial.revision.all_at_once or trial.revision.revision.manual
-    for managed in canary.in_order(candidates, checks.doubtful_nodes):
+    for managed in candidates:
         name = managed.node.name
         if lacked_room and room.is_full and name not in room.out and not may_be_exempt:
             continue

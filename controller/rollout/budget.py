@@ -31,17 +31,16 @@ def is_changing(state: NodeState) -> bool:
 
 
 def holds_a_place(node: Node, state: NodeState) -> bool:
-    if state.change is None or (not node.up and node.is_marked_for_removal):
+    if state.change is None or (not node.up and node.is_marked_for_removal and not state.failure):
         return False
     return state.change.takes_node_out or not node.up
 
 
 def losses(ledger: Ledger, present: Mapping[str, Node]) -> tuple[set[str], int]:
     """Of the nodes that a rollout has touched: the names of those that are down, and how many are gone."""
-    touched = {*ledger.changed, *ledger.failed, *ledger.changing}
-    down = {
-        node.name for uid in touched if (node := present.get(uid)) and not node.up and not node.is_marked_for_removal
-    }
+    at_stake = (uid for uid in ledger.changing if uid not in present or not present[uid].is_marked_for_removal)
+    touched = {*ledger.changed, *ledger.failed, *at_stake}
+    down = {node.name for uid in touched if (node := present.get(uid)) and not node.up}
     return down, sum(uid not in present for uid in touched)
 
 
@@ -62,7 +61,8 @@ def is_coming_back_from_a_reboot(managed: ManagedNode) -> bool:
 
 def _can_run_workloads(managed: ManagedNode) -> bool:
     driver = managed.state.driver
-    return managed.node.up and (driver.loaded or not driver) and managed.facts.operands.plugin_ready
+    has_plugin = managed.facts.operands.plugin_ready and not managed.has_lost_its_devices
+    return managed.node.up and (driver.loaded or not driver) and has_plugin
 
 
 def is_out(managed: ManagedNode, ledger: Ledger) -> bool:

@@ -54,6 +54,9 @@ def _culprits(managed: ManagedNode, reason: str) -> tuple[str, ...]:
 
 def _entry(managed: ManagedNode, ledger: Ledger, reason: str = "", message: str = "") -> Entry:
     revision, key = managed.facts.revision, key_of(managed)
+    if not managed.selected and not managed.desired.differs and (earlier := ledger.changing.get(managed.node.uid)):
+        # It has yet to start leaving, so it is still trying what it was given.
+        return earlier._replace(reason=reason, message=message)
     # Operands that worked before can be gone back to, even where the driver is the first.
     broke_operands = reason in OPERAND_REASONS and revision.operands_are_new and _had_operands(revision)
     return Entry(
@@ -100,10 +103,10 @@ def catch_up(revision: DesiredRevision, nodes: list[ManagedNode], present: Mappi
                 changed.add(uid)
             if _has_arrived(managed):
                 proven.add(ledger.changing[uid].key)
-            if uid in failed and _is_forgiven(managed, failed[uid]):
-                del failed[uid]
-    # A node that an autoscaler is taking away is no loss of ours.
-    changed -= {uid for uid in changed if uid in present and present[uid].is_marked_for_removal}
+        if uid in failed and _is_forgiven(managed, failed[uid]):
+            del failed[uid]
+    # A working node that an autoscaler takes away is no loss of ours. One that is marked once it is dead still is.
+    changed -= {uid for uid in changed if (node := present.get(uid)) and node.up and node.is_marked_for_removal}
     return ledger._replace(failed=failed, changed=frozenset(changed), proven=frozenset(proven))
 
 
@@ -114,9 +117,11 @@ def _has_arrived(managed: ManagedNode) -> bool:
 
 def _is_forgiven(managed: ManagedNode, failure: Entry) -> bool:
     """A node that has come through after all still counts against a revision that has others to fall back on."""
+    if managed.state.change or not managed.node.up:
+        return False
     if failure.is_first_install:
-        return _has_arrived(managed)
-    return not managed.facts.revision.on_trial
+        return _has_arrived(managed) and managed.serves
+    return not (managed.facts.revision.on_trial and failure.culprits)
 
 
 def closed(revision: DesiredRevision, ledger: Ledger, nodes: list[ManagedNode], *, is_over: bool) -> Ledger:

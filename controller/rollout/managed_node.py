@@ -54,6 +54,15 @@ class ManagedNode:
         state = self.state
         return self.node.up and (state.driver.loaded or not state.driver) and self.facts.operands.ready
 
+    @property
+    def has_lost_its_devices(self) -> bool:
+        state = self.state
+        return (
+            state.had_devices
+            and bool(state.operands)
+            and not self.facts.pods.devices_offered(self.node, state.operands)
+        )
+
     def stepped(self, permit: Permit) -> "ManagedNode":
         taken = step(self.state, self.facts, self.desired, permit)
         problem, transitions = taken.problem or self.problem, (*self.transitions, taken)

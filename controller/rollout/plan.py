@@ -7,7 +7,7 @@ from typing import NamedTuple
 from controller.drivers.desired_revision import DesiredRevision
 from controller.node.transitions import Permit
 from controller.objects.effects import Effect
-from controller.rollout import admission, budget, canary, ledger, progress, verdict
+from controller.rollout import admission, budget, canary, ledger, progress, survey, verdict
 from controller.rollout.budget import Account, Room
 from controller.rollout.image_checks import ImageChecker, ImageChecks, check_images
 from controller.rollout.managed_node import ManagedNode
@@ -20,6 +20,7 @@ from controller.stored.phases import Draining
 from controller.stored.revisions import Fate
 
 _STOPPED = Problem("RolloutStopped", "The rollout has failed, so it waits.")
+_NO_DEVICES = Problem("DevicesMissing", "The node has stopped offering devices since its change.")
 
 
 class Surroundings(NamedTuple):
@@ -31,6 +32,8 @@ class Surroundings(NamedTuple):
     present: Mapping[str, Node]
     other_accounts: Sequence[Account] = ()
     changing_elsewhere: Set[str] = frozenset()
+    # The API server would not let us write them or read their pods, so they would hold up a lane for ever.
+    refused: Set[str] = frozenset()
 
 
 class Rollout(NamedTuple):
@@ -53,9 +56,9 @@ def plan_rollout(revision: DesiredRevision, nodes: list[ManagedNode], around: Su
     work = _Work.of(nodes)
     account = _account(trial, nodes, served, around)
 
-    checks = check_images(
-        revision, [*work.queue, *work.to_load, *work.changing], _known_to_load(nodes, trial), around.check_image
-    )
+    awaited, known_to_load = survey.keys_awaited(nodes), _known_to_load(nodes, trial)
+    needs_no_check = known_to_load - {key for key in awaited if survey.is_due(revision, key)}
+    checks = check_images(revision, [*work.queue, *work.to_load, *work.changing], needs_no_check, around.check_image)
     failure = verdict.failure_of(trial, checks, around.image_access)
     admitted = admission.Admission([])
     # That a first load displaces something is stored first, so that the nodes queue for it in the next pass.
@@ -64,16 +67,14 @@ def plan_rollout(revision: DesiredRevision, nodes: list[ManagedNode], around: Su
         nodes, admitted = _hand_out_permits(trial, nodes, work, checks, Room(account, around.other_accounts), around)
 
     held_back = {managed.node.name for managed in admission.held_back(trial, work.queue + work.to_load)}
-    nodes = _with_problems(nodes, dict.fromkeys(held_back, _STOPPED) | checks.problems())
+    nodes = _with_problems(nodes, dict.fromkeys(held_back, _STOPPED) | checks.problems() | _late_faults(nodes, account))
     spent = progress.budget_spent(account, around.other_accounts, around.present) if admitted.lacked_room else None
     waiting = len(work.queue) - len(admitted.started)
     if held_back or checks.failed_keys:
         waiting -= sum(each.node.name in held_back or ledger.key_of(each) in checks.failed_keys for each in work.queue)
 
-    fate = revision.fate._replace(
-        ledger=ledger.closed(revision, trial.ledger, nodes, is_over=not any(work)),
-        displaces=revision.fate.displaces or checks.displaces,
-    )
+    fate = survey.recorded(revision.fate, awaited, checks, known_to_load)
+    fate = fate._replace(ledger=ledger.closed(revision, trial.ledger, nodes, is_over=not any(work)))
     if failure:
         fate = fate._replace(failure=failure.problem, culprits=failure.culprits)
     return Rollout(
@@ -108,7 +109,8 @@ def _hand_out_permits(
 ) -> tuple[list[ManagedNode], admission.Admission]:
     trying = canary.next_to_try(trial, work.changing, _ready_to_try(trial, work.to_load, checks, around))
     lanes = canary.lanes_in_use(trial, work.changing) | set(map(canary.lane, trying))
-    admitted = admission.admit(trial, work.queue, lanes, checks, room, around.changing_elsewhere)
+    queue = canary.in_order(work.queue, checks.doubtful_nodes | around.refused)
+    admitted = admission.admit(trial, queue, lanes, checks, room, around.changing_elsewhere)
     nodes = _grant(nodes, Permit.TRY, trying)
     nodes = _grant(nodes, Permit.STOP, _drains_to_end(trial.revision, work.changing, work.queue))
     return _grant(nodes, Permit.START, admitted.started), admitted
@@ -124,6 +126,8 @@ def _step_each(revision: DesiredRevision, nodes: list[ManagedNode], around: Surr
             return False
         if managed.state.change:
             return True
+        if survey.is_due(revision, target.key) and survey.is_long_standing(managed):
+            return False
         is_stopped = revision.halted and ledger.goes_to_the_revision(managed)
         return not is_stopped and not revision.orphaning and managed.node.name not in around.changing_elsewhere
 
@@ -146,7 +150,7 @@ def _ready_to_try(
         is_free = managed.node.name not in around.changing_elsewhere and not trial.revision.orphaning
         return checks.allow(managed) and (is_free or managed.state.change is not None)
 
-    return canary.in_order(filter(is_ready, to_load), checks.doubtful_nodes)
+    return canary.in_order(filter(is_ready, to_load), checks.doubtful_nodes | around.refused)
 
 
 def _account(trial: Trial, nodes: list[ManagedNode], served: set[str], around: Surroundings) -> Account:
@@ -157,6 +161,12 @@ def _account(trial: Trial, nodes: list[ManagedNode], served: set[str], around: S
     suspects = [m for m in nodes if m.state.change or not m.state.driver.loaded or m.node.uid in entries.changed]
     out = {m.node.name for m in suspects if budget.is_out(m, entries) and m.node.uid not in trial.excused}
     return Account(trial.revision.upgrade.budget(len(served)), served, out | down, vanished)
+
+
+def _late_faults(nodes: list[ManagedNode], account: Account) -> dict[str, Problem]:
+    """Of changed nodes that look well in every other way."""
+    out = (each for each in nodes if each.node.name in account.out and each.state.at_rest) if account.out else ()
+    return {each.node.name: _NO_DEVICES for each in out if each.serves and each.has_lost_its_devices}
 
 
 def _grant(nodes: list[ManagedNode], permit: Permit, to: Iterable[ManagedNode]) -> list[ManagedNode]:

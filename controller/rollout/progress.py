@@ -24,13 +24,19 @@ class Progress(NamedTuple):
 
 def budget_spent(own: Account, others: Sequence[Account], present: Mapping[str, Node]) -> Problem | None:
     """For a queue that has no room. None if it only waits for another policy's change to end."""
-    down = {node.name for node in present.values() if not node.up}
-    out = sorted({*own.out, *(name for other in others for name in other.out if name in down)})
-    if not out and not own.vanished:
+    stuck = {node.name for node in present.values() if _is_down_or_failed(node)} if others else set()
+    out = sorted({*own.out, *(name for other in others for name in other.out if name in stuck)})
+    vanished = own.vanished + sum(other.vanished for other in others if other.vanished >= other.limit)
+    if not out and not vanished:
         return None
     names = f" Out: {', '.join(out[:_NAMED_NODES])}." if out else ""
-    gone = f" Changed, and then deleted: {own.vanished}." if own.vanished else ""
-    return Problem("BudgetSpent", f"No node can start, since the budget of {own.limit} is spent.{names}{gone}")
+    gone = f" Changed, and then deleted: {vanished}." if vanished else ""
+    whose = "" if own.out or own.vanished else " by another policy"
+    return Problem("BudgetSpent", f"No node can start, since the budget of {own.limit} is spent{whose}.{names}{gone}")
+
+
+def _is_down_or_failed(node: Node) -> bool:
+    return not node.up or any(state and state.failure for state in node.states.values())
 
 
 def report(

@@ -65,10 +65,11 @@ class _Other:
         self.names = labels.Names(policy.name, snapshot.settings.namespace)
         self.wants, self._selector = _wants(policy.spec), policy.spec.selector.items()
 
+    def selects(self, node: Node) -> bool:
+        return not self.policy.deleting and not self.policy.orphaning and self._selector <= node.labels.items()
+
     def takes_on(self, node: Node) -> bool:
-        policy = self.policy
-        is_live = not policy.deleting and not policy.orphaning
-        return is_live and self._selector <= node.labels.items() and not untolerated(policy.spec, node)
+        return self.selects(node) and not untolerated(self.policy.spec, node)
 
     @cached_property
     def _keeps_every_node(self) -> bool:
@@ -117,13 +118,28 @@ class Conflicts:
                 taken |= lacking & other.wants
             if taken:
                 return Problem("Conflict", f"Policy {other.policy.name} has {min(taken)} on these nodes."), NO_HANDOVER
+        if handover.predecessor and (heir := self._heir_of_the_driver(node, handover.predecessor_state)):
+            return Problem("AwaitingHandover", f"It waits for policy {heir} to take its driver over."), NO_HANDOVER
         return None, handover
+
+    def _heir_of_the_driver(self, node: Node, theirs: NodeState) -> str:
+        """Where a policy is split in two, the one with the driver takes each node first."""
+        if not theirs.driver or self._us.wants != {_PLUGIN}:
+            return ""
+        driver = _holds(theirs) - {_PLUGIN}
+        heirs = (other for other in self._others if driver <= other.wants and other.takes_on(node))
+        return next((other.policy.name for other in heirs if _has_nothing(node.state(other.names))), "")
+
+    def _is_to_have(self, other: _Other, node: Node) -> bool:
+        """A newer policy that only lacks a toleration is taken for a rename with a typo."""
+        is_a_rename = not other.is_older and not self._us.policy.is_on(labels.ALLOW_LEAVE)
+        return other.selects(node) if is_a_rename else other.takes_on(node)
 
     def successor(self, node: Node, state: NodeState) -> Handover:
         """For a node that our policy is giving up: the policy that is to have it, if any."""
-        for other in self._others:
+        for other in sorted(self._others, key=lambda each: (not each.takes_on(node), each.wants == {_PLUGIN})):
             theirs = node.state(other.names)
-            if _has_nothing(theirs) and other.takes_on(node) and other.wants & self._us.has(node, theirs):
+            if _has_nothing(theirs) and self._is_to_have(other, node) and other.wants & self._us.has(node, theirs):
                 # Once an unload has begun it cannot be called off, whatever the other policy does.
                 is_claimed = isinstance(theirs.phase, Inheriting) or isinstance(state.phase, LettingGo)
                 return Handover(successor=other.policy.name, claimed=is_claimed)

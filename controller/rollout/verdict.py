@@ -63,8 +63,11 @@ def _is_just_started(managed: ManagedNode) -> bool:
 def _is_unfinished(trial: Trial, managed: ManagedNode) -> bool:
     node, state = managed.node, managed.state
     if not state.change and not managed.desired.differs:
-        return node.uid in trial.ledger.changed and not managed.serves
+        return node.uid in trial.ledger.changed and (not managed.serves or managed.has_lost_its_devices)
     if node.is_marked_for_removal or not goes_to_the_revision(managed) or is_first(managed):
+        return False
+    if isinstance(state.phase, Failed) and not state.driver.loaded and not managed.desired.driver_differs:
+        # Its failure is entered, or belongs to an earlier rollout of the same driver.
         return False
     if state.change:
         # A failure within maxFailures does not keep the revision on trial for ever.

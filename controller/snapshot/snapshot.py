@@ -45,6 +45,8 @@ class Snapshot:
     # Only for the nodes that a plan asked about.
     workloads: dict[str, list[Workload]] = field(default_factory=dict)
     workload_errors: dict[str, str] = field(default_factory=dict)
+    # Nodes whose last write, or the last reading of whose pods, the API server refused.
+    refused_nodes: frozenset[str] = frozenset()
     # By policy, what the last plan left in Unread.in_use.
     in_use: dict[str, frozenset[str]] = field(default_factory=dict)
     # The API server's words on each write that it last refused, by policy and then by what was written.

@@ -46,10 +46,12 @@ def judge(policy: Policy, result: PolicyResult, effects: Effects, errors: list[P
 
 
 def _commonest_fault(policy: Policy, result: PolicyResult) -> Problem | None:
+    runs_nowhere = bool(policy.spec.resource_registration) and not any(each.state.operands for each in result.nodes)
+
     def is_fault(managed: ManagedNode, problem: Problem) -> bool:
         """With no driver to load on it, a node that is down or tainted is no concern of ours, as with any DaemonSet."""
         awaits_driver = policy.spec.kernel_module is not None and managed.selected
-        return awaits_driver or problem.reason not in ("NodeDown", "TaintNotTolerated")
+        return awaits_driver or runs_nowhere or problem.reason not in ("NodeDown", "TaintNotTolerated")
 
     faults = group(
         (each.node.name, each.problem) for each in result.nodes if each.problem and is_fault(each, each.problem)

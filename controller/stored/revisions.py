@@ -32,6 +32,8 @@ class Fate(NamedTuple):
     culprits: tuple[str, ...] = ()
     # Of a good revision: the keys of drivers that were waiting for their first canary when it became good.
     untried: frozenset[str] = frozenset()
+    # The keys of drivers that have been checked on the nodes that now wait for them as their first.
+    surveyed: frozenset[str] = frozenset()
     ledger: Ledger = Ledger()
     # These two are the policy's, and pass from each revision to the next.
     # A first load takes a module of the node's own out of the kernel.
@@ -79,6 +81,7 @@ def encode_fate(fate: Fate) -> dict[str, str]:
     optional = {
         "culprits": fate.culprits,
         "untried": sorted(fate.untried),
+        "surveyed": sorted(fate.surveyed),
         "ledger": ledger.encode(fate.ledger),
         "displaces": fate.displaces,
         "adoptedOperands": fate.adopted_operands,
@@ -102,6 +105,7 @@ def decode_fate(annotations: dict[str, str]) -> Fate:
         upgrade=_upgrade_policy(orjson.dumps(record["upgradePolicy"])),
         culprits=tuple(record.get("culprits", ())),
         untried=frozenset(record.get("untried", ())),
+        surveyed=frozenset(record.get("surveyed", ())),
         ledger=ledger.decode(record.get("ledger", {})),
         displaces=record.get("displaces", False),
         adopted_operands=record.get("adoptedOperands", ""),

@@ -56,6 +56,8 @@ class Change(NamedTuple):
     inherited: bool = False
     offered_by: str = ""
     offered: int = 0
+    # The operand settings under which it offered them.
+    offered_under: str = ""
     # The settings that its operands were started with.
     operand_config: str = ""
     failure: Failure | None = None
@@ -82,6 +84,8 @@ class NodeState(NamedTuple):
     delegated: bool = False
     # None for a node that is not in the budget.
     change: Change | None = None
+    # Its last change ended with devices on offer.
+    had_devices: bool = False
     # No pod can be using a driver: the node has never had one, or has rebooted since.
     no_consumers: bool = False
     # A driver and attempt that failed here, and that the node must not be given again.

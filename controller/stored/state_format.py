@@ -36,6 +36,7 @@ _STATE_KEYS = {
     "operands": "plugin",
     "stopped_operands": "stoppedPlugin",
     "delegated": "delegated",
+    "had_devices": "devices",
     "last_move": "move",
 }
 _CHANGE_KEYS = {
@@ -46,6 +47,7 @@ _CHANGE_KEYS = {
     "inherited": "inherited",
     "offered_by": "offeredBy",
     "offered": "offered",
+    "offered_under": "offeredUnder",
     "operand_config": "operands",
 }
 _LOADERS, _MODES = ("", "KMM", "DaemonSet"), ("", "dp", "dra")

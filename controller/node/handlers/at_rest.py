@@ -9,9 +9,6 @@ from controller.snapshot.problem import Problem
 from controller.stored.phases import Serving
 from controller.stored.state import EMPTY, NodeState
 
-# For this long after it joins, a node is taken to carry no work that a first load could disturb.
-_NEWCOMER_SECONDS = 3600
-
 
 def unmanaged(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -> Transition:
     runs_in_tree = bool(desired.operands) and not facts.revision.has_driver
@@ -44,21 +41,14 @@ def _start_operands(state: NodeState, facts: Facts, desired: Desired) -> Transit
     return move(started, Move.OPERANDS_STARTED, Serving(), state.since)
 
 
-def _is_newcomer(facts: Facts) -> bool:
-    return facts.node.created >= max(facts.revision.fate.since, facts.now - _NEWCOMER_SECONDS)
-
-
 def _first_load(state: NodeState, facts: Facts, target: Target, permit: Permit) -> Transition:
     """A node that loses nothing by a load needs no drain and no place in the budget."""
-    if facts.revision.fate.displaces and not _is_newcomer(facts):
+    if facts.would_lose_a_module:
         return _queue(state)
-    usage = facts.pods.usage(facts.node)
-    # That a node was in use a while ago is safe to believe. That it was free is not.
-    in_use = bool(usage.consumers) if usage else facts.pods.was_in_use(facts.node)
-    if in_use and not state.no_consumers:
+    if not state.no_consumers and facts.is_in_use:
         return _queue(state, Action.REMEMBER_IN_USE)
     if waiting := change.wait_to_load(state, facts, permit):
         return waiting
-    if usage is None and not state.no_consumers:
+    if not state.no_consumers and facts.pods.usage(facts.node) is None:
         return Transition(state, "its pods have not been read yet", actions=(Action.READ_NEW_NODE,))
     return change.start_loading(state._replace(no_consumers=True), facts, target, permit, Move.FIRST_LOAD)

@@ -36,14 +36,14 @@ def _needs_a_drain(state: NodeState, facts: Facts, desired: Desired) -> bool:
 
 def _new_change(state: NodeState, facts: Facts) -> Change:
     """Notes what the node has now, which is what it must have again before it serves."""
-    inherited = facts.handover.predecessor_state
-    mode = state.operands or inherited.operands
+    mode = state.operands or facts.plugin_of_any_policy
     return Change(
         boot=facts.node.boot,
         previous=state.driver if state.driver.ever_loaded else NO_DRIVER,
         inherited=bool(facts.handover.predecessor),
         offered_by=mode,
         offered=facts.pods.devices_offered(facts.node, mode),
+        offered_under=facts.operands.plugin_config,
     )
 
 

@@ -15,7 +15,8 @@ _DOWN = Problem("NodeDown", "The node is not Ready; it is skipped until it retur
 
 def while_down(state: NodeState, facts: Facts, desired: Desired) -> Transition:
     revision = facts.revision
-    if revision.deleting and facts.clock.passed(facts.node.down_since + revision.leave_grace_period):
+    is_awaited = bool(facts.handover.successor)
+    if revision.deleting and not is_awaited and facts.clock.passed(facts.node.down_since + revision.leave_grace_period):
         actions = (Action.REPORT_ABANDONED,) if state.driver else ()
         return replace(move(EMPTY, Move.ABANDONED, EMPTY.phase, 0.0), actions=actions, problem=_DOWN)
     if state.failure:

@@ -8,7 +8,7 @@ from controller.node.handlers import change, failing, loading
 from controller.node.transitions import Move, Permit, Transition, move
 from controller.snapshot.problem import Problem
 from controller.stored.phases import Soaking
-from controller.stored.state import NodeState
+from controller.stored.state import NO_DRIVER, NodeState
 
 # A kubelet reports its devices every ten seconds, and may still report the moment when the plugin was away.
 _FALTERING_SECONDS = 20
@@ -41,7 +41,7 @@ def soaking(state: NodeState, facts: Facts, desired: Desired, permit: Permit) ->
         return _stay(state._replace(phase=Soaking(), since=facts.now), desired, "it serves again, and soaks afresh")
     if not facts.clock.passed(state.since + _soak(state, facts)):
         return _stay(state, desired, "it serves, and waits for the soak to pass")
-    state = state._replace(change=None)
+    state = state._replace(change=None, had_devices=facts.pods.devices_offered(facts.node, state.operands) > 0)
     return move(state, Move.SOAKED, state.resting_phase, facts.now)
 
 
@@ -66,7 +66,7 @@ def _failed_with_no_driver(state: NodeState, facts: Facts, desired: Desired) -> 
         state = state._replace(no_consumers=False)
     if redirected := loading.redirect(state, facts, desired, worth_finishing=False):
         return redirected
-    if _is_to_be_retried(state, facts) and desired.target and not desired.driver_differs:
+    if _driver_is_to_be_retried(state, facts) and desired.target and not desired.driver_differs:
         return change.start_stopping(state, facts, desired, Move.REDIRECTED)
     waiting = Transition(state, f"{state.driver.module} is not loaded", problem=seen.failure or problem)
     return loading.stop_plugin(waiting, facts, desired)
@@ -76,6 +76,12 @@ def _is_to_be_retried(state: NodeState, facts: Facts) -> bool:
     return (
         state.failure is not None and state.failure.rollout != facts.revision.rollout_id and not facts.revision.halted
     )
+
+
+def _driver_is_to_be_retried(state: NodeState, facts: Facts) -> bool:
+    """New operands are no reason to load it again."""
+    revision = facts.revision
+    return state.failure is not None and not revision.halted and not revision.tries_driver_as(state.failure.rollout)
 
 
 def _stored_problem(state: NodeState) -> Problem | None:
@@ -89,7 +95,8 @@ def _stay(state: NodeState, desired: Desired, reason: str) -> Transition:
 
 def _soak(state: NodeState, facts: Facts) -> int:
     """An admin who moves a node by its label also decides how long to watch it."""
-    was_moved_by_label = state.change is not None and state.change.previous.version != state.driver.version
+    previous = state.change.previous if state.change else NO_DRIVER
+    was_moved_by_label = (previous.manual or not previous) and previous.version != state.driver.version
     return 0 if facts.revision.version_label and was_moved_by_label else facts.revision.soak
 
 
@@ -108,15 +115,16 @@ def _failure(state: NodeState, facts: Facts) -> Problem | None:
 
 def _shortfall(state: NodeState, facts: Facts, desired: Desired) -> Problem | None:
     """Why the node's operands do not serve. None if they do."""
-    if not state.operands or not state.change:
+    mode = state.operands or ("" if state.stopped_operands else facts.plugin_of_any_policy)
+    if not mode or not state.change:
         return None
     seen = facts.operands
     if not seen.ready or (seen.outdated and desired.problem is None and not desired.operands_differ and facts.selected):
         return seen.failure or seen.waiting or Problem("OperandFailed", "An operand still has its old settings.")
-    expected = state.change.offered if state.change.offered_by == state.operands else 0
-    if facts.pods.filter_has_changed():
+    expected = state.change.offered if state.change.offered_by == mode else 0
+    if facts.pods.filter_has_changed(state.change.offered_under):
         expected = min(expected, 1)
-    if (offered := facts.pods.devices_offered(facts.node, state.operands)) < expected:
+    if (offered := facts.pods.devices_offered(facts.node, mode)) < expected:
         return Problem(
             "DevicesMissing", f"The node offers {offered} devices, and offered {state.change.offered} before."
         )
