@@ -40,6 +40,8 @@ class Change:
     holders: set = field(default_factory=set)
     # The policy whose first driver this is, if any.
     first_of: str = ""
+    # The policies whose selector looked like a typo when it began.
+    guarded: set = field(default_factory=set)
     loaded: bool = False
     tainted_until: float = 0.0
 
@@ -246,7 +248,9 @@ class Budget:
 
     def tainted(self, host):
         self.records[host].tainted = True
+        guarded = {name for name, wish in self.wishes.items() if not self.records[host].change and self._is_typo(wish)}
         change, held = self._begin(host), self.records[host].services
+        change.guarded |= guarded
         for name, wish in self.wishes.items():
             if wish.takes_on(host) and any(
                 kind == DRIVER and (kind, device) not in held for kind, device in wish.services
@@ -266,6 +270,7 @@ class Budget:
         change = self._begin(host)
         self._make_costly(host, change)
         self._check_one_at_a_time(host, policy, service)
+        self._check_typo(host, policy, service)
         change.taken[service] = policy
         change.given.pop(service, None)
         record.works, record.worked_until = False, 0.0
@@ -378,6 +383,14 @@ class Budget:
             assert change.others + len(lost) < change.budget, (
                 f"over budget: {host.name} is taken, though {lost} are lost"
             )
+
+    def _check_typo(self, host, policy, service):
+        wish = self.wishes.get(policy)
+        if not wish or policy not in self.records[host].change.guarded or service == MONITORING:
+            return
+        is_meant = wish.policy.deleting or wish.may_leave or any(map(wish.matches, self.records))
+        has_successor = any(service in other.services and other.takes_on(host) for other in self.wishes.values())
+        assert is_meant or has_successor, f"{host.name} leaves policy {policy}, whose selector matches nothing"
 
     def _check_one_at_a_time(self, host, policy, service):
         record = self.records[host]

@@ -5,7 +5,7 @@ from controller.snapshot.node import Taint
 from tests.simulation import kernel
 from tests.simulation.fleets import label_versions
 from tests.simulation.host import KERNELS, Job
-from tests.simulation.mutations import driver_image, mutate, with_value
+from tests.simulation.mutations import DEDICATED, driver_image, mutate, with_value
 
 _MOST_HOSTS = 5
 _REMOVAL = Taint("ToBeDeletedByClusterAutoscaler", "1", "NoSchedule")
@@ -39,6 +39,21 @@ def new_drivers(world):
             if policy.spec.kernel_module.manual:
                 spec["kernelModule"]["version"] = f"v{world.next_serial()}"
             world.set_spec(spec, name)
+
+
+def mistype(world):
+    if name := _some_policy(world):
+        typos = {"nodeSelector": {"pool": "typo"}, "tolerations": [DEDICATED | {"key": "typo"}]}
+        path = world.random.choice(["nodeSelector", "nodeSelector", "tolerations"])
+        world.set_spec(with_value(world.manifests[name]["spec"], path, typos[path]), name)
+
+
+def new_drivers_and_a_later_edit(world):
+    """The later one has nothing to do with the drivers, which may have failed by then."""
+    new_drivers(world)
+    world.run(world.random.choice([20, 120]))
+    for name, manifest in list(world.manifests.items()):
+        world.set_spec(with_value(manifest["spec"], "logLevel", world.next_serial()), name)
 
 
 def revert(world):
@@ -163,7 +178,7 @@ def restart_operator(world):
 
 
 # Each with its weight. A history opens with one of the first kind, since otherwise there is nothing to disturb.
-OPENINGS = {edit: 12, new_drivers: 5, rename: 2, delete_policy: 1}
+OPENINGS = {edit: 12, new_drivers: 4, new_drivers_and_a_later_edit: 2, mistype: 1, rename: 2, delete_policy: 1}
 EVENTS = {
     edit: 10,
     new_drivers: 1,
