@@ -80,7 +80,7 @@ class Operator:
     def _check_transitions(self, plan):
         """The table is the documentation, so every change of phase must be one of its rows."""
         for managed in plan.nodes:
-            phase = managed.node.state(plan.context.names).phase
+            phase = managed.found.phase
             for transition in managed.transitions:
                 source, target = type(phase), type(phase := transition.state.phase)
                 if transition.move:

@@ -104,7 +104,13 @@ class World:
         number, self.joined = self.joined, self.joined + 1
         name, taints = name or f"n{number}", self.pool_taints + taints
         node = Node(
-            name, version, "boot", dict(_NODE_LABELS), taints=taints, uid=f"{number:08}", created=self.now - age
+            name,
+            version,
+            f"first{number}",
+            dict(_NODE_LABELS),
+            taints=taints,
+            uid=f"{number:08}",
+            created=self.now - age,
         )
         self.hosts[name] = host = Host(node, number, self.in_tree)
         kernel.boot(host)

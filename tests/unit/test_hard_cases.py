@@ -296,3 +296,18 @@ def test_a_driver_that_leaves_another_policys_plugin_no_devices_is_rolled_back()
     run(world)
     world.set_spec(spec("deviceless", plugin=None))
     assert "Stalled" in run(world, 1500) and all(host.offers_gpus() for host in hosts)
+
+
+def test_a_handover_waits_for_a_third_policys_change():
+    def nic(tag):
+        return spec(tag, plugin=None, moduleName="ice", upgradePolicy={"maxUnavailable": 2})
+
+    world, (host,) = settled(spec("1"), 1)
+    world.set_spec(nic("1"), "nic")
+    run(world)
+    world.set_spec(nic("stuck"), "nic")
+    run(world, 20)
+    world.set_spec(spec("2"), "q")
+    world.delete_policy("p")
+    run(world, 60)
+    assert tags([host]) == ["1"]
