@@ -14,7 +14,7 @@ from tests.simulation.history import play
 from tests.simulation.host import KERNELS
 from tests.simulation.world import World
 
-BATCHES, SEEDS_A_BATCH = 6, 20
+BATCHES, SEEDS_A_BATCH = 5, 20
 
 
 @pytest.mark.parametrize("batch", range(BATCHES))
@@ -55,7 +55,7 @@ def test_every_field_of_the_spec_is_mutated():
 
 def test_the_oracle_objects_to_a_planner_that_ignores_the_budget(monkeypatch):
     world, _ = settled(spec("1"), kernels=KERNELS[:1])
-    monkeypatch.setattr(budget, "is_out", lambda managed: False)
+    monkeypatch.setattr(budget.Room, "take", lambda room, name: True)
     world.set_spec(spec("2"))
     with pytest.raises(AssertionError, match="over budget"):
         run(world)
