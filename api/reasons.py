@@ -14,7 +14,7 @@ ADVICE = {
         "AwaitingVersionLabel": "Clear the node's workloads, then set the label that the message names.",
         "SelectorMatchesNothing": "Correct spec.nodeSelector, or annotate the policy kmod.intel.com/allow-leave=true.",
         "AwaitingHandover": "Nothing, unless the policy that is named is stalled or lacks a toleration. "
-        "Then mend or delete that one.",
+        "Then mend that one. Deleting both policies unloads the driver, unless the old one has keep-drivers.",
         "NoNodesSelected": "Check spec.nodeSelector, and with useNFDLabeling that NFD has labelled the nodes.",
     },
     "Images and pods": {

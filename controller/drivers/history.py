@@ -105,13 +105,16 @@ class History:
             for uid, entry in old.ledger.failed.items()
             if not retried and entry.is_first_install and _gives_all(revision, entry.culprits, request)
         }
+        # With no direction, the next pass starts a rollout from it. The same driver's rollout keeps its losses.
+        ledger = Ledger(failed=failed, changed=old.ledger.changed)
+        if same_attempt and not is_good:
+            ledger = Ledger(old.ledger.direction, failed=failed, changed=old.ledger.changed.union(old.ledger.failed))
         return Fate(
             good=is_good,
             attempt=old.attempt if same_attempt else digests.attempt(request.generation, request.retry),
             since=request.now,
             untried=good.fate.untried if good and is_good else frozenset(),
-            # With no direction, so that the next pass starts a rollout from it.
-            ledger=Ledger(failed=failed, changed=old.ledger.changed),
+            ledger=ledger,
             displaces=old.displaces,
             adopted_operands=old.adopted_operands,
         )

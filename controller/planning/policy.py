@@ -1,5 +1,6 @@
 """One policy's plan: find its nodes, decide the revision, roll it out, and build what the nodes then need."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -146,7 +147,7 @@ def _roll_out(
         context.image_access,
         present=context.snapshot.nodes_by_uid,
         other_accounts=[neighbour.account for neighbour in neighbours],
-        changing_elsewhere=frozenset[str]().union(*(neighbour.changing for neighbour in neighbours)),
+        changing_elsewhere=Counter(name for neighbour in neighbours for name in neighbour.changing),
         refused=context.snapshot.refused_nodes,
     )
     rollout = plan_rollout(revision, nodes, around)

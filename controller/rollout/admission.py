@@ -1,10 +1,10 @@
 """Which of the queued nodes start now."""
 
-from collections.abc import Set
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from controller.rollout import canary
-from controller.rollout.budget import Room
+from controller.rollout.budget import Room, is_changing
 from controller.rollout.image_checks import ImageChecks
 from controller.rollout.ledger import goes_to_the_revision, key_of
 from controller.rollout.managed_node import ManagedNode
@@ -46,7 +46,7 @@ def admit(
     lanes_in_use: set[str],
     checks: ImageChecks,
     room: Room,
-    changing_elsewhere: Set[str],
+    changing_elsewhere: Mapping[str, int],
 ) -> Admission:
     """`queue` is in the order in which nodes should go."""
     # The policy that is to have such a node has made room for this.
@@ -65,7 +65,8 @@ def admit(
         if is_held_back(trial, managed) or not checks.allow(managed):
             continue
         # A change that its predecessor has begun must not keep a node from being handed over.
-        if name in changing_elsewhere and not managed.state.change and not managed.facts.handover.predecessor:
+        by_predecessor = is_changing(managed.facts.handover.predecessor_state)
+        if changing_elsewhere.get(name, 0) > by_predecessor and not managed.state.change:
             continue
         if _is_exempt(managed):
             started.append(managed)

@@ -30,10 +30,11 @@ class Surroundings(NamedTuple):
     image_access: str
     # Every Node of the cluster, by UID.
     present: Mapping[str, Node]
-    other_accounts: Sequence[Account] = ()
-    changing_elsewhere: Set[str] = frozenset()
+    other_accounts: Sequence[Account]
+    # By node, how many other policies are changing it.
+    changing_elsewhere: Mapping[str, int]
     # The API server would not let us write them or read their pods, so they would hold up a lane for ever.
-    refused: Set[str] = frozenset()
+    refused: Set[str]
 
 
 class Rollout(NamedTuple):
@@ -160,7 +161,9 @@ def _account(trial: Trial, nodes: list[ManagedNode], served: set[str], around: S
     down, vanished = budget.losses(entries, around.present)
     suspects = [m for m in nodes if m.state.change or not m.state.driver.loaded or m.node.uid in entries.changed]
     out = {m.node.name for m in suspects if budget.is_out(m, entries) and m.node.uid not in trial.excused}
-    return Account(trial.revision.upgrade.budget(len(served)), served, out | down, vanished)
+    # A node that a deleted policy has just handed over may still be out.
+    left = {managed.node.name for managed in nodes if managed.selected} if trial.revision.deleting else set()
+    return Account(trial.revision.upgrade.budget(len(served)), served | left, out | down, vanished)
 
 
 def _late_faults(nodes: list[ManagedNode], account: Account) -> dict[str, Problem]:

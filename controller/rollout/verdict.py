@@ -62,6 +62,8 @@ def _is_just_started(managed: ManagedNode) -> bool:
 
 def _is_unfinished(trial: Trial, managed: ManagedNode) -> bool:
     node, state = managed.node, managed.state
+    if _holds_an_unmapped_driver(managed):
+        return True
     if not state.change and not managed.desired.differs:
         return node.uid in trial.ledger.changed and (not managed.serves or managed.has_lost_its_devices)
     if node.is_marked_for_removal or not goes_to_the_revision(managed) or is_first(managed):
@@ -73,6 +75,12 @@ def _is_unfinished(trial: Trial, managed: ManagedNode) -> bool:
         # A failure within maxFailures does not keep the revision on trial for ever.
         return node.uid not in trial.ledger.failed or (node.up and not isinstance(state.phase, Failed))
     return node.up or _is_awaited(trial, managed)
+
+
+def _holds_an_unmapped_driver(managed: ManagedNode) -> bool:
+    """A revision that has lost a kernel's mapping is no way back for that kernel's nodes."""
+    problem = managed.desired.problem
+    return problem is not None and problem.reason == "NoKernelMapping" and managed.has_driver_loaded
 
 
 def _is_awaited(trial: Trial, down: ManagedNode) -> bool:

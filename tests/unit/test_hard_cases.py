@@ -31,6 +31,7 @@ def test_a_node_that_dies_within_max_failures_does_not_keep_the_revision_on_tria
 def test_a_new_node_that_dies_before_it_loads_rolls_nothing_back():
     world, _ = settled(spec("1"))
     world.set_spec(spec("2", upgradePolicy={"paused": True}))
+    run(world, 5)
     new = world.add_host(KERNELS[0])
     new.stalled = True
     run_until(world, lambda: phases([new]) == ["Loading"])

@@ -78,11 +78,11 @@ def test_a_change_opens_whole():
     text = (
         '{"loader":"DaemonSet","driver":"new","phase":"Loading","step":"Failed","stoppedPlugin":"dp","delegated":true,'
         '"move":"FAILED","slot":true,"change":{"out":true,"evicts":true,"disrupted":true,"boot":"b","inherited":true,'
-        '"offeredBy":"dp","offered":4,"operands":"c","previous":{"loader":"KMM","driver":"old"},'
+        '"offeredBy":"dp","offered":4,"offeredUnder":"u","operands":"c","previous":{"loader":"KMM","driver":"old"},'
         '"failure":["NodeLost","why","r",true]},"setAside":["k","ModuleInUse","how"]}'
     )
     state, failure = decode(text), Failure("NodeLost", "why", "r", True)
-    assert state.change == Change(True, True, True, "b", AssignedDriver("KMM", "old"), True, "dp", 4, "c", failure)
+    assert state.change == Change(True, True, True, "b", AssignedDriver("KMM", "old"), True, "dp", 4, "u", "c", failure)
     assert (state.set_aside, encode(state)) == (SetAside("k", "ModuleInUse", "how"), text)
 
 

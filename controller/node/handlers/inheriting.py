@@ -4,6 +4,7 @@ from controller.node.desired import Desired
 from controller.node.facts import Facts
 from controller.node.handlers import change
 from controller.node.transitions import Move, Permit, Transition
+from controller.snapshot.problem import Problem
 from controller.stored.state import NodeState
 
 
@@ -14,7 +15,10 @@ def inheriting(state: NodeState, facts: Facts, desired: Desired, permit: Permit)
         return change.start_stopping(state, facts, desired, Move.INHERITED)
     if other and theirs.is_disrupted:
         noted = state if state.is_disrupted else change.disrupted(state, facts)
-        return Transition(noted, f"it waits for policy {other} to take its driver and operands off")
+        is_late = facts.clock.overdue(theirs.since, facts.revision.load_timeout)
+        late = Problem("AwaitingHandover", f"Policy {other} has not been able to leave {facts.node.name}.")
+        reason = f"it waits for policy {other} to take its driver and operands off"
+        return Transition(noted, reason, problem=late if is_late else None)
     if not is_wanted or facts.revision.is_paused:
         return change.give_back(state.with_change(disrupted=False), facts, Move.WITHDRAWN)
     return Transition(state, f"it waits for policy {other} to drain it")
