@@ -83,7 +83,7 @@ def admit(
 def _may_go_now(trial: Trial, managed: ManagedNode, lanes: set[str], *, awaits_canaries: bool) -> bool:
     """As a canary, if its lane is free; otherwise once an upgrade that it is part of has passed all its canaries."""
     if trial.needs_canary(managed):
-        return canary.lane(managed) not in lanes
+        return canary.lane(managed) not in lanes or canary.is_a_canary(trial, managed)
     return not awaits_canaries or is_first(managed) or not goes_to_the_revision(managed)
 
 

@@ -15,15 +15,18 @@ def lane(managed: ManagedNode) -> str:
     return key_of(managed) if is_first(managed) else _UPGRADE
 
 
-def _is_a_canary(trial: Trial, managed: ManagedNode) -> bool:
+def is_a_canary(trial: Trial, managed: ManagedNode) -> bool:
+    """One that an edit has overtaken queues for its lane again, unless it is still trying the same first driver."""
     state = managed.state
     if not state.change or state.failure or not trial.needs_canary(managed):
         return False
-    return managed.wants is not Permit.START and (managed.node.up or not managed.node.is_marked_for_removal)
+    if managed.wants is Permit.START and (managed.desired.driver_differs or not is_first(managed)):
+        return False
+    return managed.node.up or not managed.node.is_marked_for_removal
 
 
 def lanes_in_use(trial: Trial, changing: Iterable[ManagedNode]) -> set[str]:
-    return {lane(managed) for managed in changing if _is_a_canary(trial, managed)}
+    return {lane(managed) for managed in changing if is_a_canary(trial, managed)}
 
 
 def upgrade_awaits_canaries(trial: Trial, queue: list[ManagedNode], in_use: set[str]) -> bool:

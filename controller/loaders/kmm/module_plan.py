@@ -54,7 +54,9 @@ def _is_held(managed: ManagedNode) -> bool:
     phase = managed.state.phase
     if isinstance(phase, Restoring):
         return False
-    return not (isinstance(phase, Unloading) and managed.facts.observation.released)
+    # What was observed speaks of the phase in which the pass found the node.
+    is_unloading = isinstance(phase, Unloading) and isinstance(managed.found.phase, Unloading)
+    return not (is_unloading and managed.facts.observation.released)
 
 
 def _was_deleted_under_nodes(kmm: LiveKMM, nodes: list[ManagedNode], holders: list[ManagedNode]) -> bool:
