@@ -123,6 +123,20 @@ def test_a_check_changes_nothing(guest):
     assert guest.history() == []
 
 
+def test_a_check_names_the_hosts_module_that_a_load_would_displace_and_not_our_own(guest):
+    assert guest.load("v1", action="check")["details"] == {"displaces": ["kt_main"]}
+    guest.load("v1")
+    assert "details" not in guest.load("v2", action="check")
+
+
+def test_a_check_says_whether_a_module_could_be_unloaded(guest):
+    guest.load("v1")
+    guest.history()
+    assert guest.agent("check", {"unload": "kt_main"})["reason"] == "Succeeded"
+    guest.hold("/dev/kt")
+    assert (guest.agent("check", {"unload": "kt_main"})["reason"], guest.history()) == ("ModuleInUse", [])
+
+
 @pytest.mark.parametrize(
     ("build", "request_", "reason", "words"),
     [

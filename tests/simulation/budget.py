@@ -60,7 +60,7 @@ class Record:
     tainted: bool = False
     worked_until: float = 0.0
     left_at: float = 0.0
-    # The policy under whose first driver it restarted. Taking that off again is part of the canary's allowance.
+    # The policy under whose first driver it restarted or went down. Taking that off is part of the canary's allowance.
     crashed_under: str = ""
     # What it was last given, by service; when it was last given a new driver; all that it has served with.
     last_given: dict = field(default_factory=dict)
@@ -182,6 +182,9 @@ class Budget:
         if not host.node.up:
             down_for = now - host.node.down_since
             record.abandoned_by.update(n for n, w in self.wishes.items() if w.policy.deleting and down_for >= w.grace)
+            for service, gift in record.change.given.items() if record.change else ():
+                if service[0] == DRIVER and service not in record.had:
+                    record.crashed_under = gift.policy
         record.tainted = host.node.has_taint(labels.UPGRADING_TAINT)
         for device, since in list(record.starting_up.items()):
             if (DRIVER, device) in services:
@@ -404,5 +407,6 @@ class Budget:
             # A taint that stayed on hides when the other policy's soak began, so that is counted from its gift.
             gift = change.given.get(other)
             in_soak = taker in soaking and gift and self.world.now + LAG < gift.at + gift.soak
-            is_missing = other in record.had and other not in record.services
+            is_first_canary = taker == change.first_of and change.loaded
+            is_missing = other in record.had and other not in record.services and not is_first_canary
             assert not in_soak and not is_missing, f"two changes at once on {host.name}: {taker}'s and {policy}'s"

@@ -120,7 +120,10 @@ class Oracle:
         if process.operand == DRA_PLUGIN and process.healthy and job and job.mode == "dra":
             # It may restart under its consumers, but they cannot end without it.
             is_changing = host.node.has_taint(labels.UPGRADING_TAINT)
-            assert is_changing and not job.evicted, f"the DRA plugin went before its consumer on {host.name}"
+            # Allowance: a job can land after a boot before the operator has seen the driver come back.
+            has_just_booted = "gpu" in self.budget.records[host].starting_up
+            is_safe = has_just_booted or (is_changing and not job.evicted)
+            assert is_safe, f"the DRA plugin went before its consumer on {host.name}"
         if process.healthy:
             self.budget.taking(host, process.policy, MONITORING if process.operand == MONITOR else GPUS)
 
