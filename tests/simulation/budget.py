@@ -241,6 +241,8 @@ class Budget:
         if any(taker == policy and service in record.had and service not in record.services and service != MONITORING
                for service, taker in change.taken.items()):  # fmt: skip
             return "has not got back what it had"
+        if policy not in change.taken.values():
+            return ""
         return "has not soaked" if not record.tainted and policy in self._soaking(record, self.world.now + LAG) else ""
 
     def _begin(self, host):
@@ -357,6 +359,9 @@ class Budget:
                 continue
             if other.marked and not other.node.up:
                 # Allowance: a node that was marked for removal is expected to go down.
+                continue
+            if wish.policy.name in record.abandoned_by and other.node.down_since <= self.edited_at:
+                # Allowance: a deletion does not wait for ever for a host that an earlier rollout lost.
                 continue
             first = change.first_of, other.node.kernel
             if change.first_of and first not in spared and self._has_failed(other, record):

@@ -30,7 +30,15 @@ def reloading(state: NodeState, facts: Facts, desired: Desired, permit: Permit) 
     """A driver that the node has run is loaded even if it is outdated, and the node then waits for its turn."""
     if facts.observation.empty and not state.change and not state.operands:
         state = state._replace(no_consumers=True)
+    elif _may_be_serving_unseen(state, facts):
+        state = state._replace(no_consumers=False)
     return _await_load(state, facts, desired, worth_finishing=not _reload_is_stuck(state, facts, desired))
+
+
+def _may_be_serving_unseen(state: NodeState, facts: Facts) -> bool:
+    """A loader with versions loads for a new kernel by itself, and another policy's plugin then offers the devices."""
+    has_new_kernel = state.driver.kernel != facts.node.kernel
+    return has_new_kernel and facts.loader.loads_by_version and not state.operands and bool(facts.plugin_of_any_policy)
 
 
 def _keep_old_driver(state: NodeState, facts: Facts, desired: Desired, busy: Problem) -> Transition:
@@ -52,7 +60,7 @@ def _reload_is_stuck(state: NodeState, facts: Facts, desired: Desired) -> bool:
 
 def _await_load(state: NodeState, facts: Facts, desired: Desired, *, worth_finishing: bool) -> Transition:
     if facts.observation.loaded:
-        if not (desired.driver_differs and state.is_disrupted):
+        if not (desired.driver_differs and state.is_disrupted and state.is_tainted):
             return change.verify(as_loaded(state), facts, desired, Move.LOADED)
         # A node that is out already goes straight on to the wanted driver, and does not serve in between.
         state = state._replace(no_consumers=False)
@@ -77,7 +85,7 @@ def redirect(state: NodeState, facts: Facts, desired: Desired, *, worth_finishin
         may_stop = state.change is not None
     elif not desired.driver_differs or not change.loader_can_follow(facts, desired):
         return None
-    elif facts.observation.empty and (desired.target or not state.operands):
+    elif facts.observation.empty and not state.operands:
         return move(change.disrupted(state, facts), Move.NOTHING_LOADED, Unloading(), facts.now)
     else:
         may_stop = state.change is not None or (state.no_consumers and not worth_finishing)
