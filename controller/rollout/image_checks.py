@@ -22,7 +22,9 @@ class ImageCheck(NamedTuple):
     effects: tuple[Effect, ...] = ()
 
 
-# Given a driver, the nodes that wait for it, and which opinion this is: 0, or 1 for a second.
+# A check on a node that has a driver, and the two on nodes that have none. No result stands in for another's.
+_ON_ANY_NODE, _ON_THE_FIRST, _ON_THE_LAST = range(3)
+# Given a driver, the nodes that wait for it, and which of those checks this is.
 ImageChecker = Callable[[Target, list[ManagedNode], int], ImageCheck]
 
 
@@ -86,12 +88,13 @@ def _check(target: Target, nodes: list[ManagedNode], check: ImageChecker) -> Che
     if not all(map(is_first, nodes)):
         # Only a node with no driver of any policy's can tell what a first load would replace.
         bare = [each for each in nodes if not each.found.is_taken_on and not each.facts.handover.predecessor]
-        return Checked(target, nodes, False, check(target, bare + nodes, 0), has_first_loads=bool(bare))
+        result = check(target, bare + nodes, _ON_THE_FIRST if bare else _ON_ANY_NODE)
+        return Checked(target, nodes, False, result, has_first_loads=bool(bare))
     # One odd node must neither keep the others from a first driver, nor hide that it replaces one of theirs.
-    first = check(target, nodes, 0)
+    first = check(target, nodes, _ON_THE_FIRST)
     if len(nodes) == 1:
         return Checked(target, nodes, True, first)
-    second = check(target, nodes[::-1], 1)
+    second = check(target, nodes[::-1], _ON_THE_LAST)
     effects = first.effects + second.effects
     if not (first.passed or first.failure) or not (second.passed or second.failure):
         return Checked(target, nodes, True, ImageCheck(waiting=first.waiting or second.waiting, effects=effects))

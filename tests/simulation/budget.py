@@ -96,7 +96,7 @@ class Budget:
         self.world, self.wishes, self.trials = world, wishes, trials
         self.records, self.losses, self.edited_at, self.last_taken = {}, [], 0.0, 0.0
         # By policy, its services when the world last agreed with it. A rollback may take back any that came since.
-        self.established = {}
+        self.established, self.deleted_at = {}, {}
 
     def joined(self, host):
         wanted = (service for wish in self.wishes.values() for service in wish.services)
@@ -138,6 +138,8 @@ class Budget:
             self.losses, self.edited_at = [], self.world.now
         if not new:
             self.established.pop(name, None)
+        elif new.policy.deleting and not (old and old.policy.deleting):
+            self.deleted_at[name] = self.world.now
         for host, record in self.records.items():
             for service, gift in record.change.given.items() if record.change else ():
                 if gift.policy == name:
@@ -360,7 +362,8 @@ class Budget:
             if other.marked and not other.node.up:
                 # Allowance: a node that was marked for removal is expected to go down.
                 continue
-            if wish.policy.name in record.abandoned_by and other.node.down_since <= self.edited_at:
+            name = wish.policy.name
+            if name in record.abandoned_by and other.node.down_since <= self.deleted_at[name]:
                 # Allowance: a deletion does not wait for ever for a host that an earlier rollout lost.
                 continue
             first = change.first_of, other.node.kernel

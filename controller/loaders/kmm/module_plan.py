@@ -27,7 +27,7 @@ def plan_module(kmm: LiveKMM, fleet: Fleet) -> Iterator[Effect]:
         return
 
     loader = _loader_section(kmm, fleet, holders)
-    sections = {**({"moduleLoader": loader} if loader else {}), **plugin.sections(kmm, fleet)}
+    sections = {**({"moduleLoader": loader} if loader else {}), **plugin.sections(kmm, fleet, loader)}
     # Even an empty Module shows whether KMM works.
     if not sections and not plugin.is_asked_for(kmm, fleet.decision.desired.operands):
         return

@@ -121,10 +121,14 @@ def version_of(desired: DesiredRevision, nodes: list[FoundNode]) -> str:
     return revision.hash
 
 
-def sections(kmm: LiveKMM, fleet: Fleet) -> Json:
+def sections(kmm: LiveKMM, fleet: Fleet, module_loader: Json) -> Json:
     """The part of the Module's spec that runs a plugin. Empty if it is to have none."""
-    revision = fleet.decision.desired.revision
+    desired = fleet.decision.desired
+    revision = desired.revision
     if revision.operands.delegated:
+        if module_loader and module_loader["container"].get("version") not in (None, desired.version):
+            # The Module is being held at an earlier version, whose nodes would get this plugin at once.
+            return _live_section(kmm)
         operand = fleet.plugins[revision.operands.mode]
         return section(operand, revision.operands, with_classes=fleet.operands.loader_has_classes)
     if not any(each.state.delegated or each.found.delegated for each in fleet.nodes):
