@@ -124,12 +124,13 @@ class Budget:
             self.losses.append(Loss(host, policy, _release(content), self.world.now, set(others)))
 
     def rebooting(self, host, kernel):
-        self.look_at(host)
         record = self.records[host]
-        self.losses = [loss for loss in self.losses if loss.host is not host]
-        record.starting_up |= {device: math.inf for kind, device in record.last_given if kind == DRIVER}
+        # Before the look, which may end a soak that for the operator has a moment to run.
         if record.change and record.change.first_of:
             record.crashed_under = record.change.first_of
+        self.look_at(host)
+        self.losses = [loss for loss in self.losses if loss.host is not host]
+        record.starting_up |= {device: math.inf for kind, device in record.last_given if kind == DRIVER}
         changing = {device for _, device in record.change.taken} if record.change and kernel == host.node.kernel else ()
         record.had = {service: giver for service, giver in record.had.items() if service[1] in changing}
 
