@@ -383,7 +383,8 @@ class Budget:
     @staticmethod
     def _has_failed(host, record):
         serves = record.works and not record.tainted and record.change.given.keys() <= record.services.keys()
-        return not host.node.up or record.crashed_under or (record.change.loaded and not serves)
+        was_tried = record.change.loaded or host.busy
+        return not host.node.up or record.crashed_under or (was_tried and not serves)
 
     def _check_losses(self, host, change, content):
         lost = [

@@ -37,12 +37,16 @@ def _needs_a_drain(state: NodeState, facts: Facts, desired: Desired) -> bool:
 def _new_change(state: NodeState, facts: Facts) -> Change:
     """Notes what the node has now, which is what it must have again before it serves."""
     mode = state.operands or facts.plugin_of_any_policy
+    offered = facts.pods.devices_offered(facts.node, mode)
+    if (begun := facts.handover.predecessor_state.change) and begun.offered:
+        # The policy that it is leaving may have stopped its plugin already.
+        mode, offered = begun.offered_by, begun.offered
     return Change(
         boot=facts.node.boot,
         previous=state.driver if state.driver.ever_loaded else NO_DRIVER,
         inherited=bool(facts.handover.predecessor),
         offered_by=mode,
-        offered=facts.pods.devices_offered(facts.node, mode),
+        offered=offered,
         offered_under=facts.operands.plugin_config,
     )
 

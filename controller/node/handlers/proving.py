@@ -121,8 +121,9 @@ def _shortfall(state: NodeState, facts: Facts, desired: Desired) -> Problem | No
     seen = facts.operands
     if not seen.ready or (seen.outdated and desired.problem is None and not desired.operands_differ and facts.selected):
         return seen.failure or seen.waiting or Problem("OperandFailed", "An operand still has its old settings.")
-    expected = state.change.offered if state.change.offered_by == mode else 0
-    if facts.pods.filter_has_changed(state.change.offered_under):
+    expected = state.change.offered
+    # Another plugin may count them otherwise, and another filter picks others.
+    if state.change.offered_by != mode or facts.pods.filter_has_changed(state.change.offered_under):
         expected = min(expected, 1)
     if (offered := facts.pods.devices_offered(facts.node, mode)) < expected:
         return Problem(
