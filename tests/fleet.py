@@ -13,7 +13,7 @@ from api.v1alpha1.status import Status
 from controller.kube.cache import Cache
 from controller.objects.manifests import manifest
 from controller.snapshot.node import trim_node
-from hack.lab.devices import DRA_DEVICES, GPUS, RESOURCE, is_plugin
+from hack.lab.devices import GPUS, RESOURCE, gpu_slice, is_plugin
 from hack.lab.lab import COMMAND, NAMESPACE
 from hack.lab.process import clean_environment, wait_for
 
@@ -98,9 +98,7 @@ class Fleet:
         return added
 
     def gpu_slice(self, node):
-        pool = {"name": node.name, "generation": 1, "resourceSliceCount": 1}
-        spec = {"driver": "gpu.intel.com", "nodeName": node.name, "pool": pool, "devices": DRA_DEVICES}
-        return manifest(kinds.RESOURCE_SLICE, node.name, spec=spec)
+        return gpu_slice(node.name)
 
     def add_with_slices(self, *arguments):
         nodes = self.add(*arguments)

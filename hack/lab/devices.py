@@ -2,9 +2,16 @@
 
 from api import Json, kinds
 from controller.kube.client import ApiError, Client
+from controller.objects.manifests import manifest
 
 RESOURCE, GPUS = "gpu.intel.com/xe", 4
 DRA_DEVICES = [{"name": "gpu0"}, {"name": "gpu1"}]
+
+
+def gpu_slice(node: str) -> Json:
+    pool = {"name": node, "generation": 1, "resourceSliceCount": 1}
+    spec = {"driver": "gpu.intel.com", "nodeName": node, "pool": pool, "devices": DRA_DEVICES}
+    return manifest(kinds.RESOURCE_SLICE, node, spec=spec)
 
 
 def is_dra_plugin(pod: Json) -> bool:
@@ -40,6 +47,10 @@ class Devices:
                 self._patch(kinds.NODE.path(name=node) + "/status", {"status": {"allocatable": {RESOURCE: str(count)}}})
             self._counts[node] = count
         for withheld in map(_withheld, filter(is_dra_plugin, plugins)):
+            if node in self._counts and node not in self._withheld_from_slice:
+                # It takes over from a device plugin. Other nodes have a slice only if a test gives them one.
+                self._client.apply(gpu_slice(node), "lab")
+                self._withheld_from_slice[node] = 0
             if withheld != self._withheld_from_slice.get(node, 0):
                 self._patch(kinds.RESOURCE_SLICE.path(name=node), {"spec": {"devices": DRA_DEVICES[withheld:]}})
                 self._withheld_from_slice[node] = withheld

@@ -74,6 +74,20 @@ def test_status_watch_shows_a_rollouts_progress(daemon_set_fleet):
         watcher.kill()
 
 
+def test_plan_names_the_nodes_that_would_lose_their_plugin_and_evicts_nothing_for_that(daemon_set_fleet):
+    fleet = daemon_set_fleet
+    (node,) = fleet.start(1, resourceRegistration="dp")
+    fleet.workload(node)
+    policy = fleet.client.get(fleet.path)
+    del policy["spec"]["resourceRegistration"]
+    planned = cli("plan", "-f", "-", f"--kubeconfig={fleet.lab.kubeconfig}", "-o", "json", stdin=json.dumps(policy))
+    result = json.loads(planned.stdout)
+    assert (result["nodes"], result["evictions"]) == (
+        [{"policy": fleet.name, "node": node.name, "action": "replug"}],
+        [],
+    )
+
+
 def test_plan_says_what_would_happen_and_writes_nothing(fleet):
     (changing,), _ = fleet.add(), fleet.add(1, RHEL)
     fleet.start(0, {"kernelMappings": MAPPINGS})
