@@ -9,7 +9,8 @@ IMAGE ?= $(REGISTRY)/kmod-operator:$(VERSION)
 BUNDLE_IMAGE ?= $(REGISTRY)/kmod-operator-bundle:$(VERSION)
 CATALOG_IMAGE ?= $(REGISTRY)/kmod-operator-catalog:$(VERSION)
 
-.PHONY: help setup demo test test-simulation test-faults test-upgrade guests test-kernel test-node test-agent bench lint generate dist \
+.PHONY: help setup demo test test-budget test-simulation test-faults test-upgrade guests test-kernel test-node test-agent \
+	bench lint generate dist \
 	image-build image-push bundle-build bundle-push catalog-build catalog-push
 
 help:
@@ -30,6 +31,10 @@ demo: setup ## see it work on a local control plane; KEEP=1 leaves the cluster u
 test: setup ## unit tests, and integration tests on a real API server
 	@$(BIN)/python -m hack.lab.tools
 	$(BIN)/pytest -q -n 3 --dist worksteal $(ARGS)
+
+test-budget: setup ## the promise that no change takes more than the budget, on a real API server
+	@$(BIN)/python -m hack.lab.tools
+	$(BIN)/pytest -q -n 3 --dist worksteal tests/budget $(ARGS)
 
 test-simulation: setup ## seeded histories of a cluster in memory; ARGS='--replay SEED' shows one
 	$(BIN)/python -m tests.simulation --histories 2000 --jobs 2 $(ARGS)
