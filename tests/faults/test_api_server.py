@@ -101,20 +101,21 @@ def test_a_node_whose_pods_cannot_be_read_waits_alone_and_status_says_why(idle_l
     unreadable, _ = fleet.add(2)
     proxy.rule = lambda request: Fault(500) if f"nodeName%3D{unreadable.name}" in request.path else None
     fleet.apply({})
-    assert fleet.wait_status(kmmStatus="1/2")["errors"] == [
-        f"Node {unreadable.name} waits, since its pods cannot be read: injected 500"
-    ]
+    why = f"Node {unreadable.name} waits, since its pods cannot be read: injected 500"
+    fleet.wait_status(kmmStatus="1/2", errors=[why])
     proxy.rule = lambda request: None
     fleet.wait_ready()
 
 
 def test_more_nodes_than_a_pass_takes_refuse_writes_and_the_next_still_loads(idle_lab, proxy, fleets):
     fleet = fleets(idle_lab, "DaemonSet")
+    idle_lab.start_operator(server=proxy.url)
+    # With the driver proven, every node that joins is written at once.
+    fleet.start(1)
+    proxy.rule = lambda r: Fault(403) if is_write(r) and "/nodes/" in r.path else None
     last = fleet.add(NODE_WRITES_A_PASS + 1)[-1]
     proxy.rule = lambda r: Fault(403) if is_write(r) and "/nodes/" in r.path and last.name not in r.path else None
-    idle_lab.start_operator(server=proxy.url)
-    fleet.apply({})
-    assert "injected 403" in fleet.wait_status(kmmStatus=f"1/{len(fleet.machines)}")["errors"][0]
+    assert "injected 403" in fleet.wait_status(kmmStatus=f"2/{len(fleet.machines)}")["errors"][0]
     assert last.image() == image("v1")
 
 
