@@ -76,12 +76,12 @@ class ControlPlane:
     def wait_until_ready(self) -> None:
         wait_for(lambda: self.kubectl("get", "--raw=/readyz").returncode == 0, "the API server", 120, every=0.4)
 
-    def start_controllers(self, extra: str = "") -> None:
+    def start_controllers(self, extra: str = "", *flags: str) -> None:
         """After the CRDs, since the garbage collector looks for new ones only twice a minute."""
         common = (f"--kubeconfig={self.kubeconfig}", "--leader-elect=false", "--secure-port=0")
         speed = (f"--kube-api-qps={QPS}", f"--kube-api-burst={2 * QPS}")
         ca = f"--root-ca-file={self.certificate}"
-        self.run("kube-controller-manager", *common, *speed, ca, f"--controllers={_CONTROLLERS}{extra}")
+        self.run("kube-controller-manager", *common, *speed, ca, f"--controllers={_CONTROLLERS}{extra}", *flags)
         self.run("kube-scheduler", *common, *speed)
 
     def write_kubeconfig(self, user: str, token: str = "", server: str = "") -> Path:

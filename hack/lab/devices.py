@@ -28,8 +28,8 @@ def is_plugin(pod: Json) -> bool:
     return is_device_plugin(pod) or is_dra_plugin(pod)
 
 
-def _withheld(pod: Json) -> int:
-    return int("fewer" in pod["spec"]["containers"][-1]["image"])
+def _withheld(pod: Json, gone: bool) -> int:
+    return GPUS if gone else int("fewer" in pod["spec"]["containers"][-1]["image"])
 
 
 class Devices:
@@ -39,14 +39,14 @@ class Devices:
         self._counts: dict[str, int] = {}
         self._withheld_from_slice: dict[str, int] = {}
 
-    def publish(self, node: str, plugins: list[Json]) -> None:
+    def publish(self, node: str, plugins: list[Json], *, gone: bool) -> None:
         """As with a real kubelet, the count falls to 0 as the device plugin stops, and a slice outlives its plugin."""
-        counts = [GPUS - _withheld(pod) for pod in plugins if is_device_plugin(pod)]
+        counts = [GPUS - _withheld(pod, gone) for pod in plugins if is_device_plugin(pod)]
         if counts or node in self._counts:
             if (count := max(counts, default=0)) != self._counts.get(node, GPUS):
                 self._patch(kinds.NODE.path(name=node) + "/status", {"status": {"allocatable": {RESOURCE: str(count)}}})
             self._counts[node] = count
-        for withheld in map(_withheld, filter(is_dra_plugin, plugins)):
+        for withheld in (_withheld(pod, gone) for pod in plugins if is_dra_plugin(pod)):
             if node in self._counts and node not in self._withheld_from_slice:
                 # It takes over from a device plugin. Other nodes have a slice only if a test gives them one.
                 self._client.apply(gpu_slice(node), "lab")

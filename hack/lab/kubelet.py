@@ -75,7 +75,7 @@ class Kubelet(Loop):
         )
 
     def _node_status(self, machine: Machine) -> Json:
-        ready = {"type": "Ready", "status": "True" if machine.up else "Unknown", "lastTransitionTime": _now(machine)}
+        ready = {"type": "Ready", "status": machine.readiness(), "lastTransitionTime": _now(machine)}
         return {"conditions": [ready], "nodeInfo": {"kernelVersion": machine.kernel, "bootID": machine.boot}}
 
     def touch(self, *names: str) -> None:
@@ -155,7 +155,7 @@ class Kubelet(Loop):
         plugins = [pod for pod in pods if is_plugin(pod) and self._is_running(pod)]
         if len(plugins) > 1:
             self.violations.append(f"{machine.name}: two plugins ran at once")
-        self._devices.publish(machine.name, plugins)
+        self._devices.publish(machine.name, plugins, gone=machine.gpus_gone)
         others = [pod for pod in pods if offer_of(pod) and self._is_running(pod)]
         if len(others) > len(set(map(offer_of, others))):
             self.violations.append(f"{machine.name}: two plugins offered the same at once")
@@ -231,6 +231,12 @@ class Kubelet(Loop):
                 self.violations.append(f"{machine.name}: unloaded under pod {pod['metadata']['name']}")
 
     def _probe(self, pod: Json, machine: Machine, status: Json) -> Json:
+        if is_plugin(pod) and status["started"]:
+            mains = [
+                c | {"ready": "running" in c["state"] and not machine.plugin_unready}
+                for c in status["containerStatuses"]
+            ]
+            return status | {"ready": all(c["ready"] for c in mains), "containerStatuses": mains}
         if _label(pod, labels.COMPONENT) not in ("loader", "proof") or not status["started"]:
             return status
         ready = not machine.probe_is_late and machine.holds(

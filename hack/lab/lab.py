@@ -9,7 +9,7 @@ import tempfile
 from contextlib import closing
 from http.client import HTTPConnection
 from pathlib import Path
-from typing import Self
+from typing import ClassVar, Self
 
 from api import Json, kinds, labels
 from controller.install import manifests
@@ -63,21 +63,31 @@ class Operator(Process):
 
 
 class Lab(ControlPlane):
+    # Those of this process that have started and not stopped.
+    live: ClassVar[list["Lab"]] = []
+
     def __init__(
-        self, definitions: list[Json] | None = None, *, api_flags: tuple[str, ...] = (), controllers: str = ""
+        self,
+        definitions: list[Json] | None = None,
+        *,
+        api_flags: tuple[str, ...] = (),
+        controllers: str = "",
+        controller_flags: tuple[str, ...] = (),
     ) -> None:
         super().__init__(Path(tempfile.mkdtemp(prefix="kmod-lab-")))
         self._definitions, self._api_flags, self._controllers = definitions or [], api_flags, controllers
+        self._controller_flags = controller_flags
         self.kmm: StandInKMM | Process | None = None
         self.kubelet: Kubelet
         self.operators: list[Operator] = []
 
     def __enter__(self) -> Self:
+        Lab.live.append(self)
         try:
             self.start_api(*self._api_flags)
             self.install([*self.first_manifests(), *self._definitions])
-            self.start_controllers(self._controllers)
-            self.kubelet = Kubelet(self.client)
+            self.start_controllers(self._controllers, *self._controller_flags)
+            self.kubelet = self.make_kubelet()
             self.kubelet.start()
             wait_for(
                 lambda: self.client.get(kinds.SERVICE_ACCOUNT.path(NAMESPACE, "default")), "the controller manager"
@@ -88,6 +98,7 @@ class Lab(ControlPlane):
         return self
 
     def __exit__(self, *_: object) -> None:
+        Lab.live.remove(self)
         for operator in self.operators:
             operator.stop()
         self.stop_kmm()
@@ -95,6 +106,9 @@ class Lab(ControlPlane):
             self.kubelet.stop()
         self.stop()
         shutil.rmtree(self.folder)
+
+    def make_kubelet(self) -> Kubelet:
+        return Kubelet(self.client)
 
     def first_manifests(self) -> list[Json]:
         """What installs the operator when the lab starts, without its Deployment."""

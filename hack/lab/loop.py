@@ -2,6 +2,7 @@
 
 import threading
 import traceback
+from collections.abc import Callable
 from typing import Any
 
 from api import Json
@@ -55,3 +56,16 @@ class Loop:
                 self.wake.set()
             except Exception:
                 self.errors.append(traceback.format_exc())
+
+
+class Ticker(Loop):
+    """Acts every so many seconds, whatever the cluster does."""
+
+    def __init__(self, client: Client, every: float, action: Callable[[], None]) -> None:
+        super().__init__(client)
+        self.pause, self._action = every, action
+        self.wake.set()
+
+    def step(self) -> None:
+        self.wake.set()
+        self._action()

@@ -17,6 +17,7 @@ And in an operand's:
   fewer         it is ready, and offers one device too few
 """
 
+import time
 import uuid
 from dataclasses import dataclass, field
 
@@ -39,7 +40,10 @@ class Machine:
     kernel: str
     boot: str = field(default_factory=lambda: str(uuid.uuid4()))
     architecture: str = "amd64"
+    hardware: str = ""
     up: bool = True
+    # Its kubelet runs, and says that the node is not Ready.
+    runtime_down: bool = False
     kvm: bool = True
     has_headers: bool = True
     can_compile: bool = True
@@ -62,6 +66,11 @@ class Machine:
     reboot_asked: bool = False
     # Something has taken the device from its driver.
     device_unbound: bool = False
+    # Its GPUs have fallen off the bus, and their plugin runs on with none to offer.
+    gpus_gone: bool = False
+    # Its GPU plugin fails its readiness probe.
+    plugin_unready: bool = False
+    hangs_on_unload: bool = False
     # Readiness probes have yet to answer.
     probe_is_late: bool = False
     # Seconds by which its clock is ahead.
@@ -70,6 +79,8 @@ class Machine:
     garble: str | None = None
     # By module: who loaded it, from which image, and with which settings.
     loaded: dict[str, tuple[str, str, str]] = field(default_factory=dict)
+    # When the last load was, on the monotonic clock.
+    loaded_at: float = 0.0
     bound: dict[str, int] = field(default_factory=dict)
     journal: list[str] = field(default_factory=list)
     # How long the journal was when the agent last noted its devices.
@@ -77,6 +88,10 @@ class Machine:
 
     def image(self, module: str = "xe") -> str | None:
         return self.loaded[module][1] if module in self.loaded else None
+
+    def readiness(self) -> str:
+        """The status that its Node's Ready condition comes to have."""
+        return str(not self.runtime_down) if self.up else "Unknown"
 
     def will_freeze(self) -> bool:
         return self.up and any("freezes" in image for _, image, _ in self.loaded.values())
@@ -118,7 +133,7 @@ class Machine:
 
     def _put_back(self, module: str, before: tuple[str, str, str] | None) -> None:
         if before:
-            self.loaded[module] = before
+            self.loaded[module], self.loaded_at = before, time.monotonic()
             self.journal.append(f"load {before[1]}")
 
     def verify(self) -> tuple[int, str]:
@@ -134,7 +149,7 @@ class Machine:
         if (outcome := self.check_unload(module))[0] != "Succeeded":
             return outcome
         if module in self.loaded:
-            if "wedges" in self.loaded[module][1]:
+            if self.hangs_on_unload or "wedges" in self.loaded[module][1]:
                 raise Hung
             self.journal.append(f"unload {self.loaded.pop(module)[1]}")
         return "Succeeded", "Unloaded.", {}
@@ -155,7 +170,7 @@ class Machine:
         if "broken" in image or image in self.cannot_load:
             self._put_back(module, before if loader == "agent" else None)
             return "UnknownSymbol", f"{module} did not load. Kernel log: {module}: Unknown symbol drm_x (err -2)", {}
-        self.loaded[module] = loader, image, settings
+        self.loaded[module], self.loaded_at = (loader, image, settings), time.monotonic()
         self.journal.append(f"load {image}")
         return "Succeeded", f"Loaded {module}.", {}
 
