@@ -5,8 +5,14 @@ import pytest
 from api import kinds
 from hack.lab import crds
 from hack.lab.lab import NAMESPACE, Lab
+from hack.lab.process import wait_for
 from hack.lab.proxy import Proxy
-from tests.fleet import Fleet
+from hack.lab.released import ReleasedOperator
+from tests.fleet import Fleet, metric_families
+
+REFUSALS = "kmod_operator_guard_refusals"
+# By process, the refusals that have failed a test already, and so fail no later one.
+_blamed = {}
 
 
 @pytest.fixture(scope="session")
@@ -20,9 +26,32 @@ def running(lab):
     return [operator for operator in lab.operators if operator.child.poll() is None]
 
 
+def check_guard(lab):
+    """The guard refuses only what the planner should never have asked for, so a refusal fails the test."""
+    for operator in running(lab):
+        families = wait_for(lambda operator=operator: metric_families(operator), "the operator's metrics")
+        counter = next((family for family in families if family.name == REFUSALS), None)
+        if counter is None:
+            assert isinstance(operator, ReleasedOperator), f"the operator has no metric {REFUSALS}_total"
+            continue
+        before = _blamed.get(operator.child, 0)
+        _blamed[operator.child] = count = sum(each.value for each in counter.samples if each.name.endswith("_total"))
+        assert count == before, [line for line in operator.log.read_text().splitlines() if "guard" in line.lower()]
+
+
+@pytest.fixture(autouse=True)
+def no_guard_refusals():
+    yield
+    for lab in Lab.live:
+        check_guard(lab)
+
+
 def stop_operators(lab):
-    while lab.operators:
-        lab.operators.pop().stop()
+    try:
+        check_guard(lab)
+    finally:
+        while lab.operators:
+            lab.operators.pop().stop()
 
 
 @pytest.fixture
@@ -71,8 +100,8 @@ def fleets(request):
     """Makes fleets. Afterwards it checks what must hold in every test, and that each policy can be deleted."""
     made, failures = [], request.session.testsfailed
 
-    def make(lab, *arguments, **options):
-        made.append(Fleet(lab, *arguments, **options))
+    def make(lab, *arguments, kind=Fleet, **options):
+        made.append(kind(lab, *arguments, **options))
         return made[-1]
 
     yield make

@@ -45,11 +45,13 @@ def data(fleet, *arguments, **options):
     return json.loads(result.stdout)
 
 
+def metric_families(operator):
+    with urllib.request.urlopen(f"http://127.0.0.1:{operator.metrics_port}/metrics", timeout=60) as response:
+        return list(text_string_to_metric_families(response.read().decode()))
+
+
 def metrics(operator):
-    with urllib.request.urlopen(f"http://127.0.0.1:{operator.metrics_port}/metrics") as response:
-        return [
-            sample for family in text_string_to_metric_families(response.read().decode()) for sample in family.samples
-        ]
+    return [sample for family in metric_families(operator) for sample in family.samples]
 
 
 def metric(operator, name, **wanted):
@@ -202,13 +204,13 @@ class Fleet:
             f"{machine.name} to serve with {tag}",
         )
 
-    def settle(self, soak="0s"):
+    def settle(self, soak="0s", loader=None):
         """Returns once whatever was about to happen has had the time to. Call it before asserting that nothing did.
 
         Another policy installs and changes a driver meanwhile, through the same operator, loader and kubelet, so the
         wait grows with the machine's load. With a `soak`, at least that long passes on the operator's clock.
         """
-        witness = Fleet(self.lab, self.loader, soak=soak)
+        witness = Fleet(self.lab, loader or self.loader, soak=soak)
         try:
             witness.start(1)
             witness.edit({"image": image("v2")})
@@ -274,14 +276,29 @@ class Fleet:
         self.cleanup.append(f"{collection}/{obj['metadata']['name']}")
         return self.client.request("POST", collection, obj)
 
-    def workload(self, machine, name="job", resource=RESOURCE, pod_labels=None, **spec):
-        """Returns its path, once it runs. The simulated kubelet objects if a driver is unloaded under `uses: gpu`."""
+    def controller(self):
+        """An ownerReference to something that makes no successor. It exists, so its pods are not collected."""
+        owner = self.client.apply(manifest(kinds.CONFIG_MAP, "workloads", "default"), "test")["metadata"]
+        return {"apiVersion": "v1", "kind": "ConfigMap", "name": owner["name"], "uid": owner["uid"], "controller": True}
+
+    def workload(self, machine, name="job", resource=RESOURCE, pod_labels=None, *, bare=False, metadata=None, **spec):
+        """Returns its path, once it runs. The simulated kubelet objects if a driver is unloaded under `uses: gpu`.
+
+        It has a controller unless it is `bare`. It is bound as a scheduler would do it, since the operator takes a
+        controller's pod that was made with a nodeName for one that comes back. With `nodeName=None` the real scheduler
+        places it.
+        """
         container = {"name": "job", "image": "job", "resources": {"limits": {resource: "1"} if resource else {}}}
-        spec = {"nodeName": machine.name, "containers": [container], **spec}
+        placement = {} if "nodeName" in spec else {"schedulerName": "test"}
+        spec = {"containers": [container], **placement, **spec}
         pod = manifest(kinds.POD, f"{machine.name}-{name}", "default", spec=spec)
         pod["metadata"]["labels"] = {"fleet": self.pool, **({"uses": "gpu"} if pod_labels is None else pod_labels)}
+        pod["metadata"] |= {"ownerReferences": [] if bare else [self.controller()], **(metadata or {})}
         self.create(pod)
         path = self.cleanup[-1]
+        if placement:
+            binding = {"metadata": {"name": pod["metadata"]["name"]}, "target": {"kind": "Node", "name": machine.name}}
+            self.client.request("POST", f"{path}/binding", binding)
         wait_for(lambda: self.client.get(path)["status"]["phase"] == "Running", "the workload")
         return path
 
