@@ -9,8 +9,11 @@ import sys
 import time
 
 from api import Json, kinds
+from controller.objects.manifests import manifest
 from hack.lab import tools
-from hack.lab.lab import COMMAND, KMM_MANAGER, NAMESPACE, Lab
+from hack.lab.flaws import Flaw
+from hack.lab.harsh import SOAK, SPEED, HarshLab
+from hack.lab.lab import COMMAND, KMM_MANAGER, NAMESPACE
 from hack.lab.process import clean_environment, wait_for
 
 _POLICY = "driver"
@@ -25,7 +28,7 @@ _NODES = {
 
 
 class Demo:
-    def __init__(self, lab: Lab) -> None:
+    def __init__(self, lab: HarshLab) -> None:
         self._lab = lab
 
     def say(self, text: str) -> None:
@@ -80,36 +83,64 @@ class Demo:
         kubelet.reboot(hung)
         self.follow("KMM", 2, stalled=True)
 
+    def stop_a_first_install(self) -> None:
+        """The canary hangs so late that it is still Ready when its soak ends. Only its Lease tells."""
+        lab, name, image = self._lab, "nic", "registry.example.com/ice:1.0"
+        machines = [lab.add_node(f"nic-{n}", _NODES["ubuntu-1"], {"pool": name}) for n in range(1, 5)]
+        lab.kubelet.flaws.append(Flaw(image, "hang", after=25 / SPEED))
+        driver = {"moduleName": "ice", "image": image, "upgradePolicy": {"soak": f"{SOAK}s"}}
+        policy = manifest(kinds.POLICY, name, spec={"nodeSelector": {"pool": name}, "kernelModule": driver})
+        print(f"   Policy {name} installs {image} on {len(machines)} new nodes, with a soak of {SOAK} s", flush=True)
+        lab.client.create(policy)
+
+        def loaded() -> list[str]:
+            return [machine.name for machine in machines if machine.loaded]
+
+        def is_stalled() -> bool:
+            conditions = lab.client.request("GET", kinds.POLICY.path(name=name))["status"]["conditions"]
+            return any(condition["type"] == "Stalled" for condition in conditions)
+
+        wait_for(lambda: len(loaded()) > 1 or is_stalled(), "the operator to notice")
+        self.kubectl("get", "nodes", "-l", f"pool={name}")
+        self.command("status", name)
+        if len(loaded()) != 1:
+            sys.exit(f"The driver should have reached one node, and reached {loaded()}.")
+        print(f"   The driver reached {loaded()[0]} and no other node", flush=True)
+
     def run(self) -> None:
         lab = self._lab
         for name, kernel in _NODES.items():
             lab.add_node(name, kernel, {"example.com/accelerator": "true"})
         lab.start_operator()
-        self.say("1/6 There is no KMM, so the operator's own DaemonSets load the driver")
+        self.say("1/7 There is no KMM, so the operator's own DaemonSets load the driver")
         self.kubectl("apply", "-f", "config/samples/driver.yaml")
         print("   Each changed node soaks for a minute by default, which is too long for a demo", flush=True)
         self.edit(upgradePolicy={"soak": "0s"})
         self.follow("DaemonSet", 5)
         self.kubectl("get", "clusterpolicy")
         self.kubectl("get", "daemonsets", "-n", NAMESPACE, "-o", "name")
-        self.say("2/6 One node's kernel has no mapping, and status says so")
+        self.say("2/7 One node's kernel has no mapping, and status says so")
         self.command("explain", "flatcar-1")
         self.say(
-            "3/6 KMM is installed. With no restart the operator writes a Module, and hands over one node at a time"
+            "3/7 KMM is installed. With no restart the operator writes a Module, and hands over one node at a time"
         )
         lab.install_kmm()
         self.follow("KMM", 5)
         self.kubectl("get", "modules.kmm.sigs.x-k8s.io", "-n", NAMESPACE)
         self.kubectl("get", "clusterpolicy")
-        self.say("4/6 A new image for one kernel: checked, tried on a canary, then rolled out to that kernel alone")
+        self.say("4/7 A new image for one kernel: checked, tried on a canary, then rolled out to that kernel alone")
         self.set_image("2.0")
         self.follow("KMM", 5)
-        self.say("5/6 An image that does not load: the canary fails and goes back, and no other node is touched")
+        self.say("5/7 An image that does not load: the canary fails and goes back, and no other node is touched")
         self.set_image("3.0-broken")
         self.follow("KMM", 2, stalled=True)
         self.kubectl("get", "clusterpolicy", "-o", "wide")
-        self.say("6/6 A driver that loads and then hangs its node: the soak catches it, and no other node is touched")
+        self.say("6/7 A driver that loads and then hangs its node: the soak catches it, and no other node is touched")
         self.catch_a_late_failure()
+        self.say(
+            "7/7 A first install whose driver hangs each node: it is stopped at one, though that still looks Ready"
+        )
+        self.stop_a_first_install()
 
 
 def main() -> None:
@@ -121,10 +152,11 @@ def main() -> None:
     tools.programs(tools.CONTROL_PLANE)
     print("Real: etcd, API server, controller manager, scheduler, kubectl, and the operator as its ServiceAccount.")
     print(f"Simulated: the nodes, their kubelets and kernels{'' if KMM_MANAGER else ', and KMM'}. No module is loaded.")
+    print(f"Kubernetes notices a hung node {SPEED} times as fast as it does by default.")
     print("Starting the control plane on loopback ...", flush=True)
     started = time.monotonic()
     try:
-        with Lab() as lab:
+        with HarshLab() as lab:
             Demo(lab).run()
             print(f"\nDone in {time.monotonic() - started:.0f} s.")
             if keep:
