@@ -34,6 +34,13 @@ STARTUP_TAINT = PREFIX + "not-ready"
 STARTUP_TAINTS = (STARTUP_TAINT, "startup-taint.cluster-autoscaler.kubernetes.io/kmod-not-ready")
 KVM = PREFIX + "kvm"
 KVM_BOOT = PREFIX + "kvm-boot"
+# By key, the value with which each autoscaler is asked not to remove a node.
+DO_NOT_REMOVE = {
+    "karpenter.sh/do-not-disrupt": "true",
+    "cluster-autoscaler.kubernetes.io/scale-down-disabled": "true",
+}
+# Says which of those are ours, and what they were before.
+PINNED = PREFIX + "pinned"
 STATE_SUFFIX = ".state"
 OLD_SUFFIX = ".old"
 NFD_GPU = "intel.feature.node.kubernetes.io/gpu"

@@ -20,6 +20,13 @@ ADVICE = {
         "Held": "Remove the node's hold label when it may change.",
         "AwaitingVersionLabel": "Clear the node's workloads, then set the label that the message names.",
         "SelectorMatchesNothing": "Correct spec.nodeSelector, or annotate the policy kmod.intel.com/allow-leave=true.",
+        "LeavingHeld": "Correct spec.nodeSelector or the nodes' labels. If they are all to leave, annotate the policy "
+        "kmod.intel.com/allow-leave=true.",
+        "DependentsRemain": "Delete the dependent policy first, or take it off the node, or edit its dependsOn.",
+        "NodeSilent": "Read the node's console: it may hang. Check that its kubelet can reach the API server.",
+        "LeaseUnreadable": "Apply this release's RBAC, which lets the operator get Leases.",
+        "FewerDevices": "Read the plugin's log and the node's kernel log. If a device is gone for good, "
+        "`kmod-operator reload NODE` counts them afresh.",
         "AwaitingHandover": "Nothing, unless the policy that is named is stalled or lacks a toleration. "
         "Then mend that one. Deleting both policies unloads the driver, unless the old one has keep-drivers.",
         "AwaitingDependency": "Nothing, unless the policy that is named is stalled or does not select the node. "
@@ -104,6 +111,13 @@ ADVICE = {
         f"new tag. {_RETRY}",
         "CheckTimeout": f"Look at the check pod or KMM's pull pod, and mend what holds it up. {_RETRY}",
         "RolloutStopped": "Mend what failed in the policy, or run `kmod-operator retry`.",
+        "RolloutHalted": "Find why those nodes were lost. If the change was the cause, run "
+        "`kmod-operator undo POLICY`, and otherwise `kmod-operator retry`.",
+        "NodesKeepGoing": "Find what removes or reboots changed nodes, such as an autoscaler that ignores the "
+        "do-not-remove annotations. Then run `kmod-operator retry`.",
+        "JoinersLost": "The driver may crash new nodes: read their consoles. Change it, or if it was not the cause, "
+        "run `kmod-operator retry`.",
+        "NoCanary": "Bring up a node that canary.nodeSelector matches, or correct or remove that selector.",
         "NodeLost": "The change may hang the node: read its console. Then reboot the node, or delete it. Revert the "
         "change, or if it was not the cause, run `kmod-operator retry`.",
         "NodeRebooted": "The change may crash the node: read the last boot's kernel log. Revert the change, or if it "
@@ -115,13 +129,17 @@ ADVICE = {
         "DependentFailed": "Give the dependent policy a build for this driver, or mend this driver. Then run "
         "`kmod-operator retry POLICY`.",
         "DevicesMissing": "Read the plugin's log and the node's kernel log, and check dp.allowIDs and denyIDs. "
-        "If a device is gone for good, unselect the node until it has left.",
+        "If a device is gone for good, `kmod-operator reload NODE` counts them afresh.",
         "BudgetSpent": "Bring the nodes back, or raise maxUnavailable. `kmod-operator retry` forgets deleted nodes, "
         "but also tries a failed revision again.",
         "DrainBlocked": "Let the pod finish, or delete it. Or mend what the API server's words name: "
         "a disruption budget, two budgets for one pod, a webhook, or the operator's RBAC.",
         "ConsumerReturns": "Stop it tolerating kmod.intel.com/upgrading and replace its pods, or take it off the node. "
         "A DaemonSet may instead select on the policy's ready label. If it needs no driver, narrow podSelector.",
+        "AwaitingConsumer": "Nothing, if the pod will end by itself. Otherwise as for ConsumerProtected.",
+        "ConsumerProtected": "Let the pod finish, or delete it. Or set upgradePolicy.evictUnmanaged to true.",
+        "AwaitingBudget": "Nothing, unless the policy that is named is stalled. Then mend that one.",
+        "AwaitingPolicy": "Nothing, unless the policy that is named is stalled. Then mend that one.",
         "AwaitingWindow": "Nothing, or edit upgradePolicy.windows to start sooner.",
         "BadWindow": "Mend that entry of upgradePolicy.windows. Until then no change starts, but for rollbacks.",
         "AwaitingReboot": "Reboot the nodes in your own way, or use `kmod-operator reload` on one.",

@@ -145,11 +145,11 @@ class UpgradePolicy(Model):
     max_unavailable: Annotated[int | str, _COUNT_OR_PERCENT] = "10%"
     """Nodes that may be out at once: a count, or a percentage of the nodes served, rounded down but at least 1."""
     soak: Duration = Field(default="1m", json_schema_extra=_not_defaulted_by_the_server)
-    """How long a changed node must serve before it leaves the budget. 1m by default; 0s turns it off."""
+    """How long a changed node must serve before it leaves the budget. 1m by default; 0s turns off proof and waves."""
     max_failures: Annotated[int | str, _COUNT_OR_PERCENT] = Field(
         default="1%", json_schema_extra=_not_defaulted_by_the_server
     )
-    """Nodes that may fail without failing the revision: a count, or a percentage, rounded down. 1% by default."""
+    """Faults beyond this roll back, and lost nodes halt: a count, or a percentage, rounded down. 1% by default."""
     drain_timeout: Timeout = "10m"
     """After this, a drain that has not finished makes the policy Stalled. No pod is ever forced out."""
     load_timeout: Timeout = "10m"
@@ -157,11 +157,13 @@ class UpgradePolicy(Model):
     auto_rollback: bool = True
     """Return changed nodes to the last good revision when a rollout fails."""
     paused: bool = False
-    """Start no further node, and end any drain. A rollback goes on, and so do first loads that displace nothing."""
+    """Start no further node, and end any drain. A rollback goes on, and nodes that join get the last good build."""
     pod_selector: PodSelector | None = None
     """Also evict these pods, in any namespace, before a node's driver changes."""
     resources: Annotated[list[ResourceName], Field(max_length=32)] = []
     """Also evict pods that request these extended resources."""
+    evict_unmanaged: bool = Field(default=False, json_schema_extra=_not_defaulted_by_the_server)
+    """Also evict pods that have no controller, or that ask not to be disrupted."""
     leave_grace_period: Duration = "2m"
     """How long a node that stops matching keeps its driver, and how long deletion waits for a node that is down."""
     windows: Annotated[list[Window], Field(max_length=16)] = Field(

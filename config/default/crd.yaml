@@ -494,14 +494,14 @@ spec:
                         x-kubernetes-int-or-string: true
                       soak:
                         description: How long a changed node must serve before it leaves the budget. 1m by default; 0s turns
-                          it off.
+                          off proof and waves.
                         maxLength: 18
                         type: string
                         x-kubernetes-validations:
                         - message: must be a duration such as 90s, 10m or 1h30m
                           rule: self.matches(r'^([0-9]{1,5}[hms])+$')
                       maxFailures:
-                        description: 'Nodes that may fail without failing the revision: a count, or a percentage, rounded
+                        description: 'Faults beyond this roll back, and lost nodes halt: a count, or a percentage, rounded
                           down. 1% by default.'
                         x-kubernetes-int-or-string: true
                       drainTimeout:
@@ -531,8 +531,8 @@ spec:
                         description: Return changed nodes to the last good revision when a rollout fails.
                         type: boolean
                       paused:
-                        description: Start no further node, and end any drain. A rollback goes on, and so do first loads that
-                          displace nothing.
+                        description: Start no further node, and end any drain. A rollback goes on, and nodes that join get
+                          the last good build.
                         type: boolean
                       podSelector:
                         properties:
@@ -599,6 +599,9 @@ spec:
                             rule: self.matches(r'^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$')
                         maxItems: 32
                         type: array
+                      evictUnmanaged:
+                        description: Also evict pods that have no controller, or that ask not to be disrupted.
+                        type: boolean
                       leaveGracePeriod:
                         default: 2m
                         description: How long a node that stops matching keeps its driver, and how long deletion waits for
@@ -859,15 +862,15 @@ spec:
                       but at least 1.'
                     x-kubernetes-int-or-string: true
                   soak:
-                    description: How long a changed node must serve before it leaves the budget. 1m by default; 0s turns it
-                      off.
+                    description: How long a changed node must serve before it leaves the budget. 1m by default; 0s turns off
+                      proof and waves.
                     maxLength: 18
                     type: string
                     x-kubernetes-validations:
                     - message: must be a duration such as 90s, 10m or 1h30m
                       rule: self.matches(r'^([0-9]{1,5}[hms])+$')
                   maxFailures:
-                    description: 'Nodes that may fail without failing the revision: a count, or a percentage, rounded down.
+                    description: 'Faults beyond this roll back, and lost nodes halt: a count, or a percentage, rounded down.
                       1% by default.'
                     x-kubernetes-int-or-string: true
                   drainTimeout:
@@ -897,8 +900,8 @@ spec:
                     description: Return changed nodes to the last good revision when a rollout fails.
                     type: boolean
                   paused:
-                    description: Start no further node, and end any drain. A rollback goes on, and so do first loads that
-                      displace nothing.
+                    description: Start no further node, and end any drain. A rollback goes on, and nodes that join get the
+                      last good build.
                     type: boolean
                   podSelector:
                     properties:
@@ -965,6 +968,9 @@ spec:
                         rule: self.matches(r'^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$')
                     maxItems: 32
                     type: array
+                  evictUnmanaged:
+                    description: Also evict pods that have no controller, or that ask not to be disrupted.
+                    type: boolean
                   leaveGracePeriod:
                     default: 2m
                     description: How long a node that stops matching keeps its driver, and how long deletion waits for a node

@@ -62,6 +62,12 @@ rules:
   verbs:
   - create
 - apiGroups:
+  - coordination.k8s.io
+  resources:
+  - leases
+  verbs:
+  - get
+- apiGroups:
   - apiextensions.k8s.io
   resources:
   - customresourcedefinitions
@@ -408,7 +414,6 @@ spec:
         app.kubernetes.io/name: kmod-operator
     spec:
       serviceAccountName: kmod-operator
-      priorityClassName: system-cluster-critical
       nodeSelector:
         kubernetes.io/os: linux
       tolerations:

@@ -27,7 +27,8 @@ affinity:
           matchLabels:
             app.kubernetes.io/name: kmod-operator
         topologyKey: kubernetes.io/hostname
-priorityClassName: system-cluster-critical
+# With one, the scheduler may end other pods to make room for the operator.
+priorityClassName: ''
 podLabels: {}
 podAnnotations: {}
 # As in a container. An entry replaces the chart's own of that name.

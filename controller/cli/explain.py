@@ -103,7 +103,7 @@ def _images(plan: PolicyPlan, planned: ManagedNode | None) -> Json:
 def _stall(result: PolicyResult, managed: ManagedNode) -> Problem | None:
     """What stalls the policy is nothing against a node that serves as the spec asks."""
     has_driver = result.is_updated(managed) or not result.decision.wanted.spec
-    is_done = has_driver and managed.state.at_rest and managed.serves and not managed.desired.differs
+    is_done = has_driver and managed.state.at_rest and not managed.why_not_serving and not managed.desired.differs
     return None if is_done and not result.revision.failure and not result.decision.stalled else result.stalled_by
 
 

@@ -10,6 +10,7 @@ from api import Json, kinds, labels
 from controller.cli import options, plan_registry
 from controller.cli.files import BadInput, read_policies
 from controller.cli.plan_nodes import dependents_changes, node_changes
+from controller.cli.waves import Kind
 from controller.drivers.resolve import resolve, takes_no_modules, unmapped
 from controller.drivers.windows import opening
 from controller.install.manifests import DEFAULT_NAMESPACE
@@ -24,7 +25,6 @@ from controller.objects.manifests import identity
 from controller.operands.warnings import default_module
 from controller.planning.cluster import Plan, plan_cluster
 from controller.reconcile.templates import refused_templates
-from controller.rollout.waves import Kind
 from controller.snapshot.clock import Clock, now
 from controller.snapshot.policy import Policy, with_mirror
 from controller.snapshot.snapshot import Snapshot

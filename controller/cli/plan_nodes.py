@@ -5,6 +5,7 @@ from dataclasses import asdict, replace
 import click
 
 from api import Json, labels
+from controller.cli.waves import waves
 from controller.node.facts import HELD
 from controller.node.handlers import change, next_boot, returning
 from controller.operands import warnings
@@ -13,7 +14,6 @@ from controller.operands.plugin import Delegation
 from controller.operands.registry import Operands
 from controller.planning.policy import PolicyPlan
 from controller.rollout.managed_node import ManagedNode
-from controller.rollout.waves import waves
 from controller.snapshot.clock import format_time
 from controller.snapshot.node import Node
 from controller.snapshot.problem import Problem
@@ -39,7 +39,7 @@ def _action(managed: ManagedNode) -> str:
         return "unload"
     if not desired.operands_differ and not (before.operands and is_leaving):
         return ""
-    offers = managed.facts.pods.offers
+    offers = managed.facts.devices.names
     keeps_its_plugins = offers(managed.node, before.operands) <= offers(managed.node, desired.operands)
     return "restart" if keeps_its_plugins and not is_leaving else "replug"
 
@@ -78,7 +78,7 @@ def node_changes(cluster: Cluster, plan: PolicyPlan, result: PolicyResult) -> tu
         node, is_rebooted = managed.node, _is_rebooted(managed, action)
         found["nodes"].append({"policy": policy, "node": node.name, "action": action})
         usage = pods.usage(node) if _is_drained(managed, action) else None
-        if usage and not is_rebooted and (problem := returning.problem_in(usage, driver_goes=action != "replug")):
+        if usage and (problem := returning.problem_in(usage, driver_goes=action != "replug", reboots=is_rebooted)):
             futile.append(problem)
             continue
         going.append(managed)
@@ -119,7 +119,7 @@ def dependents_changes(plan: PolicyPlan, result: PolicyResult, beneath: list[Jso
 
 
 def _start(policy: str, result: PolicyResult) -> Json:
-    window = result.rollout.window
+    window = result.revision.window
     is_closed = not window.is_open and result.revision.direction != "back"
     return {
         "policy": policy,

@@ -7,11 +7,11 @@ from api import Json
 from api.v1alpha1.common import seconds
 from controller.cli import live
 from controller.cli.table import duration, lines_of
+from controller.cli.waves import Kind, Wave, waves
 from controller.node.facts import HELD
 from controller.node.handlers.draining import is_blocked
 from controller.node.transitions import Permit
 from controller.rollout.managed_node import ManagedNode
-from controller.rollout.waves import Kind, Wave, waves
 from controller.snapshot.clock import format_time
 from controller.status.nodes import why
 from controller.status.result import PolicyResult
@@ -77,7 +77,7 @@ def _why_unknown(result: PolicyResult, nodes: list[ManagedNode], ahead: list[Wav
     revision = result.revision
     if revision.is_paused:
         return "the rollout is paused"
-    if result.rollout.progress.blocked or result.rollout.window.fault or revision.halted:
+    if result.rollout.progress.blocked or result.revision.window.fault or revision.halted:
         return "the rollout is stalled"
     if any(isinstance(managed.state.phase, WaitingForJobs) for managed in nodes):
         return "a node waits for its jobs to end"
@@ -107,7 +107,7 @@ def _estimate(result: PolicyResult, nodes: list[ManagedNode]) -> Json:
 
 
 def progress_of(result: PolicyResult) -> Json:
-    nodes, window = list(map(live.as_stored, result.nodes)), result.rollout.window
+    nodes, window = list(map(live.as_stored, result.nodes)), result.revision.window
     has_a_time = bool(result.revision.upgrade.windows) and not window.fault
     return {
         "zones": _zones(result, nodes),

@@ -43,7 +43,7 @@ def _outlook(result: PolicyResult, planned: ManagedNode, names: Names) -> Iterat
         yield "The rollout is paused, and it waits until that ends."
     if revision.halted or result.rollout.progress.blocked:
         yield "The rollout is stalled, and it may wait until that is mended; see kmod-operator status."
-    window = result.rollout.window
+    window = revision.window
     if not window.is_open and revision.direction != "back":
         yield window.fault.message if window.fault else f"It waits for the next window, at {format_time(window.until)}."
     elif planned.waits_for:

@@ -9,6 +9,7 @@ from api.v1alpha1.upgrade import UpgradePolicy, Verify
 from controller.drivers.history import History, Record, Request
 from controller.drivers.resolve import Driver
 from controller.drivers.revision import OperandSettings, Revision, revision_of
+from controller.drivers.windows import Opening
 from controller.snapshot.node import Node
 from controller.snapshot.problem import Problem
 from controller.stored import digests
@@ -51,7 +52,7 @@ class DesiredRevision:
     # It is neither good nor failed yet, so nodes that fail would fail it.
     on_trial: bool = False
     # It failed, and there is no going back to another revision.
-    halted: bool = False
+    has_no_way_back: bool = False
     # The UIDs of the nodes that any kept revision has failed on.
     poor_canaries: frozenset[str] = frozenset()
 
@@ -67,6 +68,10 @@ class DesiredRevision:
     # The loader still follows another operator's settings, and would unload a node as soon as we tainted it.
     awaits_takeover: bool = False
 
+    # The maintenance window, as of this pass.
+    window: Opening = field(default_factory=Opening)
+    # The admin has agreed that any number of nodes may leave.
+    allows_leaving: bool = False
     # Nodes that are no longer selected must stay, since the selector may have a typo.
     leaving_is_blocked: bool = False
     # The policy's deletion.
@@ -87,7 +92,7 @@ class DesiredRevision:
     def proven_operands(self) -> str:
         """The lineup for a node that starts its operands outside the budget, and so can be no canary."""
         good = self.last_good.revision.operands.own if self.last_good else ""
-        is_unproven = self.operands_are_new and not (self.on_trial and self.fate.ledger.proven)
+        is_unproven = self.operands_are_new and not (self.is_open_to_joiners and self.fate.ledger.proven)
         wanted = self.revision.operands
         return lineup(wanted.mode, good) if good and wanted.own and is_unproven else self.operands
 
@@ -99,7 +104,7 @@ class DesiredRevision:
     def direction(self) -> str:
         if self.deleting:
             return "out"
-        return "back" if self.failure and not self.halted else "forward"
+        return "back" if self.failure and not self.has_no_way_back else "forward"
 
     @cached_property
     def rollout_id(self) -> RolloutId:
@@ -111,8 +116,23 @@ class DesiredRevision:
         return self.orphaning or self.awaits_takeover or (self.upgrade.paused and self.direction == "forward")
 
     @property
+    def halted(self) -> bool:
+        """Whether nodes may go nowhere but to a good build."""
+        return self.has_no_way_back or self.fate.halt is not None
+
+    @property
     def is_held_up(self) -> bool:
         return self.halted or self.is_paused
+
+    @property
+    def awaits_its_canary_group(self) -> bool:
+        canary = self.upgrade.canary
+        return self.on_trial and bool(canary and canary.node_selector) and not self.fate.ledger.group_has_passed
+
+    @property
+    def is_open_to_joiners(self) -> bool:
+        """Whether a node that joins may have a build of this revision as soon as that is proven."""
+        return not (self.halted or self.awaits_its_canary_group or (self.on_trial and self.is_paused))
 
     @property
     def can_start_changes(self) -> bool:
@@ -122,7 +142,7 @@ class DesiredRevision:
     @cached_property
     def operands_are_new(self) -> bool:
         good = self.last_good.revision.operands.config if self.last_good else ""
-        return (self.on_trial or self.halted) and self.revision.operands.config != good
+        return (self.on_trial or self.has_no_way_back) and self.revision.operands.config != good
 
     @cached_property
     def load_timeout(self) -> int:
@@ -136,11 +156,9 @@ class DesiredRevision:
     def soak(self) -> int:
         return seconds(self.upgrade.soak)
 
-    def soak_of(self, node: Node, key: str) -> int:
-        """`key` is that of the node's driver, or empty."""
+    def soak_of(self, node: Node, build: str) -> int:
         canary = self.upgrade.canary
-        is_first = (self.on_trial or key in self.untried) and key not in self.fate.ledger.proven
-        if canary and canary.soak and (is_first or self.is_in_canary_group(node)):
+        if canary and canary.soak and (self.needs_canary(build) or self.is_in_canary_group(node)):
             return seconds(canary.soak)
         return self.soak
 
@@ -172,9 +190,8 @@ class DesiredRevision:
         return seconds(self.upgrade.leave_grace_period)
 
     @cached_property
-    def untried(self) -> frozenset[str]:
-        """The keys of the last good revision's drivers that have yet to serve through a soak."""
-        return self.last_good.fate.untried | self.fate.untried if self.last_good else frozenset()
+    def _good_drivers(self) -> frozenset[str]:
+        return (self.last_good and self.last_good.fate.good_builds) or frozenset()
 
     def is_odd(self, node: Node) -> bool:
         """Whether the last good revision failed on the node, though it served on the others."""
@@ -196,20 +213,40 @@ class DesiredRevision:
         if not self.last_good:
             return None
         target = _target(self.last_good.revision, in_place_of.driver.kernel, in_place_of.architecture, "")
-        return target if target and target.key not in self.untried else None
+        return target if target and target.key in self._good_drivers else None
 
     def can_fall_back(self, target: Target) -> bool:
         good = self.good_target(target)
         return good is not None and good.key != target.key
 
-    def is_unproven(self, target: Target) -> bool:
-        """Whether the driver has yet to serve through a soak anywhere."""
-        if target.key in self.fate.ledger.proven:
-            return False
-        if not self.on_trial and not self.halted:
-            return target.key in self.untried
-        good = self.good_target(target)
-        return good is None or good.key != target.key
+    def is_new_driver(self, target: Target) -> bool:
+        """Whether no good build has it, whatever the operands."""
+        return target.key not in self._good_drivers
+
+    def is_good(self, build: str) -> bool:
+        """`build` is the key of one of this revision's drivers, or is empty for its operands alone.
+
+        An admin who moves nodes by their version labels vouches for what they get.
+        """
+        if self.revision.manual:
+            return True
+        if not build:
+            return not (self.on_trial or self.has_no_way_back)
+        return build in self._good_drivers and not self.operands_are_new
+
+    def needs_canary(self, build: str) -> bool:
+        """Whether the build has yet to serve through a soak on any node."""
+        return not self.is_good(build) and build not in self.fate.ledger.proven
+
+    def withholds(self, build: str) -> bool:
+        """Whether no further node may get the build, since it has failed or is halted."""
+        return build in self.fate.failed_builds or (self.halted and not self.is_good(build))
+
+    def gives_at_once(self, target: Target) -> bool:
+        """Whether a node that has joined, or has booted a new kernel, gets this driver without waiting for a turn."""
+        if not self.is_new_driver(target):
+            return True
+        return self.is_open_to_joiners and not self.needs_canary(target.key) and not self.withholds(target.key)
 
 
 class RevisionDecision(NamedTuple):
@@ -259,7 +296,7 @@ class Proposal(NamedTuple):
             fate=latest.fate,
             last_good=good,
             on_trial=not latest.is_judged and not latest.revision.manual,
-            halted=latest.failure is not None and way_back is None,
+            has_no_way_back=latest.failure is not None and way_back is None,
             poor_canaries=frozenset().union(*(record.fate.failed_on for record in history.records)),
         )
         return RevisionDecision(desired, history, self.wanted)

@@ -9,7 +9,7 @@ from controller.drivers.resolve import Driver
 from controller.drivers.revision import Revision
 from controller.snapshot.problem import Problem
 from controller.stored import digests
-from controller.stored.ledger import Ledger
+from controller.stored.ledger import Entry, Ledger
 from controller.stored.revisions import Asked, Fate
 from controller.stored.state import AssignedDriver
 
@@ -61,6 +61,17 @@ def _gives_all(revision: Revision, culprits: tuple[str, ...], request: Request) 
     return all(culprit == verify or revision.gives(culprit, request.image_access) for culprit in culprits)
 
 
+def _superseded(record: Record, successor: Fate) -> Record:
+    """Only the latest revision has a rollout.
+
+    One that every node has soaked on is the way back from a new one, so it is good though its watches have not ended.
+    """
+    fate = record.fate
+    if fate.is_complete and not fate.good and not successor.good:
+        fate = fate._replace(good=True)
+    return record._replace(fate=fate._replace(ledger=Ledger(), is_complete=False, halt=None, let_go={}))
+
+
 @dataclass(frozen=True)
 class History:
     """Oldest first."""
@@ -82,40 +93,47 @@ class History:
         else:
             fate = self._fate_of(revision, latest, request)
         number = latest.number + (latest.revision.name != revision.name) if latest else 1
-        # Only the latest revision has a rollout.
-        others = [
-            record._replace(fate=record.fate._replace(ledger=Ledger()))
-            for record in self.records
-            if record.revision.name != revision.name
-        ]
+        others = [_superseded(record, fate) for record in self.records if record.revision.name != revision.name]
         return History((*others, Record(revision, number, fate._replace(upgrade=request.upgrade, asked=request.asked))))
 
     def _fate_of(self, revision: Revision, latest: Record, request: Request) -> Fate:
-        """A failure stands until the thing that failed is changed, or a retry is asked for."""
-        old, good = latest.fate, self.last_good
-        is_good = good is not None and good.revision.name == revision.name
+        """A failure stands until the thing that failed is changed, or a retry is asked for. What was good stays so."""
+        old = latest.fate
+        earlier = next((each.fate for each in self.records if each.revision.name == revision.name), Fate())
         retried = digests.is_retry_of(old.attempt, request.retry)
         if not retried and latest.was_rolled_out:
             if latest.revision.name == revision.name and not latest.failure:
                 return old
-            if not is_good and latest.failure_stands_for(revision, request):
+            if not earlier.good and latest.failure_stands_for(revision, request):
                 return old
+
+        def stands(entry: Entry) -> bool:
+            return not retried and bool(entry.culprits) and _gives_all(revision, entry.culprits, request)
 
         same_driver = (revision.hash, revision.loader) == (latest.revision.hash, latest.revision.loader)
         same_attempt = same_driver and latest.was_rolled_out and not retried and not latest.failure
-        forget = forgetting.for_other_operands if same_attempt and not is_good else forgetting.for_another_attempt
-        ledger = forget(old.ledger, lambda entry: not retried and _gives_all(revision, entry.culprits, request))
-        earlier = next((record for record in self.records if record.revision.name == revision.name), None)
+        forget = forgetting.for_other_operands if same_attempt and not earlier.good else forgetting.for_another_attempt
+        ledger = forget(old.ledger, stands)
+        if latest.revision.name == revision.name and not latest.failure:
+            ledger = ledger._replace(proven=old.ledger.proven - old.failed_builds)
         return Fate(
-            good=is_good,
+            good=earlier.good,
+            good_builds=earlier.good_builds,
             attempt=old.attempt if same_attempt else digests.attempt(request.generation, request.retry),
             since=request.now,
-            untried=good.fate.untried if good and is_good else frozenset(),
             ledger=ledger,
-            failed_on=earlier.fate.failed_on if earlier else frozenset(),
+            failed_on=earlier.failed_on,
+            let_go=old.let_go,
             displaces=old.displaces,
             adopted_operands=old.adopted_operands,
         )
+
+    def with_good_builds(self, keys: frozenset[str]) -> "History":
+        """Adds them to those of the last good revision."""
+        if not (good := self.last_good) or (good.fate.good_builds is not None and keys <= good.fate.good_builds):
+            return self
+        fate = good.fate._replace(good_builds=keys.union(good.fate.good_builds or ()), untried=frozenset())
+        return History(tuple(each._replace(fate=fate) if each is good else each for each in self.records))
 
     def with_fate(self, fate: Fate) -> "History":
         """Replaces that of the latest revision."""
@@ -125,7 +143,7 @@ class History:
         """Adds a revision that nodes are known to run, as older than any other."""
         if any(record.revision.name == revision.name for record in self.records):
             return self
-        return History((Record(revision, 0, Fate(good=True)), *self.records))
+        return History((Record(revision, 0, Fate(good=True, good_builds=None)), *self.records))
 
     def driver_of(self, assigned: AssignedDriver) -> Driver | None:
         """The settings behind a node's digest. None if no revision has them."""

@@ -57,13 +57,17 @@ class Images:
             return compiles.verdict if compiles else ImageCheck(passed=True)
         if not driver.built or target.loader != DAEMON_SET:
             return None
-        return self._builds.checked(driver, partial(self._check_on, waiting[0].node, driver, opinion, {}))
+        return self._builds.checked(
+            driver, partial(self._check_on, [each.node for each in waiting], driver, opinion, {})
+        )
 
-    def _check_on(self, node: Node, driver: Driver, opinion: int, extra: dict[str, object], edition: str) -> ImageCheck:
+    def _check_on(
+        self, nodes: list[Node], driver: Driver, opinion: int, extra: dict[str, object], edition: str
+    ) -> ImageCheck:
         if edition and labels.REBUILD in self._context.policy.annotations:
             # The node may have the image that the tag named before.
             driver = replace(driver, pull_policy="Always")
-        return agent.check_image(self._context, driver, node, self._revision, [opinion, edition], **extra)
+        return agent.check_image(self._context, driver, nodes, self._revision, [opinion, edition], **extra)
 
     def _orders(self) -> list[Order]:
         """KMM builds for the kernels that its nodes run, and for no others."""
@@ -142,7 +146,7 @@ class Images:
             problems = [Problem(why.reason, f"On {name}: {why.message}") for name, why in compiles.unready.items()]
         else:
             checks = [
-                self._builds.checked(driver, partial(self._check_on, node, driver, 0, {"upcoming": True}))
+                self._builds.checked(driver, partial(self._check_on, [node], driver, 0, {"upcoming": True}))
                 for node in self._examples(kernel)
             ]
             self.effects += (effect for each in checks for effect in each.effects)

@@ -50,7 +50,6 @@ def deployment_spec(image: str, mirror: str = "") -> Json:
     apart = {"labelSelector": {"matchLabels": SELECTOR}, "topologyKey": "kubernetes.io/hostname"}
     pod = {
         "serviceAccountName": NAME,
-        "priorityClassName": "system-cluster-critical",
         "nodeSelector": {"kubernetes.io/os": "linux"},
         # It must be able to run on a node that only it can untaint.
         "tolerations": [{"key": key, "operator": "Exists"} for key in (labels.UPGRADING_TAINT, *labels.STARTUP_TAINTS)],

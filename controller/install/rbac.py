@@ -24,6 +24,8 @@ CLUSTER_RULES = [
     rule("", "nodes", f"{_READ} patch"),
     rule("", "pods", "list watch"),
     rule("", "pods/eviction events", "create"),
+    # The kubelets' Leases. An OLM bundle cannot hold a Role for their namespace.
+    rule(kinds.LEASE.group, kinds.LEASE.plural, "get"),
     rule(kinds.CRD.group, kinds.CRD.plural, _READ),
     rule(kinds.MODULE.group, kinds.NODE_MODULES.plural, "list watch"),
     # Someone else's Module is patched only to take it over.

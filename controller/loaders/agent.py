@@ -100,27 +100,24 @@ def check_pod(context: PlanContext, driver: Driver, **extra: object) -> Json:
 
 
 def check_image(
-    context: PlanContext, driver: Driver, node: Node, revision: DesiredRevision, opinion: object, **extra: object
+    context: PlanContext, driver: Driver, nodes: list[Node], revision: DesiredRevision, opinion: object, **extra: object
 ) -> ImageCheck:
-    """Each `opinion` is a check of its own."""
-    identity = [driver.digest, node.architecture, revision.fate.attempt, context.image_access, opinion, extra]
-    spec = partial(check_pod, context, driver, **extra)
-    result = one_shot_pods.run(context, pods.CHECK, identity, node, spec, since=revision.fate.since, anywhere=True)
+    """On the first of the nodes, or the next where the pod does not start. Each `opinion` is a check of its own."""
+    identity = [driver.digest, nodes[0].architecture, revision.fate.attempt, context.image_access, opinion, extra]
+    spec, timeout = partial(check_pod, context, driver, **extra), revision.load_timeout
+    result = one_shot_pods.run_on_any(context, pods.CHECK, identity, nodes, spec, revision.fate.since, timeout)
     failure, waiting = result.failure, result.waiting
     if waiting and waiting.reason == "ImagePullFailed":
         failure = waiting
-    elif result.since and context.clock.overdue(result.since, revision.load_timeout):
+    elif result.since and context.clock.overdue(result.since, timeout):
         failure = waiting or Problem("CheckTimeout", f"The check of {driver.origin} did not finish in time.")
-    return ImageCheck(result.done, failure, waiting, bool(result.details.get("displaces")), result.effects)
+    return ImageCheck(result.done, failure, waiting, bool(result.details.get("displaces")), result.effects, result.node)
 
 
 def _pull_pod(context: PlanContext, driver: Driver) -> Json:
     """It runs both images that the load needs, and does nothing with them."""
     unpack = _copy_container(driver) | {"command": ["/bin/sh", "-c", ":"]}
-    pod = agent_pod(context, "check", {"pull": True}, before=unpack, stays=False) | _network(driver)
-    # On a full node the kubelet would end a job to make room for a critical pod.
-    del pod["priorityClassName"]
-    return pod
+    return agent_pod(context, "check", {"pull": True}, before=unpack, stays=False) | _network(driver)
 
 
 def pull_image(context: PlanContext, driver: Driver, node: Node, revision: DesiredRevision) -> Pull:
@@ -135,7 +132,7 @@ def pull_image(context: PlanContext, driver: Driver, node: Node, revision: Desir
     if run.waiting and run.waiting.reason == "ImagePullFailed":
         return Pull(has_begun, failure=run.waiting, effects=run.effects)
     if run.done or run.failure or run.waiting:
-        return Pull(has_begun, is_over=True, effects=run.effects)
+        return Pull(has_begun, is_over=True, effects=run.effects, cannot_start=run.waiting is not None)
     if run.since and context.clock.overdue(run.since, revision.load_timeout):
         slow = Problem(
             "ImagePullFailed", f"Image {driver.image} was not pulled within {revision.upgrade.load_timeout}."

@@ -118,7 +118,7 @@ class ResidentPods:
             effects = (DeletePod(pod),)
         if pod.crash and not pod.report:
             return LoaderObservation(failure=copy_failure(pod.crash), effects=effects)
-        return LoaderObservation(waiting=pod.waiting, effects=effects)
+        return LoaderObservation(has_not_started=pod.being_set_up, waiting=pod.waiting, effects=effects)
 
     def _renew(self, stuck: Pod) -> tuple[Effect, ...]:
         """With OnDelete, a stuck pod would never get a mended pull secret, setting or agent image."""

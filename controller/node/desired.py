@@ -2,15 +2,22 @@
 
 from dataclasses import dataclass, replace
 
+from api.labels import ALLOW_LEAVE
 from controller.drivers.desired_revision import Target
 from controller.drivers.resolve import takes_no_modules, unmapped
 from controller.node.facts import HELD, Facts
 from controller.node.stack import is_in_the_way
 from controller.snapshot.problem import Problem
 from controller.stored import digests
+from controller.stored.ledger import NODE_LOST
 from controller.stored.lineup import own_of
-from controller.stored.phases import Proving, Serving
+from controller.stored.phases import LettingGo, Proving, Serving
 from controller.stored.state import NodeState
+
+AWAITS_LEAVE = Problem(
+    "LeavingHeld",
+    f"More nodes would leave within an hour than maxUnavailable. Correct the selector or labels, or set {ALLOW_LEAVE}.",
+)
 
 
 @dataclass(slots=True)
@@ -28,6 +35,10 @@ class Desired:
     delegated: bool = False
     # The operands that it runs must be restarted, switched or stopped.
     operands_differ: bool = False
+    # The key of the revision's build that it is to have. None if it is to leave, stay as it is, or fall back.
+    build: str | None = None
+    # It is to have a good build, or to go back to the in-tree driver from one that has failed.
+    is_safe: bool = False
 
     @property
     def differs(self) -> bool:
@@ -71,10 +82,21 @@ def desired_for_node(state: NodeState, facts: Facts, obstacle: Problem | None) -
     if facts.stack.beneath and facts.stack.needs_room and is_in_the_way(state) and not facts.revision.keep_drivers:
         return StepAside("", driver_differs=True, operands_differ=bool(state.operands))
     desired = _by_the_revision(state, facts, obstacle)
+    if isinstance(desired, Remove) and (needed := _needed_by_a_dependent(state, facts, desired)):
+        return _as_it_is(state, needed)
     would_change = desired.differs or bool(facts.handover.predecessor)
     if would_change and facts.is_held and _can_keep_what_it_has(state, facts):
         return _as_it_is(state, Problem(HELD, f"The node has the label {facts.hold_label}."))
     return desired
+
+
+def _needed_by_a_dependent(state: NodeState, facts: Facts, desired: Remove) -> Problem | None:
+    """A driver is not taken from beneath another policy's, unless it has failed or is being handed over."""
+    if not facts.stack.above or not desired.driver_differs or desired.is_safe or facts.handover.successor:
+        return None
+    if not state.driver.ever_loaded or not _can_keep_what_it_has(state, facts):
+        return None
+    return Problem("DependentsRemain", f"The driver of policy {facts.stack.above[0].policy} depends on this one.")
 
 
 def _can_keep_what_it_has(state: NodeState, facts: Facts) -> bool:
@@ -95,25 +117,62 @@ def _by_the_revision(state: NodeState, facts: Facts, obstacle: Problem | None) -
     if facts.handover.predecessor and revision.failure:
         return _as_it_is(state, Problem("RolloutStopped", f"It stays with policy {facts.handover.predecessor}."))
     if not revision.has_driver:
-        return _remove(state, facts)
+        return _remove(state, facts, build="")
 
     kernel = facts.node.kernel
     target = revision.target(facts.node)
     if target is None or (takes_no_modules(kernel) and not state.driver.ever_loaded):
         still_works = state.driver.ever_loaded and state.driver.kernel == kernel
         return _hold(state, facts, unmapped(kernel)) if still_works else _remove(state, facts, unmapped(kernel))
-    if state.quarantined and state.quarantined == digests.quarantine_key(target.driver.digest, revision.fate.attempt):
+    if state.quarantined and _is_kept_from(state, facts, target):
         message = f"{target.driver.origin} failed here and is held back until it changes or is retried."
-        return _remove(state, facts, Problem("Quarantined", message))
+        problem = Problem("Quarantined", message)
+        return _instead_of(target, state, facts, problem) or replace(_remove(state, facts, problem), is_safe=True)
     if revision.version_label and facts.node.labels.get(revision.version_label) != target.version:
         return _until_labelled(state, facts, target)
     if state.set_aside and (busy := _set_aside(state, facts, target.driver.digest)):
         return _as_it_is(state, busy) if state.driver.ever_loaded else _remove(state, facts, busy)
-    if revision.has_stopgap and not state.driver.loaded and not facts.observation.loaded:
-        target = _stopgap(state, facts, target) or target
-    delegated = revision.revision.operands.delegated
-    differs = _driver_differs(state, facts, target, delegated)
-    return Run(revision.operands, None, target, differs, delegated, _operands_differ(state, facts, delegated))
+    is_on_its_way = state.is_disrupted and not _has(state, target)
+    if is_on_its_way and revision.withholds(target.key) and (instead := _instead_of(target, state, facts, None)):
+        return instead
+    if revision.has_stopgap and not state.driver.loaded and (good := _stopgap(state, facts, target)):
+        return _run(state, facts, good, None)
+    return _run(state, facts, target, target.key)
+
+
+def _run(state: NodeState, facts: Facts, target: Target, build: str | None) -> Run:
+    """With no `build` the target is the last good one, in place of the revision's."""
+    revision = facts.revision
+    delegated, is_safe = revision.revision.operands.delegated, build is None or revision.is_good(build)
+    differs, operands_differ = (
+        _driver_differs(state, facts, target, delegated),
+        _operands_differ(state, facts, delegated),
+    )
+    return Run(revision.operands, None, target, differs, delegated, operands_differ, build, is_safe)
+
+
+def _has(state: NodeState, target: Target) -> bool:
+    return (state.driver.loader, state.driver.digest) == (target.loader, target.driver.digest)
+
+
+def _is_kept_from(state: NodeState, facts: Facts, target: Target) -> bool:
+    """A node that was only out of reach for a while, and still runs a build that has not failed, may keep that."""
+    revision = facts.revision
+    if state.quarantined != digests.quarantine_key(target.driver.digest, revision.fate.attempt):
+        return False
+    was_only_away = state.failure is not None and state.failure.reason == NODE_LOST and state.driver.loaded
+    has_failed = target.key in revision.fate.failed_builds and revision.upgrade.auto_rollback
+    return has_failed or not (was_only_away and _has(state, target))
+
+
+def _instead_of(target: Target, state: NodeState, facts: Facts, problem: Problem | None) -> Desired | None:
+    """For a node that may not have the target: the working driver that it still has, or else the last good one."""
+    revision, driver = facts.revision, state.driver
+    is_working = driver.ever_loaded and driver.kernel == facts.node.kernel and not isinstance(state.phase, LettingGo)
+    if is_working and not _has(state, target):
+        return replace(_as_it_is(state, problem), is_safe=True)
+    good = revision.good_target(target) if revision.has_stopgap and revision.can_fall_back(target) else None
+    return good and replace(_run(state, facts, good, None), operands=revision.proven_operands, operands_differ=False)
 
 
 def _as_it_is(state: NodeState, problem: Problem | None = None) -> Hold:
@@ -126,10 +185,11 @@ def _hold(state: NodeState, facts: Facts, problem: Problem) -> Hold:
     if facts.loader.is_foreign:
         return _as_it_is(state, problem)
     differ = _operands_differ(state, facts, state.delegated)
-    return Hold(facts.revision.operands, problem, delegated=state.delegated, operands_differ=differ)
+    revision = facts.revision
+    return Hold(revision.operands, problem, None, False, state.delegated, differ, "", revision.is_good(""))
 
 
-def _remove(state: NodeState, facts: Facts, problem: Problem | None = None) -> Desired:
+def _remove(state: NodeState, facts: Facts, problem: Problem | None = None, build: str | None = None) -> Desired:
     if facts.loader.is_foreign:
         return _as_it_is(state, problem)
     if state.driver.ever_loaded and (busy := _set_aside(state, facts, "")):
@@ -138,7 +198,8 @@ def _remove(state: NodeState, facts: Facts, problem: Problem | None = None) -> D
     # A loader that loads the policy's driver runs the plugin only where it has.
     delegated = revision.revision.operands.delegated and not revision.has_driver
     differ = _operands_differ(state, facts, delegated)
-    return Remove(revision.operands, problem, None, bool(state.driver), delegated, differ)
+    is_safe = build is not None and revision.direction == "back"
+    return Remove(revision.operands, problem, None, bool(state.driver), delegated, differ, build, is_safe)
 
 
 def _leave(state: NodeState, facts: Facts) -> Desired:
@@ -150,6 +211,9 @@ def _leave(state: NodeState, facts: Facts) -> Desired:
     if not revision.deleting:
         if revision.leaving_is_blocked or _is_in_grace_period(state, facts):
             return _as_it_is(state)
+        is_let_go = revision.allows_leaving or facts.node.uid in revision.fate.let_go
+        if leave.differs and not is_let_go and not handover.successor and _can_keep_what_it_has(state, facts):
+            return _as_it_is(state, AWAITS_LEAVE)
         if busy := _set_aside(state, facts, ""):
             return _as_it_is(state, busy)
     if handover.successor:
@@ -169,12 +233,12 @@ def _stopgap(state: NodeState, facts: Facts, target: Target) -> Target | None:
     """A node with no working driver gets the last good one, and does not wait for a trial to end."""
     revision, driver = facts.revision, state.driver
     has_working_driver = driver.ever_loaded and driver.kernel == facts.node.kernel
-    if state.change or has_working_driver or facts.handover.predecessor:
+    if state.change or has_working_driver or facts.handover.predecessor or facts.observation.loaded:
         return None
     if state.at_rest and (state.operands or facts.would_lose_a_module or (facts.is_in_use and not state.no_consumers)):
         # It is not drained for a driver that is on its way out.
         return None
-    return revision.good_target(target) if revision.halted or revision.is_unproven(target) else None
+    return None if revision.gives_at_once(target) else revision.good_target(target)
 
 
 def _operands_differ(state: NodeState, facts: Facts, delegated: bool) -> bool:

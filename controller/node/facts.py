@@ -1,5 +1,6 @@
 """What a step may know of a node. Reading any of it changes nothing."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple, Protocol
@@ -9,12 +10,16 @@ from controller.drivers.desired_revision import DesiredRevision
 from controller.node.stack import NO_STACK, Stack
 from controller.objects.effects import Effect
 from controller.snapshot.clock import Clock
+from controller.snapshot.heartbeats import Heartbeat
 from controller.snapshot.node import Node
 from controller.snapshot.problem import Problem
-from controller.stored.state import EMPTY, NO_DRIVER, AssignedDriver, NodeState, RefusedEviction
+from controller.stored.state import EMPTY, NO_DRIVER, AssignedDriver, NodeState, Offered, RefusedEviction
 
 BUILD_PENDING, MODULE_IN_USE = "BuildPending", "ModuleInUse"
-CONSUMER_RETURNS, VERIFY_FAILED, HELD = "ConsumerReturns", "VerifyFailed", "Held"
+CONSUMER_RETURNS, CONSUMER_PROTECTED, AWAITING_CONSUMER = "ConsumerReturns", "ConsumerProtected", "AwaitingConsumer"
+VERIFY_FAILED, HELD = "VerifyFailed", "Held"
+# A kubelet reports its devices every ten seconds, and may still report a moment when the plugin was away.
+REPORT_SECONDS = 20
 # For this long after it joins, a node is taken to carry no work that a first load could disturb.
 _NEWCOMER_SECONDS = 3600
 
@@ -36,6 +41,8 @@ class LoaderObservation(NamedTuple):
     idle: bool = False
     # Nothing can be unloaded before the next boot.
     sealed: bool = False
+    # None of the containers of the pod that is to load it has started.
+    has_not_started: bool = False
     failure: Problem | None = None
     waiting: Problem | None = None
     # Pods that the loader needs made, kept or replaced to get on with this node.
@@ -52,8 +59,6 @@ class OperandObservation(NamedTuple):
     # The lineup that the node was open to when they were looked at.
     mode: str = ""
     ready: bool = True
-    # The one that offers the devices is, so that the node can run workloads.
-    plugin_ready: bool = True
     # One of their pods has other settings than the revision's.
     outdated: bool = False
     # One cannot be pulled, or keeps crashing.
@@ -86,8 +91,10 @@ class Occupancy(IntEnum):
 
     IDLE = 0
     UNKNOWN = 1
-    IN_USE = 2
-    HAS_JOBS = 3
+    # It is idle, but has no room for another pod.
+    FULL = 2
+    IN_USE = 3
+    HAS_JOBS = 4
 
 
 class Handover(NamedTuple):
@@ -158,6 +165,32 @@ class Usage(NamedTuple):
     returning: tuple[ReturningConsumer, ...] = ()
     # The pods of waitFor, unless the node has waited for them long enough.
     jobs: tuple[str, ...] = ()
+    # Why a pod must not be evicted: of the first such consumer, of the first that a reboot would end, and of a job.
+    protected: str = ""
+    protected_from_a_reboot: str = ""
+    protected_job: str = ""
+
+
+class Devices(Protocol):
+    """What nodes offer to pods, by the name of the resource or DRA driver. Unhealthy and tainted devices are not."""
+
+    def on_offer(self, node: Node) -> Mapping[str, int]:
+        """Whoever's plugin offers them."""
+
+    def names(self, node: Node, operands: str) -> frozenset[str]:
+        """Those that the lineup has a plugin for on the node."""
+
+    def of_anyone(self, node: Node, operands: str) -> Offered:
+        """All that is on offer on a node with that lineup."""
+
+    def of_the_policy(self, node: Node, operands: str) -> Offered:
+        """How many are on offer, even if none, under those names and any that the policy says are its driver's."""
+
+    def expected_of(self, names: frozenset[str], since_config: str) -> frozenset[str]:
+        """Those of the names whose plugin is still told to offer what it was under those operand settings."""
+
+    def leaves_one_out(self, node: Node, operands: str) -> bool:
+        """Whether the template of one of the lineup's operands keeps it off the node."""
 
 
 class NodePods(Protocol):
@@ -175,23 +208,8 @@ class NodePods(Protocol):
     def occupancy(self, node: Node) -> Occupancy:
         """Only a fresh reading shows a node idle. That it was busy is remembered for a while."""
 
-    def devices_offered(self, node: Node, operands: str) -> int:
-        """How many devices the plugin of that lineup's mode offers on the node."""
-
-    def own_devices_offered(self, node: Node, operands: str) -> dict[str, int]:
-        """Likewise for the rest of the lineup, by resource or DRA driver."""
-
-    def offers_devices(self, node: Node, operands: str) -> bool:
-        """Whether either of those is above zero."""
-
-    def offers(self, node: Node, operands: str) -> frozenset[str]:
-        """The resources and DRA drivers that the lineup has a plugin for on the node."""
-
-    def leaves_one_out(self, node: Node, operands: str) -> bool:
-        """Whether the template of one of the lineup's operands keeps it off the node."""
-
-    def filter_has_changed(self, since_config: str) -> bool:
-        """Whether the plugin is now told to offer other devices than under those operand settings."""
+    def is_full(self, node: Node) -> bool:
+        """Whether the node had no room for another pod when it was last read."""
 
     def was_in_use(self, node: Node) -> bool:
         """Whether the node had a consumer when it was last read."""
@@ -208,7 +226,10 @@ class Facts:
     handover: Handover
     revision: DesiredRevision
     pods: NodePods
+    devices: Devices
     clock: Clock
+    # None unless a decision has been waiting on the node's Lease.
+    heartbeat: Heartbeat | None = None
     stack: Stack = NO_STACK
     test: TestObservation = NO_TEST
 

@@ -8,6 +8,7 @@ from controller.node.desired import Desired
 from controller.node.facts import Facts
 from controller.node.handlers import (
     at_rest,
+    change,
     down,
     draining,
     failing,
@@ -22,7 +23,7 @@ from controller.node.handlers import (
     unloading,
     waiting_for_jobs,
 )
-from controller.node.transitions import Move, Permit, Transition, move
+from controller.node.transitions import Move, Permit, Place, Transition, move
 from controller.snapshot.problem import Problem
 from controller.stored import phases
 from controller.stored.state import EMPTY, NodeState
@@ -69,6 +70,21 @@ def step(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -> Tr
     taken = _step(state, facts, desired, permit)
     if taken.needs is Permit.START and taken.state.returning:
         taken = returning.out_of_the_queue(taken, facts, desired)
+    return _tidied(taken, facts, desired)
+
+
+def take_place(state: NodeState, facts: Facts, desired: Desired, wants: Permit, place: Place) -> Transition:
+    """The only way into a change: with a taint for a node that wants to start, and with none for a first load."""
+    if wants is Permit.START:
+        return _tidied(returning.start_unless_futile(state, facts, desired, place), facts, desired)
+    taken = step(state, facts, desired, Permit.LOAD)
+    if not isinstance(taken.state.phase, phases.Loading):
+        return taken
+    placed = taken.state._replace(change=change.with_place(state, facts, desired, place), watch=None)
+    return replace(taken, state=change.disrupted(placed, facts))
+
+
+def _tidied(taken: Transition, facts: Facts, desired: Desired) -> Transition:
     if facts.stack.beneath:
         taken = replace(taken, state=stacking.with_ordered_standby(taken.state, facts, desired))
     return draining.without_stale_notes(taken)
@@ -80,13 +96,11 @@ def _step(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -> T
         return move(EMPTY, Move.RELEASED, EMPTY.phase, 0.0)
     if isinstance(state.phase, phases.Unknown):
         return _unknown(state, state.phase)
-    if state.change and (mishap := failing.mishap(state, facts)):
-        return failing.fail(state, facts, desired, mishap)
+    if (state.change or state.watch) and (lost := failing.lose(state, facts, desired)):
+        return lost
     if not node.up and not down.is_expected(state, facts):
         return down.while_down(state, facts, desired)
     if isinstance(state.phase, _NEED_THE_TAINT) and state.is_tainted and not node.has_taint(labels.UPGRADING_TAINT):
         # Until then a pod that is evicted could be scheduled straight back.
         return Transition(state, "it waits for its taint")
-    if permit is Permit.START:
-        return returning.start_unless_futile(state, facts, desired)
     return HANDLERS[type(state.phase)](state, facts, desired, permit)

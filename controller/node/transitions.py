@@ -28,7 +28,7 @@ from controller.stored.phases import (
     Verifying,
     WaitingForJobs,
 )
-from controller.stored.state import NodeState
+from controller.stored.state import Exemption, NodeState
 
 
 class Row(NamedTuple):
@@ -98,16 +98,14 @@ class Move(Enum):
     RESUMED = Row((Suspended,), _LOADING, "the driver that it depends on is back")
     LEFT = Row((Stopping, Unloading, Restoring, Suspended), (*_RESTING, Verifying), "it is back on the in-tree driver")
     LOADED = Row(_LOADING, (Serving, Verifying), "the loader shows the driver loaded, in this boot")
-    TEST = Row((Verifying, Failed), (Testing,), "it serves, and the admin's own pod is to test it")
+    TEST = Row((Verifying, Soaking, Failed), (Testing,), "it serves, and the admin's own pod is to test it")
     SERVES = Row((Verifying, Testing, Failed), (Soaking,), "its driver is loaded, and its operands offer its devices")
     SOAKED = Row((Soaking,), _RESTING, "it has served through the soak")
 
     # A change that does not go as it began.
-    WITHDRAWN = Row((*_DRAINING, Inheriting), _GIVEN_BACK, "the change that it was waiting for is paused or not wanted")
+    WITHDRAWN = Row((*_DRAINING, Inheriting), _GIVEN_BACK, "its change is paused, out of its window or not wanted")
     SKIPPED = Row((*_DRAINING, Inheriting), _GIVEN_BACK, "it went down before anything on it was stopped")
-    PASSED_OVER = Row(
-        (Draining, Unstacking), _GIVEN_BACK, "one of its consumers would come straight back if it were evicted"
-    )
+    PASSED_OVER = Row((Draining, Unstacking), _GIVEN_BACK, "one of its consumers is not to be evicted")
     DEPENDENT_BUSY = Row((Unstacking,), _GIVEN_BACK, "a driver that depends on this one is in use, and stays")
     PUT_BACK = Row((Stopping, Probing, Unloading), _LOADING, "it is to keep the driver that it has after all")
     SET_ASIDE = Row((Loading,), (Reloading,), "its old driver is in use, and stays")
@@ -115,10 +113,10 @@ class Move(Enum):
     NOTHING_LOADED = Row(
         (*_LOADING, Failed), (Unloading,), "its driver is no longer wanted, and the loader holds nothing there"
     )
-    FAILED = Row((*_LOADING, Verifying, Testing, Soaking), (Failed,), "its change has failed")
+    FAILED = Row((Serving, *_LOADING, Verifying, Testing, Soaking), (Failed,), "its change has failed")
 
     # What happens to a node without our doing.
-    REBOOTED = Row(_WORKING, _LOADING, "it has rebooted")
+    REBOOTED = Row((*_WORKING, Verifying, Testing, Soaking), (*_LOADING, Verifying), "it has rebooted")
     MISSED_BOOT = Row(
         (Reloading,), (Reloading,), "it may not take the new driver at this boot, so it loads the old one"
     )
@@ -143,16 +141,20 @@ class Permit(Enum):
     """The steps that only the rollout may allow, since they concern the whole fleet."""
 
     NONE = auto()
-    # Take a place in the budget.
+    # Begin a change. Only a Place allows that.
     START = auto()
     # End the drain and stop the operands.
     STOP = auto()
     # Give the node its new driver.
     LOAD = auto()
-    # The same for a driver that is unproven. The node then takes a place in the budget, if it has none.
-    TRY = auto()
     # For a node that cannot wait for its turn, and is not to have it.
     REFUSED = auto()
+
+
+class Place(NamedTuple):
+    """The gate's leave for a node to begin a change."""
+
+    exemption: Exemption = Exemption.NONE
 
 
 class Action(Enum):
@@ -164,6 +166,8 @@ class Action(Enum):
     # The same for a node that is yet to be taken on. Only so many of those are read in one pass.
     READ_NEW_NODE = auto()
     REMEMBER_IN_USE = auto()
+    # Keep reading the kubelet's Lease.
+    READ_LEASE = auto()
     REPORT_ABANDONED = auto()
     # Make or keep the admin's verify pod.
     RUN_TEST = auto()

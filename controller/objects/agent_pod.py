@@ -52,7 +52,8 @@ def agent_pod(
         "serviceAccountName": context.loader_account,
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,
-        "priorityClassName": "system-node-critical",
+        # The kubelet ends other pods to make room for a critical one, which only a node's driver is worth.
+        **({"priorityClassName": "system-node-critical"} if stays else {}),
         "terminationGracePeriodSeconds": 120,
         "tolerations": EVERY_TAINT,
         **context.pull_secrets,

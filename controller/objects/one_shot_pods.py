@@ -29,6 +29,8 @@ class Result(NamedTuple):
     since: float = 0.0
     details: Json = {}  # noqa: RUF012 (never changed)
     effects: tuple[Effect, ...] = ()
+    # Where the pod is that this is the result of.
+    node: str = ""
 
 
 def copy_failure(crash: str) -> Problem:
@@ -56,46 +58,86 @@ def _speaks_for(pod: Pod, host: Node) -> bool:
 
 
 def run(
+    context: PlanContext, role: str, identity: object, node: Node, spec: Callable[[], Json], *, since: float = math.inf
+) -> Result:
+    """How far the run has got, and what it needs next. Tries back off from `since`, if that is known."""
+    tries = _Tries(context, role, identity, spec, lambda pod: _speaks_for(pod, node))
+    return tries.result(node if tries.is_due(since) else None)
+
+
+def run_on_any(
     context: PlanContext,
     role: str,
     identity: object,
-    node: Node,
+    nodes: list[Node],
     spec: Callable[[], Json],
-    *,
-    since: float = math.inf,
-    anywhere: bool = False,
+    since: float,
+    patience: float,
 ) -> Result:
-    """How far the run has got, and what it needs next.
+    """The same where a run on any node that is up will do.
 
-    Tries back off from `since`, if that is known. With `anywhere`, a run on any node that is up serves.
+    A pod that cannot start, or has not within `patience` seconds, says nothing of the run. It moves to the next node.
     """
-    snapshot = context.snapshot
 
     def counts(pod: Pod) -> bool:
-        if pod.waiting and pod.template != content_hash(spec()):
-            # It would never get a mended pull secret or agent image.
-            return False
-        if not anywhere:
-            return _speaks_for(pod, node)
-        host = snapshot.nodes.get(pod.node)
+        host = context.snapshot.nodes.get(pod.node)
         return host is not None and host.up and _speaks_for(pod, host)
 
-    # Tries take turns with two names, so that a failure stays in status until the next try has an answer.
-    names = [context.names.child(f"{role}-{content_hash([identity, turn])}") for turn in range(2)]
-    existing = [snapshot.pods[name] for name in names if name in snapshot.pods]
-    tries = sorted(filter(counts, existing), key=lambda pod: pod.created)
-    if tries and _is_over(tries[-1]):
-        del tries[:-1]
-    result = _result(tries[0]) if tries else Result()
-    effects: list[Effect] = [KeepPod(pod.name) for pod in tries]
-    has_failed = bool(tries) and _is_over(tries[-1]) and not result.done
-    due = not tries or (has_failed and context.clock.has_backed_off(tries[-1].created, since, _RETRY_SECONDS))
-    if due and node.up and len(existing) == len(tries):
-        name = next(name for name in names if name not in snapshot.pods)
-        effects.append(CreatePod(bare_pod(context, name, role, spec(), nodeName=node.name)))
-        if not tries and (refusal := snapshot.refusals.get(context.policy.name, {}).get(kinds.POD.name)):
-            result = Result(waiting=Problem(CANNOT_START, f"The {role} pod is refused: {steady(refusal.message)}"))
-    return result._replace(effects=tuple(effects))
+    tries, names = _Tries(context, role, identity, spec, counts), [node.name for node in nodes]
+    last = tries.pods[-1] if tries.pods else None
+    if last and len(nodes) > 1 and _has_not_started(context, last, patience):
+        del tries.pods[:-1]
+        following = names.index(last.node) + 1 if last.node in names else 0
+        is_due = following < len(nodes) or context.clock.has_backed_off(last.created, since, _RETRY_SECONDS)
+        result = tries.result(nodes[following % len(nodes)] if is_due else None)
+        unstarted = Problem(CANNOT_START, f"The {role} pod has not started on {last.node}.")
+        return result._replace(waiting=result.waiting or unstarted, since=0.0)
+    result = tries.result(nodes[0] if tries.is_due(since) else None)
+    # Time spent on a node that it has moved from does not count.
+    return result._replace(since=last.created) if last and result.since else result
+
+
+def _has_not_started(context: PlanContext, pod: Pod, patience: float) -> bool:
+    if pod.waiting:
+        return pod.waiting.reason == CANNOT_START and (pod.refused or pod.being_set_up)
+    return pod.being_set_up and not (pod.report or pod.crash) and context.clock.overdue(pod.created, patience)
+
+
+class _Tries:
+    """The pods of one run. They take turns with two names, so that a failure stays until the next has an answer."""
+
+    def __init__(
+        self, context: PlanContext, role: str, identity: object, spec: Callable[[], Json], counts: Callable[[Pod], bool]
+    ) -> None:
+        self._context, self._role, self._spec, found = context, role, spec, context.snapshot.pods
+        names = [context.names.child(f"{role}-{content_hash([identity, turn])}") for turn in range(2)]
+        self._free_names = [name for name in names if name not in found]
+        existing = [found[name] for name in names if name in found]
+        self._count = len(existing)
+        # One that waits with another spec would never get a mended pull secret or agent image.
+        current = (pod for pod in existing if not pod.waiting or pod.template == content_hash(spec()))
+        self.pods = sorted(filter(counts, current), key=lambda pod: (pod.created, not _is_over(pod), bool(pod.report)))
+        if self.pods and _is_over(self.pods[-1]):
+            del self.pods[:-1]
+
+    def is_due(self, since: float) -> bool:
+        if not self.pods:
+            return True
+        has_failed = _is_over(self.pods[-1]) and not _result(self.pods[0]).done
+        return has_failed and self._context.clock.has_backed_off(self.pods[-1].created, since, _RETRY_SECONDS)
+
+    def result(self, next_on: Node | None) -> Result:
+        """With another try on that node, once every pod that no longer counts has gone."""
+        context, role = self._context, self._role
+        result = _result(self.pods[0])._replace(node=self.pods[0].node) if self.pods else Result()
+        effects: list[Effect] = [KeepPod(pod.name) for pod in self.pods]
+        if next_on and next_on.up and self._count == len(self.pods):
+            pod = bare_pod(context, self._free_names[0], role, self._spec(), nodeName=next_on.name)
+            effects.append(CreatePod(pod))
+            refusal = context.snapshot.refusals.get(context.policy.name, {}).get(kinds.POD.name)
+            if refusal and not self.pods:
+                result = Result(waiting=Problem(CANNOT_START, f"The {role} pod is refused: {steady(refusal.message)}"))
+        return result._replace(effects=tuple(effects))
 
 
 def bare_pod(context: PlanContext, name: str, role: str, spec: Json, **placement: str) -> Json:

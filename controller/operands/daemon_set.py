@@ -19,6 +19,8 @@ class OperandPod(NamedTuple):
     token: bool = False
     # New pods get these, but they are not worth restarting a pod that an earlier release started without them.
     optional_args: tuple[str, ...] = ()
+    # Other pods are ended to make room for it, since no pod gets a device without it.
+    is_critical: bool = True
 
     def can_keep(self, running_args: list[str]) -> bool:
         args = self.container.get("args", [])
@@ -36,7 +38,7 @@ class OperandPod(NamedTuple):
             "tolerations": EVERY_TAINT,
             "serviceAccountName": self.account,
             "automountServiceAccountToken": self.token,
-            "priorityClassName": "system-node-critical",
+            **({"priorityClassName": "system-node-critical"} if self.is_critical else {}),
             "securityContext": {"seccompProfile": {"type": "RuntimeDefault"}},
             **({"imagePullSecrets": [secret.dump()]} if secret else {}),
             "containers": [container | {"volumeMounts": mounts}],

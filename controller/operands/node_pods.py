@@ -1,11 +1,16 @@
 """The pods on a policy's nodes, as a node's step asks about them: which are its own, and which are consumers."""
 
 from collections.abc import Iterable
+from functools import lru_cache
+from operator import attrgetter
+
+from kubernetes.utils.quantity import parse_quantity
 
 from api import labels
 from api.v1alpha1.spec import Spec
 from controller.drivers.desired_revision import RevisionDecision
 from controller.node.facts import Occupancy, ReturningConsumer, Stops, Usage
+from controller.objects.agent_pod import INIT_RESOURCES
 from controller.objects.context import PlanContext
 from controller.operands.plugin import Delegation
 from controller.operands.registry import Operands
@@ -16,6 +21,7 @@ from controller.stored.state import Change, NodeState
 
 # For this long a queued node that was busy is not read again.
 _BUSY_SECONDS = 60
+_key = attrgetter("key")
 _WAYS_BACK = {
     Way.STATIC: "the kubelet runs it from a file. Remove that file from the node for the change.",
     Way.TOLERATION: f"its pods tolerate the taint {labels.UPGRADING_TAINT}. "
@@ -23,6 +29,14 @@ _WAYS_BACK = {
     Way.NODE_NAME: "its pods are given a nodeName, which ignores taints. "
     "Use a nodeSelector instead and replace its pods, or take it off the node.",
 }
+
+
+@lru_cache(maxsize=64)
+def _amount(quantity: str) -> float:
+    return float(parse_quantity(quantity))
+
+
+_ONE_MORE = {"pods": 1, **{name: _amount(amount) for name, amount in INIT_RESOURCES["requests"].items()}}
 
 
 def _goes_before_a_reboot(workload: Workload, change: Change) -> bool:
@@ -44,12 +58,11 @@ class PolicyPods:
         self, context: PlanContext, operands: Operands, decision: RevisionDecision, delegation: Delegation
     ) -> None:
         self._context, self._snapshot, self._revision = context, context.snapshot, decision.desired
-        self._operands, self._plugins, upgrade = operands.all, operands.plugins, decision.desired.upgrade
-        self._settings = {each.revision.operands.config: each.revision.operands for each in decision.history.records}
+        self._operands, upgrade = operands.all, decision.desired.upgrade
         self._delegated = {delegation.pod_identity: Stops.WITH_THE_PLUGIN} if delegation.follows_gate else {}
         self._selector, self._awaited = upgrade.pod_selector, upgrade.wait_for and upgrade.wait_for.pod_selector
         offered = (name for entry in decision.desired.revision.operands.entries for name in entry.offers)
-        self._named, self._offers = {*upgrade.resources, *offered, *named_by(context.policy.spec)}, operands.offers
+        self._named = {*upgrade.resources, *offered, *named_by(context.policy.spec)}
 
     def _own(self, node: Node) -> dict[tuple[str, str], Stops]:
         """When each stops, by role and owner.
@@ -86,34 +99,64 @@ class PolicyPods:
         others = (each for each in self._snapshot.workloads[node.name] if not each.own and not each.terminating)
         return [each for each in others if each.uid not in drained]
 
+    def _is_protected(self, workload: Workload) -> bool:
+        is_staying = workload.belongs_to_node or workload.terminating
+        return bool(workload.protection) and not is_staying and not self._revision.upgrade.evict_unmanaged
+
+    def _why_protected(self, workloads: Iterable[Workload], jobs: Iterable[Workload] = ()) -> str:
+        """Of the first that is, but for the jobs, which are waited for. Empty if none is."""
+        awaited = {each.uid for each in jobs}
+        protected = sorted(
+            (each for each in workloads if self._is_protected(each) and each.uid not in awaited), key=_key
+        )
+        return f"Pod {protected[0].key} {protected[0].protection}, and is not evicted." if protected else ""
+
     def _jobs_on(self, node: Node) -> list[Workload]:
+        """One that is protected is waited for beyond the timeout."""
         change, selector = node.state(self._context.names).change, self._awaited
-        if not selector or (change and change.waited_out):
-            return []
-        return [each for each in self._snapshot.workloads[node.name] if not each.own and selector.matches(each.labels)]
+        others = (each for each in self._snapshot.workloads[node.name] if not each.own) if selector else ()
+        jobs = [each for each in others if selector and selector.matches(each.labels)]
+        if not change or not change.waited_out:
+            return jobs
+        consumers = {each.uid for each in self._consumers_on(node)}
+        return [each for each in jobs if self._is_protected(each) and each.uid in consumers]
 
     def to_evict(self, node: Node) -> list[Workload]:
         """For a node whose pods have been read."""
         spared = {each.uid for each in self._jobs_on(node)}
-        return [
-            each for each in self._consumers_on(node) if not (each.terminating or each.comeback or each.uid in spared)
-        ]
+        evictable = (each for each in self._consumers_on(node) if not self._is_protected(each))
+        return [each for each in evictable if not (each.terminating or each.comeback or each.uid in spared)]
 
     def watched_jobs(self, node: Node) -> tuple[str, ...]:
         return tuple(self._snapshot.watched_jobs.get(str(self._awaited), {}).get(node.name, ()))
+
+    def _has_no_room(self, node: Node) -> bool:
+        """Whether the kubelet would refuse one more pod of the agent's."""
+        found, limits = self._snapshot.workloads[node.name], dict(node.allocatable)
+        used = {
+            "pods": len(found),
+            "cpu": sum(each.cpu for each in found),
+            "memory": sum(each.memory for each in found),
+        }
+        return any(name in limits and used[name] + more > _amount(limits[name]) for name, more in _ONE_MORE.items())
 
     def _last_seen_busy(self, node: Node) -> Busy | None:
         now = self._context.clock.now
         if node.name in self._snapshot.workloads:
             has_jobs = bool(self._jobs_on(node))
-            return Busy(now, has_jobs) if has_jobs or self._consumers_on(node) else None
+            has_work = has_jobs or bool(self._consumers_on(node))
+            is_full = self._has_no_room(node)
+            return Busy(now, has_jobs, has_work, is_full) if has_work or is_full else None
         known = self._snapshot.busy.get(self._context.policy.name, {}).get(node.name)
         return known if known and now - known.read_at < _BUSY_SECONDS else None
 
     def occupancy(self, node: Node) -> Occupancy:
         if busy := self._last_seen_busy(node):
-            return Occupancy.HAS_JOBS if busy.has_jobs else Occupancy.IN_USE
+            return Occupancy.HAS_JOBS if busy.has_jobs else Occupancy.IN_USE if busy.has_work else Occupancy.FULL
         return Occupancy.IDLE if node.name in self._snapshot.workloads else Occupancy.UNKNOWN
+
+    def is_full(self, node: Node) -> bool:
+        return (busy := self._last_seen_busy(node)) is not None and busy.is_full
 
     def busy_among(self, nodes: Iterable[Node]) -> dict[str, Busy]:
         return {node.name: busy for node in nodes if (busy := self._last_seen_busy(node))}
@@ -129,38 +172,20 @@ class PolicyPods:
             return None
         own = self._own(node)
         present = ((each.own.role, each.own.owner) for each in self._snapshot.workloads[node.name] if each.own)
-        consumers, to_evict = sorted(self._consumers_on(node), key=lambda each: each.key), self.to_evict(node)
+        consumers, to_evict = sorted(self._consumers_on(node), key=_key), self.to_evict(node)
+        jobs = self._jobs_on(node)
+        others = (each for each in self._snapshot.workloads[node.name] if not each.own and not each.drives_changes)
         return Usage(
             tuple(each.key for each in consumers),
             frozenset(own[key] for key in present if key in own),
             to_evict=tuple(each.key for each in to_evict),
             refusals=tuple(filter(None, (self._snapshot.refused_evictions.get(each.uid) for each in to_evict))),
             returning=tuple(self._returning(each, each.comeback) for each in consumers if each.comeback),
-            jobs=tuple(sorted(each.key for each in self._jobs_on(node))),
+            jobs=tuple(sorted(map(_key, jobs))),
+            protected=self._why_protected(consumers, jobs),
+            protected_from_a_reboot=self._why_protected(others, jobs),
+            protected_job=self._why_protected(each for each in consumers if each.uid in {job.uid for job in jobs}),
         )
-
-    def devices_offered(self, node: Node, operands: str) -> int:
-        return self._offers.of_mode(node, operands)
-
-    def own_devices_offered(self, node: Node, operands: str) -> dict[str, int]:
-        return self._offers.of_own(node, operands)
-
-    def offers_devices(self, node: Node, operands: str) -> bool:
-        return self._offers.of_mode(node, operands) > 0 or any(self._offers.of_own(node, operands).values())
-
-    def offers(self, node: Node, operands: str) -> frozenset[str]:
-        return self._offers.names(node, operands)
-
-    def leaves_one_out(self, node: Node, operands: str) -> bool:
-        return self._offers.leaves_one_out(node, operands)
-
-    def filter_has_changed(self, since_config: str) -> bool:
-        settings, good = self._revision.revision.operands, self._revision.last_good
-        earlier = self._settings.get(since_config) or (good.revision.operands if good else None)
-        if not settings.mode or earlier is None:
-            return False
-        plugin = self._plugins[settings.mode]
-        return plugin.device_filter(settings) != plugin.device_filter(earlier)
 
     def was_in_use(self, node: Node) -> bool:
         return node.name in self._snapshot.in_use.get(self._context.policy.name, ())

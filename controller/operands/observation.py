@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from controller.drivers.revision import OperandSettings
-from controller.node.facts import NO_OPERANDS_TO_SEE, OperandObservation, Stops
+from controller.node.facts import NO_OPERANDS_TO_SEE, OperandObservation
 from controller.objects.effects import DeletePod, Effect
 from controller.operands.interface import Operand
 from controller.operands.plugin import Delegation, PluginOperand
@@ -51,7 +51,7 @@ class OperandObserver:
     def observe(self, node: Node, state: NodeState) -> OperandObservation:
         if not state.operands:
             return NO_OPERANDS_TO_SEE
-        plugin_ready, outdated, config = True, False, ""
+        outdated, config = False, ""
         failure = waiting = hindrance = None
         for operand, pods, is_ours in self.expected(state.operands, state.delegated):
             if not operand.may_run_on(node):
@@ -66,12 +66,11 @@ class OperandObserver:
                 problem = _problem(operand.role, pod, refusal)
                 waiting = waiting or problem
                 hindrance = hindrance or (problem if (pod.waiting if pod else refusal) else None)
-                plugin_ready &= operand.stops is not Stops.WITH_THE_PLUGIN
             # A pod from a template that has since been replaced says nothing against the present one.
             if pod and _cannot_run(pod) and not (is_ours and self._config(pod) != operand.live.config):
                 failure = failure or _problem(operand.role, pod)
         is_ready = waiting is None
-        return OperandObservation(state.operands, is_ready, plugin_ready, outdated, failure, waiting, config, hindrance)
+        return OperandObservation(state.operands, is_ready, outdated, failure, waiting, config, hindrance)
 
     def pods_to_replace(self, node: Node, state: NodeState) -> list[Effect]:
         """Pods that their DaemonSet would make differently now, where replacing them takes nothing from the node."""

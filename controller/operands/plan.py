@@ -35,7 +35,7 @@ def _for_new_pods(revision: DesiredRevision, nodes: list[ManagedNode]) -> Operan
     settings, good = revision.revision.operands, revision.last_good
     if not revision.operands_are_new or not good or not good.revision.operands:
         return settings
-    is_proven = revision.on_trial and bool(revision.fate.ledger.proven)
+    is_proven = not revision.halted and bool(revision.fate.ledger.proven)
     is_tried = any(each.state.change and not isinstance(each.state.phase, Draining | Failed) for each in nodes)
     # A node that has failed keeps its pod, and so the evidence, for as long as the template is the same.
     is_kept = any(each.state.change and each.state.change.operand_config == settings.config for each in nodes)

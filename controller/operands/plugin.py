@@ -63,9 +63,6 @@ class PluginOperand(ABC):
     @abstractmethod
     def is_consumer(self, workload: Workload, state: NodeState) -> bool: ...
 
-    @abstractmethod
-    def devices_offered(self, node: Node) -> int: ...
-
     def device_filter(self, settings: OperandSettings) -> object:
         """The settings that say which devices it offers."""
         return None

@@ -15,7 +15,6 @@ from controller.operands.intel.dra import DRAPlugin
 from controller.operands.intel.settings import settings_of
 from controller.operands.intel.xpu_manager import XPUManager
 from controller.operands.interface import Operand, Wanted
-from controller.operands.offers import Offers
 from controller.operands.own import settings as own_settings
 from controller.operands.own import template
 from controller.operands.own.operand import OwnOperand, gates
@@ -54,7 +53,8 @@ class Operands:
         own = [operand for settings in versions.values() for operand in own_settings.operands_of(context, settings)]
         self.all: list[Operand] = [*self.plugins.values(), self._monitor, *own, *self._outliving(versions)]
         entries = {key: {entry.name: entry for entry in settings.entries} for key, settings in versions.items()}
-        self.offers = Offers(context, self.plugins, context.snapshot.own_operands | entries)
+        # By the hash in a lineup. It has other policies' too, whose plugins may serve our driver.
+        self.entries = context.snapshot.own_operands | entries
 
     def _outliving(self, known: Container[str]) -> list[OwnOperand]:
         """The admin's operands whose DaemonSets have outlived their revision."""

@@ -1,6 +1,5 @@
 """How many devices each DRA driver offers on each node. Nothing else is kept of a ResourceSlice."""
 
-from collections import Counter
 from sys import intern
 from typing import NamedTuple
 
@@ -15,18 +14,25 @@ class Slice(NamedTuple):
     devices: int
 
 
-def devices_in_slices(snapshot: Snapshot, driver: str) -> Counter[str]:
-    """By node."""
-    counts: Counter[str] = Counter()
+def devices_in_slices(snapshot: Snapshot) -> dict[str, dict[str, int]]:
+    """By node, and then by driver."""
+    counts: dict[str, dict[str, int]] = {}
     for found in snapshot.kept.get(kinds.RESOURCE_SLICE, {}).values():
-        if found.driver == driver:
-            counts[found.node] += found.devices
+        if found.devices:
+            of_node = counts.setdefault(found.node, {})
+            of_node[found.driver] = of_node.get(found.driver, 0) + found.devices
     return counts
+
+
+def _is_on_offer(device: Json) -> bool:
+    """A driver taints a device that is unhealthy."""
+    return not any(taint.get("effect") in ("NoSchedule", "NoExecute") for taint in device.get("taints", ()))
 
 
 def _trim(obj: Json) -> Slice:
     spec = obj["spec"]
-    return Slice(intern(spec.get("nodeName", "")), intern(spec["driver"]), len(spec.get("devices") or ()))
+    devices = sum(map(_is_on_offer, spec.get("devices") or ()))
+    return Slice(intern(spec.get("nodeName", "")), intern(spec["driver"]), devices)
 
 
 WATCH = Watch(kinds.RESOURCE_SLICE, _trim)

@@ -1,6 +1,8 @@
 """All policies' plans, joined: the objects that they share, and one edit for each node."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from api import Json, kinds, labels
@@ -10,9 +12,9 @@ from controller.objects.effects import Child
 from controller.objects.manifests import identity
 from controller.planning import orphaning
 from controller.planning.neighbours import Neighbour
-from controller.planning.policy import PolicyPlan, plan_policy
+from controller.planning.policy import Observed, PolicyPlan, observe_policy, plan_policy
 from controller.planning.pruning import find_unwanted
-from controller.planning.taints import plan_taints
+from controller.planning.taints import plan_pins, plan_taints
 from controller.rollout.dependencies import lowest_first
 from controller.snapshot.clock import Clock
 from controller.snapshot.node import NodeEdit
@@ -56,24 +58,39 @@ def _plan_each(snapshot: Snapshot, clock: Clock) -> list[PolicyPlan]:
     """Oldest first, but after those that it depends on. Each knows what those before it have just started."""
     policies = (orphaning.as_planned(policy, snapshot) for policy in snapshot.policies.values())
     oldest_first = sorted(policies, key=lambda policy: (policy.created, policy.name))
-    contexts = [PlanContext(policy, snapshot, clock) for policy in lowest_first(oldest_first)]
-    if len(contexts) == 1:
-        return [_plan_or_hold(contexts[0], oldest_first, [])]
-    plans, neighbours = [], {context.policy.name: Neighbour.as_stored(context) for context in contexts}
-    for context in contexts:
-        own = neighbours.pop(context.policy.name)
-        plans.append(plan := _plan_or_hold(context, oldest_first, list(neighbours.values())))
-        neighbours[context.policy.name] = own.after(plan.nodes, plan.result.rollout.account) if plan.result else own
-    return plans
+    contexts = {policy.name: PlanContext(policy, snapshot, clock) for policy in lowest_first(oldest_first)}
+    plans, observed, outdated = dict[str, PolicyPlan](), dict[str, Observed](), dict[str, set[str]]()
+    for name, context in contexts.items():
+        if context.policy.faults and not context.policy.deleting:
+            plans[name] = PolicyPlan.on_hold(
+                context, [Problem("InvalidPolicy", each) for each in context.policy.faults]
+            )
+            continue
+        with _on_hold_if_it_fails(context, plans):
+            observed[name] = observe_policy(context, oldest_first, outdated)
+            outdated[name] = {each.node.name for each in observed[name].nodes if each.desired.new_driver}
+    neighbours = {
+        name: Neighbour.before_its_plan(context, observed[name].nodes if name in observed else None)
+        for name, context in contexts.items()
+        if len(contexts) > 1
+    }
+    for name in list(observed):
+        with _on_hold_if_it_fails(contexts[name], plans):
+            others = [neighbour for other, neighbour in neighbours.items() if other != name]
+            plans[name] = plan = plan_policy(contexts[name], observed.pop(name), others)
+            if plan.result and others:
+                neighbours[name] = neighbours[name].after(plan.nodes, plan.result.rollout.account)
+    return [plans[name] for name in contexts]
 
 
-def _plan_or_hold(context: PlanContext, oldest_first: list[Policy], neighbours: list[Neighbour]) -> PolicyPlan:
+@contextmanager
+def _on_hold_if_it_fails(context: PlanContext, plans: dict[str, PolicyPlan]) -> Iterator[None]:
     try:
-        return plan_policy(context, oldest_first, neighbours)
+        yield
     except Exception as error:
         log.exception("cannot plan", extra={"policy": context.policy.name})
         cause = Problem("InternalError", f"The policy cannot be planned, so nothing changes: {error!r}")
-        return PolicyPlan.on_hold(context, [cause])
+        plans[context.policy.name] = PolicyPlan.on_hold(context, [cause])
 
 
 def _children(plans: list[PolicyPlan]) -> list[tuple[PolicyPlan, Child]]:
@@ -101,6 +118,8 @@ def _node_edits(plans: list[PolicyPlan], snapshot: Snapshot) -> dict[str, NodeEd
             merged.frees_budget |= edit.frees_budget
     for name, taints in plan_taints(plans, list(snapshot.nodes.values())).items():
         edits.setdefault(name, NodeEdit()).taints = taints
+    for name, annotations in plan_pins(plans, list(snapshot.nodes.values())).items():
+        edits.setdefault(name, NodeEdit()).annotations |= annotations
     return edits
 
 

@@ -7,6 +7,7 @@ from api.v1alpha1.upgrade import UpgradePolicy
 from controller.drivers.desired_revision import DesiredRevision, Proposal, RevisionDecision
 from controller.drivers.history import History, Request
 from controller.drivers.revision import NO_OPERANDS, OperandSettings, Revision, revision_of
+from controller.drivers.windows import opening
 from controller.loaders.kmm.choice import Choice
 from controller.loaders.registry import PREFERRED, Loaders
 from controller.objects.context import PlanContext
@@ -39,9 +40,12 @@ def decide_revision(
     upgrade = _upgrade_policy(policy, history, nodes)
     request = Request(upgrade, policy.generation, policy.retry, context.image_access, context.clock.now, _asked(policy))
     notes = [*history_notes, *_unclear_switches(policy)]
+    window = opening(upgrade.windows, context.clock.now)
+    # Asks for a pass at that time.
+    context.clock.passed(window.until)
     if policy.deleting:
         decision = _for_deletion(context, history, request)
-        return decision._replace(desired=loaders.complete(decision.desired, nodes)), notes
+        return decision._replace(desired=loaders.complete(replace(decision.desired, window=window), nodes)), notes
 
     latest = history.latest.revision if history.latest else Revision(context.names)
     asked = operands.asked(nodes, latest.operands.as_undelegated())
@@ -61,7 +65,13 @@ def decide_revision(
     if not any(record.revision.operands for record in history.records):
         decision = _with_running_operands_adopted(decision, asked.settings, nodes, operands)
     is_blocked = selector_matches_nothing(policy, context.names, context.snapshot)
-    desired = replace(decision.desired, leaving_is_blocked=is_blocked, orphaning=policy.orphaning)
+    desired = replace(
+        decision.desired,
+        window=window,
+        allows_leaving=policy.is_on(labels.ALLOW_LEAVE),
+        leaving_is_blocked=is_blocked,
+        orphaning=policy.orphaning,
+    )
     stalled = decision.stalled or choice.stalled or (_MATCHES_NOTHING if is_blocked else None)
     effects = [*asked.errors, *notes, *choice.effects, *loaders.delegation_notes(asked.settings.mode)]
     return decision._replace(desired=loaders.complete(desired, nodes), stalled=stalled), effects

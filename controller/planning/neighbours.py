@@ -1,44 +1,52 @@
 """What the policies must know of each other's changes, since they share nodes."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from typing import NamedTuple
 
+from controller.node.evidence import DOWN
 from controller.objects.context import PlanContext
 from controller.planning.revisions import load_history
-from controller.rollout import budget
-from controller.rollout.budget import Account
+from controller.rollout.gate import Account, Member, account
 from controller.rollout.managed_node import ManagedNode
+from controller.snapshot.node import Node
+from controller.snapshot.problem import Problem
+from controller.stored.ledger import Ledger
+from controller.stored.state import NodeState
 
 
-@dataclass(frozen=True)
-class Neighbour:
-    policy: str
+class _Stored(NamedTuple):
+    """A node of a policy that cannot be planned."""
+
+    node: Node
+    state: NodeState
+    is_served: bool = True
+    is_starting_up: bool = False
+
+    @property
+    def why_not_serving(self) -> Problem | None:
+        return None if self.node.up else DOWN
+
+
+class Neighbour(NamedTuple):
     account: Account
     # The nodes that it is changing.
     changing: frozenset[str]
-    # Those that are yet to get its new driver. Known only once it has been planned.
-    outdated: frozenset[str] = frozenset()
 
     @classmethod
-    def as_stored(cls, context: PlanContext) -> "Neighbour":
-        states = [
-            (node, state)
-            for node in context.snapshot.nodes.values()
-            if (state := node.state(context.names)).is_taken_on
-        ]
-        served = {node.name for node, _ in states}
-        out = {node.name for node, state in states if budget.holds_a_place(node, state)}
-        down, vanished = set[str](), 0
-        if latest := load_history(context)[0].latest:
-            down, vanished = budget.losses(latest.fate.ledger, context.snapshot.nodes_by_uid)
-        held = {node.name for node, state in states if budget.is_passed_over(node, state, context.names)}
-        account = Account(context.policy.spec.upgrade.budget(len(served)), served, (out | down) - held, vanished)
-        return cls(
-            context.policy.name, account, frozenset(node.name for node, state in states if budget.is_changing(state))
-        )
+    def before_its_plan(cls, context: PlanContext, nodes: list[ManagedNode] | None) -> "Neighbour":
+        """`nodes` is None for a policy that cannot be planned."""
+        names, snapshot = context.names, context.snapshot
+        stored = [_Stored(node, state) for node in snapshot.nodes.values() if (state := node.state(names)).is_taken_on]
+        members: Sequence[Member] = stored if nodes is None else nodes
+        upgrade = nodes[0].facts.revision.upgrade if nodes else context.policy.spec.upgrade
+        latest = load_history(context)[0].latest
+        found = account(names, upgrade, members, latest.fate.ledger if latest else Ledger(), snapshot.nodes_by_uid)
+        held = {each.node.name for each in stored if each.state.holds_a_place and not each.node.is_held(names)}
+        changing = frozenset(each.node.name for each in stored if each.state.is_changing)
+        return cls(found._replace(places=found.places | held), changing)
 
-    def after(self, nodes: list[ManagedNode], account: Account) -> "Neighbour":
+    def after(self, nodes: list[ManagedNode], planned: Account) -> "Neighbour":
         """With what it has just been planned to start. A place that it frees counts only once that is stored."""
-        changing = {managed.node.name for managed in nodes if budget.is_changing(managed.state)}
-        outdated = frozenset(managed.node.name for managed in nodes if managed.desired.new_driver)
-        account = replace(account, out=account.out | self.account.out)
-        return Neighbour(self.policy, account, self.changing | changing, outdated)
+        changing = self.changing.union(managed.node.name for managed in nodes if managed.state.is_changing)
+        places, passing = planned.places | self.account.places, planned.passing | self.account.passing
+        return Neighbour(planned._replace(places=places, passing=passing | (places - self.account.places)), changing)

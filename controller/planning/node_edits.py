@@ -4,7 +4,6 @@ from controller.loaders.registry import Loaders
 from controller.node.labels import NodeLabels
 from controller.objects.context import PlanContext
 from controller.operands.registry import Operands
-from controller.rollout.budget import holds_a_place
 from controller.snapshot.node import Node, NodeEdit
 from controller.stored import state_format
 from controller.stored.phases import Stopping, Unknown
@@ -77,7 +76,7 @@ class NodeEditor:
         annotations = {self._annotation: state_format.encode(state)} if state != stored or is_damaged else {}
         if not changes and not annotations:
             return None
-        had_place, has_place = holds_a_place(node, stored), holds_a_place(node, state)
+        had_place, has_place = stored.holds_a_place, state.holds_a_place
         # A node forgets its failure only after the ledger, which must remember it, has been stored.
         forgets_failure = stored.failure is not None and state.failure is None
         starts_afresh = state.change is not None and (stored.change is None or forgets_failure)
@@ -86,7 +85,7 @@ class NodeEditor:
             annotations,
             drifted=self._drifted(node, stored, changes),
             takes_budget=(has_place and not had_place) or starts_afresh,
-            frees_budget=stored.change is not None and state.change is None,
+            frees_budget=had_place and not has_place,
         )
 
 

@@ -8,7 +8,7 @@ from controller.drivers.resolve import Driver
 from controller.loaders.registry import Loaders
 from controller.node import catch_up
 from controller.node.desired import desired_for_node
-from controller.node.facts import NO_HANDOVER, NOTHING_KNOWN, Facts, LoaderTraits, NodePods
+from controller.node.facts import NO_HANDOVER, NOTHING_KNOWN, Devices, Facts, LoaderTraits, NodePods
 from controller.node.handlers import next_boot
 from controller.node.stack import NO_STACK
 from controller.node.transitions import Transition
@@ -91,6 +91,7 @@ def observe_nodes(
     decision: RevisionDecision,
     loaders: Loaders,
     pods: NodePods,
+    devices: Devices,
     observer: OperandObserver,
 ) -> list[ManagedNode]:
     revision, clock, now = decision.desired, context.clock, context.clock.now
@@ -116,13 +117,29 @@ def observe_nodes(
             if lost := catch_up.after_loss(state, observation, now):
                 happened, state = (*happened, lost), lost.state
         operands = observer.observe(node, state)
-        facts = Facts(node, selected, observation, traits, operands, found.handover, revision, pods, clock, found.stack)
+        heartbeat = context.snapshot.heartbeats.get(node.name)
+        facts = Facts(
+            node,
+            selected,
+            observation,
+            traits,
+            operands,
+            found.handover,
+            revision,
+            pods,
+            devices,
+            clock,
+            heartbeat,
+            found.stack,
+        )
         if isinstance(state.phase, Testing):
             facts.test = observe_test(context, revision, node, state)
         state = catch_up.with_selection(state, selected, now)
         desired = desired_for_node(state, facts, found.obstacle)
         state = catch_up.with_wanted_version(state, facts, desired)
-        if not found.stack.beneath and (state.driver.standby or revision.upgrade.strategy == "OnNextBoot"):
+        if not found.stack.beneath and (
+            state.driver.standby or state.quarantined or revision.upgrade.strategy == "OnNextBoot"
+        ):
             state = next_boot.with_standby(state, facts, desired)
         return ManagedNode(
             node, state, found.state, selected, found.obstacle, facts, desired, desired.problem, happened

@@ -1,9 +1,9 @@
 """One policy's plan: find its nodes, decide the revision, roll it out, and build what the nodes then need."""
 
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Set
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import NamedTuple
 
 from api.labels import Names
 from controller.drivers.desired_revision import DesiredRevision, RevisionDecision, Target
@@ -20,6 +20,7 @@ from controller.objects.effects import Child, DeletePod, Effect, Effects, Error
 from controller.operands import warnings
 from controller.operands.node_pods import PolicyPods
 from controller.operands.observation import OperandObserver
+from controller.operands.offers import Offers
 from controller.operands.plan import plan_operands
 from controller.operands.registry import Operands
 from controller.planning import orphaning
@@ -32,7 +33,8 @@ from controller.planning.revisions import history_objects
 from controller.rollout.dependencies import Stacks
 from controller.rollout.image_checks import ImageCheck
 from controller.rollout.managed_node import ManagedNode
-from controller.rollout.plan import Rollout, Surroundings, plan_rollout
+from controller.rollout.permits import Surroundings
+from controller.rollout.plan import Rollout, plan_rollout
 from controller.rollout.pulls import NOTHING_TO_PULL, Pull
 from controller.snapshot.node import Node, NodeEdit
 from controller.snapshot.pod import CHECK
@@ -56,6 +58,8 @@ class PolicyPlan:
     unread: Unread = field(default_factory=Unread)
     # The queued nodes that are known not to be idle.
     busy: dict[str, Busy] = field(default_factory=dict)
+    # The nodes whose Leases a decision waits on.
+    to_hear: frozenset[str] = frozenset()
     # The label selector of the pods that some node waits for.
     awaited_jobs: str = ""
     # Nodes that a deleted policy gives up on.
@@ -81,21 +85,35 @@ class PolicyPlan:
         return {managed.node.name: managed for managed in nodes if managed.selected and not managed.obstacle}
 
 
-def plan_policy(context: PlanContext, oldest_first: list[Policy], neighbours: list[Neighbour]) -> PolicyPlan:
-    policy = context.policy
-    if policy.faults and not policy.deleting:
-        return PolicyPlan.on_hold(context, [Problem("InvalidPolicy", fault) for fault in policy.faults])
-    loaders, operands = Loaders(context), Operands(context)
+class Observed(NamedTuple):
+    """A policy and its nodes as the pass finds them, before any has taken a step."""
 
-    stacks = Stacks(policy, context.snapshot, {each.policy: each.outdated for each in neighbours})
+    loaders: Loaders
+    operands: Operands
+    decision: RevisionDecision
+    effects: list[Effect]
+    pods: PolicyPods
+    observer: OperandObserver
+    nodes: list[ManagedNode]
+
+
+def observe_policy(context: PlanContext, oldest_first: list[Policy], outdated: Mapping[str, Set[str]]) -> Observed:
+    """`outdated` has, for each policy that it depends on, the nodes that are yet to get that one's new driver."""
+    loaders, operands = Loaders(context), Operands(context)
+    stacks = Stacks(context.policy, context.snapshot, outdated)
     found = find_nodes(context, oldest_first, loaders, operands, stacks)
-    decision, decision_effects = decide_revision(context, found, loaders, operands)
+    decision, effects = decide_revision(context, found, loaders, operands)
     decision = decision._replace(stalled=decision.stalled or stacks.fault)
     revision, operands = decision.desired, Operands(context, decision.operand_settings)
-
     pods = PolicyPods(context, operands, decision, loaders.delegation)
     observer = OperandObserver(operands.all, revision.revision.operands, decision.adopted_operands, loaders.delegation)
-    observed = observe_nodes(context, found, decision, loaders, pods, observer)
+    nodes = observe_nodes(context, found, decision, loaders, pods, Offers(context, operands, decision), observer)
+    return Observed(loaders, operands, decision, effects, pods, observer, nodes)
+
+
+def plan_policy(context: PlanContext, seen: Observed, neighbours: list[Neighbour]) -> PolicyPlan:
+    loaders, operands, decision, decision_effects, pods, observer, observed = seen
+    policy, revision = context.policy, decision.desired
     images = Images(context, revision, observed)
     rollout = _roll_out(context, observed, revision, loaders, images, neighbours)
     nodes, asked = rollout.nodes, _nodes_by_action(rollout.nodes)
@@ -142,7 +160,8 @@ def plan_policy(context: PlanContext, oldest_first: list[Policy], neighbours: li
         edits=edits,
         evictions=[pod for each in asked[Action.EVICT_CONSUMERS] for pod in pods.to_evict(each.node)],
         unread=unread,
-        busy=pods.busy_among(managed.node for managed in nodes if managed.wants is Permit.START),
+        busy=pods.busy_among(managed.node for managed in nodes if managed.wants is not Permit.NONE),
+        to_hear=rollout.to_hear.union(managed.node.name for managed in asked[Action.READ_LEASE]),
         awaited_jobs=_awaited_jobs(revision, nodes),
         abandoned=[managed.node.name for managed in asked[Action.REPORT_ABANDONED]],
         released=is_clear and _is_released(context, decision, nodes, unreadable),
@@ -185,6 +204,7 @@ def _roll_out(
         other_accounts=[neighbour.account for neighbour in neighbours],
         changing_elsewhere=_changing_elsewhere(nodes, neighbours),
         refused=context.snapshot.refused_nodes,
+        guarded=context.snapshot.guarded_nodes,
         clock=context.clock,
         unready=images.unready,
     )
@@ -195,11 +215,14 @@ def _roll_out(
     return rollout._replace(nodes=nodes)
 
 
-def _changing_elsewhere(nodes: list[ManagedNode], neighbours: list[Neighbour]) -> Counter[str]:
+def _changing_elsewhere(nodes: list[ManagedNode], neighbours: list[Neighbour]) -> dict[str, list[str]]:
     """A dependent's change cannot end on a node that lacks this policy's driver, so it does not hold that up."""
     stacked = (managed for managed in nodes if managed.facts.stack.above and not managed.state.driver.loaded)
     waiting = {(each.policy, managed.node.name) for managed in stacked for each in managed.facts.stack.above}
-    return Counter(name for each in neighbours for name in each.changing if (each.policy, name) not in waiting)
+    changing: dict[str, list[str]] = {}
+    for policy, name in {(each.account.policy, name) for each in neighbours for name in each.changing} - waiting:
+        changing.setdefault(name, []).append(policy)
+    return changing
 
 
 def _nodes_by_action(nodes: list[ManagedNode]) -> dict[Action, list[ManagedNode]]:
@@ -252,8 +275,14 @@ def _own_objects(context: PlanContext, fleet: Fleet, rollout: Rollout) -> Iterat
         yield from orphaning.witness(context)
     if _is_active(policy) or has_nodes:
         # A revision that is not being acted on in full cannot become good.
-        fate = rollout.fate._replace(good=decision.desired.fate.good) if decision.stalled else rollout.fate
-        history = decision.history.with_fate(fate) if decision.records_its_fate else decision.history
+        before, history = decision.desired.fate, decision.history
+        fate = (
+            rollout.fate._replace(good=before.good, is_complete=before.is_complete)
+            if decision.stalled
+            else rollout.fate
+        )
+        if decision.records_its_fate:
+            history = history.with_fate(fate).with_good_builds(rollout.good_builds)
         yield from history_objects(context, history.pruned(fleet.drivers_in_use))
 
 

@@ -31,7 +31,7 @@ def _has_served(managed: ManagedNode, plan: PolicyPlan) -> bool:
     state, spec = managed.node.state(plan.context.names), plan.policy.spec
     if not (state.at_rest or isinstance(state.phase, Soaking)) or (spec.kernel_module and not state.driver.loaded):
         return False
-    if not managed.facts.operands.ready or (spec.runs_operands and not state.operands):
+    if managed.why_not_serving or (spec.runs_operands and not state.operands):
         return False
     return plan.result is not None and _is_prepared_for_vms(managed.node.name, plan.result.virtualization)
 

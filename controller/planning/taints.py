@@ -1,9 +1,13 @@
-"""Our two taints. Each is one for the whole node, and so follows from every policy's state there."""
+"""Our two taints, and the annotations that keep autoscalers off a changing node.
+
+Each is one for the whole node, and so follows from every policy's state there.
+"""
 
 from api import labels
 from controller.planning.policy import PolicyPlan
 from controller.planning.startup import has_started_up
 from controller.snapshot.node import UPGRADING, Node, Taint
+from controller.stored import pins
 from controller.stored.phases import Unknown
 from controller.stored.state import NodeState
 
@@ -41,3 +45,29 @@ def plan_taints(plans: list[PolicyPlan], nodes: list[Node]) -> dict[str, tuple[T
 
 def _without(taints: tuple[Taint, ...], *keys: str) -> tuple[Taint, ...]:
     return tuple(taint for taint in taints if taint.key not in keys)
+
+
+def plan_pins(plans: list[PolicyPlan], nodes: list[Node]) -> dict[str, dict[str, str | None]]:
+    """By node, the annotations to change. A node that is down is not pinned, so that it can be replaced."""
+    placed = {each.node.name for plan in plans for each in plan.nodes if each.state.change and each.state.holds_a_place}
+    for plan in (plan for plan in plans if not plan.result):
+        placed.update(node.name for node in nodes if node.state(plan.context.names).holds_a_place)
+    changed = {}
+    for node in (node for node in nodes if node.pins or node.name in placed):
+        if any(state and isinstance(state.phase, Unknown) for state in node.states.values()):
+            continue
+        found = dict(node.pins)
+        ours = pins.decode(found.get(labels.PINNED, "{}"))
+        if node.name in placed and node.up:
+            ours = {
+                key: found.get(key) for key, value in labels.DO_NOT_REMOVE.items() if found.get(key) != value
+            } | ours
+            wanted = {**labels.DO_NOT_REMOVE, labels.PINNED: pins.encode(ours)}
+        else:
+            wanted = {
+                key: ours[key] for key, value in labels.DO_NOT_REMOVE.items() if key in ours and found.get(key) == value
+            }
+            wanted[labels.PINNED] = None
+        if changes := {key: value for key, value in wanted.items() if found.get(key) != value}:
+            changed[node.name] = changes
+    return changed

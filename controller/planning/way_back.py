@@ -11,16 +11,36 @@ from controller.loaders.registry import Loaders
 from controller.objects.context import PlanContext
 from controller.planning.revisions import load_history
 from controller.rollout.managed_node import FoundNode
+from controller.stored import digests
 
 
 def with_a_way_back(
     context: PlanContext, history: History, wanted: Revision, nodes: list[FoundNode], loaders: Loaders
 ) -> History:
-    if history.last_good:
+    if not history.last_good:
+        found = loaders.foreign.way_back(nodes) or _recovered(context, history, wanted, nodes, loaders)
+        found = found or _inherited(context, wanted, nodes)
+        history = history.with_good(found) if found else history
+    good, latest = history.last_good, history.latest
+    if not good or not latest or good.fate.good_builds is not None:
         return history
-    found = loaders.foreign.way_back(nodes) or _recovered(context, history, wanted, nodes, loaders)
-    found = found or _inherited(context, wanted, nodes)
-    return history.with_good(found) if found else history
+    return history.with_good_builds(_left_serving(good.revision, nodes) - good.fate.untried - latest.fate.untried)
+
+
+def _left_serving(good: Revision, nodes: list[FoundNode]) -> frozenset[str]:
+    """For a revision that does not list its good builds: those for the kernels on which a driver has worked."""
+    keys = set()
+    for found in nodes:
+        state, handover = found.state, found.handover
+        had = (
+            state.driver,
+            state.change and state.change.previous,
+            handover.predecessor_state.driver,
+            handover.foreign,
+        )
+        kernels = {driver.kernel for driver in had if driver and driver.ever_loaded and good.driver(driver.kernel)}
+        keys |= {digests.canary_key(good.driver_key(kernel), found.node.architecture) for kernel in kernels}
+    return frozenset(keys)
 
 
 def _recovered(

@@ -1,6 +1,6 @@
 """Events on a node, so that `kubectl describe node` tells its story: two for a change, and one for each fault.
 
-A first load that disturbs nothing gets none, which keeps an install at two writes for each node.
+A load that needs no place gets none, which keeps a joiner, and an install with no soak, at two writes for each node.
 """
 
 from collections.abc import Iterator, Set
@@ -48,8 +48,10 @@ def _story(result: PolicyResult, managed: ManagedNode) -> Iterator[NodeEvent]:
         yield NodeEvent(
             name, "DriverLost", f"{image_of(result, before.driver)} is gone from the kernel.", is_warning=True
         )
-    if after.change and (not before.change or any(each.move in _STARTING_MOVES for each in moves)):
-        taken = "It is tainted" if after.is_tainted else "It is the first"
+    if after.change and (
+        (not before.change and not after.failure) or any(each.move in _STARTING_MOVES for each in moves)
+    ):
+        taken = "It is tainted" if after.is_tainted else "It has its turn"
         yield NodeEvent(name, "ChangeStarted", f"{taken} {_purpose(result, managed)}.")
     for each in moves:
         phase = each.state.phase

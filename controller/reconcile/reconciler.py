@@ -14,6 +14,7 @@ from controller.operands.registry import FORMER_FINALIZERS
 from controller.planning.cluster import Plan, plan_cluster
 from controller.planning.taints import is_starting
 from controller.reconcile import events
+from controller.reconcile.guarded import passed_by_the_guard
 from controller.reconcile.templates import refused_templates
 from controller.reconcile.writer import NODE_WRITES_A_PASS, Writer
 from controller.rollout.managed_node import ManagedNode
@@ -108,6 +109,11 @@ class Reconciler:
             self._failed |= bool(snapshot.workload_errors)
             self._unreadable = (self._unreadable - nodes | snapshot.workload_errors.keys()) & snapshot.nodes.keys()
             plan = plan_cluster(snapshot, clock)
+        plan, refusals = passed_by_the_guard(plan, snapshot, lambda: plan_cluster(snapshot, clock))
+        for refused in refusals:
+            log.error("refused by the guard", extra=refused._asdict())
+            self._metrics.guard_refusals.inc()
+        self._cluster.leases.follow({name for each in plan.policies for name in each.to_hear})
         self._in_use = {each.policy.name: each.unread.in_use for each in plan.policies}
         self._busy = {each.policy.name: each.busy for each in plan.policies}
         self._cluster.jobs.follow({each.awaited_jobs for each in plan.policies} - {""})

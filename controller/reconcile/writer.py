@@ -11,12 +11,14 @@ from functools import partial
 from api import Json, kinds, labels
 from controller.kube.apply import Applier
 from controller.kube.client import ApiError, Client, path_of
+from controller.objects.effects import Child
 from controller.objects.manifests import identity
 from controller.planning.cluster import Plan
 from controller.planning.policy import PolicyPlan
 from controller.reconcile import events
 from controller.reconcile.evictor import Evictor
 from controller.reconcile.node_events import NodeEvents
+from controller.reconcile.order import carry_out
 from controller.snapshot.clock import now
 from controller.snapshot.pod import Pod
 from controller.snapshot.problem import Problem
@@ -73,14 +75,18 @@ class Writer:
     def write(self, plan: Plan, snapshot: Snapshot) -> None:
         self._earlier_refusals, self.refusals, self.unwritten = self.refusals, defaultdict(dict), set(plan.edits)
         self.failed = self.conflicted = self.namespace_is_terminating = False
-        unrecorded = self._apply(plan, snapshot)
-        self._edit_nodes(plan, snapshot, unrecorded)
+        self._plan, self._snapshot = plan, snapshot
+        try:
+            carry_out(plan, self)
+        finally:
+            # A plan is too large to keep beside the next.
+            del self._plan, self._snapshot
+        self._failed_at = {name: at for name, at in self._failed_at.items() if name in snapshot.nodes}
+        self.refused_nodes &= self._failed_at.keys()
         for each in plan.policies:
             self._log_transitions(each)
             self._report_drift(each)
-            self._run_pods(each)
             self._patch(each)
-        self.evictor.evict(plan)
         node_events = self._node_events.of_pass(plan.policies, self.unwritten)
         list(self._pool.map(partial(events.record_on_node, self._client), node_events))
         if plan.kubevirt_patch:
@@ -89,62 +95,47 @@ class Writer:
             with self._attempt(users, installation.kind.name):
                 self._cluster.objects[installation.kind].absorb(self._client.patch(path_of(installation.obj), patch))
 
-    def _apply(self, plan: Plan, snapshot: Snapshot) -> set[str]:
-        """Returns the policies whose revisions, and so whose ledgers, could not be written."""
-        incomplete = set()
-        for each, child in plan.children:
-            policy, (kind, key) = each.policy, identity(child.obj)
-            live, what = snapshot.get(kind, key), f"{kind.name} {key}"
-            if live and (child.frozen or "deletionTimestamp" in live["metadata"]):
-                continue
-            incomplete.add((kind, key, each.context.names.id))
-            with self._attempt([policy.name], what):
-                written, drift = self._applier.sync(child.obj, live, exclusive=kind == kinds.MODULE)
-                incomplete.remove((kind, key, each.context.names.id))
-                if written:
-                    self._cluster.objects[kind].absorb(written)
-                    log.info("applied", extra={"policy": policy.name, "object": what})
-                if drift:
-                    events.record(self._client, policy, Problem("DriftRepaired", f"{what}: {'; '.join(drift)}"))
-        for obj in plan.prune:
-            kind, key = identity(obj)
-            owner = obj["metadata"].get("labels", {}).get(labels.POLICY)
-            # The old object may be all that there is until its successor is written.
-            if not any((kind, owner) == (failed, policy) for failed, _, policy in incomplete):
-                owners = [each.policy.name for each in plan.policies if each.context.names.id == owner]
-                with self._attempt(owners, f"{kind.name} {key}"):
-                    self._client.delete(path_of(obj), obj["metadata"]["uid"], propagationPolicy="Background")
-                    self._applier.forget(path_of(obj))
-        ids = {policy for kind, _, policy in incomplete if kind == kinds.REVISION}
-        return {each.policy.name for each in plan.policies if each.context.names.id in ids}
+    def apply(self, plan: PolicyPlan, child: Child) -> bool:
+        policy, (kind, key) = plan.policy, identity(child.obj)
+        live, what = self._snapshot.get(kind, key), f"{kind.name} {key}"
+        if live and (child.frozen or "deletionTimestamp" in live["metadata"]):
+            return True
+        with self._attempt([policy.name], what):
+            written, drift = self._applier.sync(child.obj, live, exclusive=kind == kinds.MODULE)
+            if written:
+                self._cluster.objects[kind].absorb(written)
+                log.info("applied", extra={"policy": policy.name, "object": what})
+            if drift:
+                events.record(self._client, policy, Problem("DriftRepaired", f"{what}: {'; '.join(drift)}"))
+            return True
+        return False
 
-    def _edit_nodes(self, plan: Plan, snapshot: Snapshot, unrecorded: set[str]) -> None:
-        def edit_node(name: str) -> None:
-            edit = plan.edits[name]
-            version = self._cluster.nodes.version_if_unchanged(name, snapshot.nodes[name])
-            if version:
-                self._doubtful.add(name)
-                self._failed_at[name] = time.monotonic()
-                with self._attempt([each.policy.name for each in plan.policies if name in each.edits], "Node", name):
-                    self._cluster.nodes.absorb(self._client.patch(kinds.NODE.path(name=name), edit.patch(version)))
-                    self._doubtful.discard(name)
-                    self.unwritten.discard(name)
-                    self.refused_nodes.discard(name)
-                    del self._failed_at[name]
+    def prune(self, obj: Json) -> None:
+        (kind, key), owner = identity(obj), obj["metadata"].get("labels", {}).get(labels.POLICY)
+        owners = [each.policy.name for each in self._plan.policies if each.context.names.id == owner]
+        with self._attempt(owners, f"{kind.name} {key}"):
+            self._client.delete(path_of(obj), obj["metadata"]["uid"], propagationPolicy="Background")
+            self._applier.forget(path_of(obj))
 
-        # A policy may spend a place that it also frees, so it takes nodes only once its others are given back.
-        taking, freeing, others = list[str](), list[str](), list[str]()
-        for name, edit in sorted(plan.edits.items()):
-            (taking if edit.takes_budget else freeing if edit.frees_budget else others).append(name)
-        list(self._pool.map(edit_node, self.next_nodes(freeing + others)))
-        unfreed = self.unwritten.intersection(freeing)
-        waiting = (
-            each for each in plan.policies if each.policy.name in unrecorded or not unfreed.isdisjoint(each.edits)
-        )
-        held = {name for each in waiting for name, edit in each.edits.items() if edit.takes_budget}
-        list(self._pool.map(edit_node, self.next_nodes([name for name in taking if name not in held])))
-        self._failed_at = {name: at for name, at in self._failed_at.items() if name in snapshot.nodes}
-        self.refused_nodes &= self._failed_at.keys()
+    def edit_nodes(self, names: list[str]) -> set[str]:
+        list(self._pool.map(self._edit_node, self.next_nodes(names)))
+        return set(names) - self.unwritten
+
+    def _edit_node(self, name: str) -> None:
+        if not (version := self._cluster.nodes.version_if_unchanged(name, self._snapshot.nodes[name])):
+            return
+        self._doubtful.add(name)
+        self._failed_at[name] = time.monotonic()
+        with self._attempt([each.policy.name for each in self._plan.policies if name in each.edits], "Node", name):
+            patch = self._plan.edits[name].patch(version)
+            self._cluster.nodes.absorb(self._client.patch(kinds.NODE.path(name=name), patch))
+            self._doubtful.discard(name)
+            self.unwritten.discard(name)
+            self.refused_nodes.discard(name)
+            del self._failed_at[name]
+
+    def evict(self) -> None:
+        self.evictor.evict(self._plan)
 
     def _log_transitions(self, plan: PolicyPlan) -> None:
         written = plan.edits.keys() - self.unwritten
@@ -164,7 +155,7 @@ class Writer:
         if found := "; ".join(f"Node {name}: label {', '.join(plan.edits[name].drifted)}" for name in repaired):
             events.record(self._client, plan.policy, Problem("DriftRepaired", found[:1000]))
 
-    def _run_pods(self, plan: PolicyPlan) -> None:
+    def run_pods(self, plan: PolicyPlan) -> None:
         context, cache = plan.context, self._cluster.pods
 
         def delete(pod: Pod) -> None:

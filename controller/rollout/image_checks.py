@@ -1,13 +1,12 @@
 """No node is given a new driver until its image has passed a check. An upgrade waits for all of its images."""
 
-from collections.abc import Callable, Mapping
-from operator import attrgetter
+from collections.abc import Callable, Mapping, Set
 from typing import NamedTuple
 
 from controller.drivers.desired_revision import DesiredRevision, Target
-from controller.objects.effects import Effect
+from controller.node.facts import Occupancy
+from controller.objects.effects import CreatePod, Effect
 from controller.rollout.managed_node import ManagedNode
-from controller.rollout.trial import is_first
 from controller.snapshot.problem import Problem
 
 
@@ -20,12 +19,15 @@ class ImageCheck(NamedTuple):
     # Loading it would take a module of the node's own out of the kernel.
     displaces: bool = False
     effects: tuple[Effect, ...] = ()
+    # Where it runs, once it has a pod.
+    node: str = ""
     # Each of its nodes is kept from it by a fault of its own, so it holds up no other image.
     is_moot: bool = False
 
 
 # A check on a node that has a driver, and the two on nodes that have none. No result stands in for another's.
 _ON_ANY_NODE, _ON_THE_FIRST, _ON_THE_LAST = range(3)
+_READ_FOR_A_CHECK = 3
 # Given a driver, the nodes that wait for it, and which of those checks this is.
 ImageChecker = Callable[[Target, list[ManagedNode], int], ImageCheck]
 
@@ -38,6 +40,8 @@ class Checked(NamedTuple):
     # A node on which the check failed, or found less to replace, than on another.
     doubtful_node: str = ""
     has_first_loads: bool = True
+    # Its pod is made once the pods of these nodes have been read, to find one with room.
+    to_read: tuple[str, ...] = ()
 
     @property
     def failure(self) -> Problem | None:
@@ -47,7 +51,7 @@ class Checked(NamedTuple):
 
 class ImageChecks:
     def __init__(self, checked: list[Checked], unready: Mapping[str, Problem], *, closed: bool = False) -> None:
-        """The `unready` nodes must first make the driver for themselves. With `closed`, no new driver passes."""
+        """The `unready` nodes must first make the driver for themselves. With `closed`, only a good driver passes."""
         self.checked, self._unready, self._closed = checked, unready, closed
         self._unpassed = {each.target.key for each in checked if not each.result.passed}
         self.failed_keys = {each.target.key for each in checked if each.result.failure}
@@ -56,17 +60,18 @@ class ImageChecks:
         self.are_pending = bool(open_checks) and not self.failed_keys
         self.doubtful_nodes = {each.doubtful_node for each in checked}
         self.displaces = any(each.has_first_loads and each.result.displaces for each in checked)
+        self.to_read = {name for each in checked for name in each.to_read}
         self.effects = [effect for each in checked for effect in each.result.effects]
 
     def allow(self, managed: ManagedNode) -> bool:
         if (target := managed.desired.new_driver) is None:
             return True
         if self._closed or managed.node.name in self._unready:
-            return False
+            return self._closed and managed.desired.is_safe and managed.facts.revision.can_start_changes
         if target.driver.dkms and managed.state.is_disrupted:
             # It compiled before its drain, and what is left of the check is about other nodes.
             return True
-        return target.key not in self._unpassed and (self._upgrade_passed or is_first(managed))
+        return target.key not in self._unpassed and (self._upgrade_passed or managed.is_first)
 
     def problems(self) -> dict[str, Problem]:
         """By node, what its image waits or fails for."""
@@ -81,6 +86,7 @@ def check_images(
     known_to_load: set[str],
     check: ImageChecker,
     unready: Mapping[str, Problem],
+    unreadable: Set[str],
 ) -> ImageChecks:
     if revision.halted or not revision.can_start_changes:
         return ImageChecks([], {}, closed=True)
@@ -95,12 +101,32 @@ def check_images(
             and managed.node.up
         ):
             by_key.setdefault(target.key, (target, []))[1].append(managed)
-    return ImageChecks([_check(target, nodes, check) for target, nodes in by_key.values()], unready)
+    return ImageChecks([_where_there_is_room(_check(*each, check), unreadable) for each in by_key.values()], unready)
+
+
+def _unfitness(managed: ManagedNode) -> tuple[bool, bool]:
+    return managed.node.cordoned, managed.facts.pods.is_full(managed.node)
+
+
+def _where_there_is_room(checked: Checked, unreadable: Set[str]) -> Checked:
+    """A check's pod is not made on a node whose pods have yet to be read, unless that is known to be as good as any."""
+    effects = checked.result.effects
+    chosen = {each.obj["spec"]["nodeName"] for each in effects if isinstance(each, CreatePod)} - set(unreadable)
+    unread = (
+        [each.node.name for each in checked.nodes if each.facts.pods.occupancy(each.node) is Occupancy.UNKNOWN]
+        if chosen
+        else []
+    )
+    if chosen.isdisjoint(unread) or len(checked.nodes) == 1:
+        return checked
+    result = checked.result._replace(effects=tuple(each for each in effects if not isinstance(each, CreatePod)))
+    return checked._replace(result=result, to_read=(*chosen, *unread[:_READ_FOR_A_CHECK]))
 
 
 def _check(target: Target, nodes: list[ManagedNode], check: ImageChecker) -> Checked:
-    nodes = sorted(nodes, key=attrgetter("node.name"))
-    if not all(map(is_first, nodes)):
+    by_name = sorted(nodes, key=lambda each: each.node.name)
+    nodes, from_the_last = sorted(by_name, key=_unfitness), by_name[::-1]
+    if not all(each.is_first for each in nodes):
         # Only a node with no driver of any policy's can tell what a first load would replace.
         bare = [each for each in nodes if each.is_bare]
         result = check(target, bare + nodes, _ON_THE_FIRST if bare else _ON_ANY_NODE)
@@ -109,10 +135,10 @@ def _check(target: Target, nodes: list[ManagedNode], check: ImageChecker) -> Che
     first = check(target, nodes, _ON_THE_FIRST)
     if len(nodes) == 1 or first.is_moot:
         return Checked(target, nodes, True, first)
-    second = check(target, nodes[::-1], _ON_THE_LAST)
+    second = check(target, sorted(from_the_last, key=_unfitness), _ON_THE_LAST)
     effects = first.effects + second.effects
     if not (first.passed or first.failure) or not (second.passed or second.failure):
         return Checked(target, nodes, True, ImageCheck(waiting=first.waiting or second.waiting, effects=effects))
     if second.passed and (first.failure or (second.displaces and not first.displaces)):
-        return Checked(target, nodes, True, second._replace(effects=effects), doubtful_node=nodes[0].node.name)
+        return Checked(target, nodes, True, second._replace(effects=effects), doubtful_node=first.node)
     return Checked(target, nodes, True, first._replace(effects=effects))

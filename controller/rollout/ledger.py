@@ -4,84 +4,60 @@ from collections.abc import Mapping
 
 from controller.drivers import forgetting
 from controller.drivers.desired_revision import DesiredRevision
-from controller.node.desired import Remove
+from controller.node import evidence
 from controller.node.facts import VERIFY_FAILED
-from controller.node.handlers.failing import OPERAND_REASONS, is_at_stake, is_first_install
+from controller.node.handlers import failing
 from controller.rollout.managed_node import ManagedNode
 from controller.snapshot.node import Node
 from controller.stored import digests
-from controller.stored.ledger import Entry, Ledger
-
-_VANISHED = "NodeVanished", "The node was deleted in its change or its soak."
-
-
-def goes_to_the_revision(managed: ManagedNode) -> bool:
-    """False for a node that is leaving the policy, or is kept from the revision."""
-    revision, desired = managed.facts.revision, managed.desired
-    if revision.deleting or not managed.selected or managed.obstacle:
-        return False
-    if desired.target:
-        return desired.target is revision.target(managed.node)
-    return not (isinstance(desired, Remove) and revision.has_driver)
-
-
-def key_of(managed: ManagedNode) -> str:
-    """Nodes with the same key share a canary. It is empty for those that get no driver."""
-    return managed.desired.target.key if managed.desired.target else ""
-
-
-def needs_canary(revision: DesiredRevision, key: str, ledger: Ledger) -> bool:
-    if key in ledger.proven:
-        return False
-    return revision.on_trial or key in revision.untried
+from controller.stored.ledger import LOSSES, NODE_VANISHED, Entry, Ledger
+from controller.stored.state import Failure, NodeState
 
 
 def _culprits(managed: ManagedNode, reason: str) -> tuple[str, ...]:
     """What the failure says is bad. Changing any of these, and nothing else, is worth another try."""
-    revision, target = managed.facts.revision, managed.desired.target
-    if not goes_to_the_revision(managed):
+    revision, desired, target = managed.facts.revision, managed.desired, managed.desired.target
+    if desired.build is None or (desired.is_safe and not managed.is_first):
         return ()
     operands = (digests.operands_culprit(revision.revision.operands.config),) if revision.operands_are_new else ()
     settings = (digests.settings_culprit(revision.revision.hash, revision.revision.loader),)
+    test = (digests.verify_culprit(revision.verify.dump()),) if reason == VERIFY_FAILED and revision.verify else ()
     if target is None:
-        return settings if managed.desired.driver_differs or not operands else operands
+        return (settings if desired.driver_differs or not operands else operands) + test
     driver: tuple[str, ...] = (digests.driver_culprit(target.driver.kernel, target.driver_key),)
     if reason == "DevicesNotBound":
         # requireDevices is no part of the driver, and changes this verdict.
         driver += settings
-    good = revision.good_target(target)
-    if good and good.key == target.key:
-        return operands or driver
-    return driver + operands if reason in OPERAND_REASONS else driver
+    if not revision.is_new_driver(target):
+        return (operands or driver) + test
+    return (driver + operands if reason in failing.OPERAND_REASONS else driver) + test
 
 
-def _with_the_test(revision: DesiredRevision, culprits: tuple[str, ...], reason: str) -> tuple[str, ...]:
-    """The fault may lie in the admin's verify pod."""
-    if reason == VERIFY_FAILED and culprits and revision.verify:
-        return *culprits, digests.verify_culprit(revision.verify.dump())
-    return culprits
-
-
-def _entry(managed: ManagedNode, ledger: Ledger, reason: str = "", message: str = "") -> Entry:
-    revision, key = managed.facts.revision, key_of(managed)
-    if earlier := ledger.changing.get(managed.node.uid):
-        # What it was given can differ from what it is to get next: it is to leave, is quarantined, or has a new kernel.
-        has_yet_to_leave = not managed.selected and not managed.desired.differs
-        if has_yet_to_leave or (reason and earlier.key != key):
-            return earlier._replace(reason=reason, message=message)
-    # Operands that worked before can be gone back to, even where the driver is the first.
-    broke_operands = reason in OPERAND_REASONS and revision.operands_are_new and _had_operands(revision)
-    is_trying = goes_to_the_revision(managed) and needs_canary(revision, key, ledger)
-    is_in_group = goes_to_the_revision(managed) and revision.is_in_canary_group(managed.node)
-    return Entry(
-        node=managed.node.name,
-        key=key,
-        culprits=_with_the_test(revision, _culprits(managed, reason), reason),
-        is_canary=(is_trying or is_in_group) and not revision.is_odd(managed.node),
-        is_first_install=is_first_install(managed.state, managed.facts, managed.desired) and not broke_operands,
-        reason=reason,
-        message=message,
-    )
+def _entry(managed: ManagedNode, state: NodeState, ledger: Ledger, failure: Failure | None = None) -> Entry:
+    revision, desired, reason = managed.facts.revision, managed.desired, failure.reason if failure else ""
+    entry = ledger.changing.get(managed.node.uid)
+    # What it was given can differ from what it is to get next: it is to leave, is quarantined, or has a new kernel.
+    is_left_as_it_is = desired.build is None and not desired.differs and not desired.target
+    was_given = failing.has_been_given_its_change(state)
+    if not entry or was_given > entry.was_given or not (is_left_as_it_is or (failure and entry.key != managed.key)):
+        # Operands that worked before can be gone back to, even where the driver is the first.
+        broke_operands = reason in failing.OPERAND_REASONS and revision.operands_are_new and _had_operands(revision)
+        entry = Entry(
+            node=managed.node.name,
+            key=managed.key,
+            culprits=_culprits(managed, reason),
+            is_canary=failing.is_canary(state, managed.facts, desired) and not revision.is_odd(managed.node),
+            is_first_install=failing.is_first_install(state, managed.facts, desired) and not broke_operands,
+            was_given=was_given,
+            is_good=desired.is_safe,
+        )
+    if failure and not entry.was_given and reason not in LOSSES and managed.node.up:
+        # It is alive, and stuck on its way to the build. That is neither a fault of the build nor a loss.
+        entry = entry._replace(culprits=(), was_given=True)
+    if failure:
+        return entry._replace(reason=reason, message=failure.message, is_repeat=failure.is_repeat, is_excused=False)
+    is_excused = failing.is_excused(state, managed.facts, desired) or bool(state.change and state.change.was_excused)
+    return entry._replace(is_excused=is_excused)
 
 
 def _had_operands(revision: DesiredRevision) -> bool:
@@ -89,62 +65,105 @@ def _had_operands(revision: DesiredRevision) -> bool:
 
 
 def catch_up(revision: DesiredRevision, nodes: list[ManagedNode], present: Mapping[str, Node]) -> Ledger:
-    """Enters what has become of the nodes that were changing. `present` is every Node of the cluster, by UID."""
-    ledger = forgetting.turned(revision.fate.ledger, revision.direction, present)
-    failed, changed, proven = dict(ledger.failed), set(ledger.changed), set(ledger.proven)
+    """Enters what has become of the nodes that were changing or watched. `present` is every Node, by UID."""
+    ledger = forgetting.turned(revision.fate.ledger, revision.direction)
+    failed, changed, proven = dict(ledger.failed), dict.fromkeys(ledger.changed), set(ledger.proven)
+    excused, watched = {*ledger.excused, *(uid for uid in ledger.watched if uid not in present)}, set[str]()
+
+    def has_ended(uid: str) -> None:
+        changed.pop(uid, None)
+        changed[uid] = None
+
     for uid, entry in ledger.changing.items():
-        if uid not in present:
-            failed.setdefault(uid, entry._replace(reason=_VANISHED[0], message=_VANISHED[1]))
+        if uid not in present and entry.is_excused and not entry.is_good and entry.culprits:
+            has_ended(uid)
+            excused.add(uid)
+        elif uid not in present and not entry.is_excused:
+            failed.setdefault(uid, entry._replace(reason=NODE_VANISHED, message="The node was deleted in its change."))
     for managed in nodes:
-        uid, change = managed.node.uid, managed.state.change
+        uid, state = managed.node.uid, managed.state
         # The write that was to enter a failure may have been lost, and the node be moving on from it in this pass.
-        failure = managed.state.failure or managed.found.failure
-        if failure and failure.counts and failure.rollout == revision.rollout_id and uid not in failed:
-            failed[uid] = _entry(managed, ledger, failure.reason, failure.message)
-        if not change and uid in ledger.changing and managed.node.up:
-            if managed.selected:
-                changed.add(uid)
-            if _has_arrived(managed):
-                proven.add(ledger.changing[uid].key)
+        if failure := (at := state if state.failure else managed.found).failure:
+            is_news = uid not in failed or (failure.is_repeat and not failed[uid].is_repeat)
+            if is_news and failure.counts and failure.rollout == revision.rollout_id:
+                failed[uid] = _entry(managed, at, ledger, failure)
+        if state.change:
+            continue
+        if (ended := ledger.changing.get(uid)) and ended.was_given and managed.selected:
+            has_ended(uid)
+            excused.update([uid] if managed.found.change and managed.found.change.was_excused else [])
+            if managed.desired.build == ended.key and not managed.desired.differs:
+                proven.add(ended.key)
+        if state.watch and _is_still_watched(managed):
+            watched.add(uid)
+        elif uid in ledger.watched and not state.watch and managed.selected:
+            excused.add(uid)
         if uid in failed and _is_forgiven(managed, failed[uid]):
             del failed[uid]
-    # A working node that an autoscaler takes away is no loss of ours. One that is marked once it is dead still is.
-    changed -= {uid for uid in changed if (node := present.get(uid)) and node.up and node.is_marked_for_removal}
-    return ledger._replace(failed=failed, changed=frozenset(changed), proven=frozenset(proven))
+    return ledger._replace(
+        failed=failed,
+        changed=tuple(uid for uid in changed if uid in present or uid in excused),
+        proven=frozenset(proven),
+        watched=frozenset(watched),
+        excused=frozenset(excused),
+        last_excused=max((_name(uid, ledger, present) for uid in excused - ledger.excused), default="")
+        or ledger.last_excused,
+        fleet=ledger.fleet or sum(managed.is_served for managed in nodes),
+        group_has_passed=ledger.group_has_passed or (revision.awaits_its_canary_group and _has_group_passed(nodes)),
+        lost_joiners=_lost_joiners(ledger, nodes),
+    )
 
 
-def _has_arrived(managed: ManagedNode) -> bool:
-    was_passed_over = managed.state.set_aside is not None and managed.desired.problem is not None
-    return goes_to_the_revision(managed) and not managed.desired.differs and not was_passed_over
+def _name(uid: str, ledger: Ledger, present: Mapping[str, Node]) -> str:
+    return present[uid].name if uid in present else ledger.changing[uid].node if uid in ledger.changing else ""
+
+
+def _is_still_watched(managed: ManagedNode) -> bool:
+    """Like a soak, a watch ends only on a sign of life."""
+    watch, facts = managed.state.watch, managed.facts
+    if not watch or not watch.was_changed or not failing.is_watched(managed.state, facts, managed.desired):
+        return False
+    return not (facts.clock.passed(watch.until) and evidence.is_alive_after(facts, watch.until))
+
+
+def _has_group_passed(nodes: list[ManagedNode]) -> bool:
+    group = [
+        each for each in nodes if each.facts.revision.is_in_canary_group(each.node) and each.desired.build is not None
+    ]
+    unfinished = (each for each in group if each.state.change or (each.desired.differs and each.node.up))
+    return all(each.state.failure for each in unfinished) and any(each.serves_its_build for each in group)
+
+
+def _lost_joiners(ledger: Ledger, nodes: list[ManagedNode]) -> dict[str, float]:
+    """Each is known by the end of its watch. One that joined after them and has outlived its watch ends the row."""
+    lost, survived = dict(ledger.lost_joiners), 0.0
+    for managed in nodes:
+        watch, facts = managed.found.watch, managed.facts
+        if not watch or watch.was_changed or not (lost or facts.now < watch.until):
+            continue
+        if failing.loss_since(watch.boot, facts):
+            is_news = facts.now < watch.until and not failing.is_excused(managed.state, facts, managed.desired)
+            lost |= {managed.node.name: watch.until} if is_news and managed.desired.is_safe else {}
+        elif lost and managed.node.up and facts.clock.passed(watch.until):
+            survived = max(survived, watch.until)
+    return dict(
+        sorted(((name, until) for name, until in lost.items() if until >= survived), key=lambda each: -each[1])[:5]
+    )
 
 
 def _is_forgiven(managed: ManagedNode, failure: Entry) -> bool:
-    """A node that has come through after all still counts against a revision that has others to fall back on."""
-    if managed.facts.is_held and not failure.is_first_install:
-        return not (managed.facts.revision.on_trial and failure.culprits)
-    if managed.state.change or not managed.node.up:
-        return False
+    """Of a node whose change has ended. One that has come through still counts against a build that is on trial."""
     if failure.is_first_install:
-        return _has_arrived(managed) and managed.serves
-    return not (managed.facts.revision.on_trial and failure.culprits)
+        return not failure.is_loss and managed.desired.build == failure.key and managed.serves_its_build
+    return (managed.node.up or managed.facts.is_held) and not (failure.culprits and managed.facts.revision.on_trial)
 
 
-def closed(revision: DesiredRevision, ledger: Ledger, nodes: list[ManagedNode], *, is_over: bool) -> Ledger:
-    """The ledger to store, once the nodes have their next states."""
-    if is_over:
-        if revision.on_trial:
-            return ledger._replace(changing={})
-        return forgetting.after_the_rollout(ledger, lambda entry: needs_canary(revision, entry.key, ledger))
+def closed(ledger: Ledger, nodes: list[ManagedNode]) -> Ledger:
+    """The ledger to store, once the nodes have their next states. It lists those whose deletion would count."""
     changing = {
-        managed.node.uid: _entry(managed, ledger)
+        managed.node.uid: _entry(managed, state, ledger)
         for managed in nodes
-        if managed.state.change and _is_watched(managed, ledger)
+        if (state := managed.state).change and failing.is_at_stake(state, managed.facts, managed.desired)
+        if not state.failure or managed.node.uid in ledger.failed
     }
-    return ledger._replace(changing=changing)
-
-
-def _is_watched(managed: ManagedNode, ledger: Ledger) -> bool:
-    """Whether it would count against this rollout if the node vanished now."""
-    if managed.state.failure and managed.node.uid not in ledger.failed:
-        return False
-    return is_at_stake(managed.state, managed.facts, managed.desired)
+    return ledger._replace(changing=changing, fleet=ledger.fleet if changing or ledger.has_begun else 0)

@@ -7,12 +7,15 @@ each for every node, and freezing would triple that cost.
 from dataclasses import dataclass, replace
 
 from controller.node.desired import Desired
+from controller.node.evidence import why_not_serving
 from controller.node.facts import Facts, Handover
+from controller.node.handlers.failing import is_first_install
 from controller.node.stack import NO_STACK, Stack
-from controller.node.step import step
-from controller.node.transitions import GIVING_MOVES, Permit, Transition
+from controller.node.step import step, take_place
+from controller.node.transitions import GIVING_MOVES, Move, Permit, Place, Transition
 from controller.snapshot.node import Node
 from controller.snapshot.problem import Problem
+from controller.stored.phases import Reloading
 from controller.stored.state import NodeState
 
 
@@ -58,24 +61,52 @@ class ManagedNode:
         return self.state.driver.loaded and self.node.up
 
     @property
-    def serves(self) -> bool:
-        """Whether it is up, with the driver and the operands that it was given working."""
+    def is_served(self) -> bool:
+        """Percentages are of these nodes, and not of those that the policy selects and cannot take on."""
         state = self.state
-        return self.node.up and (state.driver.loaded or not state.driver) and self.facts.operands.ready
+        return bool(self.desired.target or state.is_taken_on or state.quarantined or self.facts.handover.predecessor)
 
     @property
-    def has_lost_its_devices(self) -> bool:
-        state = self.state
-        return (
-            state.had_devices and bool(state.operands) and not self.facts.pods.offers_devices(self.node, state.operands)
-        )
+    def is_starting_up(self) -> bool:
+        """Whether it has rebooted and is on its way back by itself. One that cannot reload is so only for a while."""
+        state, facts = self.state, self.facts
+        is_reloading = isinstance(state.phase, Reloading) and state.no_consumers and not facts.observation.failure
+        has_reloaded = state.last_move == Move.LOADED.name and not facts.operands.failure
+        if state.change or not (is_reloading or has_reloaded) or not self.node.up or facts.revision.deleting:
+            return False
+        return not facts.clock.overdue(state.since, facts.revision.load_timeout)
+
+    @property
+    def key(self) -> str:
+        """That of the driver that it is to have. Empty if there is none."""
+        return self.desired.target.key if self.desired.target else ""
+
+    @property
+    def is_first(self) -> bool:
+        return is_first_install(self.state, self.facts, self.desired)
+
+    @property
+    def why_not_serving(self) -> Problem | None:
+        return why_not_serving(self.state, self.facts)
+
+    @property
+    def serves_its_build(self) -> bool:
+        """Whether it is at rest and serves, with all that the revision has for it."""
+        state, desired = self.state, self.desired
+        if desired.build is None or desired.differs or desired.problem or not (state.at_rest and state.is_taken_on):
+            return False
+        # What was seen of operands that are opened in this pass says nothing.
+        return state.operands == desired.operands == self.facts.operands.mode and not self.why_not_serving
 
     def waiting(self, reason: str) -> "ManagedNode":
         """In place of a step."""
         return replace(self, transitions=(*self.transitions, Transition(self.state, reason)))
 
-    def stepped(self, permit: Permit) -> "ManagedNode":
-        taken = step(self.state, self.facts, self.desired, permit)
+    def stepped(self, permit: Permit | Place) -> "ManagedNode":
+        if isinstance(permit, Place):
+            taken = take_place(self.state, self.facts, self.desired, self.wants, permit)
+        else:
+            taken = step(self.state, self.facts, self.desired, permit)
         problem, transitions = taken.problem or self.problem, (*self.transitions, taken)
         desired = self.desired.once_given() if taken.move and taken.move in GIVING_MOVES else self.desired
         managed = ManagedNode(

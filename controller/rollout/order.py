@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable, Set
 
+from controller.drivers.desired_revision import DesiredRevision
+from controller.node.evidence import shortfall_at_rest
 from controller.node.facts import Occupancy
 from controller.node.handlers.change import needs_a_drain
 from controller.rollout.managed_node import ManagedNode
-from controller.rollout.trial import Trial
 
 
 def occupancy(managed: ManagedNode) -> Occupancy:
@@ -15,35 +16,41 @@ def occupancy(managed: ManagedNode) -> Occupancy:
     return managed.facts.pods.occupancy(managed.node)
 
 
-def _last_changes(trial: Trial, nodes: Iterable[ManagedNode]) -> dict[str, float]:
+def _last_changes(revision: DesiredRevision, nodes: Iterable[ManagedNode]) -> dict[str, float]:
     """By zone, when this rollout last moved a node there."""
-    revision, latest = trial.revision, dict[str, float]()
-    for managed in nodes if revision.upgrade.topology_key else ():
-        if managed.state.change or managed.node.uid in trial.ledger.changed:
+    if not revision.upgrade.topology_key:
+        return {}
+    latest, changed = dict[str, float](), set(revision.fate.ledger.changed)
+    for managed in nodes:
+        if managed.state.change or managed.node.uid in changed:
             zone = revision.zone_of(managed.node)
             latest[zone] = max(latest.get(zone, 0.0), managed.state.since)
     return latest
 
 
 def in_order(
-    trial: Trial, waiting: Iterable[ManagedNode], fleet: Iterable[ManagedNode], doubtful: Set[str] = frozenset()
+    revision: DesiredRevision,
+    waiting: Iterable[ManagedNode],
+    fleet: Iterable[ManagedNode],
+    doubtful: Set[str] = frozenset(),
 ) -> list[ManagedNode]:
     """`doubtful` names nodes that would make poor canaries, besides those that the revision knows."""
-    revision, last_changes = trial.revision, _last_changes(trial, fleet)
+    last_changes = _last_changes(revision, fleet)
 
     def rank(managed: ManagedNode) -> tuple[object, ...]:
-        node, zone = managed.node, revision.zone_of(managed.node)
+        node, state, build, zone = managed.node, managed.state, managed.desired.build, revision.zone_of(managed.node)
+        is_canary, by_zone = build is not None and revision.needs_canary(build), (-last_changes.get(zone, 0.0), zone)
         is_poor = node.name in doubtful or node.is_marked_for_removal or node.uid in revision.poor_canaries
-        by_zone = -last_changes.get(zone, 0.0), zone
         return (
             # A node that is out already is mended first.
-            managed.state.change is None,
+            not state.holds_a_place,
             not revision.is_in_canary_group(node),
             # A zone that has begun is finished, but a canary is the idlest node of any.
-            (0.0, "") if trial.needs_canary(managed) else by_zone,
+            (0.0, "") if is_canary else by_zone,
             # It would say nothing of an operand that is kept off it.
-            revision.operands_are_new and managed.facts.pods.leaves_one_out(node, revision.operands),
-            is_poor,
+            revision.operands_are_new and managed.facts.devices.leaves_one_out(node, revision.operands),
+            # No work comes to a cordoned node, and one with no devices cannot show that it loses them.
+            is_poor or (is_canary and (node.cordoned or bool(shortfall_at_rest(state, managed.facts)))),
             occupancy(managed),
             # One that nobody serves goes before one that another policy still does.
             bool(managed.facts.handover.predecessor),

@@ -1,17 +1,24 @@
-"""How far a rollout has got, and what stalls it."""
+"""How far a rollout has got, and what holds it up."""
 
-from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from controller.rollout.budget import Account, is_coming_back_from_a_reboot
+from controller.drivers.desired_revision import DesiredRevision
+from controller.node.facts import AWAITING_CONSUMER
+from controller.node.transitions import Permit
+from controller.rollout.admission import Admission
+from controller.rollout.gate import Gate
 from controller.rollout.image_checks import ImageChecks
 from controller.rollout.managed_node import ManagedNode
-from controller.rollout.trial import Trial
-from controller.snapshot.node import Node
+from controller.rollout.pulls import Pulls
+from controller.rollout.terms import NO_CANARY
+from controller.rollout.verdict import Verdict
 from controller.snapshot.problem import Problem
 from controller.stored.phases import AwaitingLoad, Draining, Failed, Rebooting, Testing, Verifying, WaitingForJobs
 
-_NAMED_NODES = 5
+STOPPED = Problem("RolloutStopped", "The rollout has stopped, so it waits.")
+_SPENT, _NAMED_NODES = "BudgetSpent", 5
+# Waits that do not end by themselves.
+_STALLING_WAITS = (NO_CANARY.reason, "NodeSilent", "LeaseUnreadable")
 
 
 class Progress(NamedTuple):
@@ -20,89 +27,103 @@ class Progress(NamedTuple):
     queued: int = 0
     # Stalls the policy for as long as it lasts.
     blocked: Problem | None = None
-    # What the rollout waits for on the admin's terms, if nothing else is going on.
+    # What the rollout waits for, if nothing else is going on.
     waits_for: Problem | None = None
-
-
-def budget_spent(own: Account, others: Sequence[Account], present: Mapping[str, Node]) -> Problem | None:
-    """For a queue that has no room. None if it only waits for another policy's change to end."""
-    stuck = {node.name for node in present.values() if _is_down_or_failed(node)} if others else set()
-    out = sorted({*own.out, *(name for other in others for name in other.out if name in stuck)})
-    vanished = own.vanished + sum(other.vanished for other in others if other.vanished >= other.limit)
-    if not out and not vanished:
-        return None
-    names = f" Out: {', '.join(out[:_NAMED_NODES])}." if out else ""
-    gone = f" Changed, and then deleted: {vanished}." if vanished else ""
-    whose = "" if own.out or own.vanished else " by another policy"
-    return Problem("BudgetSpent", f"No node can start, since the budget of {own.limit} is spent{whose}.{names}{gone}")
-
-
-def unpulled(failures: Mapping[str, Problem]) -> Problem | None:
-    """For the first of the nodes that cannot pull their new image."""
-    if not failures:
-        return None
-    name = min(failures)
-    return Problem(failures[name].reason, f"On {name}: {failures[name].message} The node keeps what it has.")
-
-
-def _is_down_or_failed(node: Node) -> bool:
-    return not node.up or any(state and state.failure for state in node.states.values())
+    # What the node that has been changing longest is doing, or else the next to start.
+    detail: str = ""
 
 
 def report(
-    trial: Trial,
+    revision: DesiredRevision,
     nodes: list[ManagedNode],
+    verdict: Verdict,
     checks: ImageChecks,
-    queued: int,
-    spent: Problem | None,
-    held_back: set[str],
-    waits: Mapping[str, Problem],
-    failed_pull: Problem | None,
+    admission: Admission,
+    gate: Gate,
+    queue: list[ManagedNode],
+    pulls: Pulls,
 ) -> Progress:
-    """`spent` is why some node found no room in the budget, if one did.
-
-    The kubelet tries a `failed_pull` again, so it stalls the policy only while no other node is on its way.
-    """
+    """The kubelet tries a failed pull again, so that stalls the policy only while no other node is on its way."""
     changing = [managed for managed in nodes if managed.state.change]
-    moving = sum(_is_moving(managed) and managed.node.name not in held_back for managed in changing)
-    stopped = trial.stopped if held_back else None
-    fault = _first_fault(trial, changing, checks, goes_on=moving > 0) or (None if moving else failed_pull)
-    if not spent or moving or any(map(is_coming_back_from_a_reboot, nodes)):
-        # If the queue lacks room, it will get some.
-        return Progress(moving, max(queued, 0), stopped or fault, _waits_for(changing, waits))
-    if trial.revision.failure:
-        # The revision's own failure is told in any case; this is why its rollback waits.
-        return Progress(blocked=stopped or spent)
-    return Progress(blocked=stopped or fault or spent)
-
-
-def _waits_for(changing: list[ManagedNode], waits: Mapping[str, Problem]) -> Problem | None:
-    moving = list(filter(_is_moving, changing))
-    jobs = [(each.node.name, each.state.phase.job) for each in moving if isinstance(each.state.phase, WaitingForJobs)]
-    if len(jobs) < len(moving):
-        return None
-    if jobs:
-        return Problem("AwaitingJobs", "Node {} waits for pod {} to end.".format(*min(jobs)))
-    return next(iter(waits.values()), None)
-
-
-def _first_fault(trial: Trial, changing: list[ManagedNode], checks: ImageChecks, *, goes_on: bool) -> Problem | None:
-    faults = [
-        *trial.given_up.values(),
-        *(checked.failure for checked in checks.checked),
-        # A node that has failed does not stall a rollout that goes on without it.
-        *(
-            _stalling_problem(each)
-            for each in changing
-            if not each.facts.is_held and not (goes_on and _has_failed_by_the_change(each))
-        ),
+    moving = [managed for managed in changing if _is_moving(managed)]
+    stuck = {*admission.places, *pulls.failures}
+    queued = sum(each.node.name not in stuck and each.key not in checks.failed_keys for each in queue)
+    judged = verdict.halt or verdict.stall or next(iter(verdict.failed_builds.values()), None) or verdict.alarm
+    fault = _first_fault(changing, checks, goes_on=bool(moving))
+    waits = [
+        *admission.waits.values(),
+        *(each.problem for each in nodes if each.state.returning and _awaits_a_pod(each)),
     ]
-    return next(filter(None, faults), None)
+    if moving or admission.imminent:
+        return Progress(len(moving), queued, judged or fault, _awaited_jobs(moving), _detail(moving, admission))
+    spent = _why_no_room(gate, nodes) if gate.full else None
+    if spent and spent.reason == _SPENT:
+        # A failed revision is told in any case, and this is why its rollback waits.
+        placed = [] if revision.failure else [each for each in changing if each.state.holds_a_place]
+        return Progress(blocked=judged or _first_fault(placed, checks, goes_on=False) or spent)
+    stalling = next((wait for wait in waits if wait and wait.reason in _STALLING_WAITS), None)
+    checking = next((each for each in checks.checked if not each.result.passed and each.result.node), None)
+    detail = f"The image is being checked on {checking.result.node}." if checking else ""
+    return Progress(0, queued, judged or fault or _unpulled(pulls) or stalling, next(iter(waits), spent), detail)
+
+
+def _why_no_room(gate: Gate, nodes: list[ManagedNode]) -> Problem:
+    """AwaitingBudget if some node that is out will come back by itself, and otherwise BudgetSpent."""
+    full, ours = next(iter(gate.full.values())), {each.node.name: each for each in nodes}
+    out, passes = [], False
+    for name in sorted(set.union(*gate.out_of(full))):
+        holder = next((each for each in gate.accounts if name in each.places or name in each.ailing), gate.accounts[0])
+        managed, is_ours = ours.get(name), holder is gate.accounts[0]
+        cause = (managed.problem if managed and is_ours else None) or holder.ailing.get(name)
+        notes = [*([] if is_ours else [f"policy {holder.policy}"]), *([cause.reason] if cause else [])]
+        out.append(f"{name} ({', '.join(notes)})" if notes else name)
+        passes |= name in holder.passing
+    names = f" Out: {', '.join(out[:_NAMED_NODES])}." if out else ""
+    gone = f" Changed, and then deleted: {full.vanished}." if full.vanished else ""
+    message = f"No node can start, since the budget of {full.limit} of policy {full.policy} is spent.{names}{gone}"
+    return Problem("AwaitingBudget" if passes else _SPENT, message)
+
+
+def _awaits_a_pod(managed: ManagedNode) -> bool:
+    return managed.problem is not None and managed.problem.reason == AWAITING_CONSUMER
+
+
+def _detail(moving: list[ManagedNode], admission: Admission) -> str:
+    if not moving:
+        return "{}: {}.".format(*min(admission.imminent.items()))
+    oldest = min(moving, key=lambda each: (each.state.since, each.node.name))
+    return f"{oldest.node.name}: {oldest.transitions[-1].reason}."
+
+
+def _unpulled(pulls: Pulls) -> Problem | None:
+    if not pulls.failures:
+        return None
+    name, failure = min(pulls.failures.items())
+    return Problem(failure.reason, f"On {name}: {failure.message} The node keeps what it has.")
+
+
+def _awaited_jobs(moving: list[ManagedNode]) -> Problem | None:
+    jobs = [(each.node.name, each.state.phase.job) for each in moving if isinstance(each.state.phase, WaitingForJobs)]
+    is_all = jobs and len(jobs) == len(moving)
+    return Problem("AwaitingJobs", "Node {} waits for pod {} to end.".format(*min(jobs))) if is_all else None
+
+
+def _first_fault(changing: list[ManagedNode], checks: ImageChecks, *, goes_on: bool) -> Problem | None:
+    # A node that has failed does not stall a rollout that goes on without it.
+    stalling = (
+        each for each in changing if not each.facts.is_held and not (goes_on and _has_failed_by_the_change(each))
+    )
+    return next(filter(None, (*(each.failure for each in checks.checked), *map(_stalling_problem, stalling))), None)
 
 
 def _is_moving(changing: ManagedNode) -> bool:
+    if changing.problem is STOPPED:
+        return False
     if isinstance(changing.state.phase, Rebooting):
         return not changing.state.failure
+    if changing.wants is not Permit.NONE and not changing.state.holds_a_place:
+        # It is in the queue like any other.
+        return False
     if not isinstance(changing.state.phase, Failed):
         return changing.node.up
     has_just_failed = changing.transitions[-1].move is not None
@@ -113,7 +134,8 @@ def _is_moving(changing: ManagedNode) -> bool:
 def _has_failed_by_the_change(changing: ManagedNode) -> bool:
     """And is not being drained to be mended, where whatever blocks it needs the admin."""
     state = changing.state
-    return state.failure is not None and state.failure.counts and not isinstance(state.phase, Draining)
+    has_counted = state.failure is not None and (state.failure.counts or not state.holds_a_place)
+    return has_counted and not isinstance(state.phase, Draining)
 
 
 def _stalling_problem(changing: ManagedNode) -> Problem | None:
@@ -122,4 +144,5 @@ def _stalling_problem(changing: ManagedNode) -> Problem | None:
     if problem and changing.state.failure:
         return Problem(problem.reason, f"On {changing.node.name}: {problem.message}")
     has_time_left = isinstance(changing.state.phase, AwaitingLoad | Verifying | Testing | Rebooting)
-    return None if has_time_left or problem is changing.desired.problem or not changing.node.up else problem
+    is_no_fault = problem is changing.desired.problem or _awaits_a_pod(changing)
+    return None if has_time_left or is_no_fault or not changing.node.up else problem

@@ -5,6 +5,7 @@ from itertools import filterfalse, islice
 from typing import NamedTuple
 
 from controller.drivers.desired_revision import Target
+from controller.node.transitions import Permit
 from controller.objects.effects import Effect
 from controller.rollout.managed_node import ManagedNode
 from controller.snapshot.node import Node
@@ -24,6 +25,8 @@ class Pull(NamedTuple):
     is_over: bool = False
     failure: Problem | None = None
     effects: tuple[Effect, ...] = ()
+    # Its pod does not start there, and the loader's may not either.
+    cannot_start: bool = False
 
 
 NOTHING_TO_PULL = Pull(is_over=True)
@@ -31,9 +34,9 @@ Puller = Callable[[Target, Node], Pull]
 
 
 def _image_for(managed: ManagedNode) -> Target | None:
-    """A node that is in the budget already, or has lost its driver, would gain nothing by waiting."""
+    """A node that is in the budget already, or has lost its driver, or is not to be tainted, gains nothing."""
     state = managed.state
-    is_working = not state.change and (state.driver.loaded or not state.driver)
+    is_working = managed.wants is Permit.START and not state.change and (state.driver.loaded or not state.driver)
     return managed.desired.new_driver if is_working else None
 
 
@@ -47,6 +50,7 @@ class Pulls:
         self._wanted = {name: pull for name, pull in found if pull.has_begun}
         # By node.
         self.failures = {name: pull.failure for name, pull in self._wanted.items() if pull.failure}
+        self.doubtful_nodes = {name for name, pull in self._wanted.items() if pull.cannot_start}
 
     def _of(self, managed: ManagedNode) -> Pull:
         target = _image_for(managed)

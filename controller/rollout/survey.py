@@ -7,7 +7,6 @@ from collections.abc import Set
 
 from controller.drivers.desired_revision import DesiredRevision
 from controller.rollout.image_checks import ImageChecks
-from controller.rollout.ledger import key_of
 from controller.rollout.managed_node import ManagedNode
 from controller.stored.revisions import Fate
 
@@ -23,16 +22,10 @@ def is_due(revision: DesiredRevision, key: str) -> bool:
 
 
 def keys_awaited(nodes: list[ManagedNode]) -> set[str]:
-    return {key_of(managed) for managed in nodes if not managed.found.driver.loader and is_long_standing(managed)}
+    return {managed.key for managed in nodes if not managed.found.driver.loader and is_long_standing(managed)}
 
 
-def recorded(revision: DesiredRevision, awaited: Set[str], checks: ImageChecks, known_to_load: Set[str]) -> Fate:
-    """A driver that runs nowhere needs a canary too, even that of the last good revision."""
-    fate = revision.fate
-    has_canaries = fate.good or (revision.last_good is not None and not revision.revision.manual)
+def recorded(fate: Fate, awaited: Set[str], checks: ImageChecks) -> Fate:
     passed = {each.target.key for each in checks.checked if each.result.passed and each.has_first_loads}
-    return fate._replace(
-        displaces=fate.displaces or checks.displaces,
-        surveyed=frozenset((fate.surveyed | passed) & awaited),
-        untried=fate.untried | (awaited - known_to_load) if has_canaries else fate.untried,
-    )
+    surveyed = frozenset((fate.surveyed | passed) & awaited)
+    return fate._replace(displaces=fate.displaces or checks.displaces, surveyed=surveyed)

@@ -1,87 +1,108 @@
-"""The verdict on a revision: that it has failed, that it is good, or neither yet."""
+"""Rule 3, the verdict: faults roll back, losses only halt. It follows from the ledger alone.
 
+A *fault* is evidence against the build, such as a failed load. A *loss* is a changed node that went down, rebooted
+unasked or was deleted, for a cause that is unknown.
+
+Say 100 nodes are being upgraded, with maxFailures at its 1%. If the canary hangs, the build has failed and the fleet
+goes back. Once the canary has soaked, a spot node that vanishes is tolerated, and a second one halts the rollout: no
+node that serves is touched until the admin retries or undoes. Two nodes whose load fails would roll it back instead.
+"""
+
+from collections import defaultdict
 from typing import NamedTuple
 
-from controller.rollout.image_checks import ImageChecks
-from controller.rollout.ledger import goes_to_the_revision
-from controller.rollout.managed_node import ManagedNode
-from controller.rollout.trial import Trial, is_first, told
+from api.v1alpha1.upgrade import UpgradePolicy
 from controller.snapshot.problem import Problem
-from controller.stored import digests
-from controller.stored.phases import Failed
-from controller.stored.revisions import Fate
+from controller.stored.ledger import Entry, Ledger
 
-# How long a driver that no node has tried waits for its only nodes to come back up.
-_UNTRIED_SECONDS = 3600
+_IN_A_ROW = 3
 
 
-class RevisionFailure(NamedTuple):
-    problem: Problem
-    culprits: tuple[str, ...]
+class Verdict(NamedTuple):
+    # Fails the revision that is on trial.
+    fatal: Entry | None = None
+    # By key, the builds that have failed with nothing to go back to. No further node gets one.
+    failed_builds: dict[str, Problem] = {}  # noqa: RUF012 (never changed)
+    # Nodes may go nowhere but to a good build.
+    halt: Problem | None = None
+    # We start no further node, though those that join are served as before.
+    stall: Problem | None = None
+    # Only makes the policy Stalled.
+    alarm: Problem | None = None
 
 
-def failure_of(trial: Trial, checks: ImageChecks, image_access: str) -> RevisionFailure | None:
-    """What fails the revision that is on trial, if anything does."""
-    revision = trial.revision
-    if entry := trial.fatal_failure:
-        return RevisionFailure(Problem(entry.reason, told(entry)), entry.culprits)
-    for checked in checks.checked if revision.on_trial else ():
-        # With nothing to go back to, a bad image only blocks its own nodes, so that mending it needs no retry.
-        if checked.failure and revision.can_fall_back(checked.target):
-            culprit = digests.settings_culprit(revision.revision.hash, revision.revision.loader, image_access)
-            return RevisionFailure(checked.failure, (culprit,))
+def told(entry: Entry) -> str:
+    return f"On {entry.node}: {entry.message}" if entry.node else "A node has failed in its change, or soon after it."
+
+
+def _count(entries: list[Entry]) -> int:
+    return sum(1 + entry.is_repeat for entry in entries)
+
+
+def judge(ledger: Ledger, upgrade: UpgradePolicy, *, on_trial: bool) -> Verdict:
+    """A first driver is judged for each kernel by itself, since its failure on one says nothing of another."""
+    tolerated = upgrade.tolerated_failures(ledger.fleet)
+    upgrades, by_build = list[Entry](), defaultdict[str, list[Entry]](list)
+    for entry in ledger.failed.values():
+        if entry.culprits and entry.was_given:
+            (upgrades if on_trial and not entry.is_first_install else by_build[entry.key]).append(entry)
+    failed_builds = {key: why for key, entries in by_build.items() if (why := _why_failed(entries, tolerated))}
+    return Verdict(_fatal(upgrades, tolerated), failed_builds, _halt(ledger, tolerated), _stall(ledger), _alarm(ledger))
+
+
+def _fatal(entries: list[Entry], tolerated: int) -> Entry | None:
+    faults = [entry for entry in entries if not entry.is_loss]
+    return faults[0] if _count(faults) > tolerated else next((entry for entry in entries if entry.is_canary), None)
+
+
+def _why_failed(entries: list[Entry], tolerated: int) -> Problem | None:
+    """One odd node is not held against a first driver: a fault that left the canary alive earns it a second."""
+    canaries = [entry for entry in entries if entry.is_canary]
+    faults = [entry for entry in entries if not entry.is_loss]
+    decisive = next((entry for entry in canaries if entry.is_loss or not entry.is_first_install), None)
+    if not decisive and (len(canaries) > 1 or _count(faults) > max(tolerated, 1)):
+        decisive = faults[0]
+    return decisive and Problem(decisive.reason, f"{told(decisive)} No other node of its kind gets that build.")
+
+
+def _halt(ledger: Ledger, tolerated: int) -> Problem | None:
+    """One loss is always tolerated, unless the node had yet to get the build: then the change itself may be unsafe."""
+    losses = [entry for entry in ledger.failed.values() if entry.is_loss and not entry.is_good]
+    early = [entry for entry in losses if not entry.was_given]
+    late = [entry for entry in losses if entry.was_given and not entry.is_canary]
+    if not early and _count(late) <= max(tolerated, 1):
+        return None
+    names = ", ".join(filter(None, (entry.node for entry in late[-5:])))
+    what = (
+        f"{told(early[0])} It had yet to get the new build." if early else f"Nodes were lost: {names}. {told(late[-1])}"
+    )
+    return Problem("RolloutHalted", f"{what} Nodes that serve stay as they are. Run kmod-operator retry, or undo.")
+
+
+def _stall(ledger: Ledger) -> Problem | None:
+    """An autoscaler that removes each node as we empty it would otherwise have us evict for ever."""
+    streak = 0
+    for uid in ledger.changed if len(ledger.excused) >= _IN_A_ROW else ():
+        if (streak := streak + 1 if uid in ledger.excused else 0) == _IN_A_ROW:
+            last = f", lately {ledger.last_excused}" if ledger.last_excused else ""
+            message = f"Something else has removed or rebooted three changed nodes in a row{last}."
+            return Problem("NodesKeepGoing", f"{message} No further node starts until kmod-operator retry is run.")
     return None
 
 
-def with_verdict(trial: Trial, nodes: list[ManagedNode], fate: Fate) -> Fate:
-    """A revision is good once it serves, and every node that had a driver has it."""
-    revision = trial.revision
-    failed_on = frozenset(trial.ledger.failed)
-    fate = fate._replace(untried=fate.untried - trial.ledger.proven, failed_on=fate.failed_on | failed_on)
-    if fate.good or fate.failure or revision.deleting or any(_is_unfinished(trial, managed) for managed in nodes):
-        return fate
-    serving = {managed.desired.target.key if managed.desired.target else "" for managed in nodes if _serves_it(managed)}
-    if not serving and (revision.has_driver or revision.operands):
-        return fate
-    wanted = {target.key: target for managed in nodes if (target := revision.target(managed.node))}
-    untried = frozenset(key for key, target in wanted.items() if key not in serving and revision.is_unproven(target))
-    return fate._replace(good=True, untried=untried, failed_on=failed_on)
+def _alarm(ledger: Ledger) -> Problem | None:
+    if len(ledger.lost_joiners) < _IN_A_ROW:
+        return None
+    names = ", ".join(sorted(ledger.lost_joiners)[:5])
+    return Problem("JoinersLost", f"Nodes in a row went down or rebooted soon after they had got the driver: {names}.")
 
 
-def _serves_it(managed: ManagedNode) -> bool:
-    desired, state = managed.desired, managed.state
-    if not state.at_rest or desired.differs or desired.problem or not goes_to_the_revision(managed):
-        return False
-    return managed.serves and state.is_taken_on and state.operands == desired.operands and not _is_just_started(managed)
-
-
-def _is_just_started(managed: ManagedNode) -> bool:
-    """Its operands were opened in this pass, so what was seen of them says nothing."""
-    return managed.state.operands != managed.facts.operands.mode
-
-
-def _is_unfinished(trial: Trial, managed: ManagedNode) -> bool:
-    node, state = managed.node, managed.state
-    if _holds_an_unmapped_driver(managed):
-        return True
-    if not state.change and not managed.desired.differs:
-        return node.uid in trial.ledger.changed and (not managed.serves or managed.has_lost_its_devices)
-    if node.is_marked_for_removal or not goes_to_the_revision(managed) or is_first(managed):
-        return False
-    if isinstance(state.phase, Failed) and not state.driver.loaded and not managed.desired.driver_differs:
-        # Its failure is entered, or belongs to an earlier rollout of the same driver.
-        return False
-    if state.change:
-        # A failure within maxFailures does not keep the revision on trial for ever.
-        return node.uid not in trial.ledger.failed or (node.up and not isinstance(state.phase, Failed))
-    return node.up or _is_awaited(trial, managed)
-
-
-def _holds_an_unmapped_driver(managed: ManagedNode) -> bool:
-    """A revision that has lost a kernel's mapping is no way back for that kernel's nodes."""
-    problem = managed.desired.problem
-    return problem is not None and problem.reason == "NoKernelMapping" and managed.has_driver_loaded
-
-
-def _is_awaited(trial: Trial, down: ManagedNode) -> bool:
-    return trial.needs_canary(down) and not down.facts.clock.passed(down.node.down_since + _UNTRIED_SECONDS)
+def untolerated(ledger: Ledger, upgrade: UpgradePolicy) -> list[str]:
+    """The UIDs of the failed nodes that keep their places even when they are deleted."""
+    entries = list(ledger.failed.values())
+    is_past = _count(entries) > max(upgrade.tolerated_failures(ledger.fleet), 1)
+    return [
+        uid
+        for uid, each in ledger.failed.items()
+        if is_past or (each.is_loss and (each.is_canary or not each.was_given))
+    ]

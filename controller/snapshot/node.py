@@ -23,6 +23,7 @@ class Taint(NamedTuple):
 
 
 UPGRADING = Taint(labels.UPGRADING_TAINT, "", "NoSchedule")
+PIN_ANNOTATIONS = (*labels.DO_NOT_REMOVE, labels.PINNED)
 # What autoscalers and handlers of spot interruptions put on a node that is about to go.
 _REMOVAL_TAINTS = (
     "ToBeDeletedByClusterAutoscaler",
@@ -49,6 +50,9 @@ class Node(NamedTuple):
     created: float = 0.0
     deleting: bool = False
     os_image: str = ""
+    cordoned: bool = False
+    # The autoscalers' do-not-remove annotations, and our record of them.
+    pins: tuple[tuple[str, str], ...] = ()
 
     @property
     def architecture(self) -> str:
@@ -97,12 +101,14 @@ def trim_node(obj: Json) -> Node:
         allocatable=tuple(
             (intern(name), intern(amount))
             for name, amount in status.get("allocatable", {}).items()
-            if "/" in name or name in ("cpu", "memory")
+            if "/" in name or name in ("cpu", "memory", "pods")
         ),
         uid=metadata.get("uid", "")[:8],
         created=parse_time(metadata.get("creationTimestamp")),
         deleting="deletionTimestamp" in metadata,
         os_image=intern(info.get("osImage", "")),
+        cordoned=obj.get("spec", {}).get("unschedulable", False),
+        pins=tuple((key, annotations[key]) for key in PIN_ANNOTATIONS if key in annotations),
     )
 
 

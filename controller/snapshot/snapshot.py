@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from api import Json
 from api.kinds import DAEMON_SET, EVENT, Kind
 from controller.snapshot import pod_events
+from controller.snapshot.heartbeats import Heartbeat
 from controller.snapshot.node import Node
 from controller.snapshot.pod import Pod
 from controller.snapshot.policy import Policy
@@ -57,6 +58,9 @@ class Snapshot:
     # Only for the nodes that a plan asked about.
     workloads: dict[str, list[Workload]] = field(default_factory=dict)
     workload_errors: dict[str, str] = field(default_factory=dict)
+    heartbeats: dict[str, Heartbeat] = field(default_factory=dict)
+    # Nodes whose taint the guard has refused in this pass.
+    guarded_nodes: frozenset[str] = frozenset()
     # Nodes whose last write, or the last reading of whose pods, the API server refused.
     refused_nodes: frozenset[str] = frozenset()
     # By the label selector of a waitFor, and then by node: the pods that a watch shows.

@@ -11,6 +11,7 @@ from api.kinds import Kind
 from controller.kube.cache import Cache
 from controller.kube.client import ApiError, Client
 from controller.snapshot.clock import Clock, now
+from controller.snapshot.heartbeats import LeaseReader
 from controller.snapshot.job_watch import JobWatch
 from controller.snapshot.node import trim_node
 from controller.snapshot.pod import trim_pod
@@ -92,7 +93,7 @@ class Cluster:
         self._caches = {cache.kind: cache for cache in (*typed, self._crds, *self.objects.values())}
         # By kind: its CRD's version, and its shape.
         self._shapes: dict[Kind, tuple[str, _Shape]] = {}
-        self.jobs = JobWatch(client)
+        self.jobs, self.leases = JobWatch(client), LeaseReader(client)
         self.read_workloads = WorkloadReader(client, namespace, sources).read
 
     def watch(self, on_change: Callable[[], None], on_policy_change: Callable[[], None], watch_seconds: int) -> None:
@@ -102,7 +103,8 @@ class Cluster:
                     cache.nudge()
             on_change()
 
-        self.jobs.notify = on_change
+        self.jobs.notify = self.leases.notify = on_change
+        threading.Thread(target=self.leases.run, name="leases", daemon=True).start()
         for cache in self._caches.values():
             cache.notify = {kinds.CRD: on_crd_change, kinds.POLICY: on_policy_change}.get(cache.kind, on_change)
             threading.Thread(target=cache.run, args=(watch_seconds,), name=cache.kind.plural, daemon=True).start()
@@ -163,6 +165,8 @@ class Cluster:
         # Whether a kind is served is read before its objects, so that a kind that has just arrived is not seen empty.
         served = {kind: self._served(kind) for kind in self._caches}
         policies = self.policies.snapshot()
+        # Before the nodes and pods, which must be no older than the Lease that vouches for them.
+        heartbeats = self.leases.snapshot()
         kept: dict[Kind, dict[str, Any]] = {cache.kind: cache.snapshot() for cache in self._kept}
         return Snapshot(
             settings=self.settings,
@@ -173,6 +177,7 @@ class Cluster:
             pods=with_causes(self.pods.snapshot(), kept.get(kinds.EVENT, {}).values()),
             kept=kept,
             watched_jobs=self.jobs.snapshot(),
+            heartbeats=heartbeats,
             objects={kind: cache.snapshot() for kind, cache in self.objects.items()},
             definition_uid=(self._crds.get(_crd_name(kinds.POLICY)) or _Definition()).uid,
             namespaced=frozenset(kind for kind in kinds.EITHER_SCOPE if self._read_shape(kind).namespaced),

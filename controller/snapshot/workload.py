@@ -4,12 +4,18 @@ from collections.abc import Collection
 from enum import Enum, auto
 from typing import NamedTuple
 
+from kubernetes.utils.quantity import parse_quantity
+
 from api import Json, labels
 from controller.snapshot.clock import parse_time
 from controller.snapshot.pod import Pod, trim_pod
 from controller.snapshot.sources import Sources
 
 _MIRROR = "kubernetes.io/config.mirror"
+_DO_NOT_DISRUPT = {
+    "karpenter.sh/do-not-disrupt": "true",
+    "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
+}
 
 
 class Way(Enum):
@@ -46,6 +52,12 @@ class Workload(NamedTuple):
     # A DaemonSet's or a static pod, which kubectl drain leaves.
     belongs_to_node: bool = False
     created: float = 0.0
+    node: str = ""
+    # Why only evictUnmanaged lets it be evicted, as words to follow its name. Empty for any other pod.
+    protection: str = ""
+    # What its containers request, in cores and bytes.
+    cpu: float = 0.0
+    memory: float = 0.0
 
     @property
     def key(self) -> str:
@@ -68,10 +80,12 @@ class Unread(NamedTuple):
 
 
 class Busy(NamedTuple):
-    """A queued node that was not idle when it was read."""
+    """A queued node that was not idle, or had no room for another pod, when it was read."""
 
     read_at: float
     has_jobs: bool
+    has_work: bool = True
+    is_full: bool = False
 
 
 def finished(obj: Json) -> bool:
@@ -106,6 +120,19 @@ def _comeback(metadata: Json, spec: Json) -> Comeback | None:
     if owner and owner["kind"] != "DaemonSet" and _was_created_on_its_node(metadata):
         return Comeback(Way.NODE_NAME, owner["kind"], owner["name"])
     return None
+
+
+def _protection(metadata: Json) -> str:
+    for key, value in _DO_NOT_DISRUPT.items():
+        if metadata.get("annotations", {}).get(key) == value:
+            return f"has the annotation {key}={value}"
+    has_controller = any(each.get("controller") for each in metadata.get("ownerReferences", ()))
+    return "" if has_controller else "has no controller to make it again"
+
+
+def _requested(spec: Json, resource: str) -> float:
+    requests = (each.get("resources", {}).get("requests", {}) for each in spec["containers"])
+    return float(sum(parse_quantity(each[resource]) for each in requests if resource in each))
 
 
 def _drives_changes(metadata: Json, spec: Json, operator_namespace: str, sources: Sources) -> bool:
@@ -151,4 +178,8 @@ def trim_workload(obj: Json, claims: list[Json], operator_namespace: str, source
         belongs_to_node=_MIRROR in metadata.get("annotations", {})
         or any(owner["kind"] == "DaemonSet" for owner in metadata.get("ownerReferences", ())),
         created=parse_time(metadata.get("creationTimestamp")),
+        node=spec.get("nodeName", ""),
+        protection=_protection(metadata),
+        cpu=_requested(spec, "cpu"),
+        memory=_requested(spec, "memory"),
     )

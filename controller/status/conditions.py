@@ -1,7 +1,10 @@
 """Ready, Reconciling, Stalled and UpcomingKernelsReady."""
 
+from itertools import islice
+
 from api import Json
 from controller.images.plan import is_under_way
+from controller.node.evidence import FEWER_DEVICES
 from controller.node.facts import BUILD_PENDING
 from controller.node.transitions import Permit
 from controller.objects.effects import Effects
@@ -15,6 +18,7 @@ from controller.stored.phases import Soaking
 from controller.stored.state import EMPTY
 
 UNKNOWN = "Unknown"
+_NAMED_NODES = 3
 _UPCOMING = "UpcomingKernelsReady"
 _UNREADABLE = ("KMMUnavailable", "APIUnavailable")
 
@@ -43,7 +47,13 @@ def judge(policy: Policy, result: PolicyResult, effects: Effects, errors: list[P
     if cause is None and not any(managed.selected for managed in result.nodes):
         cause = Problem("NoNodesSelected", "No node matches.")
     ready = "True" if cause is None else UNKNOWN if cause.reason in _UNREADABLE else "False"
-    fine = Problem("Ready", " ".join(["Every selected node is ready.", *(note.message for note in effects.notes)]))
+    short = (
+        f"On {each.node.name}: {each.problem.message}"
+        for each in result.nodes
+        if each.problem and each.problem.reason == FEWER_DEVICES
+    )
+    notes = [*(note.message for note in effects.notes), *islice(short, _NAMED_NODES)]
+    fine = Problem("Ready", " ".join(["Every selected node is ready.", *notes]))
     found = {"Ready": cause or fine, "Reconciling": progress, "Stalled": stalled, _UPCOMING: _upcoming(result)}
     return conditions(policy, now, {"Ready": ready, _UPCOMING: str(not any(result.upcoming.values()))}, found)
 
@@ -63,12 +73,17 @@ def _commonest_fault(policy: Policy, result: PolicyResult) -> Problem | None:
     def is_fault(managed: ManagedNode, problem: Problem) -> bool:
         """With no driver to load on it, a node that is down or tainted is no concern of ours, as with any DaemonSet."""
         awaits_driver = policy.spec.kernel_module is not None and managed.selected
+        if problem.reason == FEWER_DEVICES:
+            return False
         return awaits_driver or runs_nowhere or problem.reason not in ("NodeDown", "TaintNotTolerated")
 
     faults = group(
         (each.node.name, each.problem) for each in result.nodes if each.problem and is_fault(each, each.problem)
     )
-    return Problem(faults[0]["reason"], f"{faults[0]['message']} Nodes: {faults[0]['count']}.") if faults else None
+    if not faults:
+        return None
+    first, names = faults[0], ", ".join(faults[0]["nodes"][:_NAMED_NODES])
+    return Problem(first["reason"], f"{first['message']} Nodes: {first['count']}. Among them: {names}.")
 
 
 def _awaits_its_driver(managed: ManagedNode) -> bool:
@@ -97,11 +112,15 @@ def _progress(policy: Policy, result: PolicyResult) -> Problem | None:
         reason = "RollingBack" if revision.failure or rollout.failure else "RollingOut"
         soaking = sum(isinstance(managed.state.phase, Soaking) for managed in result.nodes if managed.state.change)
         of_which = f", of which soaking: {soaking}" if soaking else ""
-        return Problem(reason, f"Nodes changing: {progress.changing}{of_which}. Nodes waiting: {progress.queued}.")
+        counts = f"Nodes changing: {progress.changing}{of_which}. Nodes waiting: {progress.queued}."
+        return Problem(reason, f"{counts} {progress.detail}".strip())
     if count := sum(map(_awaits_its_driver, result.nodes)):
         return Problem("Loading", f"Nodes waiting for their driver: {count}.")
     if result.operands.pending:
         return Problem("OperandsStarting", f"Not every {result.operands.pending[0]} pod is ready.")
+    starting = (each for each in result.nodes if each.state.offered and each.selected and not each.problem)
+    if name := next((each.node.name for each in starting if each.why_not_serving), None):
+        return Problem("OperandsStarting", f"Node {name} has yet to offer its devices again.")
     if virtualization.pending:
         return Problem("PreparingVirtualization", f"Nodes and KubeVirt entries to go: {virtualization.pending}.")
     return None

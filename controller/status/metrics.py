@@ -42,6 +42,11 @@ class Metrics(Collector):
         self.rollbacks = Counter(
             f"{_PREFIX}_rollbacks", "Rollouts that failed and went back.", ["policy"], registry=registry
         )
+        self.guard_refusals = Counter(
+            f"{_PREFIX}_guard_refusals",
+            "Unsafe writes that were planned and refused. Should stay 0.",
+            registry=registry,
+        )
         self.reconciles = Counter(f"{_PREFIX}_reconciles", "Passes, by result.", ["result"], registry=registry)
         self.reconcile_seconds = Histogram(f"{_PREFIX}_reconcile_seconds", "Duration of a pass.", registry=registry)
         self._requests = Counter(

@@ -41,7 +41,7 @@ def why(result: PolicyResult, managed: ManagedNode) -> str:
         return f"{cause.reason}: {cause.message}"
     if not managed.transitions:
         return "the policy has nothing to give it"
-    if managed.wants is Permit.START and managed.state.at_rest:
+    if managed.wants is not Permit.NONE and managed.state.at_rest:
         return _why_queued(result, managed)
     last = managed.transitions[-1]
     return "it is about to get its first driver" if Action.READ_NEW_NODE in last.actions else last.reason
@@ -57,6 +57,6 @@ def _why_queued(result: PolicyResult, managed: ManagedNode) -> str:
         return "it works on while it pulls its new image"
     if managed.node.name in result.rollout.to_read:
         return "it is among the next to start"
-    if target and revision.is_unproven(target):
+    if target and revision.needs_canary(target.key):
         return "it waits until its new driver has passed the image check and a canary"
     return "it waits for its turn, and a place in the budget"

@@ -117,7 +117,7 @@ def build_status(context: PlanContext, effects: Effects, result: PolicyResult | 
         if spec.kernel_module:
             is_known = loaders.isdisjoint(result.unreadable_loaders)
             status["kmmStatus"] = f"{summary['ready']}/{summary['selected']}" if is_known else UNKNOWN
-    if not (window := result.rollout.window).is_open and not window.fault:
+    if not (window := result.revision.window).is_open and not window.fault:
         status["nextWindow"] = format_time(window.until)
     virtualization = result.virtualization
     if (kvm := virtualization.kvm) is not None:

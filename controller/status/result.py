@@ -4,15 +4,23 @@ from dataclasses import dataclass, replace
 
 from api import labels
 from controller.drivers.desired_revision import DesiredRevision, RevisionDecision
-from controller.node.facts import CONSUMER_RETURNS
+from controller.node.desired import AWAITS_LEAVE
+from controller.node.facts import CONSUMER_PROTECTED, CONSUMER_RETURNS
 from controller.operands.plan import OperandPlan
 from controller.rollout.managed_node import ManagedNode
 from controller.rollout.plan import Rollout
 from controller.snapshot.problem import Problem
 from controller.virtualization.plan import VirtualizationPlan
 
-_AWAIT_AN_ADMIN = ("Quarantined", CONSUMER_RETURNS)
-_STOP_A_ROLLBACK = ("BudgetSpent", "RolloutStopped", "ImagePullFailed")
+_AWAIT_AN_ADMIN = ("Quarantined", CONSUMER_RETURNS, CONSUMER_PROTECTED, AWAITS_LEAVE.reason, "DependentsRemain")
+_STOP_A_ROLLBACK = (
+    "BudgetSpent",
+    "ImagePullFailed",
+    "NodeSilent",
+    "LeaseUnreadable",
+    "DrainBlocked",
+    CONSUMER_PROTECTED,
+)
 
 
 @dataclass(frozen=True)
@@ -52,10 +60,12 @@ class PolicyResult:
             return Problem(
                 failure.reason, f"{failure.message} {action} Mend that in the policy, or run kmod-operator retry."
             )
-        left_out = (each.problem for each in self.nodes if each.problem and each.problem.reason in _AWAIT_AN_ADMIN)
-        return (
-            self.decision.stalled or self.rollout.window.fault or self.rollout.progress.blocked or next(left_out, None)
+        left_out = (
+            Problem(each.problem.reason, f"On {each.node.name}: {each.problem.message}")
+            for each in self.nodes
+            if each.problem and each.problem.reason in _AWAIT_AN_ADMIN
         )
+        return self.decision.stalled or revision.window.fault or self.rollout.progress.blocked or next(left_out, None)
 
     def without_writes_to(self, unwritten: set[str], names: labels.Names) -> "PolicyResult":
         """Status tells what the nodes show, and not what was only planned for them."""

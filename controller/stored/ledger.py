@@ -5,17 +5,19 @@ from typing import Any, NamedTuple
 
 from api import Json
 
+LOSSES = NODE_LOST, NODE_REBOOTED, NODE_VANISHED = "NodeLost", "NodeRebooted", "NodeVanished"
 _DETAILED_ENTRIES = 40
+_FIELDS_OF_FORMAT_2 = 7
 
 
 class Entry(NamedTuple):
-    """A node whose change has disrupted it."""
+    """A node that is in a change, or that has failed in one."""
 
     # Its name, which like the message is not kept for every node of a large rollout.
     node: str
-    # The key of the driver that it was to run.
+    # The key of the build that it was to run.
     key: str
-    # What a failure of it would be blamed on; empty for a node that is only leaving.
+    # What a failure of it would be blamed on; empty for a node that is leaving or going back.
     culprits: tuple[str, ...]
     is_canary: bool
     # It had no driver before, and there is no revision to go back to for it.
@@ -23,17 +25,55 @@ class Entry(NamedTuple):
     # Set once it has failed.
     reason: str = ""
     message: str = ""
+    # It had been given the build, and was not still on its way to it.
+    was_given: bool = True
+    # That build was good already.
+    is_good: bool = False
+    # Someone else has cordoned the node or marked it for removal, so its loss would be excused.
+    is_excused: bool = False
+    # It had failed in this rollout before.
+    is_repeat: bool = False
+
+    @property
+    def is_loss(self) -> bool:
+        """Whether its failure is no evidence against the build: the node was lost, or never got as far."""
+        return self.reason in LOSSES or not self.was_given
 
 
 class Ledger(NamedTuple):
+    """Nodes are known by their UIDs, unless it says otherwise."""
+
     # Whether the nodes are going forward, back, or out of the policy.
     direction: str = ""
-    # Each of these three is by the node's UID.
     changing: dict[str, Entry] = {}  # noqa: RUF012 (never changed)
     failed: dict[str, Entry] = {}  # noqa: RUF012 (never changed)
-    changed: frozenset[str] = frozenset()
-    # The keys of the drivers that have served through a soak.
+    # Those whose change has ended, in the order in which it did.
+    changed: tuple[str, ...] = ()
+    # The keys of the builds that have served through a soak.
     proven: frozenset[str] = frozenset()
+    # Of the changed nodes: those whose watch has not ended, and those whose loss was excused.
+    watched: frozenset[str] = frozenset()
+    excused: frozenset[str] = frozenset()
+    # The name of the last of those that was known.
+    last_excused: str = ""
+    # How many nodes the policy served when the rollout began.
+    fleet: int = 0
+    # The nodes of canary.nodeSelector have passed.
+    group_has_passed: bool = False
+    # By name, the nodes that were lost in a row soon after they had joined and got a good build, and when each was.
+    lost_joiners: dict[str, float] = {}  # noqa: RUF012 (never changed)
+
+    @property
+    def has_begun(self) -> bool:
+        return bool(self.changing or self.changed or self.failed)
+
+
+def _encode_entry(entry: Entry) -> list[object]:
+    """Later fields are left out while they have their defaults."""
+    fields = list(zip(Entry._fields, entry, strict=True))
+    while len(fields) > _FIELDS_OF_FORMAT_2 and fields[-1][1] == Entry._field_defaults[fields[-1][0]]:
+        fields.pop()
+    return [value for _, value in fields]
 
 
 def _encode_entries(entries: Iterable[tuple[str, Entry]]) -> list[list[object]]:
@@ -43,7 +83,7 @@ def _encode_entries(entries: Iterable[tuple[str, Entry]]) -> list[list[object]]:
         if len(uids) >= _DETAILED_ENTRIES or not entry.node:
             entry = entry._replace(node="", message="")
         uids.setdefault(entry, []).append(uid)
-    return [[" ".join(sharing), *entry] for entry, sharing in uids.items()]
+    return [[" ".join(sharing), *_encode_entry(entry)] for entry, sharing in uids.items()]
 
 
 def _decode_entries(stored: list[list[Any]]) -> dict[str, Entry]:
@@ -59,8 +99,14 @@ def encode(ledger: Ledger) -> Json:
         "direction": ledger.direction,
         "changing": _encode_entries(sorted(ledger.changing.items())),
         "failed": _encode_entries(ledger.failed.items()),
-        "changed": " ".join(sorted(ledger.changed)),
+        "changed": " ".join(ledger.changed),
         "proven": sorted(ledger.proven),
+        "watched": " ".join(sorted(ledger.watched)),
+        "excused": " ".join(sorted(ledger.excused)),
+        "lastExcused": ledger.last_excused,
+        "fleet": ledger.fleet,
+        "groupHasPassed": ledger.group_has_passed,
+        "lostJoiners": ledger.lost_joiners,
     }
     return {key: value for key, value in values.items() if value}
 
@@ -70,6 +116,12 @@ def decode(stored: Json) -> Ledger:
         direction=stored.get("direction", ""),
         changing=_decode_entries(stored.get("changing", [])),
         failed=_decode_entries(stored.get("failed", [])),
-        changed=frozenset(stored.get("changed", "").split()),
+        changed=tuple(stored.get("changed", "").split()),
         proven=frozenset(stored.get("proven", ())),
+        watched=frozenset(stored.get("watched", "").split()),
+        excused=frozenset(stored.get("excused", "").split()),
+        last_excused=stored.get("lastExcused", ""),
+        fleet=stored.get("fleet", 0),
+        group_has_passed=stored.get("groupHasPassed", False),
+        lost_joiners=stored.get("lostJoiners", {}),
     )

@@ -28,6 +28,10 @@ class Fate(NamedTuple):
     """What has become of a revision."""
 
     good: bool = False
+    # The keys of its builds that are good once it is. None if that was never stored, as by an earlier release.
+    good_builds: frozenset[str] | None = frozenset()
+    # Every node has soaked on it. It is good once their watches have ended, or an edit has superseded it.
+    is_complete: bool = False
     # The attempt that `since` and `failure` belong to.
     attempt: str = ""
     since: float = 0.0
@@ -37,7 +41,10 @@ class Fate(NamedTuple):
     upgrade: UpgradePolicy = UpgradePolicy()
     # What failed. The failure stands for as long as the spec gives all of these.
     culprits: tuple[str, ...] = ()
-    # The keys of drivers that wait for their first canary, though they belong to the last good revision.
+    # The verdict on its ledger: why the rollout has halted, and the keys of the builds that have failed by themselves.
+    halt: tuple[str, str] | None = None
+    failed_builds: frozenset[str] = frozenset()
+    # Where `good_builds` is None: the keys of the builds that format 2 knew to be unproven.
     untried: frozenset[str] = frozenset()
     # The keys of drivers that have been checked on the nodes that now wait for them as their first.
     surveyed: frozenset[str] = frozenset()
@@ -46,7 +53,9 @@ class Fate(NamedTuple):
     failed_on: frozenset[str] = frozenset()
     # None if it is from release 0.1.0 or was pieced together from nodes, in which case its operands are not known.
     asked: Asked | None = None
-    # These two are the policy's, and pass from each revision to the next.
+    # The rest is the policy's, and passes from each revision to the next.
+    # By UID, when each node that the policy no longer selects was allowed to leave.
+    let_go: dict[str, float] = {}  # noqa: RUF012 (never changed)
     # A first load takes a module of the node's own out of the kernel.
     displaces: bool = False
     # The operand settings that pods from before we marked them are taken to have.
@@ -89,7 +98,13 @@ def encode_fate(fate: Fate) -> dict[str, str]:
         "failure": list(fate.failure or ()),
         "upgradePolicy": fate.upgrade.dump(),
     }
+    if (fate.good or fate.is_complete) and fate.good_builds is not None:
+        record["builds"] = sorted(fate.good_builds)
     optional = {
+        "complete": fate.is_complete,
+        "halt": list(fate.halt or ()),
+        "failedBuilds": sorted(fate.failed_builds),
+        "letGo": fate.let_go,
         "culprits": fate.culprits,
         "untried": sorted(fate.untried),
         "surveyed": sorted(fate.surveyed),
@@ -115,8 +130,14 @@ def decode_fate(annotations: dict[str, str]) -> Fate:
 def _decode_fate(text: str) -> Fate:
     record = orjson.loads(text)
     reason, message = record["failure"] or ("", "")
+    builds = record.get("builds", None if record["good"] else ())
     return Fate(
         good=record["good"],
+        good_builds=None if builds is None else frozenset(builds),
+        is_complete=record.get("complete", False),
+        halt=(record["halt"][0], record["halt"][1]) if "halt" in record else None,
+        failed_builds=frozenset(record.get("failedBuilds", ())),
+        let_go=record.get("letGo", {}),
         attempt=record["attempt"],
         since=float(record["since"]),
         failure=(reason, message) if reason else None,

@@ -1,8 +1,9 @@
 """One policy's progress on one node. It is stored on the Node, so that the operator may be killed at any line."""
 
+from enum import StrEnum
 from typing import NamedTuple
 
-from controller.stored.phases import AtRest, Loading, Phase, Reloading, Serving, Soaking, Unmanaged
+from controller.stored.phases import AtRest, Failed, Loading, Phase, Reloading, Serving, Soaking, Unmanaged
 
 # One object for a whole fleet.
 _SERVING, _UNMANAGED = Serving(), Unmanaged()
@@ -60,12 +61,34 @@ class Failure(NamedTuple):
     # The rollout in which it happened, and whether it counts against that.
     rollout: RolloutId
     counts: bool
+    # The node had failed in that rollout before.
+    is_repeat: bool = False
+
+
+class Exemption(StrEnum):
+    """Why a change was not granted a place in the budget. There is no other way round it."""
+
+    NONE = ""
+    # The admin moved the node by its version label, or agreed with allow-recreate to reload all nodes at once.
+    VERSION_LABEL = "VersionLabel"
+    RECREATE = "Recreate"
+    # Under OnNextBoot something else has rebooted the node, which cannot wait for room.
+    NEXT_BOOT = "NextBoot"
+    # The node was lost after its soak, and has to soak again.
+    LOST = "Lost"
+    # The node gave its place up: a first load failed and took nothing from it, or the fault is the node's own.
+    FREED = "Freed"
+
+
+# How many devices a node offers, by resource or DRA driver.
+Offered = tuple[tuple[str, int], ...]
 
 
 class Change(NamedTuple):
-    """A node's place in the budget, which it has from our first touch until it has served through the soak."""
+    """What is being done to a node, from our first touch until it has served through the soak."""
 
-    # False for the canary of a first install on a node that had nothing to lose.
+    exemption: Exemption = Exemption.NONE
+    # False where the node needs no taint, as for a first load that displaces nothing.
     takes_node_out: bool = True
     # False when only the operands restart, which their consumers can live through.
     evicts: bool = True
@@ -78,22 +101,36 @@ class Change(NamedTuple):
     disrupted: bool = False
     # A reboot from this boot is a failure.
     boot: str = ""
-    # What the node had: a working driver of this policy's or another's, and so many devices on offer.
+    # What the node had: a working driver of this policy's, or of another's.
     previous: AssignedDriver = NO_DRIVER
     inherited: bool = False
     # It is part of the change of a driver that this one depends on.
     stepped_aside: bool = False
+    # What it offered when the change began, with the lineup and the operand settings that it had then.
+    offered: Offered = ()
     offered_by: str = ""
-    offered: int = 0
-    # Likewise for spec.operands, by resource or DRA driver.
-    offered_by_name: tuple[tuple[str, int], ...] = ()
-    # The operand settings under which it offered them.
     offered_under: str = ""
     # The settings that its operands were started with.
     operand_config: str = ""
     # Identifies the verify pod that it was last given.
     test: str = ""
     failure: Failure | None = None
+    # A fault has counted against a build in this change; and it has outlasted the rollback, so it is the node's own.
+    had_fault: bool = False
+    has_own_fault: bool = False
+    # The node went down or rebooted after someone else had cordoned it, or marked it for removal.
+    was_excused: bool = False
+
+
+class Watch(NamedTuple):
+    """The time after a load in which going down, or a reboot from this boot, counts as a loss."""
+
+    until: float
+    boot: str
+    # False for a node that got its driver as it joined or booted, and so had no change.
+    was_changed: bool
+    # The node had no driver to go back to.
+    is_first: bool
 
 
 class SetAside(NamedTuple):
@@ -113,11 +150,13 @@ class RefusedEviction(NamedTuple):
 
 
 class Returning(NamedTuple):
-    """A consumer that would come straight back if it were evicted."""
+    """A consumer that is not evicted: it would come straight back, or it is protected."""
 
     message: str
     # When the node was first seen without it; 0 while it is there.
     absent_since: float = 0.0
+    # When a protected one was first seen; 0 for one that would come back.
+    protected_since: float = 0.0
 
 
 class NodeState(NamedTuple):
@@ -133,12 +172,15 @@ class NodeState(NamedTuple):
     delegated: bool = False
     # None for a node that is not in the budget.
     change: Change | None = None
-    # Its last change ended with devices on offer.
-    had_devices: bool = False
+    watch: Watch | None = None
+    # The most devices of the policy's kinds that it has offered since its last change.
+    offered: Offered = ()
     # No pod can be using a driver: the node has never had one, or has rebooted since.
     no_consumers: bool = False
     # A driver and attempt that failed here, and that the node must not be given again.
     quarantined: str = ""
+    # The rollout that its last failure counted against.
+    failed_in: str = ""
     set_aside: SetAside | None = None
     # Shown to the next loader ahead of its turn, so that the loader checks its image.
     staged: bool = False
@@ -151,6 +193,18 @@ class NodeState(NamedTuple):
     @property
     def is_tainted(self) -> bool:
         return self.change is not None and self.change.takes_node_out and not isinstance(self.phase, Soaking)
+
+    @property
+    def holds_a_place(self) -> bool:
+        """Whether its change counts against maxUnavailable. One with an exemption does so while it is tainted."""
+        return self.change is not None and (not self.change.exemption or self.is_tainted)
+
+    @property
+    def is_changing(self) -> bool:
+        """Whether no other policy may start on the node. A failed change with no place holds up nobody."""
+        if self.change is None:
+            return False
+        return self.change.exemption is not Exemption.FREED or not isinstance(self.phase, Failed)
 
     @property
     def is_disrupted(self) -> bool:

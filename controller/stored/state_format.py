@@ -19,12 +19,15 @@ from controller.stored.state import (
     NO_DRIVER,
     AssignedDriver,
     Change,
+    Exemption,
     Failure,
     NodeState,
+    Offered,
     RefusedEviction,
     Returning,
     RolloutId,
     SetAside,
+    Watch,
 )
 
 # The stored key of each field.
@@ -48,13 +51,13 @@ _DRIVER_KEYS = {
 _STATE_KEYS = {
     "no_consumers": "vacant",
     "quarantined": "barred",
+    "failed_in": "failedIn",
     "since": "since",
     "staged": "staged",
     "unselected_since": "left",
     "operands": "plugin",
     "stopped_operands": "stoppedPlugin",
     "delegated": "delegated",
-    "had_devices": "devices",
     "last_move": "move",
 }
 _CHANGE_KEYS = {
@@ -68,11 +71,15 @@ _CHANGE_KEYS = {
     "inherited": "inherited",
     "stepped_aside": "aside",
     "offered_by": "offeredBy",
-    "offered": "offered",
     "offered_under": "offeredUnder",
     "operand_config": "operands",
     "test": "test",
+    "had_fault": "hadFault",
+    "has_own_fault": "ownFault",
+    "was_excused": "excused",
 }
+# Format 2 counted the devices of a mode's plugin apart, with no name. These are the names that they have now.
+_OFFER_OF_MODE = {"dp": "gpu.intel.com/xe", "dra": "gpu.intel.com"}
 _LOADERS, _MODES = ("", "KMM", "DaemonSet", FOREIGN), ("", "dp", "dra")
 # The stored "phase" and "step" of each phase that holds no data, and follows from nothing else.
 _PLAIN_PHASES: dict[Phase, tuple[str, str]] = {
@@ -105,7 +112,7 @@ def _read_fields(stored: Json, keys: dict[str, str], example: object) -> Json:
 def _read_record(stored: Json, key: str, example: Any) -> Any:
     """A named tuple like the example, stored as a list. None if it is absent."""
     values = _read(stored, key, [])[: len(example)]
-    if values and list(map(type, values)) != list(map(type, example)):
+    if list(map(type, values)) != list(map(type, example))[: len(values)]:
         raise TypeError(key)
     return type(example)(*values) if values else None
 
@@ -164,19 +171,36 @@ def _decode_phase(stored: Json, state: NodeState) -> Phase:
 
 
 def _encode_failure(failure: Failure) -> list[object]:
-    return [failure.reason, failure.message, " ".join(failure.rollout).rstrip(), failure.counts]
+    values = [failure.reason, failure.message, " ".join(failure.rollout).rstrip(), failure.counts]
+    return [*values, True] if failure.is_repeat else [*values]
 
 
 def _decode_failure(stored: list[Any]) -> Failure:
-    reason, message, rollout, counts = stored
-    return Failure(reason, message, RolloutId(*rollout.split(" ")), counts)
+    reason, message, rollout, *flags = stored
+    return Failure(reason, message, RolloutId(*rollout.split(" ")), *flags[:2])
+
+
+def _read_offered(stored: Json, key: str) -> Offered:
+    return tuple((sys.intern(name), int(count)) for name, count in _read(stored, key, {}).items())
+
+
+def _decode_offered(change: Json) -> Offered:
+    offered = _read_offered(change, "offeredByName")
+    name, count = _OFFER_OF_MODE.get(mode_of(_read(change, "offeredBy", ""))), _read(change, "offered", 0)
+    return (*offered, (name, count)) if name and count else offered
+
+
+def _decode_offered_at_rest(stored: Json) -> Offered:
+    """Format 2 said only that there had been devices."""
+    name = _OFFER_OF_MODE.get(mode_of(_read(stored, "plugin", "")))
+    return ((name, 1),) if name and _read(stored, "devices", False) else _read_offered(stored, "offered")
 
 
 def _encode_change(change: Change) -> Json:
     previous = _present(_fields(change.previous, _DRIVER_KEYS))
     failure = change.failure and _encode_failure(change.failure)
-    nested = {"previous": previous, "failure": failure, "offeredByName": dict(change.offered_by_name)}
-    return _present(_fields(change, _CHANGE_KEYS) | nested)
+    nested = {"previous": previous, "failure": failure, "offeredByName": dict(change.offered)}
+    return _present(_fields(change, _CHANGE_KEYS) | nested | {"exemption": change.exemption.value})
 
 
 def _decode_driver(stored: Json) -> AssignedDriver:
@@ -190,9 +214,9 @@ def _decode_change(stored: Json, state: NodeState) -> Change | None:
     if change := _read(stored, "change", {}):
         failure = _decode_failure(change["failure"]) if "failure" in change else None
         previous = _decode_driver(change.get("previous", {}))
-        offered = tuple((name, int(count)) for name, count in _read(change, "offeredByName", {}).items())
+        exemption = Exemption(_read(change, "exemption", ""))
         fields = _read_fields(change, _CHANGE_KEYS, Change())
-        return Change(previous=previous, failure=failure, offered_by_name=offered, **fields)
+        return Change(exemption, previous=previous, failure=failure, offered=_decode_offered(change), **fields)
     if not _read(stored, "slot", False):
         return None
     # Release 0.1.0 stored only the slot, and nothing of a driver that it had already replaced.
@@ -208,6 +232,8 @@ def encode(state: NodeState) -> str | None:
         **_fields(state, _STATE_KEYS),
         "slot": state.is_tainted,
         "change": state.change and _encode_change(state.change),
+        "watch": list(state.watch or ()),
+        "offered": dict(state.offered),
         "setAside": list(state.set_aside or ()),
         "refusedEviction": list(state.refused_eviction or ()),
         "returning": list(state.returning or ()),
@@ -220,6 +246,8 @@ def _decode_state(stored: Json) -> NodeState:
     state = NodeState(driver=_decode_driver(stored), set_aside=set_aside, **_read_fields(stored, _STATE_KEYS, EMPTY))
     state = state._replace(
         phase=_decode_phase(stored, state),
+        watch=_read_record(stored, "watch", Watch(0.0, "", False, False)),
+        offered=_decode_offered_at_rest(stored),
         refused_eviction=_read_record(stored, "refusedEviction", RefusedEviction("", "", False)),
         returning=_read_record(stored, "returning", Returning("")),
     )

@@ -101,7 +101,9 @@ def _values(image: str) -> dict[str, _Value]:
         "tolerations": _Value([], _OBJECTS, "Beside those for the operator's own taints."),
         "nodeSelector": _Value(pod["nodeSelector"], _TEXTS),
         "affinity": _Value(pod["affinity"], _OBJECT),
-        "priorityClassName": _Value(pod["priorityClassName"], _TEXT),
+        "priorityClassName": _Value(
+            "", _TEXT, "With one, the scheduler may end other pods to make room for the operator."
+        ),
         "podLabels": _Value({}, _TEXTS),
         "podAnnotations": _Value({}, _TEXTS),
         "env": _Value([], _OBJECTS, "As in a container. An entry replaces the chart's own of that name."),

@@ -95,8 +95,8 @@ class DaemonSetLoader:
         return seen if is_evidence_of_loss(seen) else NOTHING_KNOWN
 
     def check_image(self, target: Target, waiting: list[ManagedNode], opinion: int) -> ImageCheck:
-        first = waiting[0]
-        return agent.check_image(self._context, target.driver, first.node, first.facts.revision, opinion)
+        nodes = [each.node for each in waiting]
+        return agent.check_image(self._context, target.driver, nodes, waiting[0].facts.revision, opinion)
 
     def has_image_to_pull(self, driver: Driver) -> bool:
         """A node has the source of a DKMS driver from compiling it."""

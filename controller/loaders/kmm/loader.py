@@ -18,6 +18,7 @@ from controller.loaders.kmm.reading import KMM, Entry
 from controller.loaders.kmm.spelling import as_written
 from controller.loaders.kmm.workers import Workers
 from controller.node.facts import LOADED, NOTHING_KNOWN, LoaderObservation, LoaderTraits
+from controller.node.handlers import change
 from controller.node.labels import NodeLabels
 from controller.node.transitions import Move, Transition, move
 from controller.objects.context import PlanContext
@@ -114,6 +115,8 @@ class KMMLoader:
         if (new := target.driver).digest != state.driver.digest:
             followed = state.with_driver(digest=new.digest, module=new.module, kernel=new.kernel)
             followed = followed.with_driver(ever_loaded=False, inserted=False)
+            if not state.change and not (state.watch and self._clock.now < state.watch.until):
+                followed = followed._replace(watch=change.watch(revision, node, self._clock.now))
             taken.append(move(followed, Move.FOLLOWED, Loading(), state.since))
         return taken
 
@@ -183,7 +186,9 @@ class KMMLoader:
         # One that KMM cannot be shown passes, since it need not exist until KMM is asked to load it.
         if is_unbuilt and (by_kmm.passed or not self._images.has_made_no_pod(first.facts.revision.fate.since)):
             return by_kmm
-        by_agent = agent.check_image(self._context, driver, first.node, first.facts.revision, opinion, modprobe=True)
+        by_agent = agent.check_image(
+            self._context, driver, [each.node for each in waiting], first.facts.revision, opinion, modprobe=True
+        )
         if by_agent.waiting and by_agent.waiting.reason == CANNOT_START:
             # That explains KMM's silence too, and is no fault of the image.
             return by_agent

@@ -8,7 +8,6 @@ from controller.loaders.kmm.proof import awaits_note
 from controller.loaders.kmm.reading import KMM
 from controller.node.labels import NodeLabels, driver_is_assigned
 from controller.node.transitions import Permit
-from controller.rollout.ledger import key_of
 from controller.rollout.managed_node import ManagedNode
 from controller.stored.phases import Restoring, Unloading
 from controller.stored.state import NodeState
@@ -56,10 +55,10 @@ def stage(names: labels.Names, nodes: list[ManagedNode], revision: DesiredRevisi
     waiting = [each for each in nodes if checking and each.desired.new_driver and _can_be_staged(names, each)]
     # Those that are staged stay so, and one more is where none that is up has been for its check.
     staged = {managed.node.name for managed in waiting if managed.state.staged}
-    shown = {key_of(managed) for managed in waiting if managed.state.staged and managed.node.up}
+    shown = {managed.key for managed in waiting if managed.state.staged and managed.node.up}
     for managed in sorted(waiting, key=lambda each: each.node.name) if revision.loader_available else ():
-        if key_of(managed) not in shown and managed.node.up and _is_next(managed):
-            shown.add(key_of(managed))
+        if managed.key not in shown and managed.node.up and _is_next(managed):
+            shown.add(managed.key)
             staged.add(managed.node.name)
     return [_with_staged(each) if each.state.staged != (each.node.name in staged) else each for each in nodes]
 

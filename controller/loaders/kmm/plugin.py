@@ -108,7 +108,7 @@ def is_to_run_it(kmm: LiveKMM, wanted: Revision, history: History, nodes: list[F
         return not has_operands and not kmm.is_being_deleted and kmm.may_yet_answer()
     if in_use:
         return _fits_the_module(kmm, wanted, history)
-    return not has_operands or was_delegated or latest is None or latest.fate.good
+    return not has_operands or was_delegated or latest is None or latest.fate.good or latest.fate.is_complete
 
 
 def _has_a_fixed_version(kmm: LiveKMM, wanted: Revision, nodes: list[FoundNode]) -> bool:

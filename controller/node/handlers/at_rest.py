@@ -1,8 +1,9 @@
 """Unmanaged and Serving: nothing is being done to the node."""
 
 from controller.drivers.desired_revision import Target
+from controller.node import evidence
 from controller.node.desired import Desired
-from controller.node.facts import Facts
+from controller.node.facts import REPORT_SECONDS, Facts
 from controller.node.handlers import change
 from controller.node.transitions import Action, Move, Permit, Transition, move
 from controller.snapshot.problem import Problem
@@ -23,12 +24,31 @@ def unmanaged(state: NodeState, facts: Facts, desired: Desired, permit: Permit) 
 
 
 def serving(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -> Transition:
-    problem = facts.operands.failure or facts.operands.hindrance or facts.observation.waiting
+    problem = (
+        facts.operands.failure or facts.operands.hindrance or facts.observation.waiting or _shortfall(state, facts)
+    )
     if desired.driver_differs or desired.operands_differ:
         return _queue(state, problem=problem)
     if change.lacks_operands(state, desired):
         return _start_operands(state, facts, desired)
-    return Transition(state, "nothing on it is to change", problem=problem)
+    return Transition(_with_devices_noted(state, facts), "nothing on it is to change", problem=problem)
+
+
+def _shortfall(state: NodeState, facts: Facts) -> Problem | None:
+    """A plugin that is starting has yet to be heard by the kubelet."""
+    shortfall = evidence.shortfall_at_rest(state, facts) if facts.operands.ready else None
+    is_starting = state.last_move == Move.LOADED.name
+    return None if shortfall and is_starting and not facts.clock.passed(state.since + REPORT_SECONDS) else shortfall
+
+
+def _with_devices_noted(state: NodeState, facts: Facts) -> NodeState:
+    """The most that the node has offered, so that their loss is noticed. What the policy no longer names is dropped."""
+    offered = facts.devices.of_the_policy(facts.node, state.operands or facts.plugin_of_any_policy)
+    if offered == state.offered:
+        return state
+    had = dict(state.offered)
+    most = tuple((name, count) for name, now in offered if (count := max(now, had.get(name, 0))))
+    return state if most == state.offered else state._replace(offered=most)
 
 
 def _queue(state: NodeState, *actions: Action, problem: Problem | None = None) -> Transition:
@@ -43,7 +63,7 @@ def _start_operands(state: NodeState, facts: Facts, desired: Desired) -> Transit
 
 
 def _first_load(state: NodeState, facts: Facts, target: Target, permit: Permit) -> Transition:
-    """A node that loses nothing by a load needs no drain and no place in the budget."""
+    """A node that loses nothing by a load needs no taint and no drain."""
     if facts.would_lose_a_module:
         return _queue(state)
     if not state.no_consumers and facts.is_in_use:
@@ -52,4 +72,4 @@ def _first_load(state: NodeState, facts: Facts, target: Target, permit: Permit) 
         return waiting
     if not state.no_consumers and facts.pods.usage(facts.node) is None:
         return Transition(state, "its pods have not been read yet", actions=(Action.READ_NEW_NODE,))
-    return change.start_loading(state._replace(no_consumers=True), facts, target, permit, Move.FIRST_LOAD)
+    return change.start_loading(state._replace(no_consumers=True), facts, target, Move.FIRST_LOAD)

@@ -2,16 +2,18 @@
 
 from dataclasses import replace
 
-from controller.drivers.desired_revision import Target
+from controller.drivers.desired_revision import DesiredRevision, Target
 from controller.node.desired import Desired, StepAside
 from controller.node.facts import Facts
-from controller.node.transitions import Move, Permit, Transition, move
+from controller.node.transitions import Move, Permit, Place, Transition, move
+from controller.snapshot.node import Node
 from controller.snapshot.problem import Problem
 from controller.stored.lineup import is_dra_driver
 from controller.stored.phases import Draining, Inheriting, Loading, Restoring, Stopping, Suspended, Unloading, Verifying
-from controller.stored.state import FOREIGN, NO_DRIVER, AssignedDriver, Change, NodeState
+from controller.stored.state import FOREIGN, NO_DRIVER, AssignedDriver, Change, Exemption, NodeState, Offered, Watch
 
 WAITS_FOR_LOADER = "it waits for the loader to be available"
+_SOAKS_A_WATCH = 10
 
 
 def loader_can_follow(facts: Facts, desired: Desired) -> bool:
@@ -19,17 +21,36 @@ def loader_can_follow(facts: Facts, desired: Desired) -> bool:
     return desired.new_driver is None or facts.revision.can_start_changes
 
 
+def admins_exemption(state: NodeState, facts: Facts, desired: Desired) -> Exemption:
+    """Neither the budget nor the terms limit nodes that the admin moves by label, or has agreed to reload at once."""
+    revision, driver = facts.revision, state.driver
+    if desired.new_driver is None:
+        return Exemption.NONE
+    if revision.revision.manual and driver.manual and driver.version != revision.version:
+        return Exemption.VERSION_LABEL
+    return Exemption.RECREATE if revision.all_at_once else Exemption.NONE
+
+
+def is_withheld(revision: DesiredRevision, desired: Desired) -> bool:
+    """Whether the verdict keeps a node from where it is to go. A halt stops all but the way to a good build."""
+    return revision.withholds(desired.build) if desired.build is not None else revision.halted and not desired.is_safe
+
+
+def is_held_up(facts: Facts, desired: Desired) -> bool:
+    return facts.revision.is_paused or is_withheld(facts.revision, desired)
+
+
 def loses_a_dra_plugin(facts: Facts, old: str, new: str) -> bool:
     """From one lineup to another. The kubelet cannot end a pod that holds a claim until the plugin has released it."""
     if old in ("", new):
         return False
-    return any(map(is_dra_driver, facts.pods.offers(facts.node, old) - facts.pods.offers(facts.node, new)))
+    return any(map(is_dra_driver, facts.devices.names(facts.node, old) - facts.devices.names(facts.node, new)))
 
 
 def switch_needs_a_drain(facts: Facts, old: str, new: str) -> bool:
     if old in ("", new):
         return False
-    before, after = facts.pods.offers(facts.node, old), facts.pods.offers(facts.node, new)
+    before, after = facts.devices.names(facts.node, old), facts.devices.names(facts.node, new)
     # A plugin that replaces another would not know which devices that has given out.
     return bool(before - after and after - before) or loses_a_dra_plugin(facts, old, new)
 
@@ -77,33 +98,41 @@ def _with_purpose(state: NodeState, desired: Desired) -> NodeState:
     return state.with_change(stepped_aside=True) if isinstance(desired, StepAside) else state
 
 
-def _new_change(state: NodeState, facts: Facts, desired: Desired) -> Change:
-    """Notes what the node has now, which is what it must have again before it serves."""
+def _offered_now(state: NodeState, facts: Facts, lineup: str) -> Offered:
+    """A node that has just booted offers nothing yet, and is held to what it had. A dependent answers for its own."""
+    node, devices = facts.node, facts.devices
+    if lacks_its_driver(state):
+        return state.offered
+    dependents = {name for each in facts.stack.above for name in devices.names(node, each.state.operands)}
+    return tuple((name, count) for name, count in devices.of_anyone(node, lineup) if name not in dependents)
+
+
+def with_place(state: NodeState, facts: Facts, desired: Desired, place: Place) -> Change:
+    """The change that a place begins, or carries on. It notes what the node has, and must have again to serve."""
+    if state.change and state.change.exemption is not Exemption.FREED:
+        return state.change._replace(exemption=place.exemption)
+    lineup = state.operands or state.stopped_operands or facts.plugin_of_any_policy
     # A foreign loader's own plugin offers what ours will have to.
-    mode = state.operands or facts.plugin_of_any_policy or (desired.operands if facts.loader.is_foreign else "")
-    offered = facts.pods.devices_offered(facts.node, mode)
-    counts = facts.pods.own_devices_offered
-    by_name = tuple((counts(facts.node, mode) | counts(facts.node, facts.revision.operands)).items())
-    if (begun := facts.handover.predecessor_state.change) and (begun.offered or begun.offered_by_name):
+    lineup = lineup or (desired.operands if facts.loader.is_foreign else "")
+    offered = _offered_now(state, facts, lineup)
+    if (begun := facts.handover.predecessor_state.change) and begun.offered:
         # The policy that it is leaving may have stopped its plugin already.
-        mode, offered, by_name = begun.offered_by, begun.offered, begun.offered_by_name
-    return Change(
+        lineup, offered = begun.offered_by, begun.offered
+    previous = state.driver if state.driver.ever_loaded else NO_DRIVER
+    change = state.change or Change(takes_node_out=False, previous=previous, inherited=bool(facts.handover.predecessor))
+    return change._replace(
+        exemption=place.exemption,
         boot=facts.node.boot,
-        previous=state.driver if state.driver.ever_loaded else NO_DRIVER,
-        inherited=bool(facts.handover.predecessor),
-        offered_by=mode,
         offered=offered,
-        offered_by_name=tuple((name, count) for name, count in by_name if count),
+        offered_by=lineup,
         offered_under=facts.operands.plugin_config,
     )
 
 
-def start(state: NodeState, facts: Facts, desired: Desired) -> Transition:
-    """The node takes a place in the budget, or starts afresh in the one that it has."""
+def start(state: NodeState, facts: Facts, desired: Desired, place: Place) -> Transition:
+    """The node is tainted for a change, or starts afresh in the one that it has."""
     evicts = needs_a_drain(state, facts, desired)
-    change = (state.change or _new_change(state, facts, desired))._replace(
-        takes_node_out=True, evicts=evicts, waited_out=False
-    )
+    change = with_place(state, facts, desired, place)._replace(takes_node_out=True, evicts=evicts, waited_out=False)
     state = _with_reboot_decided(_with_purpose(state._replace(change=change), desired), facts, desired)
     if facts.handover.predecessor:
         return move(state.with_change(evicts=desired.driver_differs), Move.CLAIMED, Inheriting(), facts.now)
@@ -136,18 +165,23 @@ def give_back(state: NodeState, facts: Facts, why: Move) -> Transition:
     return move(state, why, Verifying() if state.change else state.resting_phase, facts.now)
 
 
+def watch(revision: DesiredRevision, node: Node, since: float) -> Watch | None:
+    """For a node that has loaded its first driver for this kernel, with no change. With no soak there is none."""
+    return Watch(since + _SOAKS_A_WATCH * revision.soak, node.boot, False, True) if revision.soak else None
+
+
 def wait_to_load(state: NodeState, facts: Facts, permit: Permit) -> Transition | None:
     """None if the node may be given its new driver now."""
     if not facts.revision.loader_available:
         return Transition(state, WAITS_FOR_LOADER)
     if awaited := facts.stack.awaited:
         return Transition(state, f"it waits for the driver of policy {awaited}")
-    if permit not in (Permit.LOAD, Permit.TRY):
-        return Transition(state, "it waits until its new driver has proved itself", needs=Permit.LOAD)
+    if permit is not Permit.LOAD:
+        return Transition(state, "it waits for its turn to load its new driver", needs=Permit.LOAD)
     return None
 
 
-def start_loading(state: NodeState, facts: Facts, target: Target, permit: Permit, why: Move) -> Transition:
+def start_loading(state: NodeState, facts: Facts, target: Target, why: Move) -> Transition:
     driver = AssignedDriver(
         loader=target.loader,
         digest=target.driver.digest,
@@ -157,8 +191,7 @@ def start_loading(state: NodeState, facts: Facts, target: Target, permit: Permit
         manual=facts.revision.revision.manual,
         boot=facts.node.boot,
     )
-    if permit is Permit.TRY and not state.change:
-        state = state._replace(change=Change(takes_node_out=False))
+    state = state._replace(watch=None if state.change else watch(facts.revision, facts.node, facts.now))
     # A loader that has versions runs the plugin if the version says so.
     delegated = facts.revision.revision.operands.delegated and target.loader == facts.revision.revision.loader
     state = state.with_change(reboots=False)
@@ -175,14 +208,14 @@ def load_or_leave(state: NodeState, facts: Facts, desired: Desired, permit: Perm
     if (foreign := facts.handover.foreign) and state.change:
         theirs = foreign._replace(loaded=False)
         return move(state._replace(driver=theirs), Move.DISPLACE, Unloading(), facts.now)
-    return wait_to_load(state, facts, permit) or start_loading(state, facts, desired.target, permit, why)
+    return wait_to_load(state, facts, permit) or start_loading(state, facts, desired.target, why)
 
 
 def _is_to_be_suspended(state: NodeState, facts: Facts, desired: Desired) -> bool:
     """Also where the change beneath has been called off, and this policy may start none of its own."""
     if not state.change or not state.change.previous or not isinstance(state.phase, Stopping | Unloading | Restoring):
         return False
-    return isinstance(desired, StepAside) or (state.change.stepped_aside and facts.revision.is_held_up)
+    return isinstance(desired, StepAside) or (state.change.stepped_aside and is_held_up(facts, desired))
 
 
 def suspend(state: NodeState, facts: Facts, desired: Desired, phase: Suspended) -> Transition:

@@ -3,14 +3,13 @@
 from dataclasses import replace
 
 from controller.node.desired import Desired
+from controller.node.evidence import DOWN
 from controller.node.facts import Facts
-from controller.node.handlers import change, draining, loading
+from controller.node.handlers import change, draining, loading, returning
 from controller.node.transitions import Action, Move, Transition, move
 from controller.snapshot.problem import Problem
-from controller.stored.phases import AwaitingLoad, Draining, Inheriting, Rebooting
+from controller.stored.phases import AwaitingLoad, Draining, Inheriting, Rebooting, Soaking
 from controller.stored.state import EMPTY, NodeState
-
-_DOWN = Problem("NodeDown", "The node is not Ready; it is skipped until it returns.")
 
 
 def is_expected(state: NodeState, facts: Facts) -> bool:
@@ -29,14 +28,16 @@ def while_down(state: NodeState, facts: Facts, desired: Desired) -> Transition:
         )
     if isinstance(state.phase, Draining | Inheriting) and not state.is_disrupted:
         if facts.handover.predecessor_state.is_disrupted:
-            return Transition(change.disrupted(state, facts), "it went down as the other policy left", problem=_DOWN)
+            return Transition(change.disrupted(state, facts), "it went down as the other policy left", problem=DOWN)
         if any(each.state.is_disrupted for each in facts.stack.aside):
-            return Transition(change.disrupted(state, facts), "it went down as a dependent made way", problem=_DOWN)
-        return replace(change.give_back(state, facts, Move.SKIPPED), problem=_DOWN)
+            return Transition(change.disrupted(state, facts), "it went down as a dependent made way", problem=DOWN)
+        return replace(change.give_back(state, facts, Move.SKIPPED), problem=DOWN)
     if isinstance(state.phase, AwaitingLoad) and not state.change and not desired.driver_differs:
         # The load may be what took it down.
-        return loading.wait_for_load(state, facts, replace(desired, problem=_DOWN))
-    return Transition(state, "it is down", problem=_DOWN)
+        return loading.wait_for_load(state, facts, replace(desired, problem=DOWN))
+    if isinstance(state.phase, Soaking):
+        state = state._replace(phase=Soaking(state.phase.faltering_since or facts.now))
+    return Transition(state, "it is down", problem=DOWN)
 
 
 def _abandon(state: NodeState, facts: Facts) -> Transition:
@@ -44,10 +45,12 @@ def _abandon(state: NodeState, facts: Facts) -> Transition:
     if state.driver.ever_loaded and not facts.loader.cancels_unloads:
         usage = facts.pods.usage(facts.node)
         if usage is None:
-            return Transition(
-                state, "it is down, and its pods are being read", None, (Action.READ_PODS,), problem=_DOWN
-            )
+            return Transition(state, "it is down, and its pods are being read", None, (Action.READ_PODS,), problem=DOWN)
         # They cannot end while it is down, but once evicted they end when it returns.
+        if usage.protected:
+            return Transition(
+                state, "it is down", None, (Action.READ_PODS,), problem=returning.protected(usage.protected)
+            )
         if usage.to_evict:
             reason = f"it is down, and is given up once pod {usage.to_evict[0]} has been evicted"
             state = state._replace(refused_eviction=draining.refusal_of(state, usage))
@@ -55,4 +58,4 @@ def _abandon(state: NodeState, facts: Facts) -> Transition:
             blocked = Problem("DrainBlocked", f"{facts.node.name} is down, and keeps pod {usage.to_evict[0]}{words}.")
             return Transition(state, reason, None, (Action.EVICT_CONSUMERS,), problem=blocked)
     actions = (Action.REPORT_ABANDONED,) if state.driver else ()
-    return replace(move(EMPTY, Move.ABANDONED, EMPTY.phase, 0.0), actions=actions, problem=_DOWN)
+    return replace(move(EMPTY, Move.ABANDONED, EMPTY.phase, 0.0), actions=actions, problem=DOWN)

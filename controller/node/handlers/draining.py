@@ -20,9 +20,9 @@ def draining(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -
         return change.give_back(state, facts, Move.WITHDRAWN)
     if not change.loader_can_follow(facts, desired):
         return Transition(state, change.WAITS_FOR_LOADER)
-    state = returning.noted(state, facts, driver_goes=desired.driver_differs)
+    state = _with_staying_noted(state, facts, driver_goes=desired.driver_differs)
     if state.returning and returning.may_be_passed_over(state, facts):
-        return returning.held(change.give_back(state, facts, Move.PASSED_OVER))
+        return returning.held(change.give_back(state, facts, Move.PASSED_OVER), facts)
     usage = facts.pods.usage(facts.node)
     if usage and usage.jobs:
         return move(state, Move.JOB_FOUND, WaitingForJobs(desired.drain_target, usage.jobs[0]), facts.now)
@@ -30,6 +30,8 @@ def draining(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -
         # These go with the ready label, and Stopping waits for them.
         leaving = {each.pod for each in usage.returning if each.needs_ready_label}
         usage = usage._replace(consumers=tuple(pod for pod in usage.consumers if pod not in leaving))
+    if usage and usage.consumers and is_out_of_its_window(state, facts, desired):
+        return change.give_back(state, facts, Move.WITHDRAWN)
     if evicting := _evict(state, facts, usage):
         return evicting
     changes_driver = desired.driver_differs or change.lacks_its_driver(state)
@@ -43,7 +45,35 @@ def draining(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -
 def is_withdrawn(state: NodeState, facts: Facts, desired: Desired) -> bool:
     """Another change has not been through the image check or a canary, so the node queues for it afresh."""
     assert isinstance(state.phase, Draining)
-    return state.phase.drain_target != desired.drain_target or _is_held_up(state, facts)
+    # A node that has failed is mended in any case, and one that another policy has claimed goes on its terms.
+    is_held_up = not state.failure and not facts.is_claimed and change.is_held_up(facts, desired)
+    return is_held_up or state.phase.drain_target != desired.drain_target
+
+
+def has_something_to_lose(state: NodeState, facts: Facts) -> bool:
+    """Not a node that has failed, has no driver after a reboot or a loss, or has just joined."""
+    if state.failure or change.lacks_its_driver(state):
+        return False
+    return bool(state.driver or state.operands or facts.handover.predecessor) or not facts.is_newcomer
+
+
+def is_rolled_back(state: NodeState, facts: Facts, desired: Desired) -> bool:
+    """A policy faces back for as long as its failure stands, and meanwhile nodes also leave it or are reloaded."""
+    if facts.revision.direction != "back" or desired.build is None:
+        return False
+    has_the_good_driver = desired.target is not None and desired.target.driver.digest == state.driver.digest
+    return not (facts.reload_is_asked and has_the_good_driver and not desired.operands_differ)
+
+
+def is_out_of_its_window(state: NodeState, facts: Facts, desired: Desired) -> bool:
+    """Whether no pod may be evicted from the node until the next window opens."""
+    if facts.revision.window.is_open or facts.is_claimed or change.admins_exemption(state, facts, desired):
+        return False
+    return has_something_to_lose(state, facts) and not is_rolled_back(state, facts, desired)
+
+
+def _with_staying_noted(state: NodeState, facts: Facts, *, driver_goes: bool) -> NodeState:
+    return returning.noted(state, facts, driver_goes=driver_goes, reboots=bool(state.change and state.change.reboots))
 
 
 def is_blocked(state: NodeState, facts: Facts) -> bool:
@@ -55,23 +85,18 @@ def is_blocked(state: NodeState, facts: Facts) -> bool:
     return facts.clock.overdue(state.since, facts.revision.drain_timeout)
 
 
-def _is_held_up(state: NodeState, facts: Facts) -> bool:
-    """A node that has failed is mended in any case, and one that another policy has claimed goes on its terms."""
-    if state.failure or facts.is_claimed:
-        return False
-    return facts.revision.is_held_up
-
-
 def evict_consumers(state: NodeState, facts: Facts) -> Transition | None:
     """For a node that is past Draining. None once a fresh reading of it shows no consumer."""
-    state = returning.noted(state, facts, driver_goes=not state.driver.loaded)
+    state = _with_staying_noted(state, facts, driver_goes=not state.driver.loaded)
     usage = facts.pods.usage(facts.node)
     jobs = [pod for pod in usage.jobs if pod in usage.consumers] if usage else []
     if not jobs:
         return _evict(state, facts, usage)
     # They landed in a soak that has failed, or just as the taint did.
-    state = state.with_change(waited_out=has_waited_for_jobs(state, facts))
-    return Transition(state, f"it waits for pod {jobs[0]} to end", actions=(Action.READ_PODS,))
+    has_waited = has_waited_for_jobs(state, facts)
+    state = state.with_change(waited_out=has_waited)
+    problem = returning.protected(usage.protected_job) if has_waited and usage and usage.protected_job else None
+    return Transition(state, f"it waits for pod {jobs[0]} to end", actions=(Action.READ_PODS,), problem=problem)
 
 
 def has_waited_for_jobs(state: NodeState, facts: Facts) -> bool:
@@ -82,7 +107,7 @@ def has_waited_for_jobs(state: NodeState, facts: Facts) -> bool:
 def _evict(state: NodeState, facts: Facts, usage: Usage | None) -> Transition | None:
     if state.returning:
         # Evicting the others would gain nothing.
-        return returning.held(Transition(state, returning.WAITS, actions=(Action.READ_PODS,)))
+        return returning.held(Transition(state, returning.WAITS, actions=(Action.READ_PODS,)), facts)
     if usage is None and not state.refused_eviction:
         return Transition(state, "it waits until it is seen to have no consumers", actions=(Action.READ_PODS,))
     if usage is None:

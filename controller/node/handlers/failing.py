@@ -1,30 +1,82 @@
-"""How a change fails on a node, in whichever phase."""
+"""How a change fails on a node, in whichever phase. `rollout/verdict.py` says what that means for the fleet."""
 
 from dataclasses import replace
 
 from controller.node.desired import Desired, StepAside
+from controller.node.evidence import DEVICES_MISSING
 from controller.node.facts import VERIFY_FAILED, Facts
-from controller.node.transitions import Move, Transition, move
+from controller.node.handlers import change
+from controller.node.transitions import Move, Place, Transition, move
+from controller.snapshot.pod import CANNOT_START
 from controller.snapshot.problem import Problem
 from controller.stored import digests
-from controller.stored.phases import AwaitingLoad, Draining, Failed, Proving, Rebooting, Suspended, Unstacking
-from controller.stored.state import Failure, NodeState, SetAside
+from controller.stored.ledger import LOSSES, NODE_LOST, NODE_REBOOTED
+from controller.stored.phases import AwaitingLoad, Draining, Failed, Proving, Rebooting, Serving, Suspended
+from controller.stored.state import NO_DRIVER, Exemption, Failure, NodeState, SetAside
 
-NODE_LOST = Problem("NodeLost", "The node went down in its change or its soak.")
-NODE_REBOOTED = Problem("NodeRebooted", "The node rebooted in its change or its soak.")
-OPERAND_REASONS = ("OperandFailed", "DevicesMissing", VERIFY_FAILED)
+_WENT_DOWN = Problem(NODE_LOST, "The node went down in its change, or soon after it.")
+_REBOOTED = Problem(NODE_REBOOTED, "The node rebooted in its change, or soon after it.")
+_EXCUSED = "someone else has taken it down"
+OPERAND_REASONS = ("OperandFailed", DEVICES_MISSING, VERIFY_FAILED)
+_LONGEST_CATCH_UP_SECONDS = 60
 
 
-def mishap(state: NodeState, facts: Facts) -> Problem | None:
-    """What has newly befallen a node that we have disrupted. None if nothing has, or if it is on its way out anyway."""
-    change, node = state.change, facts.node
-    if not change or not change.disrupted or change.failure or node.is_marked_for_removal:
+def loss_since(boot: str, facts: Facts) -> Problem | None:
+    """Whether the node has gone down, or left that boot.
+
+    After an outage of the control plane, healthy nodes can be NotReady until their kubelets have been heard again.
+    """
+    node, clock = facts.node, facts.clock
+    if node.up:
+        return _REBOOTED if boot not in ("", node.boot) else None
+    return _WENT_DOWN if clock.passed(clock.last_break + min(facts.revision.soak, _LONGEST_CATCH_UP_SECONDS)) else None
+
+
+def is_canary(state: NodeState, facts: Facts, desired: Desired) -> bool:
+    """The first node to try a build, and each of canary.nodeSelector, is one until its soak ends."""
+    if desired.build is None or not state.change or state.change.exemption is Exemption.LOST:
+        return False
+    return facts.revision.needs_canary(desired.build) or facts.revision.is_in_canary_group(facts.node)
+
+
+def is_excused(state: NodeState, facts: Facts, desired: Desired) -> bool:
+    """Whether a loss now would be someone else's doing. A cordon never excuses a canary."""
+    return facts.node.is_marked_for_removal or (facts.node.cordoned and not is_canary(state, facts, desired))
+
+
+def lose(state: NodeState, facts: Facts, desired: Desired) -> Transition | None:
+    """None unless a node that we have disrupted, or still watch, has newly gone down or rebooted unasked."""
+    if state.change is None:
+        return _lose_in_its_watch(state, facts, desired)
+    if not state.is_disrupted or state.failure or is_being_rebooted(state, facts) or isinstance(state.phase, Suspended):
         return None
-    if is_being_rebooted(state, facts) or isinstance(state.phase, Suspended):
+    if not (loss := loss_since(state.change.boot, facts)):
         return None
-    if not node.up:
-        return NODE_LOST
-    return NODE_REBOOTED if change.boot not in ("", node.boot) else None
+    if not is_excused(state, facts, desired):
+        return fail(state, facts, desired, loss)
+    excused = state.with_change(was_excused=True, boot=facts.node.boot if facts.node.up else state.change.boot)
+    if facts.node.up and isinstance(state.phase, Proving):
+        return change.give_back(excused, facts, Move.REBOOTED)
+    return None if excused == state else Transition(excused, _EXCUSED)
+
+
+def is_watched(state: NodeState, facts: Facts, desired: Desired) -> bool:
+    """Whether a loss of this node, which is at rest, would count against a build that is not good yet."""
+    if not state.watch or desired.build is None or desired.is_safe or _is_overtaken(state, facts, desired):
+        return False
+    return facts.now < state.watch.until or facts.node.uid in facts.revision.fate.ledger.watched
+
+
+def _lose_in_its_watch(state: NodeState, facts: Facts, desired: Desired) -> Transition | None:
+    """The node gets a change again, so that it must serve through another soak."""
+    if not state.watch or not is_watched(state, facts, desired) or not (loss := loss_since(state.watch.boot, facts)):
+        return None
+    previous, state = NO_DRIVER if state.watch.is_first else state.driver, state._replace(watch=None)
+    if is_excused(state, facts, desired):
+        return Transition(state, _EXCUSED)
+    reopened = change.with_place(state, facts, desired, Place(Exemption.LOST))
+    reopened = reopened._replace(disrupted=True, previous=previous, offered=state.offered)
+    return fail(state._replace(change=reopened), facts, desired, loss)
 
 
 def is_being_rebooted(state: NodeState, facts: Facts) -> bool:
@@ -33,15 +85,16 @@ def is_being_rebooted(state: NodeState, facts: Facts) -> bool:
     return isinstance(state.phase, Rebooting) or (isinstance(theirs.phase, Rebooting) and not theirs.failure)
 
 
-def _has_been_given_its_change(state: NodeState) -> bool:
-    return isinstance(state.phase, AwaitingLoad | Proving | Draining) and not isinstance(state.phase, Unstacking)
+def has_been_given_its_change(state: NodeState) -> bool:
+    """A node that is drained for a further change still runs what the last one gave it."""
+    return state.is_disrupted and isinstance(state.phase, (Serving, AwaitingLoad, Proving, Draining))
 
 
 def is_at_stake(state: NodeState, facts: Facts, desired: Desired) -> bool:
     """Whether a failure now would count against the rollout, and not against something that is no longer wanted."""
-    if not state.is_disrupted or facts.node.is_marked_for_removal or _only_makes_way(state, facts, desired):
+    if _only_makes_way(state, facts, desired):
         return False
-    return not _has_been_given_its_change(state) or not _is_overtaken(state, facts, desired)
+    return not has_been_given_its_change(state) or not _is_overtaken(state, facts, desired)
 
 
 def _only_makes_way(state: NodeState, facts: Facts, desired: Desired) -> bool:
@@ -58,7 +111,7 @@ def _is_overtaken(state: NodeState, facts: Facts, desired: Desired) -> bool:
     if desired.driver_differs and not _only_its_kernel_differs(state, facts):
         return True
     # New operands do not end the trial of a driver.
-    return desired.operands_differ and not (desired.target and facts.revision.is_unproven(desired.target))
+    return desired.operands_differ and not (desired.target and facts.revision.is_new_driver(desired.target))
 
 
 def _only_its_kernel_differs(state: NodeState, facts: Facts) -> bool:
@@ -70,38 +123,58 @@ def _only_its_kernel_differs(state: NodeState, facts: Facts) -> bool:
 
 
 def is_first_install(state: NodeState, facts: Facts, desired: Desired) -> bool:
-    """Whether the node is getting a driver with none behind it: none that it had, and none in a good revision."""
-    change = state.change
-    had_one = bool(change.previous or change.inherited) if change else state.driver.ever_loaded
+    """Whether the node is getting a driver with none behind it: none for its kernel, and none in a good revision."""
+    had = state.change.previous if state.change else state.driver
+    had_one = (had.ever_loaded and had.kernel == facts.node.kernel) or (state.change and state.change.inherited)
     if had_one or facts.handover.predecessor or desired.target is None:
         return False
     return not facts.revision.can_fall_back(desired.target)
 
 
 def note_failure(state: NodeState, facts: Facts, problem: Problem, *, counts: bool) -> NodeState:
-    return state.with_change(failure=Failure(*problem, facts.revision.rollout_id, counts))
+    rollout = facts.revision.rollout_id
+    failed_in = f"{rollout.attempt} {rollout.direction}"
+    failure = Failure(*problem, rollout, counts, is_repeat=counts and state.failed_in == failed_in)
+    return state.with_change(failure=failure)._replace(failed_in=failed_in if counts else state.failed_in)
 
 
 def fail(state: NodeState, facts: Facts, desired: Desired, problem: Problem) -> Transition:
     """A node that is still on its way to the new driver stays in its phase, and carries on if it can."""
+    begun = state.change
+    assert begun
+    is_fault = problem.reason not in LOSSES and has_been_given_its_change(state)
+    # A fault that outlasts the way back is the node's own.
+    is_own = is_fault and (begun.has_own_fault or (begun.had_fault and desired.is_safe))
     is_of_old_operands = problem.reason in OPERAND_REASONS and desired.operands_differ
-    counts = is_at_stake(state, facts, desired) and not is_of_old_operands
+    is_blameless = is_own or is_of_old_operands or problem.reason == CANNOT_START
+    counts = is_at_stake(state, facts, desired) and not is_blameless
     if counts and _must_be_taken_off(state, facts, desired, problem):
         state = quarantine(state, facts)
+    if is_fault and counts and not desired.is_safe:
+        state = state.with_change(had_fault=True)
+    if is_own or (is_fault and not begun.takes_node_out and not begun.exemption):
+        state = state.with_change(exemption=Exemption.FREED, takes_node_out=False, has_own_fault=is_own)
     state = note_failure(state, facts, problem, counts=counts)
-    if not isinstance(state.phase, AwaitingLoad | Proving):
+    if not isinstance(state.phase, Serving | AwaitingLoad | Proving):
         return Transition(state, "its change has failed", problem=problem)
     return replace(move(state, Move.FAILED, Failed(), facts.now), problem=problem)
 
 
 def _must_be_taken_off(state: NodeState, facts: Facts, desired: Desired, problem: Problem) -> bool:
-    """No rollback will come for a first driver, so one that costs the node anything is removed from that node alone."""
-    revision = facts.revision
-    if not _has_been_given_its_change(state) or not revision.upgrade.auto_rollback:
+    """A lost node comes back on the last good driver, if its loader can still load that.
+
+    No rollback will come for a first driver, so one that costs the node anything is removed from that node alone.
+    """
+    revision, target = facts.revision, desired.target
+    if not target or not has_been_given_its_change(state) or revision.revision.manual:
         return False
-    if not is_first_install(state, facts, desired) or (problem.reason in OPERAND_REASONS and revision.operands_are_new):
+    is_first = is_first_install(state, facts, desired)
+    if problem.reason in LOSSES:
+        return is_first or (revision.has_stopgap and revision.can_fall_back(target))
+    if not is_first or not revision.upgrade.auto_rollback:
         return False
-    return problem in (NODE_LOST, NODE_REBOOTED) or (state.change is not None and state.change.takes_node_out)
+    is_of_new_operands = problem.reason in OPERAND_REASONS and revision.operands_are_new
+    return state.change is not None and state.change.takes_node_out and not is_of_new_operands
 
 
 def quarantine(state: NodeState, facts: Facts) -> NodeState:

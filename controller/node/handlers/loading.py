@@ -7,6 +7,7 @@ from controller.node.facts import BUILD_PENDING, MODULE_IN_USE, Facts, Stops
 from controller.node.handlers import change, failing, next_boot
 from controller.node.stack import AWAITING_DEPENDENCY
 from controller.node.transitions import Action, Move, Permit, Transition, move
+from controller.snapshot.pod import CANNOT_START
 from controller.snapshot.problem import Problem
 from controller.stored.phases import Reloading, Unloading
 from controller.stored.state import NodeState
@@ -82,18 +83,18 @@ def _await_load(state: NodeState, facts: Facts, desired: Desired, *, worth_finis
     waiting = stop_plugin(wait_for_load(state, facts, desired), facts, desired)
     needs_drain = change.strands_consumers(state, facts, desired) or (desired.driver_differs and not state.no_consumers)
     needs_turn = needs_drain or _is_to_be_loaded_afresh(state, facts, desired)
-    return replace(waiting, needs=Permit.START) if needs_turn and not state.change else waiting
+    return replace(waiting, needs=Permit.START) if needs_turn and not state.holds_a_place else waiting
 
 
 def _comes_back_as_it_was(state: NodeState, facts: Facts, desired: Desired) -> bool:
     """A dependent that has stepped aside, and whose own new driver has to wait for a turn of its own."""
     if not state.change or not state.change.stepped_aside or not isinstance(desired, Run):
         return False
-    return isinstance(state.phase, Reloading) or facts.revision.is_held_up
+    return isinstance(state.phase, Reloading) or change.is_held_up(facts, desired)
 
 
 def needs_a_place_first(state: NodeState) -> bool:
-    """A first canary has none in the budget. Once a loader has loaded there, proved or not, it must be drained."""
+    """A first load has no taint. Once a loader has loaded there, proved or not, the node must be drained."""
     return not state.is_tainted and not state.no_consumers
 
 
@@ -115,7 +116,7 @@ def _is_to_be_loaded_afresh(state: NodeState, facts: Facts, desired: Desired) ->
 
 def as_loaded(state: NodeState) -> NodeState:
     proven = state.with_driver(loaded=True, ever_loaded=True, reboots=0)
-    return proven._replace(no_consumers=False, quarantined=state.quarantined if state.failure else "")
+    return proven._replace(no_consumers=False)
 
 
 def redirect(state: NodeState, facts: Facts, desired: Desired, *, worth_finishing: bool) -> Transition | None:
@@ -123,13 +124,13 @@ def redirect(state: NodeState, facts: Facts, desired: Desired, *, worth_finishin
     if _comes_back_as_it_was(state, facts, desired):
         return None
     if change.strands_consumers(state, facts, desired):
-        may_stop = state.change is not None
+        may_stop = state.holds_a_place
     elif not desired.driver_differs or not change.loader_can_follow(facts, desired):
         return None
     elif facts.observation.empty and not state.operands:
         return move(change.disrupted(state, facts), Move.NOTHING_LOADED, Unloading(), facts.now)
     else:
-        may_stop = state.change is not None or (state.no_consumers and not worth_finishing)
+        may_stop = state.holds_a_place or (state.no_consumers and (state.change is not None or not worth_finishing))
     return change.start_stopping(state, facts, desired, Move.REDIRECTED) if may_stop else None
 
 
@@ -173,6 +174,8 @@ def _failure(state: NodeState, facts: Facts) -> Problem | None:
     if seen.failure or not _is_overdue(state, facts):
         return seen.failure
     timeout = facts.revision.upgrade.load_timeout
+    if seen.has_not_started and not seen.waiting:
+        return Problem(CANNOT_START, f"The pod that is to load {module} has not started within {timeout}.")
     return seen.waiting or Problem("LoadTimeout", f"{module} was not loaded within {timeout}.")
 
 

@@ -24,7 +24,10 @@ def has_come(state: NodeState, facts: Facts, desired: Desired) -> bool:
 
 
 def with_standby(state: NodeState, facts: Facts, desired: Desired) -> NodeState:
-    """A loader that can is kept from loading the old driver again at that boot."""
+    """A loader that can is kept from loading the old driver again at that boot, or the one that it was lost on."""
+    if state.failure and not facts.node.up and state.quarantined.startswith(f"{state.driver.digest}/"):
+        # It was lost on this driver, and is to come back without it.
+        return state.with_driver(standby=facts.loader.can_stand_by)
     # Its dependsOn was removed while it was aside, so nothing else would end its standby.
     has_resumed = state.change and state.change.stepped_aside and isinstance(state.phase, AwaitingLoad | Failed)
     if state.driver.standby and state.change and not state.driver.loaded and not has_resumed:

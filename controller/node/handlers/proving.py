@@ -2,18 +2,19 @@
 
 from dataclasses import replace
 
+from controller.node import evidence
 from controller.node.desired import Desired
-from controller.node.facts import VERIFY_FAILED, Facts
+from controller.node.facts import REPORT_SECONDS, VERIFY_FAILED, Facts
 from controller.node.handlers import change, failing, loading
-from controller.node.transitions import Move, Permit, Transition, move
+from controller.node.transitions import Action, Move, Permit, Transition, move
 from controller.snapshot.problem import Problem
 from controller.stored import digests
-from controller.stored.lineup import mode_of
 from controller.stored.phases import Soaking, Testing
-from controller.stored.state import NO_DRIVER, Change, NodeState
+from controller.stored.state import NO_DRIVER, NodeState
 
-# A kubelet reports its devices every ten seconds, and may still report the moment when the plugin was away.
-_FALTERING_SECONDS = 20
+_AWAITS_MENDING = "it waits for its turn to be mended"
+# In place of the verify pod that a node was last given, while it is untainted ahead of that.
+_TEST_IS_DUE = "due"
 
 
 def verifying(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -> Transition:
@@ -21,34 +22,55 @@ def verifying(state: NodeState, facts: Facts, desired: Desired, permit: Permit) 
         return failing.fail(state, facts, desired, failure)
     if change.lacks_operands(state, desired):
         return Transition(change.with_operands(state, facts, desired), "its operands are starting")
-    shortfall = _shortfall(state, facts, desired)
-    if shortfall is None and (dependent := facts.stack.yet_to_serve):
+    shortfall = evidence.why_not_serving(state, facts)
+    if shortfall and shortfall != evidence.others_missing(state, facts):
+        if facts.clock.overdue(state.since, facts.revision.load_timeout):
+            return failing.fail(state, facts, desired, shortfall)
+        waiting = _stay(state, desired, "it waits for its operands to be ready and to offer its devices")
+        return replace(waiting, problem=facts.operands.hindrance)
+    if dependent := facts.stack.yet_to_serve:
         return _stay(state, desired, f"it waits for policy {dependent} to serve again")
-    if shortfall is None:
-        return _test_or_soak(state, facts, desired)
-    if facts.clock.overdue(state.since, facts.revision.load_timeout):
-        return failing.fail(state, facts, desired, shortfall)
-    waiting = _stay(state, desired, "it waits for its operands to be ready and to offer its devices")
-    return replace(waiting, problem=facts.operands.hindrance)
+    if shortfall:
+        # Someone else's plugin may need the taint gone. Jobs can then land before the verify pod runs.
+        untainted = start_soaking(state.with_change(test=_TEST_IS_DUE, evicts=False), facts).state
+        return move(untainted, Move.SERVES, Soaking(facts.now), facts.now)
+    return _test_or_soak(state, facts, desired)
 
 
 def soaking(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -> Transition:
-    assert isinstance(state.phase, Soaking)
+    assert isinstance(state.phase, Soaking) and state.change
     if failure := sure_failure(state, facts):
         return failing.fail(state, facts, desired, failure)
-    faltering_since = state.phase.faltering_since
-    if shortfall := _shortfall(state, facts, desired):
-        patience = min(_FALTERING_SECONDS, facts.revision.load_timeout)
+    faltering_since, timeout = state.phase.faltering_since, facts.revision.load_timeout
+    if shortfall := evidence.why_not_serving(state, facts):
+        patience = timeout if shortfall == evidence.others_missing(state, facts) else min(REPORT_SECONDS, timeout)
         if facts.clock.overdue(faltering_since or facts.now, patience):
             return failing.fail(state, facts, desired, shortfall)
-        return _stay(state._replace(phase=Soaking(faltering_since or facts.now)), desired, "it has stopped serving")
+        faltering = state._replace(phase=Soaking(faltering_since or facts.now))
+        return _stay(faltering, desired, f"it does not serve. {shortfall.message.rstrip('.')}")
+    if state.change.test == _TEST_IS_DUE and (testing := _test(state, facts, desired)):
+        return testing
     if faltering_since:
         return _stay(state._replace(phase=Soaking(), since=facts.now), desired, "it serves again, and soaks afresh")
-    if not facts.clock.passed(state.since + _soak(state, facts)):
+    soak = _soak(state, facts)
+    if not facts.clock.passed(state.since + soak):
         return _stay(state, desired, "it serves, and waits for the soak to pass")
+    if soak and not evidence.is_alive_after(facts, state.since + soak):
+        waiting = _stay(state, desired, "its soak has passed, and it waits for its kubelet to renew its Lease")
+        return replace(waiting, actions=(Action.READ_LEASE,), problem=evidence.silence(facts))
     if aside := facts.stack.aside:
-        return _stay(state, desired, f"it serves, and waits for the soak of policy {aside[0].policy}")
-    state = state._replace(change=None, had_devices=facts.pods.offers_devices(facts.node, state.operands))
+        waiting = _stay(state, desired, f"it serves, and waits for the soak of policy {aside[0].policy}")
+        return replace(waiting, actions=(Action.READ_LEASE,) if soak else ())
+    return _come_to_rest(state, facts, desired, is_watched=soak > 0)
+
+
+def _come_to_rest(state: NodeState, facts: Facts, desired: Desired, *, is_watched: bool) -> Transition:
+    watch = change.watch(facts.revision, facts.node, state.since) if is_watched and not desired.is_safe else None
+    watch = watch and watch._replace(was_changed=True, is_first=failing.is_first_install(state, facts, desired))
+    offered = facts.devices.of_the_policy(facts.node, state.operands or facts.plugin_of_any_policy)
+    state = state._replace(change=None, watch=watch, offered=tuple(each for each in offered if each[1]))
+    if desired.build is not None and desired.target and not desired.driver_differs:
+        state = state._replace(quarantined="")
     soaked = move(state, Move.SOAKED, state.resting_phase, facts.now)
     return replace(soaked, continues=change.lacks_operands(state, desired))
 
@@ -58,14 +80,15 @@ def failed(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -> 
         return _failed_with_no_driver(state, facts, desired)
     problem = _stored_problem(state)
     if desired.differs or (_is_to_be_retried(state, facts) and not facts.operands.ready):
-        return Transition(state, "it waits for its turn to be mended", needs=Permit.START, problem=problem)
+        return Transition(state, _AWAITS_MENDING, needs=Permit.START, problem=problem)
     if change.lacks_operands(state, desired):
         return Transition(change.with_operands(state, facts, desired), "its operands are starting", problem=problem)
-    if _shortfall(state, facts, desired) is None and not (
-        _test_stands_failed(state, facts) or facts.stack.yet_to_serve
-    ):
-        return _test_or_soak(state, facts, desired)
-    return Transition(state, "it does not serve", problem=problem)
+    if evidence.why_not_serving(state, facts) or _test_stands_failed(state, facts) or facts.stack.yet_to_serve:
+        # A taint may be all that keeps someone else's plugin away, so a retry lifts it for another while.
+        is_retried = _is_to_be_retried(state, facts) and state.is_tainted
+        needs = Permit.START if is_retried and evidence.others_missing(state, facts) else Permit.NONE
+        return Transition(state, "it does not serve", needs=needs, problem=problem)
+    return _test_or_soak(state._replace(quarantined="") if desired.build is not None else state, facts, desired)
 
 
 def _failed_with_no_driver(state: NodeState, facts: Facts, desired: Desired) -> Transition:
@@ -74,13 +97,15 @@ def _failed_with_no_driver(state: NodeState, facts: Facts, desired: Desired) -> 
         return Transition(loading.as_loaded(state), "its driver has loaded after all", problem=problem)
     if seen.loaded:
         state = state._replace(no_consumers=False)
-    is_to_load_again = desired.target and (desired.driver_differs or _driver_is_to_be_retried(state, facts))
-    if is_to_load_again and loading.needs_a_place_first(state):
-        return Transition(state, "it waits for its turn to be mended", needs=Permit.START, problem=problem)
-    if redirected := loading.redirect(state, facts, desired, worth_finishing=False):
-        return redirected
-    if _driver_is_to_be_retried(state, facts) and desired.target and not desired.driver_differs:
-        return change.start_stopping(state, facts, desired, Move.REDIRECTED)
+    is_retried = desired.target is not None and not desired.driver_differs and _driver_is_to_be_retried(state, facts)
+    is_to_load_again = is_retried or (desired.target is not None and desired.driver_differs)
+    if not (is_to_load_again and loading.needs_a_place_first(state)):
+        if redirected := loading.redirect(state, facts, desired, worth_finishing=False):
+            return redirected
+        if is_retried:
+            return change.start_stopping(state, facts, desired, Move.REDIRECTED)
+    if is_to_load_again or desired.driver_differs or change.strands_consumers(state, facts, desired):
+        return Transition(state, _AWAITS_MENDING, needs=Permit.START, problem=problem)
     waiting = Transition(state, f"{state.driver.module} is not loaded", problem=seen.failure or problem)
     return loading.stop_plugin(waiting, facts, desired)
 
@@ -117,12 +142,16 @@ def _soak(state: NodeState, facts: Facts) -> int:
     return facts.revision.soak_of(facts.node, target.key if target else "")
 
 
+def _test(state: NodeState, facts: Facts, desired: Desired) -> Transition | None:
+    """None for a node that is on its way out, or back, and so has nothing for the admin's pod to judge."""
+    if not facts.revision.verify or desired.build is None or desired.problem or desired.driver_differs:
+        return None
+    state = state.with_change(test=digests.verify_culprit(facts.revision.verify.dump()))
+    return move(change.disrupted(state, facts), Move.TEST, Testing(), facts.now)
+
+
 def _test_or_soak(state: NodeState, facts: Facts, desired: Desired) -> Transition:
-    """A node that is on its way out, or back, has nothing for the admin's pod to judge."""
-    if facts.revision.verify and facts.selected and not desired.problem and not desired.driver_differs:
-        state = state.with_change(test=digests.verify_culprit(facts.revision.verify.dump()))
-        return move(change.disrupted(state, facts), Move.TEST, Testing(), facts.now)
-    return start_soaking(state, facts)
+    return _test(state, facts, desired) or start_soaking(state, facts)
 
 
 def _test_stands_failed(state: NodeState, facts: Facts) -> bool:
@@ -148,33 +177,3 @@ def sure_failure(state: NodeState, facts: Facts) -> Problem | None:
         message = f"Policy {dependent.policy} does not serve on top of it. {dependent.state.failure.message}"
         return Problem("DependentFailed", message)
     return facts.operands.failure
-
-
-def _shortfall(state: NodeState, facts: Facts, desired: Desired) -> Problem | None:
-    """Why the node's operands do not serve. None if they do."""
-    mode = state.operands or ("" if state.stopped_operands else facts.plugin_of_any_policy)
-    if not mode or not state.change:
-        return None
-    seen = facts.operands
-    if not seen.ready or (seen.outdated and desired.problem is None and not desired.operands_differ and facts.selected):
-        return seen.failure or seen.waiting or Problem("OperandFailed", "An operand still has its old settings.")
-    return _missing_gpus(state.change, facts, mode) or _missing_own_devices(state.change, facts, mode)
-
-
-def _missing_gpus(begun: Change, facts: Facts, operands: str) -> Problem | None:
-    expected = begun.offered if mode_of(operands) else 0
-    # Another plugin may count them otherwise, and another filter picks others.
-    if mode_of(begun.offered_by) != mode_of(operands) or facts.pods.filter_has_changed(begun.offered_under):
-        expected = min(expected, 1)
-    if (offered := facts.pods.devices_offered(facts.node, operands)) < expected:
-        return Problem("DevicesMissing", f"The node offers {offered} devices, and offered {begun.offered} before.")
-    return None
-
-
-def _missing_own_devices(begun: Change, facts: Facts, operands: str) -> Problem | None:
-    """What no operand is to offer there any more is not missed."""
-    offered = facts.pods.own_devices_offered(facts.node, operands)
-    for name, before in begun.offered_by_name:
-        if offered.get(name, before) < before:
-            return Problem("DevicesMissing", f"The node offers {offered[name]} of {name}, and offered {before} before.")
-    return None

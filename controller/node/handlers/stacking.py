@@ -56,7 +56,7 @@ def suspended(state: NodeState, facts: Facts, desired: Desired, permit: Permit) 
 def _takes_its_new_driver(facts: Facts, desired: Desired) -> bool:
     """In the same change, since a new driver beneath often needs a new build above; unless that takes too long."""
     revision = facts.revision
-    if not isinstance(desired, Run) or not desired.driver_differs or revision.is_held_up:
+    if not isinstance(desired, Run) or not desired.driver_differs or change.is_held_up(facts, desired):
         return False
     ready_since = max((each.state.since for each in facts.stack.beneath), default=facts.now)
     return not facts.clock.overdue(ready_since, revision.load_timeout)

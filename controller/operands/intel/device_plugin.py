@@ -8,7 +8,6 @@ from controller.operands.daemon_set import OperandPod
 from controller.operands.intel import gpus, images
 from controller.operands.intel.gpus import XPUMD_SOCKETS
 from controller.operands.plugin import PluginOperand
-from controller.snapshot.node import Node
 from controller.snapshot.workload import Workload
 from controller.stored.state import NodeState
 
@@ -52,12 +51,6 @@ class DevicePlugin(PluginOperand):
 
     def support(self, *, delegated: bool) -> list[Json]:
         return account_objects(self.context, "gpu-dp", self._account, privileged=delegated)
-
-    def devices_offered(self, node: Node) -> int:
-        """Under either driver's name, since a change of driver may rename them."""
-        return sum(
-            int(amount) for name, amount in node.allocatable if name in gpus.PLUGIN_RESOURCES and amount.isdecimal()
-        )
 
     def device_filter(self, settings: OperandSettings) -> object:
         return settings.spec.dp.allow_ids, settings.spec.dp.deny_ids

@@ -1,8 +1,5 @@
 """Intel's DRA kubelet plugin, its rights and its DeviceClasses."""
 
-from collections import Counter
-from functools import cached_property
-
 from api import Json, kinds
 from api.v1alpha1.own_operands import KUBELET_ROOT
 from controller.drivers.revision import OperandSettings
@@ -12,8 +9,6 @@ from controller.operands.daemon_set import OperandPod
 from controller.operands.intel import gpus, images
 from controller.operands.intel.gpus import GPU_DRIVER, XPUMD_SOCKETS
 from controller.operands.plugin import PluginOperand
-from controller.operands.slices import devices_in_slices
-from controller.snapshot.node import Node
 from controller.snapshot.workload import Workload
 from controller.stored.state import NodeState
 
@@ -91,13 +86,6 @@ class DRAPlugin(PluginOperand):
         )
         objects = account_objects(context, self.role, name, privileged=delegated, host_network=delegated)
         return [*objects, *(context.make(kind, name, owned=False, **fields) for kind, fields in rights)]
-
-    @cached_property
-    def _sliced(self) -> Counter[str]:
-        return devices_in_slices(self.context.snapshot, GPU_DRIVER)
-
-    def devices_offered(self, node: Node) -> int:
-        return self._sliced[node.name]
 
     def is_consumer(self, workload: Workload, state: NodeState) -> bool:
         uses_a_gpu = GPU_DRIVER in workload.claim_drivers or gpus.requests_a_gpu(workload)

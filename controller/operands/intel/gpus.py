@@ -13,6 +13,8 @@ GPU_DRIVER = "gpu.intel.com"
 DEVICE_PLUGIN, DRA_PLUGIN, MONITOR = "device-plugin", "gpu-dra", "xpu-manager"
 CONTAINER_OF = {DEVICE_PLUGIN: "intel-gpu-plugin", DRA_PLUGIN: "kubelet-plugin", MONITOR: "xpumd"}
 PLUGIN_RESOURCES = (f"{GPU_DRIVER}/i915", f"{GPU_DRIVER}/xe")
+# What a node's GPUs are counted as, under a device plugin and under DRA.
+NAMES = (PLUGIN_RESOURCES[1], GPU_DRIVER)
 XPUMD_SOCKETS = HostPath("xpumd", "/run/xpumd", create=True)
 
 _MODULES = ("xe", "i915")
@@ -38,6 +40,16 @@ def lacks_gpu_driver(spec: Spec, state: NodeState) -> bool:
 def is_a_gpu(name: str) -> bool:
     """Of a resource or a DRA driver."""
     return name == GPU_DRIVER or name.startswith(_RESOURCES)
+
+
+def counted_as(name: str) -> str:
+    """The name under which a resource's devices are counted. Empty for one that only describes the GPUs.
+
+    A change from i915 to xe renames the same GPUs.
+    """
+    if name in PLUGIN_RESOURCES:
+        return NAMES[0]
+    return "" if name.startswith(f"{GPU_DRIVER}/") else name
 
 
 def requests_a_gpu(workload: Workload) -> bool:

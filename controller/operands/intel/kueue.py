@@ -23,12 +23,12 @@ def amount(quantity: str) -> float:
 
 
 def _totals(context: PlanContext, mode: str, nodes: list[Node]) -> dict[str, int]:
-    sliced = devices_in_slices(context.snapshot, GPU_DRIVER)
+    sliced = devices_in_slices(context.snapshot)
     totals = dict.fromkeys((*_GPUS[mode], "cpu", "memory"), 0.0)
     for node in nodes:
         offered = {name: amount(quantity) for name, quantity in node.allocatable if name in totals}
         if mode == "dra":
-            offered[_GPUS[mode][0]] = sliced[node.name]
+            offered[_GPUS[mode][0]] = sliced.get(node.name, {}).get(GPU_DRIVER, 0)
         if any(offered.get(name) for name in _GPUS[mode]):
             totals = {name: total + offered.get(name, 0) for name, total in totals.items()}
     return {name: int(total) for name, total in totals.items() if total or not any(totals.values())}

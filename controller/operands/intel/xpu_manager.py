@@ -115,7 +115,7 @@ class XPUManager:
             "volumeMounts": [{"name": "config", "mountPath": "/etc/xpumd", "readOnly": True}],
         }
         selector = {"app.kubernetes.io/name": "xpumd", **_APP}
-        return OperandPod(self.role, selector, self._account, container, [XPUMD_SOCKETS], "spc_t")
+        return OperandPod(self.role, selector, self._account, container, [XPUMD_SOCKETS], "spc_t", is_critical=False)
 
 
 def prometheus_objects(context: PlanContext) -> Iterator[Effect]:

@@ -87,7 +87,8 @@ class OwnOperand:
         assert self._settings
         context, entry = self._context, self.entry
         selector = context.pod_labels(template.COMPONENT) | {labels.OPERAND: entry.name, labels.OPERANDS: self.own}
-        defaults: Json = {"priorityClassName": "system-node-critical"}
+        # Only a plugin is worth ending other pods for.
+        defaults: Json = {"priorityClassName": "system-node-critical"} if entry.offers else {}
         if not _names_an_account(entry.template):
             defaults |= {"serviceAccountName": self.default_account, "automountServiceAccountToken": False}
         pod = template.confined(

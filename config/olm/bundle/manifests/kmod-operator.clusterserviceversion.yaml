@@ -395,6 +395,12 @@ spec:
           verbs:
           - create
         - apiGroups:
+          - coordination.k8s.io
+          resources:
+          - leases
+          verbs:
+          - get
+        - apiGroups:
           - apiextensions.k8s.io
           resources:
           - customresourcedefinitions
@@ -549,7 +555,6 @@ spec:
                 app.kubernetes.io/name: kmod-operator
             spec:
               serviceAccountName: kmod-operator
-              priorityClassName: system-cluster-critical
               nodeSelector:
                 kubernetes.io/os: linux
               tolerations:

@@ -3,28 +3,26 @@
 It takes every node to need the same time. In truth one starts whenever a place is free.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from enum import Enum
-from itertools import groupby
 from typing import NamedTuple
 
 from controller.drivers.desired_revision import DesiredRevision
 from controller.node.handlers import next_boot
-from controller.rollout import canary
-from controller.rollout.ledger import key_of
+from controller.rollout.exposure import lane, needs_canary, width
 from controller.rollout.managed_node import ManagedNode
 from controller.rollout.order import in_order
-from controller.rollout.trial import Trial, is_first
 
 
 class Kind(Enum):
     UNDER_WAY = "UnderWay"
     CANARY = "Canary"
     CANARY_GROUP = "CanaryGroup"
-    # As many as the budget allows.
+    # As many as the budget and the waves allow.
     BATCH = "Batch"
-    # First loads that disturb nothing, or a reload that the admin has allowed everywhere at once.
+    # First loads that need no place, or a reload that the admin has allowed everywhere at once.
     ALL_AT_ONCE = "AllAtOnce"
     ON_NEXT_BOOT = "OnNextBoot"
     WHEN_UP = "WhenUp"
@@ -43,30 +41,29 @@ def _loses_nothing(managed: ManagedNode) -> bool:
 
 
 class _Forecast:
-    """Plays the rollout on a ledger of its own, so that the real order ranks each stage as it would then."""
+    """Plays the rollout on a ledger of its own, so that the real order and widths rule each stage."""
 
     def __init__(self, revision: DesiredRevision, fleet: list[ManagedNode], waiting: list[ManagedNode]) -> None:
-        self._revision, self._ledger = revision, revision.fate.ledger
+        self._revision = revision
         self._fleet = {managed.node.name: managed for managed in fleet}
         self._waiting = {managed.node.name: managed for managed in waiting}
         self._time = max((managed.state.since for managed in fleet), default=0.0)
-
-    @property
-    def _trial(self) -> Trial:
-        return Trial(self._revision, self._ledger, len(self._fleet))
+        changed = (each for each in fleet if each.node.uid in revision.fate.ledger.changed and each.serves_its_build)
+        self._soaked = Counter(each.desired.build for each in changed if each.node.name not in self._waiting)
 
     def _in_order(self, wanted: Callable[[ManagedNode], object]) -> list[ManagedNode]:
-        return in_order(self._trial, filter(wanted, self._waiting.values()), self._fleet.values())
+        return in_order(self._revision, filter(wanted, self._waiting.values()), self._fleet.values())
 
     def _passed(self, kind: Kind, nodes: list[ManagedNode], zone: str | None = None) -> Wave:
         self._time += 1
         for managed in nodes:
             del self._waiting[managed.node.name]
             self._fleet[managed.node.name] = replace(managed, state=managed.state._replace(since=self._time))
-        changed, proven = (managed.node.uid for managed in nodes), map(key_of, nodes)
-        self._ledger = self._ledger._replace(
-            changed=self._ledger.changed.union(changed), proven=self._ledger.proven.union(proven)
-        )
+        self._soaked.update(managed.desired.build for managed in nodes)
+        fate, changed = self._revision.fate, (managed.node.uid for managed in nodes)
+        proven = fate.ledger.proven.union(managed.key for managed in nodes)
+        ledger = fate.ledger._replace(changed=(*fate.ledger.changed, *changed), proven=proven)
+        self._revision = replace(self._revision, fate=fate._replace(ledger=ledger))
         return Wave(kind, nodes, zone)
 
     def set_apart(self, kind: Kind, wanted: Callable[[ManagedNode], object]) -> list[Wave]:
@@ -79,27 +76,30 @@ class _Forecast:
             yield self._passed(kind, nodes)
 
     def canaries(self, wanted: Callable[[ManagedNode], object], budget: int) -> Iterator[Wave]:
-        while untried := self._untried(wanted):
-            by_lane: dict[str, ManagedNode] = {}
-            for managed in untried:
-                by_lane.setdefault(canary.lane(managed), managed)
-            free = [managed for managed in by_lane.values() if _loses_nothing(managed)]
-            others = [managed for managed in by_lane.values() if not _loses_nothing(managed)]
-            nodes = free + [each for each in others if self._zone(each) == self._zone(others[0])][:budget]
-            yield self._passed(Kind.CANARY, nodes, None if free else self._zone(nodes[0]))
-
-    def _untried(self, wanted: Callable[[ManagedNode], object]) -> list[ManagedNode]:
-        trial = self._trial
-        return self._in_order(lambda managed: wanted(managed) and trial.needs_canary(managed))
+        while untried := self._in_order(lambda each: wanted(each) and needs_canary(self._revision, each)):
+            nodes = self._next(untried, budget)
+            yield self._passed(Kind.CANARY, nodes, self._zone(nodes[0]))
 
     def batches(self, kind: Kind, wanted: Callable[[ManagedNode], object], budget: int) -> Iterator[Wave]:
-        for zone, of_zone in groupby(self._in_order(wanted), self._zone):
-            nodes = list(of_zone)
-            for start in range(0, len(nodes), budget):
-                yield self._passed(kind, nodes[start : start + budget], zone)
+        queue = self._in_order(wanted)
+        while queue := [managed for managed in queue if managed.node.name in self._waiting]:
+            nodes = self._next(queue, budget)
+            yield self._passed(kind, nodes, self._zone(nodes[0]))
+
+    def _next(self, queue: list[ManagedNode], budget: int) -> list[ManagedNode]:
+        """As many of the first node's zone as the budget and their lanes allow."""
+        nodes, on_trial = list[ManagedNode](), Counter[str | None]()
+        for managed in (each for each in queue if self._zone(each) == self._zone(queue[0])):
+            if on_trial[its_lane := lane(self._revision, managed)] < width(self._revision, managed, self._soaked):
+                on_trial[its_lane] += 1
+                nodes.append(managed)
+            if len(nodes) == budget:
+                break
+        return nodes
 
     def _zone(self, managed: ManagedNode) -> str | None:
-        return self._revision.zone_of(managed.node) if self._revision.upgrade.topology_key else None
+        has_zones = self._revision.upgrade.topology_key and not _loses_nothing(managed)
+        return self._revision.zone_of(managed.node) if has_zones else None
 
 
 def waves(
@@ -117,15 +117,19 @@ def waves(
     def is_in_group(managed: ManagedNode) -> bool:
         return revision.is_in_canary_group(managed.node)
 
+    def needs_no_place(managed: ManagedNode) -> bool:
+        has_proof_off = not revision.soak or revision.revision.manual
+        return _loses_nothing(managed) and (has_proof_off or managed.facts.is_newcomer)
+
     return [
         *forecast.together(Kind.UNDER_WAY, lambda each: each.state.change),
         *forecast.together(Kind.ALL_AT_ONCE, lambda each: revision.all_at_once),
-        *forecast.canaries(is_first, budget),
-        *forecast.together(Kind.ALL_AT_ONCE, lambda each: is_first(each) and _loses_nothing(each)),
         *forecast.canaries(is_in_group, budget),
-        *forecast.batches(Kind.CANARY_GROUP, lambda each: is_in_group(each) and not _loses_nothing(each), budget),
+        *forecast.batches(Kind.CANARY_GROUP, is_in_group, budget),
+        *forecast.canaries(lambda each: each.is_first, budget),
+        *forecast.together(Kind.ALL_AT_ONCE, lambda each: each.is_first and needs_no_place(each)),
         *forecast.canaries(lambda each: True, budget),
-        *forecast.together(Kind.ALL_AT_ONCE, _loses_nothing),
+        *forecast.together(Kind.ALL_AT_ONCE, needs_no_place),
         *forecast.batches(Kind.BATCH, lambda each: True, budget),
         *last,
     ]

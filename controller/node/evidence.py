@@ -1,0 +1,99 @@
+"""Rule 1, evidence: only good news counts. Whether a node serves, and whether it was alive to show it.
+
+Say a driver hangs its node 25 seconds into a soak of 60. The Node stays Ready for 50 seconds more, and its pods and
+devices look as well as ever, so at 60 seconds `why_not_serving` finds nothing. But `is_alive_after` waits for the
+kubelet's Lease to change after the 60th second, which it never does. The soak does not end, the node keeps its place,
+and at 75 seconds it is NotReady and lost.
+"""
+
+from controller.node.facts import Facts
+from controller.snapshot.problem import Problem
+from controller.stored.state import Change, NodeState
+
+DEVICES_MISSING, FEWER_DEVICES = "DevicesMissing", "FewerDevices"
+DOWN = Problem("NodeDown", "The node is not Ready; it is skipped until it returns.")
+_NOT_LOADED = Problem("Loading", "Its driver is not loaded.")
+_OUTDATED = Problem("OperandFailed", "An operand still has its old settings.")
+# A kubelet renews its Lease every ten seconds.
+_JUST_NOW_SECONDS, _SILENT_SECONDS = 15, 60
+
+
+def why_not_serving(state: NodeState, facts: Facts) -> Problem | None:
+    """None if the node is up, with its driver loaded, its operands ready and its devices on offer.
+
+    In a change it must offer all that it did when that began. At rest any of the devices that it had are enough.
+    """
+    if not facts.node.up:
+        return DOWN
+    if state.driver and not state.driver.loaded:
+        return _NOT_LOADED
+    if not facts.operands.ready:
+        return facts.operands.failure or facts.operands.waiting
+    if state.change:
+        if facts.operands.outdated and state.change.operand_config == facts.revision.revision.operands.config:
+            return _OUTDATED
+        return _missing(state, state.change, facts, ours=True) or others_missing(state, facts)
+    shortfall = shortfall_at_rest(state, facts)
+    return shortfall if shortfall and shortfall.reason == DEVICES_MISSING else None
+
+
+def others_missing(state: NodeState, facts: Facts) -> Problem | None:
+    """The devices that a changed driver should have back from someone else's plugin, which our taint may keep away."""
+    return _missing(state, state.change, facts, ours=False) if state.change and state.driver else None
+
+
+def _missing(state: NodeState, change: Change, facts: Facts, *, ours: bool) -> Problem | None:
+    """What no operand is to offer any more is not missed, but a plugin that takes its place must offer something."""
+    if not change.offered:
+        return None
+    node, devices = facts.node, facts.devices
+    lineup = state.operands or ("" if state.stopped_operands else facts.plugin_of_any_policy)
+    before, now = devices.names(node, change.offered_by), devices.names(node, lineup)
+    on_offer, in_full = devices.on_offer(node), devices.expected_of(now, change.offered_under)
+    for name, count in change.offered:
+        if (name in before | now) != ours:
+            continue
+        successors = {name} if name in now or not ours else now - before
+        offered = sum(on_offer.get(each, 0) for each in successors)
+        if successors and offered < (count if name in in_full or not ours else 1):
+            return _too_few(DEVICES_MISSING, min(successors), offered, count)
+    return None
+
+
+def shortfall_at_rest(state: NodeState, facts: Facts) -> Problem | None:
+    """FewerDevices while some of the devices that it had are still on offer, and DevicesMissing once none is."""
+    if not state.offered:
+        return None
+    on_offer = facts.devices.on_offer(facts.node)
+    for name, count in state.offered:
+        if (offered := on_offer.get(name, 0)) < count:
+            has_some = any(on_offer.get(each) for each, _ in state.offered)
+            return _too_few(FEWER_DEVICES if has_some else DEVICES_MISSING, name, offered, count)
+    return None
+
+
+def _too_few(reason: str, name: str, offered: int, before: int) -> Problem:
+    return Problem(reason, f"The node offers {offered} of {name}, and offered {before} before.")
+
+
+def is_alive_after(facts: Facts, moment: float) -> bool:
+    """Whether the kubelet's Lease was seen to change after that moment. A node with no Lease goes by Ready."""
+    beat = facts.heartbeat
+    return facts.node.up and beat is not None and (beat.renewal is None or beat.alive_after >= moment)
+
+
+def was_just_seen_alive(facts: Facts) -> bool:
+    beat = facts.heartbeat
+    return beat is not None and (beat.renewal is None or facts.now - beat.seen_at <= _JUST_NOW_SECONDS)
+
+
+def silence(facts: Facts) -> Problem | None:
+    """Why a node that is still Ready has long given no sign of life, if it has not."""
+    beat = facts.heartbeat
+    if beat is None or beat.renewal is None:
+        return None
+    if beat.error:
+        return Problem("LeaseUnreadable", f"The Lease of {facts.node.name} cannot be read: {beat.error}")
+    if not facts.clock.overdue(max(beat.first_read, beat.seen_at), _SILENT_SECONDS):
+        return None
+    return Problem("NodeSilent", f"{facts.node.name} is Ready, but its kubelet does not renew its Lease.")

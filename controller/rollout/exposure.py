@@ -1,0 +1,116 @@
+"""Rule 2, exposure: a build earns its nodes. One more may be on trial than have passed.
+
+Say 20 nodes are to get a new build, with maxUnavailable at 8. None has passed, so one canary tries it. Once that has
+soaked, 2 may be on trial; when those have too, 4; and then 8, which is the budget. A node that joins meanwhile gets the
+last good build until the canary has passed, and the new one at once after that. A way back to a good build has no
+canary and no waves.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+from functools import cached_property
+
+from controller.drivers.desired_revision import DesiredRevision
+from controller.node.facts import Occupancy
+from controller.node.handlers.draining import is_blocked
+from controller.node.transitions import Permit
+from controller.rollout.managed_node import ManagedNode
+from controller.rollout.order import occupancy
+from controller.stored.phases import Draining
+
+# The canaries of an upgrade go one after another, whatever their kernels.
+_UPGRADE = "upgrade"
+
+
+def needs_canary(revision: DesiredRevision, managed: ManagedNode) -> bool:
+    return managed.desired.build is not None and revision.needs_canary(managed.desired.build)
+
+
+def lane(revision: DesiredRevision, managed: ManagedNode) -> str | None:
+    """The nodes of one lane count against each other's width."""
+    return _UPGRADE if needs_canary(revision, managed) and not managed.is_first else managed.desired.build
+
+
+def width(revision: DesiredRevision, managed: ManagedNode, passed: Counter[str | None]) -> float:
+    """How many nodes of its lane may be on trial at once. `passed` is by build."""
+    if needs_canary(revision, managed):
+        return 1
+    has_waves = managed.desired.build is not None and not managed.desired.is_safe
+    return passed[managed.desired.build] + 1 if has_waves and revision.soak and not revision.all_at_once else math.inf
+
+
+def is_ours_to_choose(managed: ManagedNode) -> bool:
+    """Of a node that waits to load: it has neither just joined, nor booted a new kernel."""
+    return not managed.facts.is_newcomer and not managed.state.driver.ever_loaded
+
+
+def loads_at_once(revision: DesiredRevision, managed: ManagedNode) -> bool:
+    """Whether a node that waits to load, and holds no place, needs none."""
+    target, build = managed.desired.target, managed.desired.build
+    if target is None or build is None or not is_ours_to_choose(managed):
+        return target is not None and revision.gives_at_once(target)
+    has_proof_off = not revision.soak or revision.revision.manual
+    is_open = not (revision.is_paused or revision.withholds(build) or revision.awaits_its_canary_group)
+    return has_proof_off and is_open and not revision.needs_canary(build)
+
+
+def _is_on_trial(managed: ManagedNode) -> bool:
+    """A node that an edit has overtaken queues again, unless it is still trying the same first driver."""
+    state, is_overtaken = managed.state, managed.desired.driver_differs or not managed.is_first
+    if (state.failure and not isinstance(state.phase, Draining)) or (managed.wants is Permit.START and is_overtaken):
+        return False
+    return (state.holds_a_place or managed.wants is not Permit.LOAD) and (
+        managed.node.up or not managed.node.is_marked_for_removal
+    )
+
+
+class Exposure:
+    """Counts the nodes on trial in each lane, at each of the three steps that the rollout permits.
+
+    A node whose drain is blocked lets an idle one start in its stead, and must find room again before it goes further.
+    """
+
+    def __init__(self, revision: DesiredRevision, changing: list[ManagedNode], fleet: list[ManagedNode]) -> None:
+        self._revision, self._fleet = revision, fleet
+        self._at: dict[Permit, Counter[str | None]] = {
+            each: Counter() for each in (Permit.START, Permit.STOP, Permit.LOAD)
+        }
+        self._started, self._blocked = set[str](), set[str | None]()
+        for managed in filter(_is_on_trial, changing):
+            if is_blocked(managed.state, managed.facts):
+                self._blocked.add(managed.desired.build)
+                continue
+            self.enter(managed, Permit.START)
+            if not isinstance(managed.state.phase, Draining):
+                self.enter(managed, Permit.STOP)
+                if not managed.desired.driver_differs and managed.wants is not Permit.LOAD:
+                    self.enter(managed, Permit.LOAD)
+
+    @cached_property
+    def _passed(self) -> Counter[str | None]:
+        changed = set(self._revision.fate.ledger.changed)
+        return Counter(each.desired.build for each in self._fleet if each.node.uid in changed and each.serves_its_build)
+
+    def has_room(self, managed: ManagedNode, step: Permit) -> bool:
+        if step is Permit.START and managed.node.name in self._started:
+            return True
+        if step is Permit.START and self._is_no_stand_in(managed):
+            return False
+        count = self._at[step][lane(self._revision, managed)]
+        return count == 0 or count < width(self._revision, managed, self._passed if self._revision.soak else Counter())
+
+    def enter(self, managed: ManagedNode, step: Permit) -> None:
+        if step is not Permit.START or managed.node.name not in self._started:
+            self._at[step][lane(self._revision, managed)] += 1
+        self._started.add(managed.node.name)
+
+    def _is_no_stand_in(self, managed: ManagedNode) -> bool:
+        """The canary of its build is blocked, and it is busy too."""
+        is_canary = managed.desired.build in self._blocked and needs_canary(self._revision, managed)
+        return is_canary and not managed.state.change and occupancy(managed) >= Occupancy.IN_USE
+
+    def awaits_canaries(self, queue: Iterable[ManagedNode]) -> bool:
+        """The rest of an upgrade waits until every kernel's canary has passed, or is blocked with no idle stand-in."""
+        to_come = (each for each in queue if lane(self._revision, each) == _UPGRADE)
+        return self._at[Permit.START][_UPGRADE] > 0 or not all(map(self._is_no_stand_in, to_come))

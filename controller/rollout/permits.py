@@ -1,0 +1,174 @@
+"""Hands out the permits of one pass: to load, to end a drain, and to start."""
+
+from collections.abc import Container, Iterable, Mapping, Sequence, Set
+from dataclasses import replace
+from typing import NamedTuple
+
+from api.labels import Names
+from controller.drivers.desired_revision import DesiredRevision
+from controller.node.desired import AWAITS_LEAVE
+from controller.node.handlers.change import is_withheld
+from controller.node.transitions import Move, Permit, Place
+from controller.rollout import survey
+from controller.rollout.admission import Admission, has_just_rebooted, is_held_back
+from controller.rollout.exposure import Exposure, loads_at_once, needs_canary
+from controller.rollout.gate import Account, Gate
+from controller.rollout.image_checks import ImageChecker, ImageChecks
+from controller.rollout.managed_node import ManagedNode
+from controller.rollout.order import in_order
+from controller.rollout.pulls import Puller, Pulls
+from controller.rollout.terms import Terms
+from controller.rollout.verdict import Verdict
+from controller.snapshot.clock import Clock
+from controller.snapshot.node import Node
+from controller.snapshot.problem import Problem
+from controller.stored.phases import Draining, Failed
+
+
+class Surroundings(NamedTuple):
+    """What a rollout needs from outside its own policy's nodes."""
+
+    check_image: ImageChecker
+    pull_image: Puller
+    # The nodes that have a pod of either.
+    with_pods: Container[str]
+    image_access: str
+    # Every Node of the cluster, by UID.
+    present: Mapping[str, Node]
+    other_accounts: Sequence[Account]
+    # By node, the other policies that are changing it.
+    changing_elsewhere: Mapping[str, Sequence[str]]
+    # The API server would not let us write them or read their pods, so they would hold up a lane for ever.
+    refused: Set[str]
+    # The guard has refused to let them be tainted.
+    guarded: Set[str]
+    clock: Clock
+    # By node, why it has yet to make its new driver for itself.
+    unready: Mapping[str, Problem] = {}
+
+
+class Permits:
+    """Those of one pass."""
+
+    def __init__(
+        self,
+        revision: DesiredRevision,
+        nodes: list[ManagedNode],
+        working: list[ManagedNode],
+        checks: ImageChecks,
+        verdict: Verdict,
+        gate: Gate,
+        around: Surroundings,
+    ) -> None:
+        self._revision, self._checks, self._around, self.gate = revision, checks, around, gate
+        self._changing = [managed for managed in working if managed.state.change]
+        self._rebooted = list(filter(has_just_rebooted, working)) if revision.upgrade.strategy == "OnNextBoot" else []
+        self._at_once, waiting = list[ManagedNode](), list[ManagedNode]()
+        for managed in working:
+            if managed.wants is Permit.START or (managed.wants is Permit.LOAD and not managed.state.holds_a_place):
+                is_free = managed.wants is Permit.LOAD and loads_at_once(revision, managed)
+                (self._at_once if is_free else waiting).append(managed)
+        loading = (each for each in self._changing if each.wants is Permit.LOAD and each.state.holds_a_place)
+        self._loading = list(loading)
+        self.held_back = {
+            each.node.name for each in waiting + self._loading if is_held_back(revision, each, verdict.stall)
+        }
+        waiting = [managed for managed in waiting if managed.node.name not in self.held_back]
+        self.pulls = Pulls(around.pull_image, () if revision.orphaning else waiting, around.with_pods)
+        self._doubtful = checks.doubtful_nodes | self.pulls.doubtful_nodes | around.refused
+        self.queue = in_order(revision, waiting, nodes, self._doubtful)
+        self._exposure = Exposure(revision, self._changing, nodes)
+        self.admission = Admission(
+            revision, Terms(revision, self._changing, self.queue), checks, self.pulls, self._exposure, gate
+        )
+        self._permits: dict[str, Permit | Place] = {}
+
+    def hand_out_permits(self, limit: int) -> None:
+        """Nodes that are further along come first, so that they keep their turn in their lane."""
+        revision, around = self._revision, self._around
+        for managed in in_order(revision, self._loading, (), self._doubtful):
+            is_checked = not needs_canary(revision, managed) or self._checks.allow(managed)
+            if is_checked and not is_withheld(revision, managed.desired):
+                self._permit_if_room(managed, Permit.LOAD)
+        for managed in _drained(revision, self._changing, self.queue):
+            self._permit_if_room(managed, Permit.STOP)
+        self._permits |= {each.node.name: Permit.LOAD for each in self._at_once if self._is_free_to_load(each)}
+        queue = [
+            managed
+            for managed in self.queue
+            if managed.node.name not in around.guarded and not self._is_unsurveyed(managed)
+        ]
+        busy = {each.node.name: other for each in queue if (other := _changed_by_another(each, around))}
+        self.admission.admit(queue, busy, around.refused, limit)
+        if not self._checks.are_pending:
+            self._permits |= {each.node.name: Permit.REFUSED for each in self._rebooted}
+        self._permits |= self.admission.places
+
+    def _permit_if_room(self, managed: ManagedNode, permit: Permit) -> None:
+        """Stopping loses nothing more on a node that is out already, or where all must unload together."""
+        is_free = permit is Permit.STOP and (managed.state.is_disrupted or self._revision.all_at_once)
+        if is_free or self._exposure.has_room(managed, permit):
+            self._exposure.enter(managed, permit)
+            self._permits[managed.node.name] = permit
+
+    def _is_unsurveyed(self, managed: ManagedNode) -> bool:
+        is_due = managed.wants is Permit.LOAD and survey.is_due(self._revision, managed.key)
+        return (
+            is_due and survey.is_long_standing(managed) and (self._revision.halted or not self._checks.allow(managed))
+        )
+
+    def _is_free_to_load(self, managed: ManagedNode) -> bool:
+        if self._is_unsurveyed(managed) or managed.node.name in self._around.unready:
+            return False
+        return bool(managed.state.change) or not (
+            self._revision.orphaning or _changed_by_another(managed, self._around)
+        )
+
+    def stepped(self, managed: ManagedNode, problems: Mapping[str, Problem], let_go: Container[str]) -> ManagedNode:
+        """With its permit, if it has one, and with what keeps it waiting. A node's own problem comes first."""
+        name = managed.node.name
+        if (permit := self._permits.get(name)) is not None:
+            managed = managed.stepped(permit)
+        if managed.problem is AWAITS_LEAVE and managed.node.uid in let_go:
+            managed = replace(managed, problem=None)
+        if name in problems or name in self.admission.waits:
+            return replace(
+                managed, problem=managed.problem or problems.get(name), waits_for=self.admission.waits.get(name)
+            )
+        return managed
+
+
+def step_alone(managed: ManagedNode, around: Surroundings) -> ManagedNode:
+    """Taking a driver off a node with no consumers needs no place, but a node changes for one policy at a time."""
+    after = managed.stepped(Permit.NONE)
+    if after.transitions[-1].move not in (Move.REDIRECTED, Move.UNLOAD) or managed.facts.is_claimed:
+        return after
+    other = None if managed.state.is_changing else _changed_by_another(managed, around, to_load=True)
+    return managed.waiting(f"it waits for the change of policy {other} to end") if other else after
+
+
+def _changed_by_another(managed: ManagedNode, around: Surroundings, *, to_load: bool = False) -> str | None:
+    """The other policy whose change of the node this one must wait for.
+
+    Not the one that is handing the node over. Nor does a change that has failed keep a node from a load, which may be
+    all that it lacks.
+    """
+    namespace, others = (
+        managed.facts.revision.revision.names.namespace,
+        around.changing_elsewhere.get(managed.node.name),
+    )
+    if not others or managed.state.is_changing:
+        return None
+    to_load |= managed.wants is Permit.LOAD
+    failed = (
+        name for name in others if to_load and isinstance(managed.node.state(Names(name, namespace)).phase, Failed)
+    )
+    return min(set(others) - {managed.facts.handover.predecessor, *failed}, default=None)
+
+
+def _drained(revision: DesiredRevision, changing: list[ManagedNode], queue: list[ManagedNode]) -> Iterable[ManagedNode]:
+    """Where all must unload together, one blocked pod would otherwise leave every other node with no driver."""
+    draining = [managed for managed in changing if isinstance(managed.state.phase, Draining)]
+    drained = [managed for managed in draining if managed.wants is Permit.STOP]
+    is_incomplete = len(drained) < len(draining) or any(managed.wants is Permit.START for managed in queue)
+    return [] if revision.all_at_once and is_incomplete else drained

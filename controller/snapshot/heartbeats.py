@@ -1,0 +1,82 @@
+"""Reads the kubelet Leases of the nodes that a decision waits on.
+
+A hung node stays Ready for about 50 seconds, but its Lease stops at once. A watch on every Lease would be 500 events a
+second in a large cluster, so only the few that matter are polled. The times in a Lease are the node's own and are never
+compared with ours: only a change between two readings counts.
+"""
+
+import threading
+import time
+from collections.abc import Callable, Set
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+from api import kinds
+from controller.kube.client import ApiError, Client
+from controller.snapshot.clock import now
+
+_NAMESPACE = "kube-node-lease"
+_SHORTEST_ROUND_SECONDS, _READS_A_SECOND, _READERS = 0.5, 50, 4
+
+
+class Heartbeat(NamedTuple):
+    """What the readings of one node's Lease have shown."""
+
+    # When the first and the latest reading were made, and what the latest said. That is None if there is no Lease.
+    first_read: float
+    last_read: float
+    renewal: str | None
+    # The kubelet renewed its Lease at some time between these two. Both are 0 until it has been seen to.
+    alive_after: float = 0.0
+    seen_at: float = 0.0
+    # Why the Lease cannot be read.
+    error: str = ""
+
+
+def after_reading(before: Heartbeat | None, renewal: str | None, asked_at: float) -> Heartbeat:
+    if before is None or before.error:
+        return Heartbeat(asked_at, asked_at, renewal)
+    if renewal == before.renewal:
+        return before._replace(last_read=asked_at)
+    return Heartbeat(before.first_read, asked_at, renewal, before.last_read, asked_at)
+
+
+class LeaseReader:
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self.notify: Callable[[], None] = lambda: None
+        self._followed: Set[str] = frozenset()
+        self._heartbeats: dict[str, Heartbeat] = {}
+        self._has_news = threading.Event()
+
+    def follow(self, nodes: Set[str]) -> None:
+        """From now on only these are read. What was seen of any other is forgotten."""
+        is_news, self._followed = not nodes <= self._followed, nodes
+        if is_news:
+            self._has_news.set()
+
+    def snapshot(self) -> dict[str, Heartbeat]:
+        return {name: each for name, each in self._heartbeats.items() if name in self._followed}
+
+    def run(self) -> None:
+        with ThreadPoolExecutor(_READERS, "lease") as pool:
+            while True:
+                self._has_news.clear()
+                nodes, before = list(self._followed), self._heartbeats
+                self._heartbeats = after = dict(zip(nodes, pool.map(self._read, nodes), strict=True))
+                if any(_is_news(before.get(name), each) for name, each in after.items()):
+                    self.notify()
+                time.sleep(len(nodes) / _READS_A_SECOND)
+                self._has_news.wait(_SHORTEST_ROUND_SECONDS if nodes else None)
+
+    def _read(self, node: str) -> Heartbeat:
+        before, asked_at = self._heartbeats.get(node), now()
+        try:
+            lease = self._client.get(kinds.LEASE.path(_NAMESPACE, node))
+        except ApiError as error:
+            return Heartbeat(before.first_read if before else asked_at, asked_at, "", error=str(error))
+        return after_reading(before, lease.get("spec", {}).get("renewTime", "") if lease else None, asked_at)
+
+
+def _is_news(before: Heartbeat | None, after: Heartbeat) -> bool:
+    return before is None or (before.renewal, before.error) != (after.renewal, after.error)
