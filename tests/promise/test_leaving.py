@@ -25,7 +25,7 @@ def test_a_selectors_typo_that_still_matches_one_node_strips_no_more_than_the_bu
 
     fleet.edit(nodeSelector={"tier": None})
     fleet.wait_images(*["v1"] * 4)
-    assert sorted(map(len, fleet.journals())) == [1, 1, 1, 3]
+    assert sorted(journal.count("load v1") for journal in fleet.journals()) == [1, 1, 1, 2]
     fleet.wait_ready()
 
 

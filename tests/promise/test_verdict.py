@@ -13,7 +13,9 @@ def test_a_driver_that_panics_after_its_soak_halts_and_is_not_taken_for_good(fle
     fleet.play_out("RolloutHalted", harm=lambda: len(fleet.reached("v2")) > 3)
     # The second panic halts it, and by then a third node may have begun.
     assert len(fleet.reached("v2")) <= 3
-    fleet.wait(lambda: canary.image() == image("v1"), "the first node that panicked to have the good driver")
+    # KMM loads by itself at boot, and cannot load an old version.
+    if fleet.loader == "DaemonSet":
+        fleet.wait(lambda: canary.image() == image("v1"), "the first node that panicked to have the good driver")
 
     (joiner,) = fleet.join()
     fleet.settle()

@@ -8,26 +8,28 @@ import traceback
 from contextlib import nullcontext
 from multiprocessing import Pool
 
+from controller.node.transitions import Move
 from tests.simulation.history import play
 
 
 def _verdict(seed):
     try:
-        play(seed)
+        return seed, None, play(seed).operator.moves
     except Exception as error:
-        return seed, str(error) if isinstance(error, AssertionError) else repr(error)
-    return seed, None
+        return seed, str(error) if isinstance(error, AssertionError) else repr(error), set()
 
 
 def _run(seeds, jobs):
-    began, failed = time.monotonic(), 0
+    began, failed, unreached = time.monotonic(), 0, set(Move.__members__)
     with Pool(jobs) if jobs > 1 else nullcontext() as pool:
-        for seed, violation in pool.imap(_verdict, seeds, chunksize=20) if pool else map(_verdict, seeds):
+        for seed, violation, moves in pool.imap(_verdict, seeds, chunksize=20) if pool else map(_verdict, seeds):
+            unreached -= moves
             if violation is not None:
                 failed += 1
                 print(f"seed {seed}: {violation[:300]}", flush=True)
     took = time.monotonic() - began
     print(f"{len(seeds)} histories from seed {seeds[0]} in {took:.0f} s, {len(seeds) / took:.1f} a second")
+    print(f"Moves that none of them made: {', '.join(sorted(unreached)) or 'none'}")
     if failed:
         print("To see one: python -m tests.simulation --replay SEED")
     return failed

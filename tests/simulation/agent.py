@@ -26,11 +26,14 @@ def run(world, host, process):
         process.boot = ""
         return
     if fate(image) == "missing":
+        world.oracle.troubled(host)
         world.edit_pod(host, process, waiting=Problem("ImagePullFailed", f"Image {image} cannot be pulled."))
         return
     action = "pull" if "pull" in request else action
     reason, details = _ACTIONS[action](world, host, request, image, process.policy)
     world.log(f"{host.name}: agent {action} {image}: {reason or 'never ends'} {details or ''}")
+    if reason not in (SUCCEEDED, "NoDevice"):
+        world.oracle.troubled(host)
     if reason != kernel.NEVER:
         done = reason == SUCCEEDED
         process.healthy = done and bool(process.daemon_set)

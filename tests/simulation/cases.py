@@ -4,6 +4,7 @@ from tests.simulation.host import KERNELS
 from tests.simulation.world import World
 
 NAMES = World.names("p")
+SETTLING_SECONDS = 3000
 
 
 def image(tag):
@@ -24,9 +25,10 @@ def fleet(size, kernels=KERNELS, **options):
 
 
 def settled(wanted, size=4, **options):
+    """Once every node has soaked and its watch has ended."""
     world, hosts = fleet(size, **options)
     world.set_spec(wanted)
-    run(world)
+    run(world, SETTLING_SECONDS)
     return world, hosts
 
 

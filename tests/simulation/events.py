@@ -7,14 +7,14 @@ from tests.simulation.fleets import label_versions
 from tests.simulation.host import KERNELS, Job
 from tests.simulation.mutations import DEDICATED, driver_image, mutate, with_value
 
-_MOST_HOSTS = 5
+_MOST_HOSTS = 14
 _REMOVAL = Taint("ToBeDeletedByClusterAutoscaler", "1", "NoSchedule")
 
 
 def _some_host(world):
     """More often than not one that is changing, since that is where trouble matters."""
     hosts = list(world.hosts.values())
-    changing = [host for host in hosts if world.oracle.changes.records[host].change]
+    changing = [host for host in hosts if world.oracle.records[host].is_out(host)]
     return world.random.choice(changing if changing and world.chance(0.6) else hosts)
 
 
@@ -97,15 +97,78 @@ def reboot(world):
 
 def go_down(world):
     host = _some_host(world)
-    world.log(f"{host.name}: goes down")
-    world.set_up(host, False)
+    world.log(f"{host.name}: is cut off")
+    world.silence(host)
+
+
+def drop_out_briefly(world):
+    host = _some_host(world)
+    if host.is_alive:
+        world.set_up(host, False)
+        _later(world, 3, host, lambda: host.hung or world.set_up(host, True))
+
+
+def lose_spot_node(world):
+    host = _some_host(world)
+    world.log(f"{host.name}: is taken back by its cloud")
+    kernel.hang(world, host)
+    _later(world, world.random.choice([5, 40, 90]), host, lambda: replace_host(world, host))
+
+
+def _later(world, seconds, host, action):
+    world.after(seconds, lambda: world.hosts.get(host.name) is host and action())
+
+
+def blip_plugins(world):
+    """On every host at once, as when a sidecar is injected or a shared socket is remade."""
+    seconds = world.random.choice([3, 8, 30])
+    world.log(f"every plugin is unready for {seconds}s")
+    for host in world.hosts.values():
+        host.blips_until, host.stirred = world.now + seconds, True
+        world.oracle.blips(host, seconds)
+        world.after(seconds, lambda host=host: setattr(host, "stirred", True))
+
+
+def delete_pod(world):
+    host = _some_host(world)
+    if host.processes:
+        process = world.random.choice(list(host.processes.values()))
+        world.log(f"someone deletes pod {process.pod.name} on {host.name}")
+        process.was_deleted_by_another = True
+        world.oracle.blips(host, 0)
+        world.edit_pod(host, process, terminating=True)
+
+
+def lose_module(world):
+    host = _some_host(world)
+    modules = [module for module, build in host.modules.items() if build.image]
+    # The kernel would not let go of one that another lies on.
+    if modules and host.is_alive and not host.busy and not host.sealed:
+        kernel.lose(world, host, max(modules))
+
+
+def lose_gpus(world):
+    host = _some_host(world)
+    if host.is_alive:
+        world.log(f"{host.name}: its GPUs fall off the bus")
+        host.lacks_gpus = host.stirred = world.changed = True
+        world.oracle.troubled(host)
+
+
+def lose_control_plane(world):
+    """When it is back, every Node is NotReady until its kubelet has been heard again."""
+    away = world.random.choice([20, 120])
+    world.operator.restart(after=away)
+    for host in world.hosts.values():
+        _later(world, away, host, lambda host=host: world.show_up(host, False))
+        _later(world, away + world.random.choice([2, 10]), host, lambda host=host: world.show_up(host, host.is_alive))
 
 
 def come_back(world):
     for host in world.hosts.values():
         if host.hung:
             kernel.reboot(world, host)
-        elif not host.node.up:
+        elif not host.is_alive and not host.boots_at:
             world.log(f"{host.name}: comes back")
             world.set_up(host, True)
 
@@ -134,20 +197,33 @@ def add_node(world):
         world.log(f"{world.add_host(world.random.choice(KERNELS), taints=taints).name}: joins")
 
 
-def scale_down(world):
-    host = _some_host(world)
-    if host.marked or not host.node.up:
-        return
+def _remove(world, host):
+    def shut_down():
+        kernel.hang(world, host)
+        _later(world, world.random.choice([5, 30, 60]), host, lambda: replace_host(world, host))
+
     world.log(f"{host.name}: is marked for removal")
     host.marked = True
-    world.oracle.withdrawn(host)
+    world.oracle.trials.excuse(host)
     world.edit_node(host, taints=(*host.node.taints, _REMOVAL))
-    world.run(world.random.choice([1, 5, 30]))
-    world.log(f"{host.name}: is shut down")
-    host.fuses = {}
-    world.set_up(host, False)
-    world.run(world.random.choice([5, 30]))
-    replace_host(world, host)
+    _later(world, world.random.choice([5, 10, 30]), host, shut_down)
+
+
+def scale_down(world):
+    host = _some_host(world)
+    if not host.marked and host.is_alive:
+        _remove(world, host)
+
+
+def remove_if_unpinned(world, host):
+    if not host.node.pins:
+        remove_even_if_pinned(world, host)
+
+
+def remove_even_if_pinned(world, host):
+    if not host.marked and not host.jobs and not world.mended:
+        world.oracle.harm.removed_once_emptied(max(world.oracle.budget.largest.values(), default=1))
+        _remove(world, host)
 
 
 def move_to_other_pool(world):
@@ -178,7 +254,7 @@ def _label_for_policy(world, host, label, value):
     world.log(f"admin: labels {host.name} {label}={value}")
     world.oracle.look_at(host)
     world.relabel(host, {label: value})
-    world.oracle.terms.relabelled(host)
+    world.oracle.relabelled(host)
 
 
 def hold_node(world):
@@ -199,18 +275,22 @@ def reload_node(world):
 
 def finish_jobs(world):
     for host in world.hosts.values():
-        for device in [device for device, job in host.jobs.items() if job.awaited and not job.evicted]:
-            world.log(f"{host.name}: the awaited {device} job finishes")
+        for device in [device for device, job in host.jobs.items() if (job.awaited or job.bare) and not job.evicted]:
+            world.log(f"{host.name}: the {device} job finishes")
             del host.jobs[device]
             world.changed = True
 
 
 def reboot_in_turn(world):
-    """As kured does, with no regard for the operator."""
-    pause = world.random.choice([0, 10, 100])
-    for name in list(world.hosts):
-        kernel.reboot(world, world.hosts[name])
-        world.run(pause)
+    """As kured does, with no regard for the operator. On patch day that is into another kernel."""
+    pause, cordons = world.random.choice([0, 10, 100]), world.chance(0.6)
+    version = world.random.choice(KERNELS) if world.chance(0.5) else None
+    for host in list(world.hosts.values()):
+        if world.hosts.get(host.name) is host:
+            world.edit_node(host, cordoned=cordons)
+            kernel.reboot(world, host, version)
+            _later(world, 10, host, lambda host=host: world.edit_node(host, cordoned=False))
+            world.run(pause)
 
 
 def restart_operator(world):
@@ -218,28 +298,36 @@ def restart_operator(world):
 
 
 # Each with its weight. A history opens with one of the first kind, since otherwise there is nothing to disturb.
-OPENINGS = {edit: 12, new_drivers: 4, new_drivers_and_a_later_edit: 2, mistype: 1, rename: 2, delete_policy: 1}
+OPENINGS = {edit: 12, new_drivers: 6, new_drivers_and_a_later_edit: 2, mistype: 1, rename: 2, delete_policy: 1}
 EVENTS = {
     edit: 10,
     new_drivers: 1,
-    revert: 2,
+    revert: 3,
     retry: 2,
     annotate: 1,
     rename: 1,
     delete_policy: 1,
     move_version_label: 2,
     reboot: 4,
+    reboot_in_turn: 2,
     go_down: 3,
+    drop_out_briefly: 2,
     come_back: 3,
     repair_nodes: 4,
     delete_node: 2,
+    lose_spot_node: 2,
     add_node: 3,
     scale_down: 2,
     move_to_other_pool: 2,
     hold_module: 2,
     protect_job: 1,
+    blip_plugins: 3,
+    delete_pod: 3,
+    lose_module: 2,
+    lose_gpus: 1,
+    lose_control_plane: 2,
     restart_operator: 2,
 }
 # Where the admin sets terms.
 OPENINGS_ON_TERMS = OPENINGS | {new_drivers: 14, reload_node: 1}
-EVENTS_ON_TERMS = EVENTS | {hold_node: 6, release_nodes: 2, reload_node: 4, finish_jobs: 4, reboot_in_turn: 3}
+EVENTS_ON_TERMS = EVENTS | {hold_node: 6, release_nodes: 2, reload_node: 4, finish_jobs: 4, reboot_in_turn: 4}

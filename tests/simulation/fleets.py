@@ -20,8 +20,8 @@ class Fleet(NamedTuple):
     loader: str
     mode: str
     monitored: bool
-    # maxUnavailable and soak.
-    pace: tuple
+    # maxUnavailable and soak. None for the default settings.
+    pace: tuple | None
     architectures: tuple
     # The admin's terms at the start, each with the number of its value. None if the admin never sets any.
     terms: tuple | None = None
@@ -30,14 +30,14 @@ class Fleet(NamedTuple):
 
 
 _LAYOUTS = {"gpu": 10, "gpu+nic": 3, "gpu+nic+qat": 1, "split": 2, "operands": 2, "nic": 1, "delegated": 2, "manual": 1}
-_PACES = [(1, "1m"), (1, "1m"), (1, "0s"), (2, "1m"), ("50%", "20s")]
+_PACES = [None, None, (1, "1m"), (1, "0s"), (2, "1m"), ("50%", "20s")]
 
 
 def draw_fleet(random):
     (layout,) = random.choices(list(_LAYOUTS), list(_LAYOUTS.values()))
     pace = random.choice(_PACES)
     fleet = Fleet(
-        size=random.choice([2, 3, 3]) if pace[0] == 1 else 4,
+        size=12 if random.random() < 0.02 else random.choice([2, 3, 3]) if not pace or pace[0] == 1 else 4,
         two_kernels=random.random() < 0.3,
         in_tree_gpu=layout in ("operands", "split") or random.random() < 0.5,
         tainted=random.random() < 0.2,
@@ -48,7 +48,7 @@ def draw_fleet(random):
         pace=pace,
         # The GPU operands run only on amd64.
         architectures=("amd64", "arm64") if layout == "nic" and random.random() < 0.7 else ("amd64",),
-        terms=_draw_terms(random) if random.random() < 0.35 else None,
+        terms=_draw_terms(random) if pace and random.random() < 0.5 else None,
         any_vendor=random.random() < 0.15,
     )
     return fleet._replace(layout="stack") if fleet.any_vendor and layout == "gpu" and random.random() < 0.6 else fleet
@@ -61,7 +61,7 @@ def _draw_terms(random):
 
 def specs_of(fleet):
     """By the policy's name."""
-    upgrade = {"maxUnavailable": fleet.pace[0], "soak": fleet.pace[1], "loadTimeout": "90s"}
+    upgrade = {"maxUnavailable": fleet.pace[0], "soak": fleet.pace[1], "loadTimeout": "90s"} if fleet.pace else {}
     upgrade |= {name: MILD_TERMS[name][number] for name, number in fleet.terms or ()}
     common = {"nodeSelector": POOL, **({"tolerations": [DEDICATED]} if fleet.tainted else {})}
     operands = {"resourceRegistration": fleet.mode, "resourceMonitoring": fleet.monitored}

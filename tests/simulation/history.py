@@ -28,6 +28,9 @@ def begin(seed, trace=None):
     world = fleets.bare_world(fleet) if is_first_install else fleets.settled_world(fleet)
     world.random, world.trace, world.first_specs = random, trace, fleets.specs_of(fleet)
     world.rough, world.has_users = random.random() < 0.6, True
+    world.has_bare_jobs = random.random() < 0.1
+    if random.random() < 0.1:
+        world.on_emptied = random.choice([events.remove_if_unpinned, events.remove_even_if_pinned])
     world.has_terms, world.any_vendor = fleet.terms is not None, fleet.any_vendor
     world.log(f"{fleet}, {'rough' if world.rough else 'calm'}")
     for host in world.hosts.values():
@@ -52,6 +55,7 @@ def play(seed, trace=None):
     world = begin(seed, trace)
     for _ in range(world.random.choice([0, 1, 1, 2, 2, 3, 4, 6])):
         world.run(world.random.choice(_PAUSES))
+        world.oracle.something_else_happens()
         _draw(world, events.EVENTS_ON_TERMS if world.has_terms else events.EVENTS)(world)
     world.run(world.random.choice(_PAUSES[-4:]))
     put_right(world)
@@ -102,9 +106,10 @@ def _mend_hosts(world, *, by_replacing):
     for host in list(world.hosts.values()):
         if host.hung and by_replacing:
             host = events.replace_host(world, host)
-        elif host.hung:
+        elif host.hung or host.lacks_gpus:
             kernel.reboot(world, host)
-        world.set_up(host, host.node.up or not host.boots_at)
+        if not host.boots_at:
+            world.set_up(host, True)
         world.relabel(host, {"pool": "a"})
         host.busy = False
         for job in host.jobs.values():
@@ -113,7 +118,7 @@ def _mend_hosts(world, *, by_replacing):
 
 
 def _force_stranded_jobs(world):
-    """Allowance: a pod cannot end without its DRA plugin, which may crash, or have gone with a policy that gave up.
+    """Allowance, limit 6: a pod cannot end without its DRA plugin, which may crash or be gone with its policy.
 
     The admin removes such a pod by force, once status names it.
     """
@@ -121,7 +126,7 @@ def _force_stranded_jobs(world):
     is_told = any("DrainBlocked" in str(world.operator.status(name)) for name in stalled)
     for host in world.hosts.values() if is_told else ():
         job, plugins = host.jobs.get("gpu"), host.operands(DRA_PLUGIN)
-        has_cause = plugins or world.oracle.changes.records[host].abandoned_by
+        has_cause = plugins or world.oracle.records[host].abandoned_by
         if job and job.evicted and has_cause and not any(plugin.healthy for plugin in plugins):
             world.log(f"admin: deletes the gpu job of {host.name} by force")
             del host.jobs["gpu"]
@@ -163,7 +168,7 @@ def _complaint(world):
         if any(is_to_reload(host, name) for name in world.policies):
             return f"{host.name} is not reloaded"
         for build in host.modules.values():
-            may_stay = *world.policies, *world.oracle.keeping, *world.oracle.changes.records[host].abandoned_by
+            may_stay = *world.policies, *world.oracle.keeping, *world.oracle.records[host].abandoned_by
             if build.image and build.policy not in may_stay:
                 return f"{host.name} still has {build.image}"
     return ""
@@ -173,13 +178,16 @@ def put_right(world):
     """The admin puts back a good spec and repairs nodes. Status may then ask for a retry, but for nothing else."""
     world.log("admin: puts everything right")
     world.rough, world.mended, retries = False, True, 0
-    world.has_terms = False
+    world.has_terms = world.has_bare_jobs = False
+    while world.timers:
+        world.run(world.timers[-1][0] - world.now + 1)
+    world.oracle.something_else_happens()
     events.finish_jobs(world)
     _mend_hosts(world, by_replacing=world.chance(0.5))
     _mend_specs(world)
     fleets.label_versions(world, world.hosts.values())
     for number in range(_REPAIR_ROUNDS):
-        # Allowance: new hosts get a good revision whose fault shows only later, and may die before they can be mended.
+        # Allowance, limit 1: a build whose fault shows only after its watch is good, and new hosts die on it.
         world.defused = number >= _REPAIR_ROUNDS // 2
         world.run(_SECONDS_A_ROUND)
         _meet_the_terms(world)
@@ -188,6 +196,7 @@ def put_right(world):
         _force_stranded_jobs(world)
         if any(host.hung for host in world.hosts.values()):
             # The bad driver was still on them, or hung them as it went.
+            world.oracle.something_else_happens()
             _mend_hosts(world, by_replacing=True)
             retries = 0
             # The admin reads status before that can hang them again.

@@ -28,7 +28,9 @@ DRIVER_FATES = {
     "reboots": "restarts the host soon after loading",
     "smoulders": "hangs the host late in a default soak",
     "late": "hangs the host after a default soak",
-    "picky": "hangs every other host",
+    "relapses": "restarts the host well after a default soak, each time that it is loaded",
+    "picky": "hangs the hardware of every other host",
+    "fussy": "hangs the hosts of one kernel",
     "clings": "works, and hangs the host when it is unloaded",
 }
 OPERAND_FATES = {
@@ -39,7 +41,18 @@ OPERAND_FATES = {
     "flaky": "starts to crash soon after it is ready",
 }
 # Seconds from a load or a start until it goes wrong.
-FUSES = {"panics": 10, "reboots": 10, "picky": 10, "flaky": 10, "smoulders": 45, "late": 100}
+FUSES = {
+    "panics": 10,
+    "reboots": 10,
+    "picky": 25,
+    "fussy": 25,
+    "flaky": 10,
+    "smoulders": 45,
+    "late": 100,
+    "relapses": 130,
+}
+# How often a kubelet renews its Lease, and how long a Node stays Ready after it has stopped.
+LEASE_SECONDS, GRACE_SECONDS = 10, 50
 
 
 @cache
@@ -84,6 +97,7 @@ class Process:
     boot: str = ""
     healthy: bool = False
     fails_at: float | None = None
+    was_deleted_by_another: bool = False
 
     @property
     def container(self):
@@ -107,6 +121,8 @@ class Job:
     protected: bool = False
     # It has the label that waitFor selects.
     awaited: bool = False
+    # It has no controller.
+    bare: bool = False
 
 
 @dataclass(eq=False)
@@ -123,7 +139,14 @@ class Host:
     fuses: dict = field(default_factory=dict)
     # Something that no drain removes holds its modules.
     busy: bool = False
+    # When its kubelet fell silent, and when it last spoke again. A host that is hung stays silent until it reboots.
+    silent_since: float | None = None
+    heard_since: float = 0.0
     hung: bool = False
+    # Until then its plugin is not ready.
+    blips_until: float = 0.0
+    # Its GPUs have fallen off the bus, until the next boot.
+    lacks_gpus: bool = False
     # No module can be loaded or unloaded until the next boot.
     sealed: bool = False
     # When the reboot that the agent asked for will be over.
@@ -146,6 +169,16 @@ class Host:
         return self.node.name
 
     @property
+    def is_alive(self):
+        """Whatever its Node says."""
+        return self.silent_since is None
+
+    def renewal(self, now):
+        """When its kubelet last renewed its Lease."""
+        last = now if self.is_alive else self.silent_since
+        return last - (last - self.number) % LEASE_SECONDS
+
+    @property
     def zone(self):
         return self.node.labels["zone"]
 
@@ -161,7 +194,7 @@ class Host:
     def offers_gpus(self):
         """The mode in which a pod could get a GPU here, if any."""
         drivers = [build for build in self.modules.values() if DEVICE_OF[build.module] == "gpu"]
-        if drivers and not any(fate(build.image) == "deviceless" for build in drivers):
+        if drivers and not self.lacks_gpus and not any(fate(build.image) == "deviceless" for build in drivers):
             for plugin in self.operands(*PLUGINS):
                 if plugin.healthy and plugin.finds_gpus:
                     return "dp" if plugin.operand == DEVICE_PLUGIN else "dra"

@@ -3,7 +3,7 @@
 import math
 
 from controller.snapshot.pod import SUCCEEDED
-from tests.simulation.host import FUSES, Build, fate
+from tests.simulation.host import DEVICE_OF, FUSES, GRACE_SECONDS, KERNELS, Build, fate
 
 # The outcome of what never ends.
 NEVER = ""
@@ -14,7 +14,7 @@ _MOST_CRASHES = 3
 def boot(host):
     host.modules = {module: Build(module) for module in host.in_tree}
     host.jobs, host.fuses, host.busy, host.hung = {}, {}, False, False
-    host.sealed, host.boots_at = False, None
+    host.sealed, host.boots_at, host.silent_since, host.lacks_gpus = False, None, None, False
     for process in host.processes.values():
         process.healthy, process.fails_at = False, None
 
@@ -24,6 +24,7 @@ def reboot(world, host, version=None):
     world.log(f"{host.name}: boots {version}")
     world.oracle.rebooting(host, version)
     boot(host)
+    host.heard_since = world.now
     world.edit_node(host, boot=f"boot{world.next_serial()}", kernel=version, up=True, down_since=0.0)
     for process in host.processes.values():
         world.edit_pod(host, process, ready=False)
@@ -33,16 +34,28 @@ def reboot(world, host, version=None):
 def shut_down(world, host, policy):
     """For a clean reboot, which may be over before Kubernetes notices."""
     world.oracle.shutting_down(host, policy)
-    takes = world.random.choice([2, 25]) if world.rough else 2
-    host.boots_at, host.fuses = world.now + takes, {}
-    if takes > 2:
-        world.set_up(host, False)
+    host.boots_at, host.fuses = world.now + (world.random.choice([2, 25, 70]) if world.rough else 2), {}
+    host.silent_since = world.now
 
 
 def hang(world, host):
     world.log(f"{host.name}: HANGS")
-    world.set_up(host, False)
+    world.silence(host)
     host.hung, host.fuses = True, {}
+
+
+def lose(world, host, module):
+    """Something on the host unloads a module, and the probes of our resident pods fail."""
+    world.log(f"{host.name}: loses {module}")
+    build = host.modules.pop(module)
+    world.oracle.module_lost(host, build)
+    host.fuses.pop(module, None)
+    host.jobs.pop(DEVICE_OF[module], None)
+    host.stirred = True
+    for process in host.processes.values():
+        if process.policy == build.policy and process.pod.role in ("loader", "proof") and process.healthy:
+            process.healthy = False
+            world.edit_pod(host, process, ready=False, unready_since=world.now)
 
 
 def unload(world, host, module, policy):
@@ -72,7 +85,9 @@ def insert(world, host, build):
     world.log(f"{host.name}: {build.policy} loads {build.image} by {build.loader}")
     host.modules[build.module], host.stirred = build, True
     host.replaced.add(build.module)
-    if word in FUSES and not world.defused and (word != "picky" or host.number % 2):
+    world.oracle.loaded(host, build)
+    is_spared = (word == "picky" and not host.number % 2) or (word == "fussy" and host.node.kernel == KERNELS[0])
+    if word in FUSES and not world.defused and not is_spared:
         host.fuses[build.module] = world.now + FUSES[word]
     return SUCCEEDED
 
@@ -84,8 +99,10 @@ def restore(host, module):
 
 
 def next_fuse(host):
-    pods = [each.fails_at for each in host.processes.values() if each.fails_at and each.healthy and host.node.up]
-    return min([*host.fuses.values(), *pods, host.boots_at or math.inf])
+    """When something will next happen to the host by itself."""
+    pods = [each.fails_at for each in host.processes.values() if each.fails_at and each.healthy and host.is_alive]
+    noticed = host.silent_since + GRACE_SECONDS if host.node.up and not host.is_alive else math.inf
+    return min([*host.fuses.values(), *pods, host.boots_at or math.inf, noticed])
 
 
 def burn_fuses(world, host):
@@ -96,8 +113,10 @@ def burn_fuses(world, host):
         reboot(world, host)
     elif due := [host.modules[module] for module, at in host.fuses.items() if at <= world.now]:
         host.crashes += 1
-        if fate(due[0].image) == "reboots" and host.crashes < _MOST_CRASHES:
+        world.oracle.brought_down(host, due[0])
+        if fate(due[0].image) in ("reboots", "relapses") and host.crashes < _MOST_CRASHES:
             reboot(world, host)
         else:
-            world.oracle.brought_down(host, due[0])
             hang(world, host)
+    elif not host.is_alive and host.silent_since + GRACE_SECONDS <= world.now:
+        world.show_up(host, False)

@@ -154,6 +154,7 @@ class KMM:
         elif not exists and not built and not pull and host.node.up:
             found = {_PREFIX + "pull-pod-type": "until-success", _PREFIX + "image-owner": name}
             spec = {"containers": [{"name": "puller", "image": image}]}
+            world.oracle.troubled(host)
             pull = world.create_pod(host, {"name": pod_name, "labels": found}, spec, "")
             world.edit_pod(host, pull, waiting=Problem("ImagePullFailed", f"Image {image} cannot be pulled."))
         return exists
@@ -168,7 +169,7 @@ class KMM:
             action, subject = worker.spec["task"]
             if (action == "Load" and subject != wanted) or (action == "Unload" and not loaded):
                 world.edit_pod(host, worker, terminating=True)
-            if worker.pod.terminating or not host.node.up or host.stalled or host.boots_at:
+            if worker.pod.terminating or not host.is_alive or host.stalled:
                 return entry
             return self._run_worker(host, name, worker, entry)
         if loaded and (not wanted or wanted[1:] != loaded[1:]):
@@ -197,6 +198,7 @@ class KMM:
             outcome = kernel.unload(world, host, subject.module, policy)
             outcome = kernel.insert(world, host, build) if outcome == SUCCEEDED else outcome
         if outcome != SUCCEEDED:
+            world.oracle.troubled(host)
             world.log(f"{host.name}: KMM's {action} of {subject.image}: {outcome or 'never ends'}")
             world.edit_pod(host, worker, crash=outcome, crash_looping=bool(outcome))
             return entry

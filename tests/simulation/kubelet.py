@@ -14,7 +14,7 @@ _OFFERED = (("gpu.intel.com/xe", str(GPUS_A_HOST)),)
 
 def sync_host(world, host):
     _sync_daemon_sets(world, host)
-    if not host.node.up or host.stalled or host.boots_at:
+    if not host.is_alive or host.stalled:
         return
     for process in list(host.processes.values()):
         if process.pod.terminating:
@@ -26,7 +26,7 @@ def sync_host(world, host):
             agent.run(world, host, process)
         elif process.pod.role == VERIFY:
             _run_test(world, host, process)
-        if host.hung or host.boots_at:
+        if not host.is_alive:
             return
     offered = _OFFERED if host.offers_gpus() == "dp" else ()
     if host.node.allocatable != offered:
@@ -114,9 +114,10 @@ def _run_operand(world, host, process):
     image = process.container["image"]
     word, crash = fate(image), {"crash": "Container exited with code 1.", "crash_looping": True, "ready": False}
     if process.boot == host.node.boot:
+        if process.operand in PLUGINS and process.healthy:
+            world.edit_pod(host, process, ready=world.now >= host.blips_until)
         if process.healthy and process.fails_at and process.fails_at <= world.now:
             world.log(f"{host.name}: {process.operand} crashes")
-            world.oracle.look_at(host)
             process.healthy = False
             world.edit_pod(host, process, **crash)
         return
@@ -158,6 +159,7 @@ def _run_jobs(world, host):
             world.log(f"{host.name}: the {device} job ends")
             del host.jobs[device]
             world.changed = True
+            world.on_emptied(world, host)
     if not world.has_users or host.node.has_taint(labels.UPGRADING_TAINT):
         return
     for build in host.modules.values():
@@ -166,9 +168,11 @@ def _run_jobs(world, host):
             continue
         if (mode := host.offers_gpus() if device == "gpu" else "dp") and world.chance(0.3):
             world.log(f"{host.name}: a {device} job starts")
-            host.jobs[device] = Job(mode, awaited=world.has_terms and world.chance(0.3))
+            host.jobs[device] = Job(
+                mode, awaited=world.has_terms and world.chance(0.3), bare=world.has_bare_jobs and world.chance(0.3)
+            )
     if world.has_terms and BYSTANDER not in host.jobs and world.chance(0.2):
-        host.jobs[BYSTANDER] = Job(awaited=world.chance(0.1))
+        host.jobs[BYSTANDER] = Job(awaited=world.chance(0.1), bare=world.has_bare_jobs and world.chance(0.2))
 
 
 def _is_open_to_jobs(host, build):

@@ -58,6 +58,7 @@ _UPGRADE = {
     "paused": [True, False],
     "podSelector": [_POD_SELECTOR, UNSET],
     "resources": [["example.com/nic", "example.com/qat"]],
+    "evictUnmanaged": [True, UNSET],
     "leaveGracePeriod": ["0s", "20s"],
 }
 # Terms under which a rollout still ends.

@@ -1,26 +1,33 @@
-"""The operator's process: the real planner and status, between caches and writes that follow `reconcile/`."""
+"""The operator's process: the real planner, guard, order of writes and status, between simulated caches and writes."""
 
 import math
 from collections import Counter
-from functools import partial
 
 from api import kinds, labels
 from controller.objects.manifests import identity
 from controller.operands.intel.gpus import GPU_DRIVER
 from controller.operands.slices import Slice
 from controller.planning.cluster import plan_cluster
+from controller.reconcile.guarded import passed_by_the_guard
+from controller.reconcile.order import carry_out
 from controller.snapshot.clock import Clock
+from controller.snapshot.heartbeats import after_reading
+from controller.snapshot.node import PIN_ANNOTATIONS
 from controller.snapshot.snapshot import Settings, Snapshot
 from controller.snapshot.workload import Workload
 from controller.status.policy import build_status
 from controller.stored.state_format import decode
-from tests.simulation.host import AWAITED, BYSTANDER
+from tests.simulation.host import AWAITED, BYSTANDER, LEASE_SECONDS
 
 NAMESPACE, AGENT_IMAGE = "ns", "agent"
 # The most seconds by which a cache is behind.
 LAG = 3
 _SETTINGS = Settings(NAMESPACE, AGENT_IMAGE)
 _CACHES = ("nodes", "pods", "kept")
+
+
+class _Killed(Exception):
+    pass
 
 
 class Operator:
@@ -32,11 +39,15 @@ class Operator:
         self.behind = False
         self.applied, self.in_use = {}, {}
         self.plans = {}
+        # By node, of those whose Leases are being read.
+        self.heartbeats = {}
+        # The names of the moves that it has planned.
+        self.moves = set()
         # For a test to set: nodes whose pods cannot be listed, and objects that the server refuses, by policy.
         self.unreadable, self.refusals = set(), {}
 
     def __getstate__(self):
-        return self.__dict__ | {"plans": {}}
+        return self.__dict__ | {"plans": {}, "_plan": None, "_seen": None}
 
     @property
     def has_work(self):
@@ -44,12 +55,17 @@ class Operator:
 
     @property
     def next_pass(self):
-        return self.stopped_until if self.world.now < self.stopped_until else self.deadline
+        now, hosts = self.world.now, self.world.hosts
+        if now < self.stopped_until:
+            return self.stopped_until
+        alive = (hosts[name] for name in self.heartbeats if name in hosts and hosts[name].is_alive)
+        return min([self.deadline, *(host.renewal(now) + LEASE_SECONDS for host in alive)])
 
     def restart(self, after=0):
-        self.world.log(f"operator: killed, back in {after}s")
-        self.started = self.stopped_until = self.world.now + after
-        self.in_use, self.read_at, self.behind = {}, dict.fromkeys(_CACHES, 0.0), True
+        """As after a crash, or for as long as the control plane is away."""
+        self.world.log(f"operator: stops, back in {after}s")
+        self.started = self.stopped_until = max(self.world.now + after, self.stopped_until)
+        self.in_use, self.heartbeats, self.read_at, self.behind = {}, {}, dict.fromkeys(_CACHES, 0.0), True
 
     def status(self, name="p"):
         plan = self.plans[name]
@@ -59,26 +75,59 @@ class Operator:
         found = self.status(name)["conditions"]
         return {each["type"]: each["reason"] for each in found if each["type"] != "UpcomingKernelsReady"}
 
+    def blocked(self, name):
+        """The reason that status gives for a rollout that cannot go on, if any."""
+        problem = (result := self.plans[name].result) and result.rollout.progress.blocked
+        return problem.reason if problem else ""
+
+    def is_ready(self, name):
+        """Status costs as much as a plan, and a policy with a node on its way is never Ready."""
+        progress = (result := self.plans[name].result) and result.rollout.progress
+        return (
+            bool(progress) and not (progress.changing or progress.queued) and self.conditions(name)["Ready"] == "Ready"
+        )
+
     def step(self):
         world = self.world
-        if world.now < self.stopped_until or not (world.changed or self.behind or world.now >= self.deadline):
+        if world.now < self.stopped_until:
+            return
+        self._read_leases(self.heartbeats)
+        if not (world.changed or self.behind or world.now >= self.deadline):
             return
         for policy in list(world.policies.values()):
             if not policy.deleting and not policy.finalizers:
                 world.edit_policy(policy.name, finalizers=[labels.FINALIZER])
         world.changed = self.behind = False
-        snapshot, clock = self._snapshot(), Clock(world.now, self.started)
-        plan = plan_cluster(snapshot, clock)
-        self.deadline = clock.next_deadline
+        snapshot, clock = self._snapshot(), Clock(world.now, self.started, self.started)
+        plan, refused = passed_by_the_guard(
+            plan_cluster(snapshot, clock), snapshot, lambda: plan_cluster(snapshot, clock)
+        )
         self.plans = {each.policy.name: each for each in plan.policies}
         self.in_use = {name: each.unread.in_use for name, each in self.plans.items()}
+        self.refused(refused)
+        self._read_leases({name for each in plan.policies for name in each.to_hear})
         for each in plan.policies:
             assert each.result or each.policy.faults, each.effects.errors
             self._check_transitions(each)
         self._write(plan, snapshot)
         if not self.behind:
-            # Status costs as much as a plan, and a wrong Ready would last until the operator had nothing to write.
-            world.oracle.after_pass(with_status=not world.changed or world.serial % 4 == 0)
+            # A wrong Ready would last until the operator had nothing to write.
+            world.oracle.after_pass(with_status=not world.changed)
+        self.deadline = clock.next_deadline
+
+    def refused(self, refusals):
+        assert not refusals, f"refused by the guard: {refusals[0].why}"
+
+    def _read_leases(self, names):
+        world, before = self.world, self.heartbeats
+        found = ((name, str(world.hosts[name].renewal(world.now))) for name in names if name in world.hosts)
+        self.heartbeats = {name: after_reading(before.get(name), renewal, world.now) for name, renewal in found}
+        world.changed |= any(
+            name in before and before[name].renewal != beat.renewal for name, beat in self.heartbeats.items()
+        )
+        if self.heartbeats.keys() - before.keys():
+            # Only a node that stays silent needs a pass with no change to its Lease.
+            world.changed |= not all(world.hosts[name].is_alive for name in self.heartbeats)
 
     def _check_transitions(self, plan):
         """The table is the documentation, so every change of phase must be one of its rows."""
@@ -87,6 +136,7 @@ class Operator:
             for transition in managed.transitions:
                 source, target = type(phase), type(phase := transition.state.phase)
                 if transition.move:
+                    self.moves.add(transition.move.name)
                     row = transition.move.value
                     assert source in row.sources and target in row.targets, f"not in the table: {source} {transition}"
                 else:
@@ -111,6 +161,8 @@ class Operator:
             served=world.served,
             spec_fields={kinds.MODULE: frozenset({"dra"})},
             workloads=workloads,
+            refused_nodes=frozenset(self.unreadable),
+            heartbeats=self.heartbeats,
             in_use=self.in_use,
             refusals=self.refusals,
             definition_uid="crd",
@@ -148,66 +200,70 @@ class Operator:
     # Writing
 
     def _write(self, plan, snapshot):
-        world = self.world
-        # By policy's id: the kinds of which an object was not written, and whether a node was not freed.
-        self._unwritten, self._unfreed = set(), set()
-        writes = [partial(self._apply, each, child) for each, child in plan.children if self._differs(child)]
-        writes += [partial(self._prune, obj) for obj in plan.prune]
-        for name, edit in sorted(plan.edits.items(), key=lambda item: (item[1].takes_budget, item[0])):
-            writes.append(partial(self._edit_node, plan, snapshot.nodes[name], edit))
-        for each in plan.policies:
-            writes += [partial(self._delete_pod, pod) for pod in each.effects.delete_pods]
-            writes += [partial(self._create_pod, obj) for obj in each.effects.create_pods]
-            writes += [partial(self._evict, pod, each.policy.name) for pod in each.evictions]
-        writes += [partial(world.edit_policy, policy.name, finalizers=[]) for policy in plan.finished]
-        killed = world.rough and writes and world.chance(0.04)
-        for write in writes[: world.random.randrange(len(writes)) if killed else None]:
-            write()
-        if killed:
+        self._plan, self._seen = plan, snapshot.nodes
+        try:
+            carry_out(plan, self)
+        except _Killed:
             self.restart()
+            return
+        for policy in plan.finished:
+            self.world.edit_policy(policy.name, finalizers=[])
 
     def _is_lost(self, what):
-        if lost := self.world.rough and self.world.chance(0.04):
-            self.world.log(f"operator: lost a write to {what}")
-            self.behind = True
-        return lost
+        if not self.world.rough or (luck := self.world.random.random()) > 0.06:
+            return False
+        if luck < 0.02:
+            raise _Killed
+        self.world.log(f"operator: lost a write to {what}")
+        self.behind = True
+        return True
 
-    def _differs(self, child):
+    def apply(self, plan, child):
         kind, name = key = identity(child.obj)
-        if not (live := self.world.objects[kind].get(name)):
+        live = self.world.objects[kind].get(name)
+        if live and (child.frozen or "deletionTimestamp" in live["metadata"] or self.applied.get(key) == child.obj):
             return True
-        return not child.frozen and "deletionTimestamp" not in live["metadata"] and self.applied.get(key) != child.obj
-
-    def _apply(self, plan, child):
-        kind, name = key = identity(child.obj)
         if f"{kind.name} {name}" in self.refusals.get(plan.policy.name, ()) or self._is_lost(name):
-            self._unwritten.add((plan.context.names.id, kind))
-            return
+            return False
         if self.world.trace is not None and kind in (kinds.DAEMON_SET, kinds.MODULE, kinds.REVISION):
             self.world.log(f"operator: applies {kind.name} {name} {child.obj['metadata'].get('annotations', '')}")
         self.applied[key] = child.obj
         self.world.apply(child.obj)
+        return True
 
-    def _prune(self, obj):
+    def prune(self, obj):
         kind, name = identity(obj)
-        if (obj["metadata"]["labels"][labels.POLICY], kind) not in self._unwritten and not self._is_lost(name):
+        if not self._is_lost(name):
             if kind in (kinds.DAEMON_SET, kinds.MODULE, kinds.REVISION):
                 self.world.log(f"operator: deletes {kind.name} {name}")
             self.world.delete(obj)
 
-    def _edit_node(self, plan, seen, edit):
+    def edit_nodes(self, names):
+        """The real one writes them in parallel."""
+        names = self.world.random.sample(names, len(names)) if self.world.rough else names
+        return {name for name in names if self._edit_node(self._seen[name], self._plan.edits[name])}
+
+    def run_pods(self, plan):
+        for pod in plan.effects.delete_pods:
+            self._delete_pod(pod)
+        for obj in plan.effects.create_pods:
+            self._create_pod(obj)
+
+    def evict(self):
+        for plan in self._plan.policies:
+            for pod in plan.evictions:
+                self._evict(pod, plan.policy.name)
+
+    def _edit_node(self, seen, edit):
         world, host = self.world, self.world.hosts.get(seen.name)
-        writers = [each for each in plan.policies if seen.name in each.edits]
-        ids = [each.context.names.id for each in writers]
-        is_held = edit.takes_budget and any(i in self._unfreed or (i, kinds.REVISION) in self._unwritten for i in ids)
-        if is_held or not host or host.node != seen or self._is_lost(seen.name):
-            self._unfreed.update(ids if edit.frees_budget else ())
+        if not host or host.node != seen or self._is_lost(seen.name):
             self.behind = True
-            return
+            return False
         if world.trace is not None:
-            self._log_edit(writers, seen, edit)
+            self._log_edit([each for each in self._plan.policies if seen.name in each.edits], seen, edit)
         annotations = dict(edit.annotations)
         kvm_boot = annotations.pop(labels.KVM_BOOT, seen.kvm_boot) or ""
+        pins = dict(seen.pins) | {key: annotations.pop(key) for key in PIN_ANNOTATIONS if key in annotations}
         states = seen.states | {key: text and decode(text) for key, text in annotations.items()}
         world.oracle.look_at(host)
         world.relabel(host, edit.labels)
@@ -216,9 +272,11 @@ class Operator:
             states={key: state for key, state in states.items() if state},
             taints=seen.taints if edit.taints is None else edit.taints,
             kvm_boot=kvm_boot,
+            pins=tuple((key, value) for key, value in pins.items() if value),
         )
         self.caches["nodes"][seen.name] = host.node
         world.oracle.node_written(host, seen)
+        return True
 
     def _log_edit(self, writers, seen, edit):
         moves = [
@@ -259,7 +317,7 @@ class Operator:
                 self.world.log(f"operator: {host.name}: evicts the {pod.uid} job")
                 job.evicted = host.stirred = True
                 # No pod will end there, and the real one reads the node again.
-                self.behind |= not host.node.up
+                self.behind |= not host.is_alive
 
 
 def _node_of(spec):
@@ -276,7 +334,6 @@ def _workloads(host):
         uses = (frozenset(), frozenset({GPU_DRIVER})) if job.mode == "dra" else (frozenset({resource}), frozenset())
         if device == BYSTANDER:
             uses = frozenset(), frozenset()
-        found.append(
-            Workload("jobs", host.name, device, AWAITED if job.awaited else {}, *uses, terminating=job.evicted)
-        )
+        fields = {"terminating": job.evicted, "node": host.name, "protection": "has no controller" * job.bare}
+        found.append(Workload("jobs", host.name, device, AWAITED if job.awaited else {}, *uses, **fields))
     return found

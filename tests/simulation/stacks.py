@@ -8,9 +8,9 @@ def _has_a_driver(host, policy):
 class Stacks:
     def __init__(self, wishes):
         self.wishes = wishes
-        # As (dependent, dependency). Allowance: nodes are in no order where an edit has just made or broken one.
+        # As (dependent, dependency). An order holds for the loads that come after the edit that made it.
         self.edges = set()
-        # Allowance: a change that began as one stays one, whatever is edited.
+        # A change that began as one stays one, whatever is edited.
         self._once_stacked = set()
 
     def edited(self, name, old, new):
@@ -20,9 +20,12 @@ class Stacks:
         elif not new or new.spec.depends_on != old.spec.depends_on:
             self.edges = set()
 
-    def are_stacked(self, one, other):
-        """By the specs of the moment, directly or through a third."""
-        if frozenset((one, other)) in self._once_stacked:
+    def are_one_change(self, one, other):
+        """One lies on the other, directly or through a third, or is handing its node over to it."""
+        if (
+            frozenset((one, other)) in self._once_stacked
+            or self.wishes[one].ever_wanted & self.wishes[other].ever_wanted
+        ):
             return True
         are_siblings = not self._beneath(one).isdisjoint(self._beneath(other))
         return are_siblings or self._lies_on(one, other) or self._lies_on(other, one)
@@ -31,11 +34,6 @@ class Stacks:
         """Also on a policy that is handing the same driver over to one that it names."""
         named = (self.wishes[name].services for name in self._beneath(upper) if name in self.wishes)
         return any(services & self.wishes[lower].services for services in named if lower in self.wishes)
-
-    def is_undercut(self, name, host):
-        """Allowance: a dependent goes from each host that a policy beneath it is to leave."""
-        below = (self.wishes.get(lower) for lower in self._beneath(name))
-        return not all(wish and wish.takes_on(host) and wish.driver(host.node.kernel) for wish in below)
 
     def _beneath(self, name):
         direct = self.wishes[name].spec.depends_on if name in self.wishes else []

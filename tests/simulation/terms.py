@@ -5,8 +5,7 @@ from collections import Counter
 
 from api import labels
 from api.v1alpha1.common import seconds
-from tests.simulation.host import DEVICE_OF
-from tests.simulation.wishes import DRIVER
+from tests.simulation.host import PLUGINS
 
 _NEWCOMER_SECONDS = 3600
 # One to the new driver, and one back.
@@ -39,6 +38,8 @@ class Terms:
         # By host: since when it has been tainted, or held by each policy; the policies that have waited long enough.
         self.tainted_since, self.held_since, self.waited_out = {}, {}, {}
         self.reboots = Counter()
+        # By host: the policy whose windows its drain must keep to, and when it was first tainted since all was well.
+        self._keeps_to, self.first_taken = {}, {}
         # The hosts that the operator has not written to since they booted.
         self.unseen_boots = set()
 
@@ -46,6 +47,7 @@ class Terms:
 
     def edited(self, name, old, new):
         self.reboots.clear()
+        self._keeps_to.clear()
         if not old or not new or old.term("strategy") != new.term("strategy"):
             self.strategy_since[name] = self.world.now
         if not old:
@@ -55,7 +57,7 @@ class Terms:
                 self.waited_out.setdefault(host, set()).add(name)
 
     def agreed(self, name):
-        hosts = (host for host, record in self.records.items() if not record.change)
+        hosts = (host for host, record in self.records.items() if not record.is_out(host))
         self.untouched[name] = {host for host in hosts if host.node.up and self.wishes[name].takes_on(host)}
 
     def touched(self, host):
@@ -73,42 +75,46 @@ class Terms:
 
     # The start of a change
 
-    def tainted(self, host, change, writers, *, is_fresh):
-        """`is_fresh` is whether the change begins with this taint."""
-        self.tainted_since[host] = self.world.now
+    def tainted(self, host, writers):
+        record, wishes = self.records[host], [self.wishes[name] for name in writers]
+        self.tainted_since[host], record.zoned_by = self.world.now, ""
         self.waited_out.pop(host, None)
-        wishes = [self.wishes[name] for name in writers]
-        if is_fresh and wishes and self._has_something_to_lose(host, wishes):
+        self._keeps_to.pop(host, None)
+        self.first_taken[host] = self.first_taken.get(host, self.world.now) if record.taken_at else self.world.now
+        if wishes and not record.is_troubled and self._has_something_to_lose(host, wishes):
+            # A host that soaks may be tainted again within its change.
+            objections = [not record.taken_at and self._objection(host, wish) for wish in wishes]
             # Several policies can write to a host at once, of which only one has taken it.
-            objections = [self._objection(host, wish) for wish in wishes]
             assert not all(objections), objections[0]
-            if len(wishes) == 1 and wishes[0].term("topology_key"):
-                change.zoned_by = writers[0]
+            if len(wishes) == 1 and not record.taken_at:
+                record.zoned_by = writers[0] if wishes[0].term("topology_key") else ""
+                if not self._may_be_a_rollback(host, wishes[0]):
+                    self._keeps_to[host] = writers[0]
         self.touched(host)
 
     def _has_something_to_lose(self, host, wishes):
-        """Allowance: a host that has just booted or joined, or has lost its driver, waits for nothing."""
+        """A host that has just booted or joined, or has lost its driver, waits for nothing."""
         record, names = self.records[host], {wish.policy.name for wish in wishes}
-        if record.moved_by_admin or record.crashed_under or host in self.unseen_boots:
+        if record.moved_by_admin or record.starting_up or host in self.unseen_boots:
             return False
-        if names.isdisjoint(record.services.values()) and host.node.created > self.world.now - _NEWCOMER_SECONDS:
-            return False
-        drivers = {service for wish in wishes for service in wish.services if service[0] == DRIVER}
-        is_missing = any(service not in record.services for service in drivers & record.last_given.keys())
-        return not is_missing and not record.starting_up
+        has_something = any(each.policy in names for each in (*host.modules.values(), *host.operands(*PLUGINS)))
+        return has_something or host.node.created <= self.world.now - _NEWCOMER_SECONDS
 
     def _objection(self, host, wish):
-        name, windows = wish.policy.name, wish.term("windows")
+        name = wish.policy.name
         if is_held(host, name) and not self.world.oracle.keeping & {name}:
             return f"{host.name} is taken, though it is held"
-        is_closed = windows and not any(is_open(window, self.world.now) for window in windows)
-        if is_closed and not self._may_be_a_rollback(host, wish):
+        if self._is_closed(wish) and not self._may_be_a_rollback(host, wish):
             return f"{host.name} is taken outside the windows of {name}"
         for other, record in self.records.items() if wish.term("topology_key") else ():
-            is_out = record.change and record.change.zoned_by == name and not record.change.is_troubled
+            is_out = record.zoned_by == name and record.is_out(other) and not record.is_troubled
             if is_out and other.zone != host.zone and not is_held(other, name):
                 return f"two zones at once: {host.name} is taken while {other.name} is out"
         return ""
+
+    def _is_closed(self, wish):
+        windows = wish.term("windows")
+        return windows and not any(is_open(window, self.world.now) for window in windows)
 
     def _may_be_a_rollback(self, host, wish):
         return not wish.policy.deleting and wish.matches(host) and host not in self.untouched.get(wish.policy.name, ())
@@ -122,7 +128,9 @@ class Terms:
         return self.world.now >= self.tainted_since.get(host, math.inf) + (seconds(timeout) if timeout else math.inf)
 
     def evicting(self, host, job, policy):
-        wish = self.wishes[policy]
+        wish, record = self.wishes[policy], self.records[host]
+        is_draining = self._keeps_to.get(host) == policy and not record.is_troubled
+        assert not (is_draining and self._is_closed(wish)), f"an eviction from {host.name} outside the windows"
         if job.awaited and wish.term("wait_for"):
             assert self._has_waited(host, wish), f"a job that is waited for is evicted from {host.name}"
 
@@ -130,22 +138,11 @@ class Terms:
         record, wish = self.records[host], self.wishes.get(policy)
         if not build.image or not wish or record.moved_by_admin or build.policy != policy:
             return
-        began = record.change.began if record.change else self.world.now
+        began = self.first_taken.get(host, self.world.now)
         if wish.term("strategy") == "Reboot" and self.strategy_since[policy] < began:
             raise AssertionError(f"{build.image} is unloaded live on {host.name}")
         if self.held_since.get(host, {}).get(policy, math.inf) < began:
             raise AssertionError(f"{build.image} is unloaded on {host.name}, which is held")
-
-    def loading(self, host, build, *, is_proven):
-        wish, record = self.wishes.get(build.policy), self.records[host]
-        if not wish or wish.term("strategy") != "OnNextBoot" or is_proven or record.moved_by_admin:
-            return
-        service = DRIVER, DEVICE_OF[build.module]
-        for other, its in self.records.items():
-            gift = its.change and other is not host and not its.change.first_of and its.change.given.get(service)
-            is_trying = gift and gift.content == build.content and gift.at > self.strategy_since[build.policy]
-            if is_trying and not other.marked and other.node.architecture == host.node.architecture:
-                assert not wish.takes_on(other), f"{host.name} and {other.name} both try {build.image}"
 
     def rebooting(self, host, policy):
         """At the agent's word."""

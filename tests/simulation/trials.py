@@ -1,70 +1,158 @@
-"""A bad image is tried on a canary, and then not again until its own settings change or the admin retries."""
+"""A build earns its hosts: one canary, then waves, and none further once it has failed or has lost too many."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from api import labels
-from tests.simulation.host import fate
-from tests.simulation.wishes import DRIVER, share
+from tests.simulation.host import GRACE_SECONDS, fate
+from tests.simulation.operator import LAG
+from tests.simulation.records import shows_a_fault
 
-# These fail on every host. What a soak does not catch becomes proven, and is no longer counted.
-_DOOMED = ("missing", "misbuilt", "broken", "stuck", "panics", "reboots", "smoulders", "crashes", "unready", "flaky")
+# These fail on every host, with a fault that leaves it alive.
+_FAULTY = ("missing", "misbuilt", "broken", "stuck")
+_DOOMED_OPERANDS = ("missing", "crashes", "unready", "flaky")
+_SOAKS_A_WATCH = 10
+# After an outage the operator waits this long for kubelets, before it calls a node lost.
+_CATCH_UP_SECONDS = 60
+
+
+class Load(NamedTuple):
+    host: object
+    at: float
+    # Not by a host that has joined or booted, and loads it at once.
+    is_chosen: bool
+
+
+@dataclass
+class Trial:
+    """One driver on one architecture, since the admin last did anything about it."""
+
+    # The hosts that were to load it, and whether each had no driver before.
+    tries: list = field(default_factory=list)
+    loads: list = field(default_factory=list)
+    # When each host that it brought down in its watch could be seen to be lost, and whether that was a canary.
+    deaths: dict = field(default_factory=dict)
 
 
 class Trials:
     def __init__(self, world, wishes):
         self.world, self.wishes = world, wishes
-        # Each content that some host has served with through a whole soak, and that host's architecture.
-        self._proven = set()
-        # By policy, kind of service, content and architecture: each try's host and time, and whether it was a first.
-        self.tries = {}
-        # Each policy and host that it has given a new driver, which is on trial until all its hosts have it.
-        self._with_a_new_driver = set()
+        # All by content and architecture. The drivers that some host has soaked on, and those that may be good.
+        self._proven, self._good = set(), set()
+        self._trials, self._soaking = {}, {}
+        # By policy and content: each host that a doomed operand has replaced a working one on, and when.
+        self._operand_tries = {}
 
-    def edited(self, name, old, new):
+    def _catch_up(self):
+        for (host, key), (since, soak) in list(self._soaking.items()):
+            has_it = any(build.content == key[0] for build in host.modules.values())
+            alive_until = self.world.now if host.is_alive else host.silent_since
+            if has_it and alive_until >= since + soak:
+                self._proven.add(key)
+            if has_it and alive_until >= since + _SOAKS_A_WATCH * soak:
+                self._good.add(key)
+            if not has_it or key in self._good:
+                del self._soaking[host, key]
+
+    def leaving(self, host):
+        """It is about to reboot, be deleted, or have a driver unloaded."""
+        self._catch_up()
+
+    def edited(self, old, new):
+        """A driver that has served is the way back from whatever the admin asks for next."""
+        if new:
+            self._soaking = {key: (since, min(soak, new.soak)) for key, (since, soak) in self._soaking.items()}
+        self._catch_up()
         retried = old and new and old.policy.annotations.get(labels.RETRY) != new.policy.annotations.get(labels.RETRY)
-        everything = not old or not new or retried or new.policy.deleting
-        # The fault may have lain in the verify pod.
-        everything = everything or old.spec.upgrade.verify != new.spec.upgrade.verify
-        drivers = everything or old.driver_settings() != new.driver_settings()
-        operands = everything or old.operand_settings() != new.operand_settings()
-        # Allowance: an operand that failed on a new driver gets one more canary on the next, which may be the cure.
-        for key in [key for key in self.tries if drivers and key[0] == name and key[1] != DRIVER]:
-            self.tries[key] = [each for each in self.tries[key] if (name, each[0]) not in self._with_a_new_driver]
-        for key in [key for key in self.tries if key[0] == name and (drivers if key[1] == DRIVER else operands)]:
-            del self.tries[key]
-        if operands and old and old.spec.operands_managed_by == "KMM":
-            # Allowance: KMM restarts its plugin by reloading the driver, also on a canary that has not failed so far.
-            for tries in self.tries.values():
-                tries[:] = [each for each in tries if each[0].crashes or not each[0].offers_gpus()]
-
-    def prove(self, host, content):
-        self._proven.add((content, host.node.architecture))
+        is_other = not old or not new or retried or new.policy.deleting or old.upgrades[0] != new.upgrades[0]
+        if is_other or old.driver_settings() != new.driver_settings() or old.spec.depends_on != new.spec.depends_on:
+            self._good |= self._proven
+            self._trials, self._operand_tries = {}, {}
+        elif old.operand_settings() != new.operand_settings():
+            self._good |= self._proven
+            self._operand_tries = {}
+            if "KMM" in (old.spec.operands_managed_by, new.spec.operands_managed_by):
+                # KMM restarts its plugin by reloading the driver.
+                self._trials = {}
 
     def is_proven(self, host, content):
+        self._catch_up()
         return (content, host.node.architecture) in self._proven
 
-    def agreed(self, policy):
-        self._with_a_new_driver = {each for each in self._with_a_new_driver if each[0] != policy}
-
     def excuse(self, host):
-        """Allowance: an image is not blamed for a node that is taken away before its trial ends."""
-        for tries in self.tries.values():
+        """It is marked for removal, or taken out of its pool, so its trial says nothing."""
+        for trial in self._trials.values():
+            trial.tries = [each for each in trial.tries if each[0] is not host]
+            trial.loads = [each for each in trial.loads if each.host is not host]
+        for tries in self._operand_tries.values():
             tries[:] = [each for each in tries if each[0] is not host]
 
-    def tried(self, host, policy, kind, content, *, began, is_first):
-        """`began` is when the host's change did, and `is_first` whether the host had nothing of this kind."""
-        if kind == DRIVER:
-            self._with_a_new_driver.add((policy, host))
-        if fate(content[1]) not in _DOOMED or self.is_proven(host, content) or host.marked or policy not in self.wishes:
+    def _trial(self, host, content):
+        return self._trials.setdefault((content, host.node.architecture), Trial())
+
+    def trying(self, host, build, *, is_first, is_chosen):
+        """A driver that is new to the host is about to be loaded."""
+        wish, trial, key = (
+            self.wishes[build.policy],
+            self._trial(host, build.content),
+            (build.content, host.node.architecture),
+        )
+        is_proven, image = self.is_proven(host, build.content), build.image
+        if key in self._good or host.marked:
             return
-        if kind != DRIVER and is_first:
-            # Allowance: an operand that fails takes nothing from a host that had none.
-            return
-        tries = self.tries.setdefault((policy, kind, content, host.node.architecture), [])
-        # An operand's pod is made from the newest template, also on a host that was already changing.
-        earlier = [each for each in tries if kind == DRIVER or each[1] < began]
-        tries.append((host, self.world.now, is_first))
-        allowed = 1
-        if any(each[2] for each in tries):
-            # Allowance: a first install tries a second canary before it gives up.
-            allowed = max(2, share(self.wishes[policy].spec.upgrade.max_failures, len(self.world.hosts)) + 1)
-        names = [each[0].name for each in earlier]
-        assert len(earlier) < allowed, f"a failed image is tried again: {content[1]} on {host.name}, after {names}"
+        tolerated = max(1, wish.largest("max_failures", self.world.joined))
+        seen_by = self.world.now - LAG - _CATCH_UP_SECONDS
+        is_watching = self.world.operator.stopped_until < seen_by
+        dead = {name: is_canary for name, (at, is_canary) in trial.deaths.items() if at < seen_by and is_watching}
+        assert len(dead) <= tolerated and not any(dead.values()), (
+            f"{image} goes to {host.name}, though it took {list(dead)}"
+        )
+        if fate(image) in _FAULTY:
+            earlier = {each.name for each, _ in trial.tries if each is not host}
+            allowed = 2 if is_first or any(first for _, first in trial.tries) else 1
+            assert len(earlier) < allowed, f"a failed image is tried again: {image} on {host.name}, after {earlier}"
+            trial.tries.append((host, is_first))
+        others = [each for each in trial.loads if each.host is not host]
+        on_trial = [each for each in others if self._is_on_trial(each, build, wish)]
+        names = [each.host.name for each in on_trial]
+        assert is_proven or not on_trial, f"{image} is unproven, and goes to {host.name} beside {names}"
+        if is_chosen:
+            chosen, passed = sum(each.is_chosen for each in on_trial), len(others) - len(on_trial)
+            assert chosen <= passed, f"{image} goes to {host.name} beside {names}, and only {passed} have passed"
+
+    def _is_on_trial(self, load, build, wish):
+        host = load.host
+        has_it = self.world.hosts.get(host.name) is host and any(
+            each.content == build.content for each in host.modules.values()
+        )
+        alive_until = self.world.now if host.is_alive else host.silent_since
+        has_failed = has_it and self.world.oracle.records[host].faulted_at >= load.at
+        return (
+            has_it and host.node.up and alive_until < load.at + wish.soak and not shows_a_fault(host) and not has_failed
+        )
+
+    def loaded(self, host, build, *, is_new, is_chosen):
+        key = build.content, host.node.architecture
+        self._soaking[host, key] = self.world.now, self.wishes[build.policy].soak if build.policy in self.wishes else 0
+        if is_new:
+            self._trial(host, build.content).loads.append(Load(host, self.world.now, is_chosen))
+
+    def brought_down(self, host, build):
+        trial, wish, now = self._trial(host, build.content), self.wishes.get(build.policy), self.world.now
+        load = next((each for each in trial.loads if each.host is host), None)
+        # Allowance, limit 1: a fault that shows only after the watch is not noticed.
+        if load and wish and now + GRACE_SECONDS < load.at + _SOAKS_A_WATCH * wish.soak and not host.node.cordoned:
+            is_canary = not self.is_proven(host, build.content) and now < load.at + wish.soak
+            trial.deaths[host.name] = now + GRACE_SECONDS, is_canary and load is trial.loads[0]
+
+    def trying_operand(self, host, policy, content, began):
+        """In place of one that worked. Its pod is made from the newest template, also on a host that had begun."""
+        if (
+            fate(content[1]) in _DOOMED_OPERANDS
+            and not host.marked
+            and (fate(content[1]) != "flaky" or self.wishes[policy].soak)
+        ):
+            tries = self._operand_tries.setdefault((policy, content), [])
+            earlier = [each.name for each, at in tries if at < began and each is not host]
+            assert not earlier, f"a failed image is tried again: {content[1]} on {host.name}, after {earlier}"
+            tries.append((host, self.world.now))

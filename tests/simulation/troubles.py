@@ -83,7 +83,10 @@ class Troubles:
         fault = (self.load if self.check is None else self.check) if self._tag in build.image else None
         is_unseen = build.loader == "KMM" and fault in _UNSEEN_BY_KMM
         self._flaws[host] = fault if is_unseen else None
-        return plain(world, host, build) if fault is None or is_unseen else fault
+        if fault is None or is_unseen:
+            return plain(world, host, build)
+        world.oracle.loading(host, build)
+        return fault
 
     def _unload(self, plain, world, host, module, policy):
         return self.unload if self.unload is not None and host.image(module) else plain(world, host, module, policy)

@@ -10,8 +10,8 @@ from api.v1alpha1.common import seconds
 from controller.operands.intel.gpus import DEVICE_PLUGIN, DRA_PLUGIN, MONITOR
 from tests.simulation.host import DEVICE_OF, FROM_HOST
 
-# A driver that a policy loaded; any driver at all; GPUs that pods can ask for; XPU Manager.
-DRIVER, DEVICE = "driver", "device"
+# A driver that a policy loaded; GPUs that pods can ask for; XPU Manager.
+DRIVER = "driver"
 GPUS, MONITORING = ("plugin", "gpu"), ("monitor", "gpu")
 _FOREIGN_TAINTS = ("dedicated",)
 
@@ -35,6 +35,8 @@ class Wish:
             *([GPUS] if spec.resource_registration else []),
             *([MONITORING] if spec.resource_monitoring else []),
         }
+        self.ever_wanted = self.services | (before.ever_wanted if before else set())
+        self.is_manual = bool(module and module.manual)
         # Removing kernelModule removes its upgradePolicy, by which its nodes still leave.
         self.upgrades = [spec.upgrade, *(before.upgrades if before and not module else ())]
         soaks = (soak for each in self.upgrades for soak in (each.soak, each.canary and each.canary.soak))
@@ -43,7 +45,14 @@ class Wish:
         self.may_leave = is_yes(policy, labels.PREFIX + "allow-leave")
 
     def budget(self, nodes):
-        return max(1, *(share(upgrade.max_unavailable, nodes) for upgrade in self.upgrades))
+        return max(1, self.largest("max_unavailable", nodes))
+
+    def largest(self, name, nodes):
+        return max(share(getattr(upgrade, name), nodes) for upgrade in self.upgrades)
+
+    @property
+    def has_a_canary_group(self):
+        return any(upgrade.canary and upgrade.canary.node_selector for upgrade in self.upgrades)
 
     def term(self, name):
         """A field of the upgradePolicy. None where those that may be in force differ."""
@@ -89,21 +98,3 @@ class Wish:
         spec = self.spec
         shared = spec.resource_registration, spec.resource_monitoring, spec.log_level, spec.operands_managed_by
         return *shared, spec.dp, spec.dra, spec.xpu, spec.health, spec.pull_secret
-
-
-def services_of(host):
-    """What works on the host now, and through which policy."""
-    found = {}
-    if not host.node.up:
-        return found
-    for build in host.modules.values():
-        found[DEVICE, DEVICE_OF[build.module]] = ""
-        if build.image:
-            found[DRIVER, DEVICE_OF[build.module]] = build.policy
-    for process in host.processes.values():
-        if process.operand == MONITOR:
-            if process.healthy:
-                found[MONITORING] = process.policy
-        elif process.operand and host.offers_gpus():
-            found[GPUS] = process.policy
-    return found

@@ -22,6 +22,10 @@ _NODE_LABELS = {"kubernetes.io/os": "linux", labels.NFD_GPU: "true", **POOL}
 _DAY = 86400
 
 
+def _leave_alone(world, host):
+    pass
+
+
 class World:
     def __init__(self, kernels=KERNELS, in_tree=("ice",), taints=(), architectures=("amd64",)):
         """One host for each entry of `kernels`. Hosts take the architectures in turn."""
@@ -40,6 +44,12 @@ class World:
         self.mended = False
         # No driver brings a host down any more.
         self.defused = False
+        # Some jobs have no controller.
+        self.has_bare_jobs = False
+        # What an autoscaler does with a host whose job we have evicted.
+        self.on_emptied = _leave_alone
+        # What is to happen later, as times and functions.
+        self.timers = []
         self.trace = None
         self.in_tree, self.pool_taints, self.architectures = in_tree, taints, architectures
         self.hosts, self.joined = {}, 0
@@ -73,10 +83,16 @@ class World:
 
     # Time
 
+    def after(self, seconds, action):
+        self.timers.append((self.now + seconds, action))
+        self.timers.sort(key=lambda timer: timer[0])
+
     def step(self):
         """One second. Returns whether anything is still moving."""
         self.now += 1
         self._put_off = []
+        while self.timers and self.timers[0][0] <= self.now:
+            self.timers.pop(0)[1]()
         for host in self.hosts.values():
             kernel.burn_fuses(self, host)
         self.operator.step()
@@ -101,7 +117,8 @@ class World:
             if until and until():
                 return
             if not moving:
-                wake = min(self.operator.next_pass, *map(kernel.next_fuse, self.hosts.values()), math.inf)
+                timer = self.timers[0][0] if self.timers else math.inf
+                wake = min(self.operator.next_pass, *map(kernel.next_fuse, self.hosts.values()), timer)
                 if wake == math.inf and until:
                     return
                 self.now = max(self.now, math.ceil(min(wake, end + 1)) - 1.0)
@@ -139,10 +156,24 @@ class World:
     def relabel(self, host, changes):
         self.edit_node(host, labels={k: v for k, v in (host.node.labels | changes).items() if v is not None})
 
+    def silence(self, host):
+        """Its kubelet stops answering, and its Node stays Ready for a while. What is in its kernel stays."""
+        if host.is_alive:
+            self.oracle.falling_silent(host)
+            host.silent_since = self.now
+
     def set_up(self, host, up):
-        """Its kubelet answers, or does not. What is in its kernel stays."""
+        """Its kubelet answers again; or it has stopped, and Kubernetes has noticed."""
+        if not up:
+            self.silence(host)
+        elif not host.is_alive:
+            host.silent_since, host.heard_since, host.stirred = None, self.now, True
+        self.show_up(host, up)
+
+    def show_up(self, host, up):
+        """Sets the Ready condition, as the node lifecycle controller does."""
         if host.node.up != up:
-            self.oracle.look_at(host)
+            self.log(f"{host.name}: is {'Ready' if up else 'NotReady'}")
             self.edit_node(host, up=up, down_since=0.0 if up else self.now)
             for process in host.processes.values():
                 process.healthy &= not process.pod.terminating

@@ -12,8 +12,8 @@ from controller.objects.manifests import manifest
 from controller.operands.intel.settings import CONFIG_KEY
 from controller.snapshot.node import Taint
 from controller.stored.phases import Unknown
-from tests.simulation import kernel
-from tests.simulation.cases import NAMES, fleet, image, phases, run, run_until, spec
+from tests.simulation import events, kernel
+from tests.simulation.cases import NAMES, SETTLING_SECONDS, fleet, image, phases, run, run_until, spec
 from tests.simulation.host import AWAITED, GPU_ID, KERNELS, Build, Job
 from tests.simulation.operator import NAMESPACE
 from tests.simulation.troubles import Troubles
@@ -200,6 +200,40 @@ def lose_the_first_once_it_has_changed(admin):
     hang(admin)
 
 
+def lose_the_first_two(admin):
+    admin.world.set_spec(admin.spec)
+    run_until(admin.world, lambda: phases(admin.hosts)[1] == "Soaking")
+    for host in admin.hosts[:2]:
+        kernel.reboot(admin.world, host)
+
+
+def let_an_autoscaler_remove_each(admin):
+    admin.hosts += (admin.world.add_host(KERNELS[0]) for _ in range(2))
+    run(admin.world, SETTLING_SECONDS)
+    for host in admin.hosts:
+        host.jobs["gpu"] = Job()
+    admin.world.on_emptied = events.remove_even_if_pinned
+
+
+def stop_the_autoscaler(admin):
+    admin.world.on_emptied = lambda world, host: None
+
+
+def lose_three_joiners(admin):
+    for _ in range(3):
+        host = admin.world.add_host(KERNELS[0])
+        run(admin.world, 30)
+        kernel.reboot(admin.world, host)
+
+
+def unselect_two(pool):
+    return lambda admin: [admin.world.relabel(host, {"pool": pool}) for host in admin.hosts[:2]]
+
+
+def start_a_bare_job(admin):
+    admin.first.jobs["gpu"] = Job(bare=True)
+
+
 def reboot_while_loading(admin):
     for _ in range(3):
         admin.world.run(20)
@@ -242,7 +276,7 @@ def start_a_long_job(admin):
 
 def ignore_the_reboot(admin):
     admin.first.boots_at, admin.first.stalled = None, True
-    admin.world.oracle.changes.troubled(admin.first)
+    admin.world.oracle.troubled(admin.first)
 
 
 class Walk(NamedTuple):
@@ -358,6 +392,16 @@ WALKS = [
     Walk("OperandFailed", plugin("crashes"), "Mend the operand's image", plugin("2"), (*CHANGES, SETTLED)),
     Walk("DevicesMissing", edit(dp={"denyIDs": [GPU_ID]}), "denyIDs", edit(dp=None), (ROLLOUT, SETTLED)),
     Walk("BudgetSpent", lose_the_first_once_it_has_changed, "Bring the nodes back", reboot, (ROLLOUT,)),
+    Walk("RolloutHalted", lose_the_first_two, *RETRY, (ROLLOUT,)),
+    Walk("RolloutHalted", lose_the_first_two, "undo", REVERT[1], (ROLLOUT,)),
+    Walk("NodesKeepGoing", let_an_autoscaler_remove_each, "Find what removes", stop_the_autoscaler, (ROLLOUT,)),
+    Walk("JoinersLost", lose_three_joiners, *RETRY, (SETTLED,)),
+    Walk("NoCanary", terms(canary={"nodeSelector": {"zone": "c"}}), "remove that selector", terms(), CHANGES),
+    Walk("LeavingHeld", both(HERE, unselect_two("b")), "labels", unselect_two("a"), (SETTLED,)),
+    Walk("LeavingHeld", both(HERE, unselect_two("b")), "allow-leave", annotate(labels.ALLOW_LEAVE), (SETTLED,)),
+    Walk("DevicesMissing", set_first(lacks_gpus=True), "reload NODE", reload_all, (SETTLED,)),
+    Walk("AwaitingConsumer", start_a_bare_job, "end by itself", set_first(jobs={}), CHANGES),
+    Walk("ConsumerProtected", start_a_bare_job, "evictUnmanaged", terms(evictUnmanaged=True), CHANGES),
     Walk("DrainBlocked", lambda admin: admin.first.jobs.update(gpu=Job(protected=True)), "Let the pod finish",
          set_first(jobs={}), CHANGES),
     Walk("OperandStuck", once("Stopping", set_first(stalled=True)), "let it end", set_first(stalled=False), (ROLLOUT,)),
@@ -437,6 +481,12 @@ NOT_WALKED = {
     "NodesAbandoned": "the policy is gone by then",
     "NamespaceTerminating": "the policy is being deleted; tests/integration/test_field_reports.py follows the advice",
     "AwaitingHandover": "it only points at another policy's reason",
+    "AwaitingBudget": "it only points at another policy's reason",
+    "AwaitingPolicy": "it only points at another policy's reason",
+    "DependentsRemain": "it is the lower policy's, and this admin has the upper; see tests/unit/test_dependencies.py",
+    "FewerDevices": "the policy stays Ready; see tests/unit/test_evidence.py",
+    "NodeSilent": "this world's Kubernetes notices every silent node; see tests/unit/test_evidence.py",
+    "LeaseUnreadable": "this world has no RBAC; see tests/unit/test_evidence.py",
     "AwaitingZone": "it asks for nothing, and only `nodes` shows it",
     "BadRevision": "it asks for nothing",
     "DriftRepaired": "it is an Event, about what has been mended already",
@@ -482,7 +532,7 @@ def test_following_the_advice_is_enough(walk, when, loader, monkeypatch):
     assert walk.says in advice
     if when != INSTALL:
         world.set_spec(spec("1", loader) if when == ROLLOUT else admin.spec)
-        assert run(world)["Ready"] == "Ready"
+        assert run(world, SETTLING_SECONDS)["Ready"] == "Ready"
     walk.cause(admin)
     if when == REBOOT:
         reboot(admin)

@@ -30,20 +30,25 @@ def after_the_first_has_changed(size=4):
     return world, hosts
 
 
-def test_node_repair_does_not_free_the_place_of_a_node_that_died_first():
-    world, hosts = after_the_first_has_changed()
-    world.set_up(hosts[0], False)
-    run(world, 100)
-    world.edit_node(hosts[0], deleting=True)
-    assert run(world)["Stalled"] == "BudgetSpent" and tags(hosts[2:]) == ["1", "1"]
+def test_node_repair_frees_the_place_of_one_lost_node_and_of_no_second():
+    world, hosts = after_the_first_has_changed(5)
+    for lost in hosts[:2]:
+        world.set_up(lost, False)
+        assert run(world, 100)["Stalled"] in ("BudgetSpent", "RolloutHalted")
+        world.delete_host(lost)
+        run(world, 30)
+    assert run(world)["Stalled"] == "RolloutHalted" and tags(hosts[3:]) == ["1", "1"]
 
 
-def test_an_edit_to_the_operands_does_not_forget_a_changed_node_that_was_deleted():
+def test_an_edit_to_the_operands_does_not_lift_a_halt():
     world, hosts = after_the_first_has_changed()
-    world.delete_host(hosts[0])
+    for lost in hosts[:2]:
+        world.set_up(lost, False)
+        run(world, 5)
+        world.delete_host(lost)
     run(world, 100)
     world.set_spec(spec("2") | {"logLevel": 3})
-    assert run(world)["Stalled"] == "BudgetSpent" and tags(hosts[2:]) == ["1", "1"]
+    assert run(world)["Stalled"] == "RolloutHalted" and tags(hosts[2:]) == ["1", "1"]
 
 
 def test_a_changed_node_that_later_offers_no_devices_costs_its_place():
@@ -59,7 +64,7 @@ def test_older_nodes_of_an_untried_kernel_get_a_canary_when_they_are_selected(lo
     wanted = spec("1", loader, kernelMappings=by_kernel("1", "panics"))
     with_only_the_first_selected(world, hosts, wanted)
     world.set_spec(wanted)
-    assert "Stalled" in run(world, 1500) and sum(not host.node.up for host in hosts) == 2
+    assert "Stalled" in run(world, 1500) and sum(not host.node.up for host in hosts) == 1
 
 
 @on_both_loaders
@@ -203,7 +208,7 @@ def test_a_node_whose_mapping_goes_in_its_handover_keeps_its_place_until_it_serv
     world.delete_policy("p")
     run_until(world, lambda: phases(hosts)[0] == "Unloading")
     world.set_spec(spec("1", kernelMappings=by_kernel("1", "1")[1:]), "q")
-    assert run(world, 1500, "q")["Stalled"] == "RolloutStopped" and hosts[1].offers_gpus()
+    assert run(world, 1500, "q")["Stalled"] == "DevicesMissing" and hosts[1].offers_gpus()
 
 
 @on_both_loaders
@@ -249,19 +254,10 @@ def test_a_first_load_that_is_turned_to_another_driver_looks_for_consumers_again
     assert run(world, 1500) == READY and not joined.jobs
 
 
-def test_a_rollback_after_a_reboot_of_the_whole_fleet_keeps_the_budget():
+def test_a_reboot_of_the_whole_fleet_halts_and_each_changed_node_comes_back_on_the_good_driver():
     world, hosts = settled(spec("1"), size=4, kernels=KERNELS[:1])
     world.set_spec(spec("2"))
     run_until(world, lambda: phases(hosts)[2] == "Soaking")
     for host in hosts:
         kernel.reboot(world, host)
-    run_until(world, lambda: phases(hosts)[0] == "Reloading")
-    assert tags(hosts)[:2] == ["2", "2"]
-    # Their plugins are slow to start, so for a while they are out, though nothing is wrong with them.
-    for host in hosts[:3]:
-        host.stalled = True
-    run(world, 30)
-    assert phases(hosts)[:2] == ["Serving", "Serving"]
-    for host in hosts:
-        host.stalled, host.stirred = False, True
-    assert run(world)["Stalled"] == "NodeRebooted" and tags(hosts) == ["1"] * 4
+    assert run(world)["Stalled"] == "RolloutHalted" and tags(hosts) == ["1"] * 4

@@ -49,7 +49,7 @@ def test_a_first_canarys_failure_is_remembered_though_the_revision_could_not_be_
     run_until(world, lambda: phases(hosts)[0] == "Failed")
     run(world, 3)
     world.operator.refusals, world.changed = {}, True
-    assert "Stalled" in run(world) and [host.crashes > 0 for host in hosts] == [True, True, False, False]
+    assert "Stalled" in run(world) and [host.crashes > 0 for host in hosts] == [True, False, False, False]
 
 
 def test_a_canary_that_has_failed_is_not_the_next_revisions():
@@ -80,7 +80,7 @@ def test_older_nodes_that_are_selected_while_a_revision_stands_failed_get_a_cana
         world.set_spec(wanted | {"nodeSelector": {"early": "yes"}})
         run(world, 1500)
     world.set_spec(wanted)
-    assert "Stalled" in run(world, 1500) and sum(not host.node.up for host in hosts) == 2
+    assert "Stalled" in run(world, 1500) and sum(not host.node.up for host in hosts) == 1
 
 
 @on_both_loaders

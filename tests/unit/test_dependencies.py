@@ -147,14 +147,23 @@ def test_a_pause_brings_the_dependent_back_and_a_paused_dependent_comes_back_as_
     assert run(world, 1500, "nic") == READY and tags(hosts) == ["1"] * 3
 
 
-@pytest.mark.parametrize("deleted", [("nic",), ("nic", "p"), ("p", "nic")])
+def test_a_policy_that_another_depends_on_stays_until_that_has_gone():
+    world, hosts = stacked()
+    world.delete_policy("nic")
+    assert run(world, 1500) == READY and world.operator.conditions("nic")["Stalled"] == "DependentsRemain"
+    assert not any(story(world, host) for host in hosts)
+    world.delete_policy("p")
+    run(world, 1500)
+    assert not world.policies
+
+
+@pytest.mark.parametrize("deleted", [("nic", "p"), ("p", "nic")])
 def test_deletion_goes_from_the_top(deleted):
     world, hosts = stacked()
     for name in deleted:
         world.delete_policy(name)
-    conditions = run(world, 1500)
-    assert world.policies.keys() == {"p"}.difference(deleted)
-    assert conditions.get("Stalled") == (None if "p" in deleted else "DependencyMissing")
+    run(world, 1500)
+    assert not world.policies
     for host in hosts:
         assert story(world, host) == ["p unloads 1", "nic unloads 1"] and not host.node.taints
 
@@ -213,8 +222,10 @@ def test_a_typo_or_a_cycle_does_not_undo_the_order(edits):
     world, hosts = stacked()
     for name, edited in edits.items():
         world.set_spec(edited, name)
-    world.oracle.stacks.is_undercut = lambda name, host: name == "p"
     world.delete_policy("nic")
+    run(world, 3000)
+    assert not any(story(world, host) for host in hosts)
+    world.delete_policy("p")
     run(world, 3000)
     assert [story(world, host) for host in hosts] == [["p unloads 1", "nic unloads 1"]] * 3
 

@@ -22,10 +22,10 @@ def test_a_node_that_dies_within_max_failures_does_not_keep_the_revision_on_tria
     upgrade = {"maxUnavailable": 2, "maxFailures": 1}
     world, hosts = settled(spec("1", upgradePolicy=upgrade))
     world.set_spec(spec("2", upgradePolicy=upgrade))
-    run_until(world, lambda: phases(hosts)[2] == "Stopping")
+    run_until(world, lambda: phases(hosts)[2] == "Soaking")
     world.set_up(hosts[2], False)
     run(world, 1500)
-    assert not world.operator.plans["p"].result.revision.on_trial and tags(hosts) == ["2", "2", "1", "2"]
+    assert not world.operator.plans["p"].result.revision.on_trial and tags(hosts) == ["2"] * 4
 
 
 def test_a_new_node_that_dies_before_it_loads_rolls_nothing_back():
@@ -161,7 +161,7 @@ def test_a_first_driver_that_fails_on_one_kernel_takes_nothing_from_the_other(lo
 def test_a_new_node_is_believed_to_be_in_use_but_never_to_be_free():
     world, (free, busy, unseen) = fleet(3, ONE_KERNEL)
     busy.jobs["gpu"], world.operator.unreadable = Job(), {unseen.name}
-    world.set_spec(spec("1", upgradePolicy={"paused": True}))
+    world.set_spec(spec("1", upgradePolicy={"soak": "0s", "windows": [{"schedule": "0 0 1 1 *", "duration": "1h"}]}))
     run(world)
     world.operator.unreadable, busy.jobs, world.changed = set(world.hosts), {}, True
     run(world)

@@ -9,7 +9,7 @@ from controller.snapshot.pod import UNREADABLE, Report
 from controller.snapshot.problem import Problem
 from controller.snapshot.snapshot import Settings
 from tests.simulation import agent, kernel, operator
-from tests.simulation.cases import NAMES, fleet, run, run_until, settled, spec, tags
+from tests.simulation.cases import NAMES, SETTLING_SECONDS, fleet, run, run_until, settled, spec, tags
 from tests.simulation.host import KERNELS
 
 READY = {"Ready": "Ready"}
@@ -40,7 +40,7 @@ def started(loader, driver=None, **fields):
     for host in hosts if driver else ():
         world.relabel(host, {NAMES.kmm_version: "a"})
     world.set_spec(wanted := spec("1", loader, **driver or {}) | fields)
-    assert run(world) == READY
+    assert run(world, SETTLING_SECONDS) == READY
     return world, hosts, wanted
 
 
@@ -140,7 +140,7 @@ def test_first_loads_by_kmm_that_await_their_proof_take_turns_for_an_edit(monkey
     world, hosts = fleet(2)
     with monkeypatch.context() as slow:
         slow.setitem(agent._ACTIONS, "prove", lambda *request: (kernel.NEVER, None))
-        world.set_spec(spec("1", "KMM"))
+        world.set_spec(spec("1", "KMM", upgradePolicy={"maxUnavailable": 2}))
         run(world, 60)
     assert tags(hosts) == ["1", "1"]
     world.set_spec(spec("2", "KMM"))

@@ -33,6 +33,11 @@ CONSTANTS = {
     "STARTUP_TAINTS": ("kmod.intel.com/not-ready", "startup-taint.cluster-autoscaler.kubernetes.io/kmod-not-ready"),
     "KVM": "kmod.intel.com/kvm",
     "KVM_BOOT": "kmod.intel.com/kvm-boot",
+    "DO_NOT_REMOVE": {
+        "karpenter.sh/do-not-disrupt": "true",
+        "cluster-autoscaler.kubernetes.io/scale-down-disabled": "true",
+    },
+    "PINNED": "kmod.intel.com/pinned",
     "STATE_SUFFIX": ".state",
     "OLD_SUFFIX": ".old",
     "NFD_GPU": "intel.feature.node.kubernetes.io/gpu",

@@ -58,8 +58,12 @@ def lives_of_loader_pods(world, host, spoil):
 
 def test_a_probe_that_keeps_failing_has_its_pod_replaced_ever_less_often():
     world, (host,) = settled(spec("1"), size=1)
-    world.run(3600)
-    lives = lives_of_loader_pods(world, host, lambda each: world.edit_pod(host, each, unready_since=world.now))[1:]
+
+    def fail_its_probe(process):
+        world.oracle.module_lost(host, host.modules["xe"])
+        world.edit_pod(host, process, unready_since=world.now)
+
+    lives = lives_of_loader_pods(world, host, fail_its_probe)[1:]
     assert lives == sorted(lives) and lives[0] < 40 and 300 < lives[-1] < 330 and len(lives) < 10
 
 

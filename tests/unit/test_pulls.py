@@ -51,8 +51,8 @@ def test_a_rollback_names_the_pull_that_it_waits_for():
     world.set_spec(on_terms("2"))
     run_until(world, lambda: phases(hosts)[1] == "Soaking")
     world.cut_off = {hosts[0].name}
-    kernel.reboot(world, hosts[1])
-    assert run(world)["Stalled"] == "NodeRebooted" and tags(hosts) == ["2", "1", "1"]
+    kernel.lose(world, hosts[1], "xe")
+    assert run(world)["Stalled"] == "WrongModule" and tags(hosts) == ["2", "1", "1"]
     assert "cannot go on. On n0: Image" in world.operator.status()["conditions"][0]["message"]
 
 

@@ -6,7 +6,7 @@ import pytest
 from pydantic import BaseModel
 
 from api.v1alpha1.spec import Spec
-from controller.rollout import budget
+from controller.rollout import gate
 from tests.simulation import mutations
 from tests.simulation.__main__ import main
 from tests.simulation.cases import run, settled, spec, tags
@@ -56,7 +56,8 @@ def test_every_field_of_the_spec_is_mutated():
 
 def test_the_oracle_objects_to_a_planner_that_ignores_the_budget(monkeypatch):
     world, _ = settled(spec("1"), kernels=KERNELS[:1])
-    monkeypatch.setattr(budget.Room, "take", lambda room, name: True)
+    monkeypatch.setattr(gate.Gate, "has_room", lambda gate, name, is_healthy: True)
+    monkeypatch.setattr(world.operator, "refused", lambda refusals: None)
     world.set_spec(spec("2"))
     with pytest.raises(AssertionError, match="over budget"):
         run(world)

@@ -15,7 +15,7 @@ from controller.snapshot.problem import Problem
 from controller.snapshot.snapshot import Settings, Snapshot
 from controller.stored import ledger, phases
 from controller.stored.ledger import Entry, Ledger
-from controller.stored.state import AssignedDriver, Change, Failure, NodeState, RolloutId, SetAside
+from controller.stored.state import AssignedDriver, Change, Exemption, Failure, NodeState, RolloutId, SetAside, Watch
 from controller.stored.state_format import decode, encode
 from tests.policies import EVERY_DRIVER_FIELD
 
@@ -84,11 +84,27 @@ def test_a_change_opens_whole():
         '"failure":["NodeLost","why","r",true]},"setAside":["k","ModuleInUse","how"]}'
     )
     state, failure = decode(text), Failure("NodeLost", "why", RolloutId("r"), True)
-    before = {"previous": AssignedDriver("KMM", "old"), "offered_by": "dp", "offered": 4, "offered_under": "u"}
+    before = {
+        "previous": AssignedDriver("KMM", "old"),
+        "offered_by": "dp",
+        "offered": (("gpu.intel.com/xe", 4),),
+        "offered_under": "u",
+    }
     assert state.change == Change(
         disrupted=True, boot="b", inherited=True, operand_config="c", failure=failure, **before
     )
-    assert (state.set_aside, encode(state)) == (SetAside("k", "ModuleInUse", "how"), text)
+    assert (state.set_aside, decode(encode(state))) == (SetAside("k", "ModuleInUse", "how"), state)
+    assert decode('{"plugin":"dra","devices":true}').offered == (("gpu.intel.com", 1),)
+
+
+def test_an_exemption_and_a_watch_open_whole():
+    text = (
+        '{"loader":"DaemonSet","phase":"Loading","step":"Failed","change":{"disrupted":true,"hadFault":true,'
+        '"ownFault":true,"excused":true,"failure":["NodeLost","why","r",true,true],"offeredByName":{"a/b":2},'
+        '"exemption":"Lost"},"watch":[9.0,"b",true,false],"offered":{"a/b":3},"returning":["why",0.0,4.0]}'
+    )
+    state = decode(text)
+    assert (state.change.exemption, state.watch, encode(state)) == (Exemption.LOST, Watch(9.0, "b", True, False), text)
 
 
 @pytest.mark.parametrize(

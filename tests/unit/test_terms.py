@@ -35,7 +35,7 @@ def boots(world):
 def test_a_node_starts_only_in_a_window_and_finishes_outside_it():
     world, hosts = start(2)
     world.now += 3600 - world.now % 3600 + 60
-    world.set_spec(on_terms("2", windows=[{"schedule": "*/30 * * * *", "duration": "2s"}]))
+    world.set_spec(on_terms("2", windows=[{"schedule": "*/30 * * * *", "duration": "15s"}]))
     assert run(world, 1700)["Reconciling"] == "AwaitingWindow" and tags(hosts) == ["1", "1"]
     assert run(world, 1700)["Reconciling"] == "AwaitingWindow" and tags(hosts) == ["2", "1"]
     assert run(world, 1700) == {"Ready": "Ready"}
@@ -100,7 +100,7 @@ def test_a_node_whose_reboot_is_stuck_pins_no_zone():
     world.set_spec(on_terms("2", topologyKey="zone", strategy="Reboot", maxUnavailable=2, maxFailures=1))
     run_until(world, lambda: phases(hosts)[2] == "Rebooting")
     hosts[2].boots_at, hosts[2].stalled = None, True
-    world.oracle.changes.troubled(hosts[2])
+    world.oracle.troubled(hosts[2])
     run(world)
     assert tags(hosts) == ["2", "2", "1", "2"]
 
@@ -126,6 +126,7 @@ def test_a_job_that_lands_in_the_soak_has_its_own_wait_when_the_driver_is_lost(f
     host.jobs["gpu"] = job = Job(awaited=True)
     (loader,) = (each for each in host.processes.values() if each.pod.role == "loader")
     world.edit_pod(host, loader, ready=False, unready_since=world.now)
+    world.oracle.troubled(host)
     host.loads_nothing_new = True
     run(world, 1100)
     assert tainted([host]) and not job.asked
@@ -277,7 +278,7 @@ def test_of_nodes_that_reboot_together_one_tries_the_new_driver(loader):
     assert run(world)["Reconciling"] == "AwaitingReboot" and tags(hosts) == ["1"] * 3
     for host in hosts:
         kernel.reboot(world, host)
-    assert run(world)["Reconciling"] == "AwaitingReboot" and sorted(tags(hosts)) == ["1", "1", "2"]
+    assert run(world, 1000)["Reconciling"] == "AwaitingReboot" and sorted(tags(hosts)) == ["1", "1", "2"]
     world.set_spec(on_terms("2", loader, strategy="OnNextBoot", windows=NEVER))
     for host in hosts:
         kernel.reboot(world, host)
