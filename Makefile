@@ -9,7 +9,7 @@ IMAGE ?= $(REGISTRY)/kmod-operator:$(VERSION)
 BUNDLE_IMAGE ?= $(REGISTRY)/kmod-operator-bundle:$(VERSION)
 CATALOG_IMAGE ?= $(REGISTRY)/kmod-operator-catalog:$(VERSION)
 
-.PHONY: help setup demo test test-budget test-simulation test-faults test-upgrade guests test-kernel test-node test-agent \
+.PHONY: help setup demo test test-all test-budget test-promise test-simulation test-faults test-upgrade guests test-kernel test-node test-agent \
 	test-build bench lint generate dist \
 	image-build image-push image-push-all bundle-build bundle-push catalog-build catalog-push
 
@@ -32,9 +32,15 @@ test: setup ## unit tests, and integration tests on a real API server
 	@$(BIN)/python -m hack.lab.tools
 	$(BIN)/pytest -q -n 3 --dist worksteal $(ARGS)
 
+test-all: test test-budget test-promise test-simulation test-faults test-upgrade test-build test-kernel ## every suite
+
 test-budget: setup ## rollouts, their builds and drains, and the budget's promise, on a real API server
 	@$(BIN)/python -m hack.lab.tools
 	$(BIN)/pytest -q -n 3 --dist worksteal tests/budget $(ARGS)
+
+test-promise: setup ## nodes that hang, vanish and lose their devices, under the real node lifecycle controller
+	@$(BIN)/python -m hack.lab.tools
+	$(BIN)/pytest -q -n 4 --dist worksteal tests/promise $(ARGS)
 
 test-simulation: setup ## seeded histories of a cluster in memory; ARGS='--replay SEED' shows one
 	nice -n 19 $(BIN)/python -m tests.simulation --histories 2000 --jobs 2 $(ARGS)

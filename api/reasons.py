@@ -21,7 +21,7 @@ ADVICE = {
         "AwaitingVersionLabel": "Clear the node's workloads, then set the label that the message names.",
         "SelectorMatchesNothing": "Correct spec.nodeSelector, or annotate the policy kmod.intel.com/allow-leave=true.",
         "LeavingHeld": "Correct spec.nodeSelector or the nodes' labels. If they are all to leave, annotate the policy "
-        "kmod.intel.com/allow-leave=true.",
+        "kmod.intel.com/allow-leave=true, and remove that once they have.",
         "DependentsRemain": "Delete the dependent policy first, or take it off the node, or edit its dependsOn.",
         "NodeSilent": "Read the node's console: it may hang. Check that its kubelet can reach the API server.",
         "LeaseUnreadable": "Apply this release's RBAC, which lets the operator get Leases.",
@@ -104,7 +104,8 @@ ADVICE = {
         f"{_RETRY}",
         "RebootLoop": "The driver may crash the node: read the previous boot's kernel log. Mend it under a new tag, "
         "or if it was not the cause, run `kmod-operator retry`.",
-        "Quarantined": "Mend the driver under a new tag, or run `kmod-operator retry`.",
+        "Quarantined": "The driver failed on the node, or the node was lost on it. "
+        "Mend the driver under a new tag, or run `kmod-operator retry`.",
     },
     "Rollouts": {
         "ImageCheckFailed": "No node was touched. Mend what the message names, and give an image that has changed a "

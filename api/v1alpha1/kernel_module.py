@@ -1,5 +1,6 @@
 """spec.kernelModule."""
 
+from functools import lru_cache
 from typing import Annotated, Literal
 
 import re2
@@ -159,6 +160,11 @@ def _needs_an_image(field: str, attribute: str) -> Rule:
     )
 
 
+@lru_cache(maxsize=64)
+def _for_every_kernel(image: str) -> KernelMapping:
+    return KernelMapping.model_construct(regexp="^.+$", container_image=image)
+
+
 class KernelModule(Model):
     module_name: ModuleName = "xe"
     """The module to load."""
@@ -250,7 +256,7 @@ class KernelModule(Model):
 
     @property
     def mappings(self) -> list[KernelMapping]:
-        return self.kernel_mappings or [KernelMapping.model_construct(regexp="^.+$", container_image=self.image)]
+        return self.kernel_mappings or [_for_every_kernel(self.image)]
 
     @property
     def tls(self) -> RegistryTLS:

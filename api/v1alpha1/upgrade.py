@@ -138,7 +138,7 @@ class WaitFor(Model):
     pod_selector: PodSelector
     """A node's change waits until these pods, in any namespace, have ended there."""
     timeout: Timeout | None = None
-    """After this they are evicted like any other. By default the wait is for ever."""
+    """After this they are evicted, unless they are protected. By default the wait is for ever."""
 
 
 class UpgradePolicy(Model):
@@ -149,7 +149,7 @@ class UpgradePolicy(Model):
     max_failures: Annotated[int | str, _COUNT_OR_PERCENT] = Field(
         default="1%", json_schema_extra=_not_defaulted_by_the_server
     )
-    """Faults beyond this roll back, and lost nodes halt: a count, or a percentage, rounded down. 1% by default."""
+    """More faults roll back; more lost nodes, if over one, halt. A count or a percentage, rounded down; default 1%."""
     drain_timeout: Timeout = "10m"
     """After this, a drain that has not finished makes the policy Stalled. No pod is ever forced out."""
     load_timeout: Timeout = "10m"
@@ -157,7 +157,7 @@ class UpgradePolicy(Model):
     auto_rollback: bool = True
     """Return changed nodes to the last good revision when a rollout fails."""
     paused: bool = False
-    """Start no further node, and end any drain. A rollback goes on, and nodes that join get the last good build."""
+    """Start no further node, not even a first load, and end any drain. A rollback goes on."""
     pod_selector: PodSelector | None = None
     """Also evict these pods, in any namespace, before a node's driver changes."""
     resources: Annotated[list[ResourceName], Field(max_length=32)] = []
@@ -169,7 +169,7 @@ class UpgradePolicy(Model):
     windows: Annotated[list[Window], Field(max_length=16)] = Field(
         default=[], json_schema_extra=_not_defaulted_by_the_server
     )
-    """Changes start only while one of these is open. With none, at any time."""
+    """Nodes start, and pods are evicted, only while one of these is open. With none, at any time."""
     topology_key: LabelKey | None = None
     """A node label. Nodes change one of its values, or zones, at a time."""
     canary: Canary | None = None

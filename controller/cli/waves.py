@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from controller.drivers.desired_revision import DesiredRevision
 from controller.node.handlers import next_boot
-from controller.rollout.exposure import lane, needs_canary, width
+from controller.rollout.exposure import lanes, needs_canary, width
 from controller.rollout.managed_node import ManagedNode
 from controller.rollout.order import in_order
 
@@ -90,8 +90,9 @@ class _Forecast:
         """As many of the first node's zone as the budget and their lanes allow."""
         nodes, on_trial = list[ManagedNode](), Counter[str | None]()
         for managed in (each for each in queue if self._zone(each) == self._zone(queue[0])):
-            if on_trial[its_lane := lane(self._revision, managed)] < width(self._revision, managed, self._soaked):
-                on_trial[its_lane] += 1
+            its_lanes = lanes(self._revision, managed)
+            if max(on_trial[each] for each in its_lanes) < width(self._revision, managed, self._soaked):
+                on_trial.update(its_lanes)
                 nodes.append(managed)
             if len(nodes) == budget:
                 break

@@ -105,7 +105,7 @@ class Revision:
             return self.spec.version
         return digests.settings_hash({key: value for key, value in self.settings.items() if key != "requireDevices"})
 
-    @property
+    @cached_property
     def is_beyond_kmm(self) -> bool:
         return bool(Spec.model_construct(kernel_module=self.spec).settings_beyond_kmm)
 

@@ -62,7 +62,7 @@ def _missing(state: NodeState, change: Change, facts: Facts, *, ours: bool) -> P
 
 def shortfall_at_rest(state: NodeState, facts: Facts) -> Problem | None:
     """FewerDevices while some of the devices that it had are still on offer, and DevicesMissing once none is."""
-    if not state.offered:
+    if not state.offered or (state.offered_by_another and not facts.plugin_of_any_policy):
         return None
     on_offer = facts.devices.on_offer(facts.node)
     for name, count in state.offered:
@@ -70,6 +70,22 @@ def shortfall_at_rest(state: NodeState, facts: Facts) -> Problem | None:
             has_some = any(on_offer.get(each) for each, _ in state.offered)
             return _too_few(FEWER_DEVICES if has_some else DEVICES_MISSING, name, offered, count)
     return None
+
+
+def with_devices_noted(state: NodeState, facts: Facts) -> NodeState:
+    """The most that the node has offered, so that their loss is noticed. What the policy no longer names is dropped."""
+    lineup = state.operands or facts.plugin_of_any_policy
+    offered = facts.devices.of_the_policy(facts.node, lineup)
+    if state.offered_by_another and not lineup:
+        is_still_listed = any(count for _, count in offered)
+        return state if is_still_listed else state._replace(offered=(), offered_by_another=False)
+    if state.offered_by_another != (lineup != state.operands):
+        state = state._replace(offered_by_another=not state.offered_by_another)
+    if offered == state.offered:
+        return state
+    had = dict(state.offered)
+    most = tuple((name, count) for name, now in offered if (count := max(now, had.get(name, 0))))
+    return state if most == state.offered else state._replace(offered=most)
 
 
 def _too_few(reason: str, name: str, offered: int, before: int) -> Problem:

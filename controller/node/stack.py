@@ -62,7 +62,9 @@ class Stack(NamedTuple):
 
     @property
     def unloaded(self) -> str:
-        return next((each.policy for each in self.beneath if not each.is_absent and not each.is_loaded), "")
+        """Also one that has failed here and been taken off, since a retry brings that back."""
+        expected = (each for each in self.beneath if not each.is_absent or each.state.quarantined)
+        return next((each.policy for each in expected if not each.is_loaded), "")
 
     @property
     def awaited(self) -> str:

@@ -47,6 +47,7 @@ class Reconciler:
         self._client, self._cluster, self._metrics = client, cluster, metrics
         self._writer = Writer(client, cluster)
         self._unreadable: set[str] = set()
+        self._asked_for: set[str] = set()
         self._in_use: dict[str, frozenset[str]] = {}
         self._busy: dict[str, dict[str, Busy]] = {}
         self._starting_since: dict[str, float] = {}
@@ -96,14 +97,15 @@ class Reconciler:
         return [*unread.changing, *unread.queued, *self._writer.next_nodes(sorted(unread.new)), *again]
 
     def _plan(self, snapshot: Snapshot) -> tuple[Plan, Clock]:
-        """Plans twice if the first plan asks which pods are on a node."""
+        """Plans twice if the first plan asks which pods are on a node. What the second asks is read next time."""
         snapshot.in_use, snapshot.busy, clock = self._in_use, self._busy, self._cluster.clock()
         starting = (node.uid for node in snapshot.nodes.values() if node.taints and is_starting(node))
         self._starting_since = {uid: self._starting_since.get(uid, clock.now) for uid in starting}
         snapshot.starting_since = self._starting_since
         snapshot.refused_nodes = frozenset(self._unreadable | self._writer.refused_nodes)
         plan = plan_cluster(snapshot, clock)
-        if nodes := {node for each in plan.policies for node in self._to_read(each.unread)}:
+        asked_for = self._asked_for & snapshot.nodes.keys()
+        if nodes := asked_for.union(*(self._to_read(each.unread) for each in plan.policies)):
             del plan
             snapshot.workloads, snapshot.workload_errors = self._cluster.read_workloads(nodes)
             self._failed |= bool(snapshot.workload_errors)
@@ -113,6 +115,7 @@ class Reconciler:
         for refused in refusals:
             log.error("refused by the guard", extra=refused._asdict())
             self._metrics.guard_refusals.inc()
+        self._asked_for = {name for each in plan.policies for name in each.unread.queued}
         self._cluster.leases.follow({name for each in plan.policies for name in each.to_hear})
         self._in_use = {each.policy.name: each.unread.in_use for each in plan.policies}
         self._busy = {each.policy.name: each.busy for each in plan.policies}

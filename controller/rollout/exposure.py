@@ -9,6 +9,7 @@ canary and no waves.
 import math
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import cached_property
 
 from controller.drivers.desired_revision import DesiredRevision
@@ -27,9 +28,10 @@ def needs_canary(revision: DesiredRevision, managed: ManagedNode) -> bool:
     return managed.desired.build is not None and revision.needs_canary(managed.desired.build)
 
 
-def lane(revision: DesiredRevision, managed: ManagedNode) -> str | None:
-    """The nodes of one lane count against each other's width."""
-    return _UPGRADE if needs_canary(revision, managed) and not managed.is_first else managed.desired.build
+def lanes(revision: DesiredRevision, managed: ManagedNode) -> tuple[str | None, ...]:
+    """The nodes of one lane count against each other's width. Each build has one, and an upgrade's canaries another."""
+    is_an_upgrade = needs_canary(revision, managed) and not managed.is_first
+    return (managed.desired.build, _UPGRADE) if is_an_upgrade else (managed.desired.build,)
 
 
 def width(revision: DesiredRevision, managed: ManagedNode, passed: Counter[str | None]) -> float:
@@ -48,9 +50,11 @@ def is_ours_to_choose(managed: ManagedNode) -> bool:
 def loads_at_once(revision: DesiredRevision, managed: ManagedNode) -> bool:
     """Whether a node that waits to load, and holds no place, needs none."""
     target, build = managed.desired.target, managed.desired.build
-    if target is None or build is None or not is_ours_to_choose(managed):
-        return target is not None and revision.gives_at_once(target)
     has_proof_off = not revision.soak or revision.revision.manual
+    if target is None or not is_ours_to_choose(managed):
+        return target is not None and revision.gives_at_once(target)
+    if build is None:
+        return has_proof_off
     is_open = not (revision.is_paused or revision.withholds(build) or revision.awaits_its_canary_group)
     return has_proof_off and is_open and not revision.needs_canary(build)
 
@@ -60,9 +64,16 @@ def _is_on_trial(managed: ManagedNode) -> bool:
     state, is_overtaken = managed.state, managed.desired.driver_differs or not managed.is_first
     if (state.failure and not isinstance(state.phase, Draining)) or (managed.wants is Permit.START and is_overtaken):
         return False
-    return (state.holds_a_place or managed.wants is not Permit.LOAD) and (
-        managed.node.up or not managed.node.is_marked_for_removal
-    )
+    has_yet_to_queue = not state.holds_a_place and managed.desired.driver_differs
+    return not has_yet_to_queue and (managed.node.up or not managed.node.is_marked_for_removal)
+
+
+def _with_the_build_that_it_tries(revision: DesiredRevision, managed: ManagedNode) -> ManagedNode:
+    """A node that has lost its label in its soak is to have no build any more, but is still trying one."""
+    target, state = revision.target(managed.node), managed.state
+    if managed.desired.build is None and target and state.is_disrupted and state.driver.digest == target.driver.digest:
+        return replace(managed, desired=replace(managed.desired, build=target.key))
+    return managed
 
 
 class Exposure:
@@ -78,6 +89,7 @@ class Exposure:
         }
         self._started, self._blocked = set[str](), set[str | None]()
         for managed in filter(_is_on_trial, changing):
+            managed = _with_the_build_that_it_tries(revision, managed)
             if is_blocked(managed.state, managed.facts):
                 self._blocked.add(managed.desired.build)
                 continue
@@ -97,12 +109,12 @@ class Exposure:
             return True
         if step is Permit.START and self._is_no_stand_in(managed):
             return False
-        count = self._at[step][lane(self._revision, managed)]
+        count = max(self._at[step][each] for each in lanes(self._revision, managed))
         return count == 0 or count < width(self._revision, managed, self._passed if self._revision.soak else Counter())
 
     def enter(self, managed: ManagedNode, step: Permit) -> None:
         if step is not Permit.START or managed.node.name not in self._started:
-            self._at[step][lane(self._revision, managed)] += 1
+            self._at[step].update(lanes(self._revision, managed))
         self._started.add(managed.node.name)
 
     def _is_no_stand_in(self, managed: ManagedNode) -> bool:
@@ -112,5 +124,5 @@ class Exposure:
 
     def awaits_canaries(self, queue: Iterable[ManagedNode]) -> bool:
         """The rest of an upgrade waits until every kernel's canary has passed, or is blocked with no idle stand-in."""
-        to_come = (each for each in queue if lane(self._revision, each) == _UPGRADE)
+        to_come = (each for each in queue if _UPGRADE in lanes(self._revision, each))
         return self._at[Permit.START][_UPGRADE] > 0 or not all(map(self._is_no_stand_in, to_come))

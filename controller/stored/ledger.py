@@ -60,7 +60,7 @@ class Ledger(NamedTuple):
     fleet: int = 0
     # The nodes of canary.nodeSelector have passed.
     group_has_passed: bool = False
-    # By name, the nodes that were lost in a row soon after they had joined and got a good build, and when each was.
+    # By name, those lost in a row soon after they had joined and got a good build, with their watch's end.
     lost_joiners: dict[str, float] = {}  # noqa: RUF012 (never changed)
 
     @property

@@ -175,6 +175,8 @@ class NodeState(NamedTuple):
     watch: Watch | None = None
     # The most devices of the policy's kinds that it has offered since its last change.
     offered: Offered = ()
+    # Another policy's plugin offered them, so they are not missed if that policy takes it away.
+    offered_by_another: bool = False
     # No pod can be using a driver: the node has never had one, or has rebooted since.
     no_consumers: bool = False
     # A driver and attempt that failed here, and that the node must not be given again.

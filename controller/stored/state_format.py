@@ -52,6 +52,7 @@ _STATE_KEYS = {
     "no_consumers": "vacant",
     "quarantined": "barred",
     "failed_in": "failedIn",
+    "offered_by_another": "offeredByAnother",
     "since": "since",
     "staged": "staged",
     "unselected_since": "left",

@@ -36,15 +36,15 @@ def is_loading(fleet, node):
     return '"phase":"Loading"' in state and node.boot in state
 
 
-def test_a_first_driver_that_reboots_its_canaries_goes_no_further(fleet):
-    first, second, rest = fleet.add(3)
+def test_a_first_driver_that_reboots_its_canary_goes_no_further(fleet):
+    canary, *rest = fleet.add(3)
     fleet.apply({"image": image("hangs")})
-    for node in (first, second):
-        fleet.wait(lambda node=node: is_loading(fleet, node))
-        fleet.kubelet.reboot(node.name)
+    fleet.wait(lambda: is_loading(fleet, canary))
+    fleet.kubelet.reboot(canary.name)
     fleet.wait_reason("Stalled", "NodeRebooted")
     fleet.wait(lambda: not any(is_loading(fleet, node) for node in fleet.machines))
-    assert rest.journal == []
+    fleet.settle()
+    assert [node.journal for node in rest] == [[], []]
     fleet.edit({"image": image("v2")})
     fleet.wait_images("v2", "v2", "v2")
     fleet.wait_ready()

@@ -64,6 +64,7 @@ def test_every_method_grants_the_same_rights_and_runs_the_same_deployment(shippe
     plain = by_kind(load(cli("manifests", "--image", manifests.PLACEHOLDER_IMAGE).stdout))
     helm = by_kind(load(tool("helm", "template", ROOT / "config/helm")))
     assert helm["Deployment"]["spec"]["template"]["spec"].pop("imagePullSecrets") == []
+    assert helm["Deployment"]["spec"]["template"]["spec"].pop("priorityClassName") == ""
     for kept in ("Namespace", "CustomResourceDefinition"):
         assert helm[kept]["metadata"].pop("annotations") == {"helm.sh/resource-policy": "keep"}
     assert plain == helm == by_kind(load(tool("kustomize", "build", ROOT / "config/default")))

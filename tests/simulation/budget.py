@@ -54,7 +54,7 @@ class Budget:
     def _others(self, host, policy):
         for other, record in self.records.items():
             if other is not host and other not in self.exempt and self._serves(policy, other):
-                record.catch_up(other, self.world.now)
+                record.catch_up(other, self.world)
                 yield other
 
     def _is_out(self, host, *, counts_the_ailing):

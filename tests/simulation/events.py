@@ -87,6 +87,12 @@ def delete_policy(world):
         world.delete_policy(name, world.random.choice(["background", "background", "foreground", "orphan"]))
 
 
+def delete_policy_and_keep_drivers(world):
+    if name := _some_policy(world):
+        world.annotate(name, labels.KEEP_DRIVERS, "true")
+        world.delete_policy(name)
+
+
 def move_version_label(world):
     label_versions(world, [_some_host(world)])
 
@@ -250,6 +256,14 @@ def protect_job(world):
         host.jobs["gpu"] = Job(mode, protected=True)
 
 
+def ask_not_to_be_disrupted(world):
+    """The owners of the jobs on a tainted host see what is coming."""
+    for host in world.hosts.values():
+        for job in host.jobs.values() if host.node.has_taint(labels.UPGRADING_TAINT) else ():
+            world.log(f"{host.name}: a job asks not to be disrupted")
+            job.bare = world.changed = True
+
+
 def _label_for_policy(world, host, label, value):
     world.log(f"admin: labels {host.name} {label}={value}")
     world.oracle.look_at(host)
@@ -307,6 +321,7 @@ EVENTS = {
     annotate: 1,
     rename: 1,
     delete_policy: 1,
+    delete_policy_and_keep_drivers: 0.5,
     move_version_label: 2,
     reboot: 4,
     reboot_in_turn: 2,
@@ -321,6 +336,7 @@ EVENTS = {
     move_to_other_pool: 2,
     hold_module: 2,
     protect_job: 1,
+    ask_not_to_be_disrupted: 2,
     blip_plugins: 3,
     delete_pod: 3,
     lose_module: 2,

@@ -75,6 +75,9 @@ def _is_good(world, wish):
         return False
     if spec.upgrade.verify:
         images.append(spec.upgrade.verify.image)
+    group = spec.upgrade.canary and spec.upgrade.canary.node_selector
+    if group and not any(group.items() <= host.node.labels.items() for host in hosts):
+        return False
     if not all(is_open(window, 0) for window in spec.upgrade.windows):
         return False
     if spec.depends_on != _dependencies_that_exist(world, wish.policy.name, spec.depends_on):

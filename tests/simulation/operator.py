@@ -98,7 +98,7 @@ class Operator:
             if not policy.deleting and not policy.finalizers:
                 world.edit_policy(policy.name, finalizers=[labels.FINALIZER])
         world.changed = self.behind = False
-        snapshot, clock = self._snapshot(), Clock(world.now, self.started, self.started)
+        snapshot, clock = self.snapshot(), Clock(world.now, self.started, self.started)
         plan, refused = passed_by_the_guard(
             plan_cluster(snapshot, clock), snapshot, lambda: plan_cluster(snapshot, clock)
         )
@@ -144,7 +144,7 @@ class Operator:
 
     # Reading
 
-    def _snapshot(self):
+    def snapshot(self):
         world = self.world
         for cache, read in zip(_CACHES, (self._nodes, self._pods, self._kept), strict=True):
             if world.rough and world.now - self.read_at[cache] < LAG and world.chance(0.25):

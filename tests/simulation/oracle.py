@@ -140,7 +140,7 @@ class Oracle:
 
     def look_at(self, host):
         record = self.records[host]
-        record.catch_up(host, self.world.now)
+        record.catch_up(host, self.world)
         if host.busy:
             record.is_troubled = True
         if not host.node.up:

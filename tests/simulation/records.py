@@ -7,7 +7,7 @@ from api import labels
 from tests.simulation.host import DEVICE_OF, PLUGINS, fate
 from tests.simulation.operator import LAG
 
-# The operator may still be acting on a boot for this long after the driver is back.
+# The operator may still be acting on a boot for this long after both it and the driver are back.
 _SETTLING_SECONDS = 3 * LAG
 
 
@@ -47,14 +47,15 @@ class Record:
     # Allowance, limit 7: the policies that were deleted while it was down, and may have given it up.
     abandoned_by: set = field(default_factory=set)
 
-    def catch_up(self, host, now):
+    def catch_up(self, host, world):
         """Called before and after anything that could alter a verdict."""
+        now = world.now
         if self.soaks:
             self._end_soaks(host, now)
         for device, since in list(self.starting_up.items()):
             if since == math.inf and _is_open_to_work(host, device):
                 self.starting_up[device] = now
-            elif now > since + _SETTLING_SECONDS:
+            elif now > max(since, world.operator.stopped_until) + _SETTLING_SECONDS:
                 del self.starting_up[device]
         if self.moved_in_at and (is_tainted(host) or not any(map(_is_a_ready_label, host.node.labels))):
             self.moved_in_at = now

@@ -37,8 +37,8 @@ class Trial:
 class Trials:
     def __init__(self, world, wishes):
         self.world, self.wishes = world, wishes
-        # All by content and architecture. The drivers that some host has soaked on, and those that may be good.
-        self._proven, self._good = set(), set()
+        # All by content and architecture. The hosts that have soaked on each driver, and the drivers that may be good.
+        self._proven, self._good = {}, set()
         self._trials, self._soaking = {}, {}
         # By policy and content: each host that a doomed operand has replaced a working one on, and when.
         self._operand_tries = {}
@@ -48,7 +48,7 @@ class Trials:
             has_it = any(build.content == key[0] for build in host.modules.values())
             alive_until = self.world.now if host.is_alive else host.silent_since
             if has_it and alive_until >= since + soak:
-                self._proven.add(key)
+                self._proven.setdefault(key, set()).add(host)
             if has_it and alive_until >= since + _SOAKS_A_WATCH * soak:
                 self._good.add(key)
             if not has_it or key in self._good:
@@ -66,10 +66,10 @@ class Trials:
         retried = old and new and old.policy.annotations.get(labels.RETRY) != new.policy.annotations.get(labels.RETRY)
         is_other = not old or not new or retried or new.policy.deleting or old.upgrades[0] != new.upgrades[0]
         if is_other or old.driver_settings() != new.driver_settings() or old.spec.depends_on != new.spec.depends_on:
-            self._good |= self._proven
+            self._good.update(self._proven)
             self._trials, self._operand_tries = {}, {}
         elif old.operand_settings() != new.operand_settings():
-            self._good |= self._proven
+            self._good.update(self._proven)
             self._operand_tries = {}
             if "KMM" in (old.spec.operands_managed_by, new.spec.operands_managed_by):
                 # KMM restarts its plugin by reloading the driver.
@@ -118,6 +118,7 @@ class Trials:
         assert is_proven or not on_trial, f"{image} is unproven, and goes to {host.name} beside {names}"
         if is_chosen:
             chosen, passed = sum(each.is_chosen for each in on_trial), len(others) - len(on_trial)
+            passed = max(passed, len(self._proven.get(key, ())))
             assert chosen <= passed, f"{image} goes to {host.name} beside {names}, and only {passed} have passed"
 
     def _is_on_trial(self, load, build, wish):

@@ -4,7 +4,7 @@ import pytest
 
 from controller.node.stack import Stack
 from tests.simulation import kernel
-from tests.simulation.cases import fleet, run, run_until, spec, tags
+from tests.simulation.cases import SETTLING_SECONDS, fleet, run, run_until, spec, tags
 from tests.simulation.host import KERNELS, Job
 
 READY = {"Ready": "Ready"}
@@ -22,7 +22,7 @@ def stacked(below=None, above=None, size=3):
     world, hosts = fleet(size, KERNELS[:1])
     world.set_spec(above or upper("1"))
     world.set_spec(below or lower("1"), "nic")
-    assert run(world, 1500) == READY
+    assert run(world, 3 * SETTLING_SECONDS) == READY
     world.trace = []
     return world, hosts
 

@@ -144,5 +144,4 @@ def test_first_loads_by_kmm_that_await_their_proof_take_turns_for_an_edit(monkey
         run(world, 60)
     assert tags(hosts) == ["1", "1"]
     world.set_spec(spec("2", "KMM"))
-    world.run(900, until=lambda: all(host.node.taints for host in hosts))
-    assert world.operator.conditions() == READY and tags(hosts) == ["2", "2"]
+    assert run(world, 900) == READY and tags(hosts) == ["2", "2"]

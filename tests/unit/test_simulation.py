@@ -6,6 +6,7 @@ import pytest
 from pydantic import BaseModel
 
 from api.v1alpha1.spec import Spec
+from controller import guard
 from controller.rollout import gate
 from tests.simulation import mutations
 from tests.simulation.__main__ import main
@@ -57,7 +58,7 @@ def test_every_field_of_the_spec_is_mutated():
 def test_the_oracle_objects_to_a_planner_that_ignores_the_budget(monkeypatch):
     world, _ = settled(spec("1"), kernels=KERNELS[:1])
     monkeypatch.setattr(gate.Gate, "has_room", lambda gate, name, is_healthy: True)
-    monkeypatch.setattr(world.operator, "refused", lambda refusals: None)
+    monkeypatch.setattr(guard, "refusals", lambda *plan: [])
     world.set_spec(spec("2"))
     with pytest.raises(AssertionError, match="over budget"):
         run(world)

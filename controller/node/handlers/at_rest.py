@@ -31,7 +31,7 @@ def serving(state: NodeState, facts: Facts, desired: Desired, permit: Permit) ->
         return _queue(state, problem=problem)
     if change.lacks_operands(state, desired):
         return _start_operands(state, facts, desired)
-    return Transition(_with_devices_noted(state, facts), "nothing on it is to change", problem=problem)
+    return Transition(evidence.with_devices_noted(state, facts), "nothing on it is to change", problem=problem)
 
 
 def _shortfall(state: NodeState, facts: Facts) -> Problem | None:
@@ -39,16 +39,6 @@ def _shortfall(state: NodeState, facts: Facts) -> Problem | None:
     shortfall = evidence.shortfall_at_rest(state, facts) if facts.operands.ready else None
     is_starting = state.last_move == Move.LOADED.name
     return None if shortfall and is_starting and not facts.clock.passed(state.since + REPORT_SECONDS) else shortfall
-
-
-def _with_devices_noted(state: NodeState, facts: Facts) -> NodeState:
-    """The most that the node has offered, so that their loss is noticed. What the policy no longer names is dropped."""
-    offered = facts.devices.of_the_policy(facts.node, state.operands or facts.plugin_of_any_policy)
-    if offered == state.offered:
-        return state
-    had = dict(state.offered)
-    most = tuple((name, count) for name, now in offered if (count := max(now, had.get(name, 0))))
-    return state if most == state.offered else state._replace(offered=most)
 
 
 def _queue(state: NodeState, *actions: Action, problem: Problem | None = None) -> Transition:

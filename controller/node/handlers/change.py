@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from controller.drivers.desired_revision import DesiredRevision, Target
 from controller.node.desired import Desired, StepAside
+from controller.node.evidence import with_devices_noted
 from controller.node.facts import Facts
 from controller.node.transitions import Move, Permit, Place, Transition, move
 from controller.snapshot.node import Node
@@ -254,6 +255,7 @@ def verify(state: NodeState, facts: Facts, desired: Desired, why: Move) -> Trans
     state = with_operands(state, facts, desired)
     if not state.change or not (state.driver or state.operands):
         state = state._replace(change=None)
+        state = with_devices_noted(state, facts) if state.driver else state
         return move(state, why, state.resting_phase, facts.now if state.driver else 0.0)
     return replace(move(state, why, Verifying(), facts.now), continues=not state.operands)
 

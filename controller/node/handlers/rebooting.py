@@ -36,7 +36,7 @@ def rebooting(state: NodeState, facts: Facts, desired: Desired, permit: Permit) 
     """Also while the node is down. The agent reboots only out of the boot that is stored, so this never loops."""
     node, seen = facts.node, facts.observation
     if node.up and state.change and node.boot != state.change.boot:
-        return _after_the_reboot(change.disrupted(state.with_change(reboots=False), facts), facts, desired, permit)
+        return _after_the_reboot(state, facts, desired, permit)
     if state.failure:
         return Transition(state, "it has not come back", problem=Problem(state.failure.reason, state.failure.message))
     if facts.clock.overdue(state.since, facts.revision.load_timeout):
@@ -53,8 +53,9 @@ def _stuck(facts: Facts) -> Problem:
 def _after_the_reboot(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -> Transition:
     """Nothing is loaded. The loader still has to forget the node, unless it can simply be given the next driver."""
     target, old = desired.target, state.driver
+    booted = change.disrupted(state.with_change(reboots=False), facts)
     if target and (target.loader, target.driver.module) == (old.loader, old.module) and facts.loader.swaps_in_place:
-        loading = change.load_or_leave(state, facts, replace(desired, driver_differs=True), permit, Move.BOOTED)
-        if loading.move:
-            return loading
-    return move(state, Move.BOOTED_EMPTY, Unloading(), facts.now)
+        loading = change.load_or_leave(booted, facts, replace(desired, driver_differs=True), permit, Move.BOOTED)
+        if loading.move or loading.needs is Permit.LOAD:
+            return loading if loading.move else replace(loading, state=state)
+    return move(booted, Move.BOOTED_EMPTY, Unloading(), facts.now)

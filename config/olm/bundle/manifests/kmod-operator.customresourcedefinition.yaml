@@ -501,8 +501,8 @@ spec:
                         - message: must be a duration such as 90s, 10m or 1h30m
                           rule: self.matches(r'^([0-9]{1,5}[hms])+$')
                       maxFailures:
-                        description: 'Faults beyond this roll back, and lost nodes halt: a count, or a percentage, rounded
-                          down. 1% by default.'
+                        description: More faults roll back; more lost nodes, if over one, halt. A count or a percentage, rounded
+                          down; default 1%.
                         x-kubernetes-int-or-string: true
                       drainTimeout:
                         default: 10m
@@ -531,8 +531,7 @@ spec:
                         description: Return changed nodes to the last good revision when a rollout fails.
                         type: boolean
                       paused:
-                        description: Start no further node, and end any drain. A rollback goes on, and nodes that join get
-                          the last good build.
+                        description: Start no further node, not even a first load, and end any drain. A rollback goes on.
                         type: boolean
                       podSelector:
                         properties:
@@ -612,7 +611,8 @@ spec:
                         - message: must be a duration such as 90s, 10m or 1h30m
                           rule: self.matches(r'^([0-9]{1,5}[hms])+$')
                       windows:
-                        description: Changes start only while one of these is open. With none, at any time.
+                        description: Nodes start, and pods are evicted, only while one of these is open. With none, at any
+                          time.
                         items:
                           properties:
                             schedule:
@@ -739,7 +739,8 @@ spec:
                               rule: self.matches(r'^([0-9]{1,5}[hms])+$')
                             - message: must not be zero
                               rule: self.matches(r'[1-9]')
-                            description: After this they are evicted like any other. By default the wait is for ever.
+                            description: After this they are evicted, unless they are protected. By default the wait is for
+                              ever.
                         required:
                         - podSelector
                         type: object
@@ -870,8 +871,8 @@ spec:
                     - message: must be a duration such as 90s, 10m or 1h30m
                       rule: self.matches(r'^([0-9]{1,5}[hms])+$')
                   maxFailures:
-                    description: 'Faults beyond this roll back, and lost nodes halt: a count, or a percentage, rounded down.
-                      1% by default.'
+                    description: More faults roll back; more lost nodes, if over one, halt. A count or a percentage, rounded
+                      down; default 1%.
                     x-kubernetes-int-or-string: true
                   drainTimeout:
                     default: 10m
@@ -900,8 +901,7 @@ spec:
                     description: Return changed nodes to the last good revision when a rollout fails.
                     type: boolean
                   paused:
-                    description: Start no further node, and end any drain. A rollback goes on, and nodes that join get the
-                      last good build.
+                    description: Start no further node, not even a first load, and end any drain. A rollback goes on.
                     type: boolean
                   podSelector:
                     properties:
@@ -981,7 +981,7 @@ spec:
                     - message: must be a duration such as 90s, 10m or 1h30m
                       rule: self.matches(r'^([0-9]{1,5}[hms])+$')
                   windows:
-                    description: Changes start only while one of these is open. With none, at any time.
+                    description: Nodes start, and pods are evicted, only while one of these is open. With none, at any time.
                     items:
                       properties:
                         schedule:
@@ -1107,7 +1107,7 @@ spec:
                           rule: self.matches(r'^([0-9]{1,5}[hms])+$')
                         - message: must not be zero
                           rule: self.matches(r'[1-9]')
-                        description: After this they are evicted like any other. By default the wait is for ever.
+                        description: After this they are evicted, unless they are protected. By default the wait is for ever.
                     required:
                     - podSelector
                     type: object

@@ -1,0 +1,100 @@
+"""Only good news counts: signs of life, and devices on offer. Default settings, unless a test names one."""
+
+import pytest
+
+from controller.snapshot.heartbeats import Heartbeat, after_reading
+from tests.simulation import events, kernel, operator
+from tests.simulation.cases import NAMES, phases, run, run_until, settled, spec, tags
+from tests.simulation.host import KERNELS
+
+READY = {"Ready": "Ready"}
+both_loaders = pytest.mark.parametrize("loader", ["KMM", "DaemonSet"])
+
+
+def soaking_canary(loader="DaemonSet"):
+    world, hosts = settled(spec("1", loader), 3, kernels=KERNELS[:1])
+    world.set_spec(spec("2", loader))
+    run_until(world, lambda: "Soaking" in phases(hosts))
+    return world, hosts, hosts[phases(hosts).index("Soaking")]
+
+
+def stalled_by(world):
+    (stalled,) = [each for each in world.operator.status()["conditions"] if each["type"] == "Stalled"]
+    return stalled["reason"], stalled["message"]
+
+
+def keep_passing(world, seconds):
+    """This world has a pass when a live node's Lease changes, and these never seem to."""
+    for _ in range(seconds // 30):
+        world.changed = True
+        run(world, 30)
+
+
+def offer(world, host, count, resource="gpu.intel.com/xe"):
+    world.edit_node(host, allocatable=tuple((dict(host.node.allocatable) | {resource: str(count)}).items()))
+    # Or its kubelet would put that right.
+    host.stirred = False
+
+
+@pytest.mark.parametrize(
+    ("readings", "alive_after"),
+    [([], 0), ([(10, "a")], 0), ([(10, "b")], 5), ([(10, "a"), (20, "b")], 10), ([(10, "b"), (20, "b")], 5)],
+)
+def test_a_renewal_shows_life_only_after_the_last_reading_that_lacked_it(readings, alive_after):
+    beat = after_reading(None, "a", 5)
+    for at, renewal in readings:
+        beat = after_reading(beat, renewal, at)
+    assert beat.alive_after == alive_after
+
+
+@both_loaders
+def test_a_canary_that_hangs_in_the_last_second_of_its_soak_lets_no_other_node_start(loader):
+    world, hosts, canary = soaking_canary(loader)
+    world.run(canary.node.state(NAMES).since + 59 - world.now)
+    kernel.hang(world, canary)
+    assert "Stalled" in run(world) and sum(host.unloads for host in hosts) == 1
+
+
+def test_a_node_that_is_ready_and_silent_is_named_and_holds_its_place(monkeypatch):
+    world, hosts, canary = soaking_canary()
+    monkeypatch.setattr(operator, "after_reading", lambda before, renewal, at: after_reading(before, "same", at))
+    keep_passing(world, 300)
+    reason, message = stalled_by(world)
+    assert reason == "NodeSilent" and canary.name in message and sorted(tags(hosts)) == ["1", "1", "2"]
+    monkeypatch.undo()
+    assert run(world) == READY
+
+
+def test_a_lease_that_cannot_be_read_is_named_and_starts_no_node(monkeypatch):
+    world, hosts = settled(spec("1"), 3, kernels=KERNELS[:1])
+    monkeypatch.setattr(operator, "after_reading", lambda before, renewal, at: Heartbeat(at, at, "", error="Forbidden"))
+    world.set_spec(spec("2"))
+    keep_passing(world, 300)
+    reason, message = stalled_by(world)
+    assert reason == "LeaseUnreadable" and "Forbidden" in message and tags(hosts) == ["1"] * 3
+
+
+def test_at_rest_a_shortfall_is_named_and_only_the_loss_of_all_devices_ends_ready():
+    world, hosts = settled(spec("1"), 2)
+    offer(world, hosts[0], 1)
+    assert run(world) == READY
+    (problem,) = world.operator.status()["kernelModule"]["problems"]
+    assert (problem["reason"], problem["nodes"]) == ("FewerDevices", [hosts[0].name])
+    hosts[0].lacks_gpus = hosts[0].stirred = True
+    world.oracle.troubled(hosts[0])
+    assert run(world)["Ready"] == "DevicesMissing"
+
+
+def test_devices_are_not_missed_once_the_policy_of_their_plugin_is_deleted():
+    world, hosts = settled({"kernelModule": spec("1")["kernelModule"]}, 2, in_tree=("xe",))
+    world.set_spec({"resourceRegistration": "dp"}, "plugin")
+    assert run(world) == READY and all(host.offers_gpus() for host in hosts)
+    world.delete_policy("plugin")
+    assert run(world) == READY and not any(host.offers_gpus() for host in hosts)
+
+
+@both_loaders
+def test_nothing_is_lost_while_the_control_plane_is_away(loader):
+    world, hosts, _ = soaking_canary(loader)
+    events.lose_control_plane(world)
+    assert run(world, 1000) == READY and [host.unloads for host in hosts] == [1] * 3
