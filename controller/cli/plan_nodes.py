@@ -6,6 +6,7 @@ import click
 
 from api import Json, labels
 from controller.cli.waves import waves
+from controller.node.desired import AWAITS_LEAVE
 from controller.node.facts import HELD
 from controller.node.handlers import change, next_boot, returning
 from controller.operands import warnings
@@ -73,7 +74,9 @@ def node_changes(cluster: Cluster, plan: PolicyPlan, result: PolicyResult) -> tu
         raise click.ClickException(f"the pods of node {min(errors)} cannot be read: {errors[min(errors)]}")
     pods = PolicyPods(context, Operands(context, result.decision.operand_settings), result.decision, Delegation())
     found: Json = {"nodes": [], "evictions": [], "awaited": [], "reboots": []}
-    futile, going = [], []
+    leavers = sum(not (each.selected or each.facts.handover.successor) for each, _ in moving)
+    is_metered = not (result.revision.allows_leaving or result.revision.deleting)
+    futile, going = [AWAITS_LEAVE] if is_metered and leavers > result.rollout.account.limit else [], []
     for managed, action in moving:
         node, is_rebooted = managed.node, _is_rebooted(managed, action)
         found["nodes"].append({"policy": policy, "node": node.name, "action": action})

@@ -137,9 +137,8 @@ def observe_nodes(
         state = catch_up.with_selection(state, selected, now)
         desired = desired_for_node(state, facts, found.obstacle)
         state = catch_up.with_wanted_version(state, facts, desired)
-        if not found.stack.beneath and (
-            state.driver.standby or state.quarantined or revision.upgrade.strategy == "OnNextBoot"
-        ):
+        may_stand_by = state.driver.standby or state.failure or revision.upgrade.strategy == "OnNextBoot"
+        if may_stand_by and not found.stack.beneath:
             state = next_boot.with_standby(state, facts, desired)
         return ManagedNode(
             node, state, found.state, selected, found.obstacle, facts, desired, desired.problem, happened

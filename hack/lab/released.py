@@ -1,4 +1,4 @@
-"""The released operator, taken from git, and a lab that starts with it installed."""
+"""The released operators, taken from git, and a lab that starts with one of them installed."""
 
 import subprocess
 import sys
@@ -12,7 +12,8 @@ from api import Json, labels
 from hack.lab.lab import AGENT_IMAGE, NAMESPACE, Lab, Operator
 from hack.lab.process import clean_environment
 
-COMMIT = "9177f60"
+# The commit of each release, by the format in which it stores its progress.
+COMMITS = FORMAT_1, FORMAT_2 = "9177f60", "b1d79ac"
 CHECKOUT = Path(__file__).resolve().parents[2]
 
 # What pip would write for a console script, and a check that it runs nothing but the release.
@@ -42,8 +43,8 @@ def read_manifests(command: list[str | Path], image: str, environment: dict[str,
 class Release:
     """The released source, which runs on this venv's Python and libraries."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, commit: str, folder: Path) -> None:
+        self.commit, self.folder = commit, folder
         self._unpack()
         # -S skips the venv's .pth files, one of which would fill any gap in the release from this checkout.
         self.python: list[str | Path] = [sys.executable, "-S", "-P"]
@@ -55,10 +56,10 @@ class Release:
         self.command = [*self.python, script]
 
     def _unpack(self) -> None:
-        archive = subprocess.run(["git", "-C", CHECKOUT, "archive", COMMIT], capture_output=True)
+        archive = subprocess.run(["git", "-C", CHECKOUT, "archive", self.commit], capture_output=True)
         if archive.returncode:
             raise LookupError(
-                f"The released commit {COMMIT} cannot be read from git. In a shallow clone, run "
+                f"The released commit {self.commit} cannot be read from git. In a shallow clone, run "
                 f"`git fetch --unshallow`. git said: {archive.stderr.decode().strip()}"
             )
         subprocess.run(["tar", "-x", "-C", self.folder], input=archive.stdout, check=True)

@@ -1,6 +1,9 @@
 """Taking a driver away is as guarded as giving one."""
 
+import json
+
 from api import labels
+from tests.fleet import run
 
 SOON = {"upgradePolicy": {"leaveGracePeriod": "1s"}}
 
@@ -20,6 +23,9 @@ def assert_one_leaves_and_the_rest_are_held(fleet, leavers):
 def test_a_selectors_typo_that_still_matches_one_node_strips_no_more_than_the_budget(fleet):
     matches, *others = fleet.start(4, SOON)
     fleet.patch_node(matches, {"tier": "typo"})
+    edited = fleet.client.get(fleet.path)
+    edited["spec"]["nodeSelector"]["tier"] = "typo"
+    assert "LeavingHeld" in run(fleet, "plan", "-f", "-", stdin=json.dumps(edited)).stdout
     fleet.edit(nodeSelector={"tier": "typo"})
     assert_one_leaves_and_the_rest_are_held(fleet, others)
 

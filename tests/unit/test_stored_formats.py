@@ -1,6 +1,7 @@
 """What users' clusters hold. If one of these fails, upgrading the operator would reload drivers or lose progress."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -20,6 +21,8 @@ from controller.stored.state_format import decode, encode
 from tests.policies import EVERY_DRIVER_FIELD
 
 NAMES = labels.Names("p", "ns")
+# What that release wrote in the scenarios of tests/upgrade. It is a record, so never edit it to make a test pass.
+FORMAT_2 = json.loads(Path(__file__).with_name("stored_by_b1d79ac.json").read_text())
 
 
 def test_hashes_and_shortened_names_never_change():
@@ -173,3 +176,69 @@ def test_the_ledger_of_the_largest_fleet_fits_in_an_annotation():
     stored = ledger.encode(Ledger("forward", entries, entries, frozenset(f"c{n:07}" for n in range(5000))))
     assert len(json.dumps(stored)) < 256 * 1024
     assert ledger.decode(stored).failed.keys() == entries.keys() and ledger.encode(ledger.decode(stored)) == stored
+
+
+@pytest.mark.parametrize("name", FORMAT_2["states"])
+def test_a_state_of_format_2_keeps_its_phase_its_taint_its_place_and_its_fields(name):
+    stored = FORMAT_2["states"][name]
+    state = decode(json.dumps(stored))
+    assert state.phase.name == name.split()[0]
+    assert (state.is_tainted, state.holds_a_place) == ("slot" in stored, "change" in stored)
+
+    # Only devices are stored otherwise now.
+    written = json.loads(encode(state))
+    assert decode(encode(state)) == state
+    assert without(written, "offered", "change") == without(stored, "devices", "change")
+    assert without(written.get("change", {}), "offeredByName") == without(stored.get("change", {}), "offered")
+
+
+def without(stored, *keys):
+    return {key: value for key, value in stored.items() if key not in keys}
+
+
+@pytest.mark.parametrize(
+    ("name", "at_rest", "in_the_change"),
+    [
+        ("Serving with dp", (("gpu.intel.com/xe", 1),), None),
+        ("Serving with dra that KMM runs", (("gpu.intel.com", 1),), None),
+        ("Stopping", (("gpu.intel.com", 1),), (("gpu.intel.com", 2),)),
+        ("Verifying", (("gpu.intel.com/xe", 1),), (("gpu.intel.com/xe", 4),)),
+        ("Testing", (), ()),
+    ],
+)
+def test_the_devices_of_format_2_get_their_names(name, at_rest, in_the_change):
+    state = decode(json.dumps(FORMAT_2["states"][name]))
+    assert (state.offered, state.change and state.change.offered) == (at_rest, in_the_change)
+
+
+def history_of_format_2(name):
+    stored = FORMAT_2["revisions"][name]
+    objects = {kinds.REVISION: {each["metadata"]["name"]: each for each in stored}}
+    policy = trim_policy({"metadata": {"name": stored[0]["metadata"]["labels"][labels.POLICY]}})
+    context = PlanContext(policy, Snapshot(Settings("ns", "agent"), objects=objects), Clock(0))
+    return context, revisions.load_history(context)[0]
+
+
+@pytest.mark.parametrize("name", FORMAT_2["revisions"])
+def test_the_revisions_of_format_2_are_written_back_as_they_were(name):
+    def parts(obj):
+        return obj["metadata"]["name"], obj["metadata"]["annotations"], obj["revision"], obj["data"]
+
+    written = revisions.history_objects(*history_of_format_2(name))
+    assert [parts(child.obj) for child in written] == list(map(parts, FORMAT_2["revisions"][name]))
+
+
+def test_a_good_revision_of_format_2_gives_the_driver_that_its_nodes_have_and_lists_no_builds():
+    good, node = history_of_format_2("dp")[1].last_good, FORMAT_2["states"]["Serving with dp"]
+    assert good.revision.driver(node["kernel"]).digest == node["driver"]
+    # None, and not empty, has them worked out from the nodes.
+    assert good.fate.good_builds is None
+
+
+def test_a_ledger_of_format_2_keeps_its_proof_and_its_losses():
+    assert history_of_format_2("past its canary")[1].latest.fate.ledger == Ledger(
+        "forward", changed=("86ba4c5c",), proven=frozenset({"KMM/572bf313e3d4/amd64"})
+    )
+    (entry,) = history_of_format_2("lost canary")[1].latest.fate.ledger.failed.values()
+    assert (entry.node, entry.key, entry.reason) == ("f43-000", "DaemonSet/38dc8b71b2f6/amd64", "NodeLost")
+    assert (entry.is_canary, entry.is_first_install, entry.is_loss, entry.was_given) == (True, False, True, True)

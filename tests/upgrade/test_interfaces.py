@@ -1,4 +1,4 @@
-"""All that the release offers to users and their scripts is still there. More may have been added."""
+"""All that each release offers to users and their scripts is still there. More may have been added."""
 
 import json
 import subprocess
@@ -10,10 +10,12 @@ import pytest
 from api import kinds, labels
 from hack.lab.lab import AGENT_IMAGE, COMMAND
 from hack.lab.process import clean_environment
-from hack.lab.released import CHECKOUT, console_scripts, read_manifests
+from hack.lab.released import CHECKOUT, COMMITS, FORMAT_1, console_scripts, read_manifests
 from tests.fleet import UBUNTU, cli, image
 
-# Operands now tolerate every taint, and the operator restarts them itself, node by node.
+pytestmark = pytest.mark.parametrize("commit", COMMITS)
+
+# Since format 1. Operands now tolerate every taint, and the operator restarts them itself, node by node.
 NO_LONGER_RENDERED = {
     ".items[].spec.updateStrategy.rollingUpdate: dict",
     ".items[].spec.updateStrategy.rollingUpdate.maxUnavailable: int",
@@ -32,12 +34,12 @@ def shape(value, path=""):
     return found
 
 
-def assert_output_is_kept(old, new, examples):
+def assert_output_is_kept(commit, old, new, examples):
     """`examples` are keys that the release must print, so that two empty answers do not pass."""
     assert old.stdout and new.stdout, old.stderr + new.stderr
     released = shape(json.loads(old.stdout))
     assert set(examples) <= released
-    assert released - shape(json.loads(new.stdout)) - NO_LONGER_RENDERED == set()
+    assert released - shape(json.loads(new.stdout)) - (NO_LONGER_RENDERED if commit == FORMAT_1 else set()) == set()
     assert new.returncode == old.returncode
 
 
@@ -48,8 +50,8 @@ def assert_nothing_lost_or_demanded(old, new):
 
 
 @pytest.fixture(scope="module")
-def offers(release):
-    """Of the release, and of this checkout."""
+def offers(releases):
+    """By commit: of that release, and of this checkout."""
 
     def read(python, environment, source, side):
         command = [*python, Path(__file__).with_name("offers.py"), console_scripts(source)[labels.OPERATOR], side]
@@ -57,10 +59,8 @@ def offers(release):
         assert all(Path(file).resolve().is_relative_to(source.resolve()) for file in found["files"])
         return found
 
-    return (
-        read(release.python, release.environment, release.folder, "release"),
-        read([sys.executable, "-P"], {}, CHECKOUT, "checkout"),
-    )
+    now = read([sys.executable, "-P"], {}, CHECKOUT, "checkout")
+    return {commit: (read(it.python, it.environment, it.folder, "release"), now) for commit, it in releases.items()}
 
 
 def test_the_old_operator_was_the_release(swap, release):
@@ -77,14 +77,14 @@ def test_console_scripts(release):
         assert shown.lower().startswith(f"usage: {name}")
 
 
-def test_commands_and_their_options(offers):
-    old, new = (each["commands"] for each in offers)
+def test_commands_and_their_options(offers, commit):
+    old, new = (each["commands"] for each in offers[commit])
     assert "kmod-operator run takes --lease-seconds from $KMOD_LEASE_SECONDS" in old["offers"]
     assert_nothing_lost_or_demanded(old, new)
 
 
-def test_names_and_signatures_of_the_api_package(offers):
-    old, new = (each["api"] for each in offers)
+def test_names_and_signatures_of_the_api_package(offers, commit):
+    old, new = (each["api"] for each in offers[commit])
     assert {"api.labels.Names.load", "api.kinds.Kind.path takes name at position 2"} <= set(old["offers"])
     assert_nothing_lost_or_demanded(old, new)
 
@@ -124,7 +124,7 @@ def test_json_of_the_offline_commands(release):
         (("import", "-f", "-"), ".spec.kernelModule.moduleName: str"),
     ):
         old, new = (run(*arguments, "-o", "json", stdin=module) for run in (release.cli, cli))
-        assert_output_is_kept(old, new, [example])
+        assert_output_is_kept(release.commit, old, new, [example])
 
 
 LIVE_EXAMPLES = {
@@ -135,8 +135,8 @@ LIVE_EXAMPLES = {
 
 
 @pytest.mark.parametrize("command", LIVE_EXAMPLES)
-def test_json_of_the_commands_that_read_a_cluster(swap, command):
-    assert_output_is_kept(swap.old_output[command], swap.new_output[command], LIVE_EXAMPLES[command])
+def test_json_of_the_commands_that_read_a_cluster(swap, commit, command):
+    assert_output_is_kept(commit, swap.old_output[command], swap.new_output[command], LIVE_EXAMPLES[command])
 
 
 def test_metrics_and_their_labels(swap):

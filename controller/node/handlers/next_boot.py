@@ -23,10 +23,17 @@ def has_come(state: NodeState, facts: Facts, desired: Desired) -> bool:
     return is_fresh and _applies(state, facts, desired)
 
 
+def _was_lost_on_its_driver(state: NodeState, facts: Facts, desired: Desired) -> bool:
+    """It is down, and is to come back without what its change gave it."""
+    if not state.failure or facts.node.up:
+        return False
+    is_quarantined = state.quarantined.startswith(f"{state.driver.digest}/")
+    return is_quarantined or (desired.driver_differs and isinstance(state.phase, Failed))
+
+
 def with_standby(state: NodeState, facts: Facts, desired: Desired) -> NodeState:
     """A loader that can is kept from loading the old driver again at that boot, or the one that it was lost on."""
-    if state.failure and not facts.node.up and state.quarantined.startswith(f"{state.driver.digest}/"):
-        # It was lost on this driver, and is to come back without it.
+    if _was_lost_on_its_driver(state, facts, desired):
         return state.with_driver(standby=facts.loader.can_stand_by)
     # Its dependsOn was removed while it was aside, so nothing else would end its standby.
     has_resumed = state.change and state.change.stepped_aside and isinstance(state.phase, AwaitingLoad | Failed)
