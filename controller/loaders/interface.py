@@ -53,7 +53,7 @@ class Loader(Protocol):
     def recover(self, node: Node) -> NodeState | None:
         """The state of a node that has none stored, from what this loader has there. None if it has nothing."""
 
-    def catch_up(self, node: Node, state: NodeState, revision: DesiredRevision) -> list[Transition]:
+    def catch_up(self, node: Node, state: NodeState, decision: RevisionDecision) -> list[Transition]:
         """What it has done to one of its nodes without being told by us."""
 
     def observe(self, node: Node, state: NodeState, driver: Driver | None) -> LoaderObservation:

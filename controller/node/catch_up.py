@@ -2,6 +2,7 @@
 
 from controller.node.desired import Desired
 from controller.node.facts import Facts, LoaderObservation
+from controller.node.handlers.failing import is_being_rebooted
 from controller.node.transitions import Move, Transition, move
 from controller.snapshot.node import Node
 from controller.stored.phases import AwaitingLoad, Draining, Proving, Serving, Stopping, Unknown
@@ -38,6 +39,13 @@ def after_loss(state: NodeState, observation: LoaderObservation, now: float) -> 
     if isinstance(state.phase, Proving | Unknown):
         return Transition(state, "the driver that it was given is gone")
     return move(state, Move.LOST, state.loading_phase, now)
+
+
+def with_our_reboot_watched(state: NodeState, node: Node) -> NodeState:
+    """A reboot that another policy asked for is no loss, and the watch goes on in the new boot."""
+    if not state.watch or state.watch.boot == node.boot or not is_being_rebooted(node):
+        return state
+    return state._replace(watch=state.watch._replace(boot=node.boot))
 
 
 def with_selection(state: NodeState, selected: bool, now: float) -> NodeState:

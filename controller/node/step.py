@@ -62,7 +62,10 @@ _NEED_THE_TAINT = (phases.Draining, phases.Stopping, phases.LettingGo)
 
 
 def _has_operands_to_stop(state: NodeState, facts: Facts) -> bool:
-    return bool(state.operands) and facts.node.up and not isinstance(state.phase, phases.Unknown)
+    """A node that is down is waited for only if its consumers could not end without its plugin."""
+    if not state.operands or isinstance(state.phase, phases.Unknown):
+        return False
+    return facts.node.up or (change.loses_a_dra_plugin(facts, state.operands, "") and not down.is_given_up(facts))
 
 
 def step(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -> Transition:

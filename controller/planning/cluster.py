@@ -16,6 +16,7 @@ from controller.planning.policy import Observed, PolicyPlan, observe_policy, pla
 from controller.planning.pruning import find_unwanted
 from controller.planning.taints import plan_pins, plan_taints
 from controller.rollout.dependencies import lowest_first
+from controller.rollout.managed_node import ManagedNode
 from controller.snapshot.clock import Clock
 from controller.snapshot.node import NodeEdit
 from controller.snapshot.policy import Policy
@@ -59,7 +60,7 @@ def _plan_each(snapshot: Snapshot, clock: Clock) -> list[PolicyPlan]:
     policies = (orphaning.as_planned(policy, snapshot) for policy in snapshot.policies.values())
     oldest_first = sorted(policies, key=lambda policy: (policy.created, policy.name))
     contexts = {policy.name: PlanContext(policy, snapshot, clock) for policy in lowest_first(oldest_first)}
-    plans, observed, outdated = dict[str, PolicyPlan](), dict[str, Observed](), dict[str, set[str]]()
+    plans, observed, by_node = dict[str, PolicyPlan](), dict[str, Observed](), dict[str, dict[str, ManagedNode]]()
     for name, context in contexts.items():
         if context.policy.faults and not context.policy.deleting:
             plans[name] = PolicyPlan.on_hold(
@@ -67,8 +68,9 @@ def _plan_each(snapshot: Snapshot, clock: Clock) -> list[PolicyPlan]:
             )
             continue
         with _on_hold_if_it_fails(context, plans):
-            observed[name] = observe_policy(context, oldest_first, outdated)
-            outdated[name] = {each.node.name for each in observed[name].nodes if each.desired.new_driver}
+            observed[name] = observe_policy(context, oldest_first, by_node)
+            if any(name in policy.spec.depends_on for policy in oldest_first):
+                by_node[name] = {each.node.name: each for each in observed[name].nodes}
     neighbours = {
         name: Neighbour.before_its_plan(context, observed[name].nodes if name in observed else None)
         for name, context in contexts.items()

@@ -111,7 +111,7 @@ def observe_nodes(
         if loader is not None:
             if rebooted := catch_up.after_reboot(state, node, now):
                 happened, state = (rebooted,), rebooted.state
-            for followed in loader.catch_up(node, state, revision):
+            for followed in loader.catch_up(node, state, decision):
                 happened, state = (*happened, followed), followed.state
             observation, traits = loader.observe(node, state, driver_of(state)), loader.traits
             if lost := catch_up.after_loss(state, observation, now):
@@ -134,7 +134,7 @@ def observe_nodes(
         )
         if isinstance(state.phase, Testing):
             facts.test = observe_test(context, revision, node, state)
-        state = catch_up.with_selection(state, selected, now)
+        state = catch_up.with_selection(catch_up.with_our_reboot_watched(state, node), selected, now)
         desired = desired_for_node(state, facts, found.obstacle)
         state = catch_up.with_wanted_version(state, facts, desired)
         may_stand_by = state.driver.standby or state.failure or revision.upgrade.strategy == "OnNextBoot"

@@ -1,6 +1,6 @@
 """One policy's plan: find its nodes, decide the revision, roll it out, and build what the nodes then need."""
 
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -30,7 +30,7 @@ from controller.planning.neighbours import Neighbour
 from controller.planning.node_edits import NodeEditor
 from controller.planning.nodes import find_nodes, observe_nodes
 from controller.planning.revisions import history_objects
-from controller.rollout.dependencies import Stacks
+from controller.rollout.dependencies import ObservedNodes, Stacks
 from controller.rollout.image_checks import ImageCheck
 from controller.rollout.managed_node import ManagedNode
 from controller.rollout.permits import Surroundings
@@ -97,10 +97,10 @@ class Observed(NamedTuple):
     nodes: list[ManagedNode]
 
 
-def observe_policy(context: PlanContext, oldest_first: list[Policy], outdated: Mapping[str, Set[str]]) -> Observed:
-    """`outdated` has, for each policy that it depends on, the nodes that are yet to get that one's new driver."""
+def observe_policy(context: PlanContext, oldest_first: list[Policy], beneath: ObservedNodes) -> Observed:
+    """`beneath` has the nodes of at least the policies that it depends on."""
     loaders, operands = Loaders(context), Operands(context)
-    stacks = Stacks(context.policy, context.snapshot, outdated)
+    stacks = Stacks(context.policy, context.snapshot, beneath)
     found = find_nodes(context, oldest_first, loaders, operands, stacks)
     decision, effects = decide_revision(context, found, loaders, operands)
     decision = decision._replace(stalled=decision.stalled or stacks.fault)

@@ -1,14 +1,18 @@
 """dependsOn across the policies: what is missing or circular, the order of planning, and each node's stack."""
 
-from collections.abc import Mapping, Set
+from collections.abc import Mapping
 
 from api.labels import Names
 from controller.node.stack import AWAITING_DEPENDENCY, NO_STACK, Above, Beneath, Stack
+from controller.rollout.managed_node import ManagedNode
 from controller.snapshot.node import Node
 from controller.snapshot.policy import Policy
 from controller.snapshot.problem import Problem
 from controller.snapshot.snapshot import Snapshot
 from controller.stored.state import NodeState
+
+# By policy and by node, as this pass has found them. A driver that is gone shows here before that is stored.
+ObservedNodes = Mapping[str, Mapping[str, ManagedNode]]
 
 
 def _paths_from(start: str, policies: Mapping[str, Policy]) -> dict[str, tuple[str, ...]]:
@@ -46,9 +50,8 @@ def fault(policy: Policy, policies: Mapping[str, Policy]) -> Problem | None:
 class Stacks:
     """One policy's."""
 
-    def __init__(self, policy: Policy, snapshot: Snapshot, outdated: Mapping[str, Set[str]]) -> None:
-        """`outdated` has, by policy, the nodes that are yet to get its new driver."""
-        policies, self._outdated, self._name = snapshot.policies, outdated, policy.name
+    def __init__(self, policy: Policy, snapshot: Snapshot, observed: ObservedNodes) -> None:
+        policies, self._observed, self._name = snapshot.policies, observed, policy.name
         self._names = {name: Names(name, snapshot.settings.namespace) for name in policies}
         self._beneath = {name: beneath(name, policies) for name in policies}
         self._reboots = {name for name, each in policies.items() if each.spec.upgrade.strategy == "Reboot"}
@@ -77,8 +80,9 @@ class Stacks:
 
     def _lower(self, node: Node, name: str) -> Beneath:
         state = node.state(self._names[name])
-        is_loaded = state.driver.loaded and state.driver.boot == node.boot
-        return Beneath(name, state, is_loaded, node.name in self._outdated.get(name, ()))
+        if not (seen := self._observed.get(name, {}).get(node.name)):
+            return Beneath(name, state, state.driver.loaded and state.driver.boot == node.boot, False)
+        return Beneath(name, state, state.driver.loaded and seen.state.driver.loaded, bool(seen.desired.new_driver))
 
     def _upper(self, node: Node, name: str) -> Above:
         names = self._names[name]

@@ -68,14 +68,14 @@ def _upcoming(result: PolicyResult) -> Problem | None:
 
 
 def _commonest_fault(policy: Policy, result: PolicyResult) -> Problem | None:
-    runs_nowhere = policy.spec.runs_operands and not any(each.state.operands for each in result.nodes)
+    runs_nowhere = policy.spec.runs_operands and not any(each.state.operands and each.node.up for each in result.nodes)
 
     def is_fault(managed: ManagedNode, problem: Problem) -> bool:
-        """With no driver to load on it, a node that is down or tainted is no concern of ours, as with any DaemonSet."""
-        awaits_driver = policy.spec.kernel_module is not None and managed.selected
+        """A node that is down or tainted, and needs no driver and has no change, is skipped as by any DaemonSet."""
+        is_awaited = (policy.spec.kernel_module is not None and managed.selected) or managed.state.holds_a_place
         if problem.reason == FEWER_DEVICES:
             return False
-        return awaits_driver or runs_nowhere or problem.reason not in ("NodeDown", "TaintNotTolerated")
+        return is_awaited or runs_nowhere or problem.reason not in ("NodeDown", "TaintNotTolerated")
 
     faults = group(
         (each.node.name, each.problem) for each in result.nodes if each.problem and is_fault(each, each.problem)

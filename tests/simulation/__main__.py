@@ -6,7 +6,7 @@ import sys
 import time
 import traceback
 from contextlib import nullcontext
-from multiprocessing import Pool
+from multiprocessing import get_context
 
 from controller.node.transitions import Move
 from tests.simulation.history import play
@@ -21,7 +21,7 @@ def _verdict(seed):
 
 def _run(seeds, jobs):
     began, failed, unreached = time.monotonic(), 0, set(Move.__members__)
-    with Pool(jobs) if jobs > 1 else nullcontext() as pool:
+    with get_context("fork").Pool(jobs) if jobs > 1 else nullcontext() as pool:
         for seed, violation, moves in pool.imap(_verdict, seeds, chunksize=20) if pool else map(_verdict, seeds):
             unreached -= moves
             if violation is not None:

@@ -3,10 +3,11 @@
 from random import Random
 
 from api import labels
+from api.v1alpha1.spec import Spec
 from controller.operands.intel.gpus import DRA_PLUGIN
 from tests.simulation import events, fleets, kernel
-from tests.simulation.host import fate
-from tests.simulation.mutations import driver_image, with_value
+from tests.simulation.host import DEVICE_OF, fate
+from tests.simulation.mutations import UNSET, driver_image, with_value
 from tests.simulation.terms import is_open, is_to_reload
 
 _PAUSES = (1, 2, 3, 4, 6, 8, 12, 20, 40, 75, 75, 150, 300)
@@ -62,6 +63,11 @@ def play(seed, trace=None):
     return world
 
 
+def _has_no_canary(world, spec):
+    group = spec.upgrade.canary and spec.upgrade.canary.node_selector
+    return group and not any(group.items() <= host.node.labels.items() for host in world.hosts.values())
+
+
 def _is_good(world, wish):
     """Whether a policy with this spec can become Ready."""
     spec, hosts = wish.spec, world.hosts.values()
@@ -75,8 +81,7 @@ def _is_good(world, wish):
         return False
     if spec.upgrade.verify:
         images.append(spec.upgrade.verify.image)
-    group = spec.upgrade.canary and spec.upgrade.canary.node_selector
-    if group and not any(group.items() <= host.node.labels.items() for host in hosts):
+    if _has_no_canary(world, spec):
         return False
     if not all(is_open(window, 0) for window in spec.upgrade.windows):
         return False
@@ -100,8 +105,17 @@ def _mend_specs(world):
                 first = with_value(first, "kernelModule.version", f"v{world.next_serial()}")
             if "dependsOn" in first:
                 first = first | {"dependsOn": _dependencies_that_exist(world, name, first["dependsOn"])}
+            if _has_no_canary(world, Spec.model_validate(first)):
+                first = with_value(first, f"{'kernelModule.' * ('kernelModule' in first)}upgradePolicy.canary", UNSET)
             if first != world.manifests[name]["spec"]:
                 world.set_spec(first, name)
+
+
+def _is_left_with_no_working_driver(world, host):
+    """By a policy that was deleted with keep-drivers in the middle of a load, or on a bad driver."""
+    has_none = "xe" in host.in_tree and not any(DEVICE_OF[module] == "gpu" for module in host.modules)
+    is_bad = any(fate(build.image) and build.policy in world.oracle.keeping for build in host.modules.values())
+    return bool(world.oracle.keeping) and (has_none or is_bad)
 
 
 def _mend_hosts(world, *, by_replacing):
@@ -109,7 +123,7 @@ def _mend_hosts(world, *, by_replacing):
     for host in list(world.hosts.values()):
         if host.hung and by_replacing:
             host = events.replace_host(world, host)
-        elif host.hung or host.lacks_gpus:
+        elif host.hung or host.lacks_gpus or _is_left_with_no_working_driver(world, host):
             kernel.reboot(world, host)
         if not host.boots_at:
             world.set_up(host, True)

@@ -142,6 +142,8 @@ class Host:
     # When its kubelet fell silent, and when it last spoke again. A host that is hung stays silent until it reboots.
     silent_since: float | None = None
     heard_since: float = 0.0
+    # When its Node last turned Ready.
+    ready_since: float = 0.0
     hung: bool = False
     # Until then its plugin is not ready.
     blips_until: float = 0.0

@@ -7,7 +7,7 @@ from api import labels
 from tests.simulation.host import DEVICE_OF, PLUGINS, fate
 from tests.simulation.operator import LAG
 
-# The operator may still be acting on a boot for this long after both it and the driver are back.
+# The operator may still be acting on a boot for this long after it, the Node and the driver are back.
 _SETTLING_SECONDS = 3 * LAG
 
 
@@ -53,10 +53,10 @@ class Record:
         if self.soaks:
             self._end_soaks(host, now)
         for device, since in list(self.starting_up.items()):
-            if since == math.inf and _is_open_to_work(host, device):
-                self.starting_up[device] = now
-            elif now > max(since, world.operator.stopped_until) + _SETTLING_SECONDS:
+            if host.node.up and now > max(since, world.operator.stopped_until, host.ready_since) + _SETTLING_SECONDS:
                 del self.starting_up[device]
+            else:
+                self.starting_up[device] = min(since, now) if _is_open_to_work(host, device) else math.inf
         if self.moved_in_at and (is_tainted(host) or not any(map(_is_a_ready_label, host.node.labels))):
             self.moved_in_at = now
         elif self.moved_in_at and now > self.moved_in_at + _SETTLING_SECONDS:

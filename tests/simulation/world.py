@@ -175,6 +175,7 @@ class World:
         if host.node.up != up:
             self.log(f"{host.name}: is {'Ready' if up else 'NotReady'}")
             self.edit_node(host, up=up, down_since=0.0 if up else self.now)
+            host.ready_since = self.now if up else host.ready_since
             for process in host.processes.values():
                 process.healthy &= not process.pod.terminating
                 self.edit_pod(host, process, ready=up and process.healthy)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from api import kinds
 from api.kinds import Kind
-from controller.drivers.desired_revision import DesiredRevision, Target
+from controller.drivers.desired_revision import DesiredRevision, RevisionDecision, Target
 from controller.drivers.resolve import Driver
 from controller.loaders import agent
 from controller.loaders.interface import Fleet
@@ -66,7 +66,7 @@ class DaemonSetLoader:
         )
         return NodeState(Serving() if loaded else Loading(), self._clock.now, driver=driver)
 
-    def catch_up(self, node: Node, state: NodeState, revision: DesiredRevision) -> list[Transition]:
+    def catch_up(self, node: Node, state: NodeState, decision: RevisionDecision) -> list[Transition]:
         return []
 
     def observe(self, node: Node, state: NodeState, driver: Driver | None) -> LoaderObservation:

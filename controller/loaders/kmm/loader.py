@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from api import kinds
 from api.kinds import Kind
 from api.v1alpha1.kernel_module import canonical
-from controller.drivers.desired_revision import DesiredRevision, Target
+from controller.drivers.desired_revision import DesiredRevision, RevisionDecision, Target
 from controller.drivers.resolve import Driver, resolve, trimmed
 from controller.loaders import agent
 from controller.loaders.interface import Fleet
@@ -92,33 +92,41 @@ class KMMLoader:
         drivers = (driver for entry in (loaded, wanted) if entry for driver in _drivers(entry, node))
         return next((driver for driver in drivers if driver.digest == assigned.digest), None)
 
-    def catch_up(self, node: Node, state: NodeState, revision: DesiredRevision) -> list[Transition]:
+    def catch_up(self, node: Node, state: NodeState, decision: RevisionDecision) -> list[Transition]:
         if isinstance(state.phase, LettingGo | Unknown):
             return []
-        taken = self._follow(node, state, revision)
+        taken = self._follow(node, state, decision)
         if step := self._advance_proof(node, taken[-1].state if taken else state):
             taken.append(step)
         return taken
 
-    def _follow(self, node: Node, state: NodeState, revision: DesiredRevision) -> list[Transition]:
+    def _follow(self, node: Node, state: NodeState, decision: RevisionDecision) -> list[Transition]:
         """KMM acts on an admin's version label, and on a new kernel, without asking us."""
-        taken, old = [], state.driver
+        taken, old, revision = [], state.driver, decision.desired
         if revision.version_label and (version := node.labels.get(revision.version_label, "")) != old.version:
             unknown = AssignedDriver(KMM, "", old.module, old.kernel, version, manual=True, boot=old.boot)
             delegated = revision.revision.operands.delegated if version == revision.version else state.delegated
             relabelled = NodeState(driver=unknown, operands=state.operands, delegated=delegated)
             taken.append(move(relabelled, Move.RELABELLED, Loading(), self._clock.now))
             state = taken[-1].state
-        target = revision.target(node) if isinstance(state.phase, AwaitingLoad) else None
-        if not target or (target.loader, target.version) != (KMM, state.driver.version):
-            return taken
-        if (new := target.driver).digest != state.driver.digest:
+        new = self._driver_of_its_version(node, state, decision) if isinstance(state.phase, AwaitingLoad) else None
+        if new and new.digest != state.driver.digest:
             followed = state.with_driver(digest=new.digest, module=new.module, kernel=new.kernel)
             followed = followed.with_driver(ever_loaded=False, inserted=False)
             if not state.change and not (state.watch and self._clock.now < state.watch.until):
                 followed = followed._replace(watch=change.watch(revision, node, self._clock.now))
             taken.append(move(followed, Move.FOLLOWED, Loading(), state.since))
         return taken
+
+    def _driver_of_its_version(self, node: Node, state: NodeState, decision: RevisionDecision) -> Driver | None:
+        """What the Module gives the node. That stays as it was while the policy goes, or moves to another loader."""
+        target, assigned = decision.desired.target(node), state.driver
+        if target and target.loader == KMM:
+            return target.driver if target.version == assigned.version else None
+        if assigned.kernel == node.kernel or not self.live.container or self.live.version != assigned.version:
+            return None
+        given_by = (each.revision for each in reversed(decision.history.records) if each.driver_of(assigned))
+        return next((revision.driver(node.kernel) for revision in given_by if revision.loader == KMM), None)
 
     def _advance_proof(self, node: Node, state: NodeState) -> Transition | None:
         """The agent notes the devices, KMM loads, and then the agent's pod looks."""

@@ -151,9 +151,10 @@ def sections(kmm: LiveKMM, fleet: Fleet, module_loader: Json) -> Json:
     """The part of the Module's spec that runs a plugin. Empty if it is to have none."""
     desired = fleet.decision.desired
     revision = desired.revision
+    # The Module is being held at an earlier version, whose nodes would get another plugin at once.
+    is_held = bool(module_loader) and module_loader["container"].get("version") not in (None, desired.version)
     if revision.operands.delegated:
-        if module_loader and module_loader["container"].get("version") not in (None, desired.version):
-            # The Module is being held at an earlier version, whose nodes would get this plugin at once.
+        if is_held:
             return _live_section(kmm)
         operand = fleet.plugins[revision.operands.mode]
         wanted = section(operand, revision.operands, with_classes=fleet.operands.loader_has_classes)
@@ -162,7 +163,7 @@ def sections(kmm: LiveKMM, fleet: Fleet, module_loader: Json) -> Json:
     if not any(each.state.delegated or each.found.delegated for each in fleet.nodes):
         return {}
     live = _live_section(kmm)
-    if not kmm.container or revision.loader != KMM:
+    if not kmm.container or revision.loader != KMM or is_held:
         return live
     # Without the section KMM would stop the plugin of every version, so the new version gets one that does nothing.
     idle = {"image": kmm.context.snapshot.settings.agent_image, "command": SLEEP}

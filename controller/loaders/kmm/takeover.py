@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from api.kinds import Kind
 from api.v1alpha1.common import seconds
-from controller.drivers.desired_revision import DesiredRevision, Target
+from controller.drivers.desired_revision import DesiredRevision, RevisionDecision, Target
 from controller.drivers.recovery import settings_for
 from controller.drivers.resolve import Driver
 from controller.drivers.revision import Revision, revision_of
@@ -116,9 +116,9 @@ class ForeignLoader:
     def recover(self, node: Node) -> NodeState | None:
         return None
 
-    def catch_up(self, node: Node, state: NodeState, revision: DesiredRevision) -> list[Transition]:
+    def catch_up(self, node: Node, state: NodeState, decision: RevisionDecision) -> list[Transition]:
         """Whatever the old Module runs is the way back, so a rollback changes no node that still has it."""
-        target = revision.target(node)
+        target = decision.desired.target(node)
         if not target or target.loader != FOREIGN or target.driver.digest == state.driver.digest:
             return []
         return [Transition(state.with_driver(digest=target.driver.digest), "it stays with its old Module")]

@@ -17,10 +17,13 @@ def is_expected(state: NodeState, facts: Facts) -> bool:
     return isinstance(state.phase, Rebooting) and not (state.failure and facts.revision.deleting)
 
 
+def is_given_up(facts: Facts) -> bool:
+    """Whether a deletion has waited long enough for the node."""
+    return facts.revision.deleting and facts.clock.passed(facts.node.down_since + facts.revision.leave_grace_period)
+
+
 def while_down(state: NodeState, facts: Facts, desired: Desired) -> Transition:
-    revision = facts.revision
-    is_awaited = bool(facts.handover.successor)
-    if revision.deleting and not is_awaited and facts.clock.passed(facts.node.down_since + revision.leave_grace_period):
+    if is_given_up(facts) and not facts.handover.successor:
         return _abandon(state, facts)
     if state.failure:
         return Transition(

@@ -4,9 +4,10 @@ from dataclasses import replace
 
 from controller.node.desired import Desired, StepAside
 from controller.node.evidence import DEVICES_MISSING
-from controller.node.facts import VERIFY_FAILED, Facts
+from controller.node.facts import REPORT_SECONDS, VERIFY_FAILED, Facts
 from controller.node.handlers import change
 from controller.node.transitions import Move, Place, Transition, move
+from controller.snapshot.node import Node
 from controller.snapshot.pod import CANNOT_START
 from controller.snapshot.problem import Problem
 from controller.stored import digests
@@ -22,14 +23,17 @@ _LONGEST_CATCH_UP_SECONDS = 60
 
 
 def loss_since(boot: str, facts: Facts) -> Problem | None:
-    """Whether the node has gone down, or left that boot.
+    """Whether the node has gone down, or left that boot, unasked.
 
     After an outage of the control plane, healthy nodes can be NotReady until their kubelets have been heard again.
     """
     node, clock = facts.node, facts.clock
     if node.up:
-        return _REBOOTED if boot not in ("", node.boot) else None
-    return _WENT_DOWN if clock.passed(clock.last_break + min(facts.revision.soak, _LONGEST_CATCH_UP_SECONDS)) else None
+        return _REBOOTED if boot not in ("", node.boot) and not is_being_rebooted(node) else None
+    if is_being_rebooted(node):
+        return None
+    catch_up = min(max(facts.revision.soak, REPORT_SECONDS), _LONGEST_CATCH_UP_SECONDS)
+    return _WENT_DOWN if clock.passed(clock.last_break + catch_up) else None
 
 
 def is_canary(state: NodeState, facts: Facts, desired: Desired) -> bool:
@@ -48,7 +52,7 @@ def lose(state: NodeState, facts: Facts, desired: Desired) -> Transition | None:
     """None unless a node that we have disrupted, or still watch, has newly gone down or rebooted unasked."""
     if state.change is None:
         return _lose_in_its_watch(state, facts, desired)
-    if not state.is_disrupted or state.failure or is_being_rebooted(state, facts) or isinstance(state.phase, Suspended):
+    if not state.is_disrupted or state.failure or isinstance(state.phase, Rebooting | Suspended):
         return None
     if not (loss := loss_since(state.change.boot, facts)):
         return None
@@ -79,10 +83,9 @@ def _lose_in_its_watch(state: NodeState, facts: Facts, desired: Desired) -> Tran
     return fail(state._replace(change=reopened), facts, desired, loss)
 
 
-def is_being_rebooted(state: NodeState, facts: Facts) -> bool:
-    """By this policy, or by the one that is handing the node over."""
-    theirs = facts.handover.predecessor_state
-    return isinstance(state.phase, Rebooting) or (isinstance(theirs.phase, Rebooting) and not theirs.failure)
+def is_being_rebooted(node: Node) -> bool:
+    """By any policy, and not for too long."""
+    return any(state and isinstance(state.phase, Rebooting) and not state.failure for state in node.states.values())
 
 
 def has_been_given_its_change(state: NodeState) -> bool:

@@ -71,7 +71,7 @@ def _await_load(state: NodeState, facts: Facts, desired: Desired, *, worth_finis
             return change.verify(as_loaded(state), facts, desired, Move.LOADED)
         # A node that is out already goes straight on to the wanted driver, and does not serve in between.
         state = state._replace(no_consumers=False)
-    if state.change and desired.new_driver and needs_a_place_first(state):
+    if state.change and desired.new_driver and needs_a_place_first(state, facts, desired):
         return Transition(state, "it waits for its turn to be given another driver", needs=Permit.START)
     if _must_know_the_outcome(state, facts, desired):
         return stop_plugin(wait_for_load(state, facts, desired), facts, desired)
@@ -81,7 +81,9 @@ def _await_load(state: NodeState, facts: Facts, desired: Desired, *, worth_finis
     if failure and state.change:
         return failing.fail(state, facts, desired, failure)
     waiting = stop_plugin(wait_for_load(state, facts, desired), facts, desired)
-    needs_drain = change.strands_consumers(state, facts, desired) or (desired.driver_differs and not state.no_consumers)
+    needs_drain = change.strands_consumers(state, facts, desired) or (
+        desired.driver_differs and _needs_a_drain(state, facts, desired)
+    )
     needs_turn = needs_drain or _is_to_be_loaded_afresh(state, facts, desired)
     return replace(waiting, needs=Permit.START) if needs_turn and not state.holds_a_place else waiting
 
@@ -93,9 +95,14 @@ def _comes_back_as_it_was(state: NodeState, facts: Facts, desired: Desired) -> b
     return isinstance(state.phase, Reloading) or change.is_held_up(facts, desired)
 
 
-def needs_a_place_first(state: NodeState) -> bool:
+def needs_a_place_first(state: NodeState, facts: Facts, desired: Desired) -> bool:
     """A first load has no taint. Once a loader has loaded there, proved or not, the node must be drained."""
-    return not state.is_tainted and not state.no_consumers
+    return not state.is_tainted and _needs_a_drain(state, facts, desired)
+
+
+def _needs_a_drain(state: NodeState, facts: Facts, desired: Desired) -> bool:
+    """In order to lose its driver: that may have consumers, or goes with a reboot, which ends every pod."""
+    return not state.no_consumers or (state.change is not None and change.needs_a_reboot(state, facts, desired))
 
 
 def _must_know_the_outcome(state: NodeState, facts: Facts, desired: Desired) -> bool:
@@ -130,7 +137,8 @@ def redirect(state: NodeState, facts: Facts, desired: Desired, *, worth_finishin
     elif facts.observation.empty and not state.operands:
         return move(change.disrupted(state, facts), Move.NOTHING_LOADED, Unloading(), facts.now)
     else:
-        may_stop = state.holds_a_place or (state.no_consumers and (state.change is not None or not worth_finishing))
+        is_free = not _needs_a_drain(state, facts, desired) and (state.change is not None or not worth_finishing)
+        may_stop = state.holds_a_place or is_free
     return change.start_stopping(state, facts, desired, Move.REDIRECTED) if may_stop else None
 
 

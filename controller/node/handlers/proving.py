@@ -99,7 +99,7 @@ def _failed_with_no_driver(state: NodeState, facts: Facts, desired: Desired) -> 
         state = state._replace(no_consumers=False)
     is_retried = desired.target is not None and not desired.driver_differs and _driver_is_to_be_retried(state, facts)
     is_to_load_again = is_retried or (desired.target is not None and desired.driver_differs)
-    if not (is_to_load_again and loading.needs_a_place_first(state)):
+    if not (is_to_load_again and loading.needs_a_place_first(state, facts, desired)):
         if redirected := loading.redirect(state, facts, desired, worth_finishing=False):
             return redirected
         if is_retried:
