@@ -99,8 +99,8 @@ class ResidentPods:
         """The readiness probe says whether the same build is still in the kernel, and still has its devices."""
         since = pod.unready_since
         if since is None or not node.up or not self._clock.overdue(since, _UNREADY_SECONDS):
-            trouble = pod.trouble
-            return LoaderObservation(loaded=True, waiting=trouble, effects=self._renew(pod)) if trouble else LOADED
+            seen = LOADED if since is None else LOADED._replace(is_in_doubt=True)
+            return seen._replace(waiting=pod.trouble, effects=self._renew(pod)) if pod.trouble else seen
         gone = Problem("WrongModule", f"{state.driver.module} has left the kernel, been replaced or lost a device.")
         # The pod is the only evidence, so it stays until the loss is stored.
         is_due = not state.driver.loaded and self._clock.passed(state.mending_due)

@@ -29,6 +29,8 @@ class LoaderObservation(NamedTuple):
 
     # Proven, in this boot.
     loaded: bool = False
+    # Its probe is failing, though not yet for long enough to call the driver gone.
+    is_in_doubt: bool = False
     # There is positive evidence that the driver is gone, or going.
     lost: bool = False
     # The loader believes that it has loaded what is gone, and will load again only after an unload.

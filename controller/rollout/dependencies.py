@@ -82,7 +82,8 @@ class Stacks:
         state = node.state(self._names[name])
         if not (seen := self._observed.get(name, {}).get(node.name)):
             return Beneath(name, state, state.driver.loaded and state.driver.boot == node.boot, False)
-        return Beneath(name, state, state.driver.loaded and seen.state.driver.loaded, bool(seen.desired.new_driver))
+        is_there = seen.state.driver.loaded and not seen.facts.observation.is_in_doubt
+        return Beneath(name, state, state.driver.loaded and is_there, bool(seen.desired.new_driver))
 
     def _upper(self, node: Node, name: str) -> Above:
         names = self._names[name]

@@ -46,7 +46,7 @@ class Account(NamedTuple):
     ailing: Mapping[str, Problem] = {}
     # Places that deleted nodes keep, since their loss was not tolerated.
     vanished: int = 0
-    # Those of the places and the ailing that are on their way back without anyone's help.
+    # Those of the places and the ailing that are on their way back, or out of the cluster, without anyone's help.
     passing: Set[str] = frozenset()
 
 
@@ -69,7 +69,8 @@ def account(
             places.add(node.name)
         elif why := _why_ailing(member, node.uid in changed):
             ailing[node.name] = why
-        if (state.change and node.up and not state.failure) or (node.name in ailing and member.is_starting_up):
+        is_moving = state.change and not state.failure and (node.up or node.is_marked_for_removal)
+        if is_moving or (node.name in ailing and member.is_starting_up):
             passing.add(node.name)
     vanished = sum(uid not in present for uid in untolerated(ledger, upgrade))
     return Account(names.policy, upgrade.budget(len(served)), served, places, ailing, vanished, passing)

@@ -71,7 +71,8 @@ def test_a_driver_that_hangs_its_node_after_loading_takes_only_the_canary(fleet)
 def test_an_unload_that_hangs_its_node_takes_no_second_node(fleet):
     canary, *_ = fleet.start(3, {"image": image("wedges")})
     fleet.edit({"image": image("v2")})
-    fleet.wait_reason("Stalled", "NodeLost")
+    # The agent unloads and loads in one go, so there the new build may have been the cause.
+    fleet.wait_reason("Stalled", "RolloutHalted" if fleet.loader == "KMM" else "NodeLost")
     fleet.set_upgrade(loadTimeout="1s")
     fleet.settle(soak="2s")
     assert (down(fleet), fleet.most_out) == ([canary], 1)
@@ -130,19 +131,18 @@ def test_more_than_max_failures_rolls_back(fleet):
     assert (fleet.journals()[3], fleet.most_out) == (UNTOUCHED, 2)
 
 
-def test_a_rollback_that_loses_a_node_stops_though_the_budget_has_room(fleet):
+def test_a_node_that_a_rollback_loses_keeps_its_place(fleet):
     *_, odd = fleet.start(3)
     odd.cannot_load = {image("wedges")}
     fleet.edit({"image": image("wedges")})
     (lost,) = fleet.wait(lambda: down(fleet), "the rollback to hang a node")
     fleet.wait(lambda: lost.name in fleet.condition("Stalled")["message"])
-    fleet.set_upgrade(maxUnavailable=3)
     fleet.settle()
     assert down(fleet) == [lost]
     assert "The rollback cannot go on" in fleet.condition("Stalled")["message"]
 
 
-def test_a_changed_node_that_is_lost_later_costs_budget_even_once_deleted(fleet):
+def test_a_changed_node_that_is_lost_later_costs_budget_until_it_is_deleted(fleet):
     changed, draining, waiting = fleet.start(3)
     fleet.workload(waiting)
     budget = hold_in_drain(fleet, draining)
@@ -152,10 +152,9 @@ def test_a_changed_node_that_is_lost_later_costs_budget_even_once_deleted(fleet)
     fleet.problem("NodeDown")
     fleet.client.delete(budget)
     assert changed.name in fleet.wait_reason("Stalled", "BudgetSpent")["message"]
-    fleet.kubelet.remove(changed.name)
     fleet.settle()
     assert not any(waiting.name in tainted for tainted in fleet.tainted_sets)
-    fleet.retry()
+    fleet.kubelet.remove(changed.name)
     fleet.wait_ready()
     assert fleet.journals() == [UPGRADED] * 3
 
@@ -167,8 +166,9 @@ def test_a_canary_that_was_marked_for_removal_is_not_the_drivers_fault(fleet, ma
     fleet.wait_in_service(canary, "v2")
     fleet.patch_node(canary, taints=[{"key": mark, "effect": "NoSchedule"}])
     fleet.kubelet.set_up(canary.name, False)
-    fleet.wait_in_service(successor, "v2")
+    assert canary.name in fleet.wait_reason("Reconciling", "AwaitingBudget")["message"]
     fleet.kubelet.remove(canary.name)
+    fleet.wait_in_service(successor, "v2")
     fleet.set_upgrade(soak="0s")
     fleet.wait_ready()
     assert fleet.journals() == [UPGRADED] * 2

@@ -157,12 +157,13 @@ def test_a_node_that_boots_an_unbuilt_kernel_waits_for_its_build_which_upcoming_
     own.wait_ready()
 
 
-def test_the_last_good_driver_is_built_for_a_new_node_while_another_is_on_trial(own):
+def test_a_new_node_gets_the_last_good_build_and_one_whose_kernel_has_none_is_a_canary(own):
     (first,) = own.start(1, built(own))
-    own.edit(built(own, "2") | {"upgradePolicy": LONG_SOAK})
+    own.edit(built(own, "2") | {"upgradePolicy": LONG_SOAK | {"maxUnavailable": 2}})
     own.wait(lambda: first.image() == name(own, "2"))
-    (new,) = own.add(1, RHEL)
-    own.wait(lambda: f"load {name(own, kernel=RHEL)}" in new.journal)
+    (alike,), (other,) = own.join(), own.add(1, RHEL)
+    own.wait(lambda: alike.journal and other.journal, "both to load")
+    assert (alike.journal, other.journal) == ([f"load {name(own)}"], [f"load {name(own, '2', RHEL)}"])
 
 
 def test_one_name_for_two_kernels_gets_a_warning(own):

@@ -34,6 +34,10 @@ def test_a_dependent_loads_after_steps_aside_and_goes_first(fleet, fleets):
     fleet.wait(lambda: nodes[1].image("lustre"))
     upper.wait_ready()
     fleet.delete()
+    assert upper.name in fleet.wait_reason("Stalled", "DependentsRemain")["message"]
+    fleet.settle()
+    assert all(node.image("ofed") and node.image("lustre") for node in nodes)
+    upper.delete()
     fleet.wait_gone()
     changed, gone = ["load v1", "load fs", "unload fs", "unload v1", "load v2", "load fs"], ["unload fs", "unload v2"]
     journals = [[entry for entry in journal if not entry.startswith("restore")] for journal in fleet.journals()]

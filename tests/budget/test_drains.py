@@ -173,7 +173,7 @@ def test_static_and_pinned_pods_come_back_but_a_scheduled_one_does_not(daemon_se
 @pytest.mark.parametrize("upgrade", [{"podSelector": {"matchLabels": {"team": "a"}}}, {"resources": [RESOURCE]}])
 def test_the_operator_and_kmm_are_spared(daemon_set_fleet, upgrade):
     fleet = daemon_set_fleet
-    (node,) = fleet.start(1, {"moduleName": "ice", "upgradePolicy": upgrade})
+    (node,) = fleet.start(1, {"moduleName": "ice", "upgradePolicy": upgrade | {"evictUnmanaged": True}})
     kmm = {"app.kubernetes.io/name": "kmm"}
     for name, namespace, found in (
         ("leader", NAMESPACE, manifests.SELECTOR),

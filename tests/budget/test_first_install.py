@@ -9,14 +9,14 @@ def loaded(fleet):
     return [machine for machine in fleet.machines if machine.image()]
 
 
-def test_a_driver_that_hangs_nodes_is_given_up_after_two_canaries(fleet):
+def test_a_driver_that_hangs_nodes_is_given_up_after_one_canary(fleet):
     fleet.add(4)
     fleet.apply({"image": image("freezes"), "upgradePolicy": LONG_SOAK})
-    fleet.wait(lambda: sum(not machine.up for machine in fleet.machines) == 2, "two canaries to hang")
+    fleet.wait(lambda: sum(not machine.up for machine in fleet.machines) == 1, "the canary to hang")
     fleet.wait_stalled()
     fleet.set_upgrade(soak="0s")
     fleet.settle()
-    assert sorted(fleet.journals()) == [[], [], ["load freezes"], ["load freezes"]]
+    assert sorted(fleet.journals()) == [[], [], [], ["load freezes"]]
 
 
 def test_the_canary_soaks_and_then_the_rest_go_at_once(fleet):

@@ -147,7 +147,9 @@ def test_a_rollout_goes_as_planned_and_shows_what_it_waits_for(daemon_set_fleet)
 
 def test_reload_says_what_the_node_waits_for_and_refuses_where_there_is_no_driver(daemon_set_fleet):
     fleet = daemon_set_fleet
-    node, other = fleet.start(2, {"upgradePolicy": {"paused": True}})
+    node, other = fleet.start(2)
+    fleet.set_upgrade(paused=True)
+    fleet.wait_status()
     (bare,) = fleet.add(1, UBUNTU, {"pool": "none"})
     refused = run(fleet, "reload", bare.name)
     assert refused.returncode == 2 and "nothing to reload" in refused.stderr

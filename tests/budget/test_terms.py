@@ -81,7 +81,7 @@ def test_idle_nodes_go_first_and_past_a_canary_whose_drain_is_blocked(fleet):
     fleet.workload(protected), fleet.protect_workloads()
     job = fleet.workload(later_idle)
     upgrade(fleet, **ONE_AT_A_TIME)
-    fleet.wait(lambda: fleet.taints(protected))
+    fleet.wait(lambda: protected.name in order_taken(fleet))
     assert order_taken(fleet) == [last.name, protected.name]
 
     fleet.client.delete(job, gracePeriodSeconds=0)

@@ -92,7 +92,7 @@ class DaemonSetLoader:
         if not state.driver.loaded:
             return NOTHING_KNOWN
         seen = self._watching.observe(node, state, driver)
-        return seen if is_evidence_of_loss(seen) else NOTHING_KNOWN
+        return seen if is_evidence_of_loss(seen) else LoaderObservation(is_in_doubt=seen.is_in_doubt)
 
     def check_image(self, target: Target, waiting: list[ManagedNode], opinion: int) -> ImageCheck:
         nodes = [each.node for each in waiting]

@@ -81,8 +81,10 @@ def _await_load(state: NodeState, facts: Facts, desired: Desired, *, worth_finis
     if failure and state.change:
         return failing.fail(state, facts, desired, failure)
     waiting = stop_plugin(wait_for_load(state, facts, desired), facts, desired)
+    # Until its proof it lacks its driver, and so would be taken outside the admin's terms.
+    is_coming_back = worth_finishing and not failure and state.last_move == Move.REBOOTED.name
     needs_drain = change.strands_consumers(state, facts, desired) or (
-        desired.driver_differs and _needs_a_drain(state, facts, desired)
+        desired.driver_differs and not is_coming_back and _needs_a_drain(state, facts, desired)
     )
     needs_turn = needs_drain or _is_to_be_loaded_afresh(state, facts, desired)
     return replace(waiting, needs=Permit.START) if needs_turn and not state.holds_a_place else waiting

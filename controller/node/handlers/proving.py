@@ -55,6 +55,8 @@ def soaking(state: NodeState, facts: Facts, desired: Desired, permit: Permit) ->
     soak = _soak(state, facts)
     if not facts.clock.passed(state.since + soak):
         return _stay(state, desired, "it serves, and waits for the soak to pass")
+    if soak and facts.observation.is_in_doubt:
+        return _stay(state, desired, "its soak has passed, and it waits for the agent's probe to pass")
     if soak and not evidence.is_alive_after(facts, state.since + soak):
         waiting = _stay(state, desired, "its soak has passed, and it waits for its kubelet to renew its Lease")
         return replace(waiting, actions=(Action.READ_LEASE,), problem=evidence.silence(facts))
