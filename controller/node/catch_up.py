@@ -5,7 +5,7 @@ from controller.node.facts import Facts, LoaderObservation
 from controller.node.handlers.failing import is_being_rebooted
 from controller.node.transitions import Move, Transition, move
 from controller.snapshot.node import Node
-from controller.stored.phases import AwaitingLoad, Draining, Proving, Serving, Stopping, Unknown
+from controller.stored.phases import AwaitingLoad, Draining, Proving, Rebooting, Serving, Stopping, Suspended, Unknown
 from controller.stored.state import EMPTY, NodeState
 
 # A driver that has stayed this long has its earlier losses forgotten.
@@ -41,11 +41,13 @@ def after_loss(state: NodeState, observation: LoaderObservation, now: float) -> 
     return move(state, Move.LOST, state.loading_phase, now)
 
 
-def with_our_reboot_watched(state: NodeState, node: Node) -> NodeState:
-    """A reboot that another policy asked for is no loss, and the watch goes on in the new boot."""
-    if not state.watch or state.watch.boot == node.boot or not is_being_rebooted(node):
+def after_our_reboot(state: NodeState, node: Node) -> NodeState:
+    """A reboot that another policy has asked for is no loss, so the change or the watch goes on in the new boot."""
+    if not (state.watch or state.change) or not is_being_rebooted(node):
         return state
-    return state._replace(watch=state.watch._replace(boot=node.boot))
+    state = state._replace(watch=state.watch and state.watch._replace(boot=node.boot))
+    # These tell by the boot that the reboot which they wait for has come.
+    return state if isinstance(state.phase, Rebooting | Suspended) else state.with_change(boot=node.boot)
 
 
 def with_selection(state: NodeState, selected: bool, now: float) -> NodeState:

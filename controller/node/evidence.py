@@ -76,10 +76,14 @@ def with_devices_noted(state: NodeState, facts: Facts) -> NodeState:
     """The most that the node has offered, so that their loss is noticed. What the policy no longer names is dropped."""
     lineup = state.operands or facts.plugin_of_any_policy
     offered = facts.devices.of_the_policy(facts.node, lineup)
+    if lineup != state.operands:
+        # A NIC's driver does not answer for the GPUs beside it.
+        its_own = dict(facts.devices.of_the_policy(facts.node, ""))
+        offered = tuple((name, count) for name, count in offered if name in its_own)
     if state.offered_by_another and not lineup:
         is_still_listed = any(count for _, count in offered)
         return state if is_still_listed else state._replace(offered=(), offered_by_another=False)
-    if state.offered_by_another != (lineup != state.operands):
+    if state.offered_by_another != (lineup != state.operands and bool(offered)):
         state = state._replace(offered_by_another=not state.offered_by_another)
     if offered == state.offered:
         return state

@@ -134,7 +134,7 @@ def observe_nodes(
         )
         if isinstance(state.phase, Testing):
             facts.test = observe_test(context, revision, node, state)
-        state = catch_up.with_selection(catch_up.with_our_reboot_watched(state, node), selected, now)
+        state = catch_up.with_selection(catch_up.after_our_reboot(state, node), selected, now)
         desired = desired_for_node(state, facts, found.obstacle)
         state = catch_up.with_wanted_version(state, facts, desired)
         may_stand_by = state.driver.standby or state.failure or revision.upgrade.strategy == "OnNextBoot"

@@ -97,7 +97,7 @@ def _unload(world, host, request, image, policy):
 
 
 def _seal(world, host, request, image, policy):
-    host.sealed = True
+    host.sealed |= request["boot"] == host.node.boot
     return SUCCEEDED, None
 
 

@@ -8,7 +8,7 @@ from api import kinds
 from controller.loaders.kmm import module
 from controller.loaders.kmm.spelling import as_written, in_every_spelling, lacks_a_spelling
 from controller.snapshot.pod import UNREADABLE, Report
-from tests.simulation import agent
+from tests.simulation import agent, kernel
 from tests.simulation.cases import NAMES, fleet, phases, run, run_until, settled, spec, tags
 
 
@@ -58,12 +58,7 @@ def lives_of_loader_pods(world, host, spoil):
 
 def test_a_probe_that_keeps_failing_has_its_pod_replaced_ever_less_often():
     world, (host,) = settled(spec("1"), size=1)
-
-    def fail_its_probe(process):
-        world.oracle.module_lost(host, host.modules["xe"])
-        world.edit_pod(host, process, unready_since=world.now)
-
-    lives = lives_of_loader_pods(world, host, fail_its_probe)[1:]
+    lives = lives_of_loader_pods(world, host, lambda _: kernel.lose(world, host, "xe"))[1:]
     assert lives == sorted(lives) and lives[0] < 40 and 300 < lives[-1] < 330 and len(lives) < 10
 
 

@@ -23,7 +23,7 @@ def plan_module(kmm: LiveKMM, fleet: Fleet) -> Iterator[Effect]:
     context, names = kmm.context, kmm.context.names
     if kmm.name_is_taken:
         return
-    if fleet.decision.desired.keep_drivers:
+    if fleet.decision.desired.keep_drivers and "moduleLoader" in kmm.spec:
         yield from _leave_behind(kmm, fleet.nodes)
         return
     holders = [managed for managed in fleet.nodes if managed.state.driver.loader == KMM and _is_held(managed)]
@@ -117,10 +117,14 @@ def _runs_with_one_spelling(kmm: LiveKMM, version: str) -> bool:
 
 
 def _leave_behind(kmm: LiveKMM, nodes: list[ManagedNode]) -> list[Effect]:
-    """Keeps the Module, with no owner and no plugin, and the account that its worker pods run as."""
+    """Keeps the Module, with no owner, and the account that its worker pods run as.
+
+    Its plugin goes from every node at once, and so only when the last has been drained of the pods that need it.
+    """
     context, names = kmm.context, kmm.context.names
-    if "moduleLoader" not in kmm.spec or not any(names.kmm in managed.node.labels for managed in nodes):
+    if not any(names.kmm in managed.node.labels for managed in nodes):
         return []
-    spec = {key: value for key, value in kmm.spec.items() if key not in plugin.SECTION_OF_MODE.values()}
+    is_needed = any(managed.found.delegated and managed.found.operands for managed in nodes)
+    spec = {key: value for key, value in kmm.spec.items() if is_needed or key not in plugin.SECTION_OF_MODE.values()}
     kept = [context.make(kinds.MODULE, names.module, spec=spec), *loader_account_objects(context)]
     return [Child(obj, outlives_policy=True) for obj in kept]

@@ -108,11 +108,18 @@ def _offered_now(state: NodeState, facts: Facts, lineup: str) -> Offered:
     return tuple((name, count) for name, count in devices.of_anyone(node, lineup) if name not in dependents)
 
 
+def _stopped_plugin(node: Node) -> str:
+    """The lineup of any policy that has stopped its operands for now, as after a reboot."""
+    return next((state.stopped_operands for state in node.states.values() if state and state.stopped_operands), "")
+
+
 def with_place(state: NodeState, facts: Facts, desired: Desired, place: Place) -> Change:
     """The change that a place begins, or carries on. It notes what the node has, and must have again to serve."""
-    if state.change and state.change.exemption is not Exemption.FREED:
+    # A reload of a node that has failed is the admin's word that what it offers now is all that it has.
+    is_counted_afresh = facts.reload_is_asked and state.failure is not None and state.driver.loaded
+    if state.change and state.change.exemption is not Exemption.FREED and not is_counted_afresh:
         return state.change._replace(exemption=place.exemption)
-    lineup = state.operands or state.stopped_operands or facts.plugin_of_any_policy
+    lineup = state.operands or state.stopped_operands or facts.plugin_of_any_policy or _stopped_plugin(facts.node)
     # A foreign loader's own plugin offers what ours will have to.
     lineup = lineup or (desired.operands if facts.loader.is_foreign else "")
     offered = _offered_now(state, facts, lineup)

@@ -5,7 +5,6 @@ from controller.node.facts import Facts
 from controller.node.handlers import change
 from controller.node.transitions import Move, Permit, Transition
 from controller.snapshot.problem import Problem
-from controller.stored.phases import Rebooting
 from controller.stored.state import NodeState
 
 
@@ -16,9 +15,6 @@ def inheriting(state: NodeState, facts: Facts, desired: Desired, permit: Permit)
         return change.start_stopping(state, facts, desired, Move.INHERITED)
     if other and theirs.is_disrupted:
         noted = state if state.is_disrupted else change.disrupted(state, facts)
-        if isinstance(theirs.phase, Rebooting):
-            # Only a further reboot is a failure.
-            noted = noted.with_change(boot=facts.node.boot)
         is_late = facts.clock.overdue(theirs.since, facts.revision.load_timeout)
         late = Problem("AwaitingHandover", f"Policy {other} has not been able to leave {facts.node.name}.")
         reason = f"it waits for policy {other} to take its driver and operands off"
