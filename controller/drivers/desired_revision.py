@@ -126,8 +126,9 @@ class DesiredRevision:
 
     @property
     def awaits_its_canary_group(self) -> bool:
-        canary = self.upgrade.canary
-        return self.on_trial and bool(canary and canary.node_selector) and not self.fate.ledger.group_has_passed
+        """A revision that only takes everything off has nothing for a canary to try."""
+        canary, is_tried = self.upgrade.canary, self.on_trial and (self.has_driver or bool(self.operands))
+        return is_tried and bool(canary and canary.node_selector) and not self.fate.ledger.group_has_passed
 
     @property
     def is_open_to_joiners(self) -> bool:

@@ -26,6 +26,10 @@ def sync_host(world, host):
             agent.run(world, host, process)
         elif process.pod.role == VERIFY:
             _run_test(world, host, process)
+        elif process.daemon_set:
+            # It only holds a plugin's place, or is an admin's operand that offers nothing.
+            process.healthy = True
+            world.edit_pod(host, process, ready=host.node.up)
         if not host.is_alive:
             return
     offered = _OFFERED if host.offers_gpus() == "dp" else ()
@@ -96,10 +100,6 @@ def _create_pod(world, host, daemon_set):
     role = daemon_set.get("operand") or process.pod.role
     if role in (*PLUGINS, MONITOR) and process.container["image"] != AGENT_IMAGE:
         process.operand = role
-    elif "initContainers" not in process.spec:
-        # It only holds a plugin's place, or is an admin's operand that offers nothing.
-        process.healthy = True
-        world.edit_pod(host, process, ready=True)
 
 
 def stir_fellows(world, process):

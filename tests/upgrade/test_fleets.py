@@ -84,7 +84,9 @@ def test_a_fleet_that_has_to_wait_goes_on_waiting_as_it_was(swap, name, scenario
     assert any(phases(before)) and phases(found) == phases(before)
     assert (found.journals, found.taints, found.ready) == (before.journals, before.taints, before.ready)
     assert (found.tainted_sets, found.dropped) == (before.tainted_sets, before.dropped)
-    assert all(earlier <= later for earlier, later in zip(before.loaders, found.loaders, strict=True))
+    # A lost node is to come back without the pod that would load its bad driver again.
+    kept = [earlier <= later for earlier, later in zip(before.loaders, found.loaders, strict=True)]
+    assert kept == ["NodeLost" not in str(state) for state in before.states]
     assert driver_fields(found) == driver_fields(before)
     assert found.stalled.get("reason") == before.stalled.get("reason")
 

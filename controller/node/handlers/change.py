@@ -142,6 +142,8 @@ def start(state: NodeState, facts: Facts, desired: Desired, place: Place) -> Tra
     evicts = needs_a_drain(state, facts, desired)
     change = with_place(state, facts, desired, place)._replace(takes_node_out=True, evicts=evicts, waited_out=False)
     state = _with_reboot_decided(_with_purpose(state._replace(change=change), desired), facts, desired)
+    if isinstance(state.phase, Stopping):
+        return Transition(disrupted(state, facts)._replace(no_consumers=False), "it is to be drained after all")
     if facts.handover.predecessor:
         return move(state.with_change(evicts=desired.driver_differs), Move.CLAIMED, Inheriting(), facts.now)
     if evicts:
