@@ -2,7 +2,7 @@
 
 from api import labels
 from controller.snapshot.node import Taint
-from tests.simulation import kernel
+from tests.simulation import kernel, stranger
 from tests.simulation.fleets import label_versions
 from tests.simulation.host import KERNELS, Job
 from tests.simulation.mutations import DEDICATED, driver_image, mutate, with_value
@@ -307,6 +307,15 @@ def reboot_in_turn(world):
             world.run(pause)
 
 
+def take_over_a_strangers_module(world):
+    world.log("someone makes a Module for the same driver")
+    for host in world.random.sample(list(world.hosts.values()), 2):
+        world.relabel(host, stranger.SELECTOR)
+    world.stranger = stranger.Stranger(world, "p")
+    world.run(world.random.choice([3, 40]))
+    world.annotate("p", labels.TAKE_OVER, "/".join(stranger.NAME))
+
+
 def restart_operator(world):
     world.operator.restart(after=world.random.choice([0, 15, 200]))
 
@@ -347,3 +356,5 @@ EVENTS = {
 # Where the admin sets terms.
 OPENINGS_ON_TERMS = OPENINGS | {new_drivers: 14, reload_node: 1}
 EVENTS_ON_TERMS = EVENTS | {hold_node: 6, release_nodes: 2, reload_node: 4, finish_jobs: 4, reboot_in_turn: 4}
+# The stranger's Module loads nothing by itself, so no host may reboot or join.
+EVENTS_IN_A_TAKEOVER = dict.fromkeys((blip_plugins, delete_pod, lose_control_plane, restart_operator, retry), 1)

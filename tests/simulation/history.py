@@ -13,6 +13,7 @@ from tests.simulation.terms import is_open, is_to_reload
 _PAUSES = (1, 2, 3, 4, 6, 8, 12, 20, 40, 75, 75, 150, 300)
 # Neighbouring seeds share a fleet, which then has to be installed only once.
 _SEEDS_A_FLEET = 5
+_SEEDS_A_TAKEOVER = 20
 _REPAIR_ROUNDS = 8
 _SECONDS_A_ROUND, _SECONDS_A_REBOOT = 1500, 300
 _ROUNDS_ON_TERMS = 4
@@ -42,6 +43,8 @@ def begin(seed, trace=None):
         if "kernelModule" in specs[name := random.choice(list(specs))]:
             specs[name] = with_value(specs[name], "kernelModule.image", driver_image(world, 0.7))
         fleets.install(world, specs)
+    elif fleet.layout == "gpu" and not world.has_terms and seed % _SEEDS_A_TAKEOVER == 0:
+        events.take_over_a_strangers_module(world)
     else:
         if random.random() < 0.1:
             events.hold_module(world)
@@ -57,7 +60,8 @@ def play(seed, trace=None):
     for _ in range(world.random.choice([0, 1, 1, 2, 2, 3, 4, 6])):
         world.run(world.random.choice(_PAUSES))
         world.oracle.something_else_happens()
-        _draw(world, events.EVENTS_ON_TERMS if world.has_terms else events.EVENTS)(world)
+        possible = events.EVENTS_ON_TERMS if world.has_terms else events.EVENTS
+        _draw(world, events.EVENTS_IN_A_TAKEOVER if world.stranger else possible)(world)
     world.run(world.random.choice(_PAUSES[-4:]))
     put_right(world)
     return world
@@ -66,6 +70,14 @@ def play(seed, trace=None):
 def _has_no_canary(world, spec):
     group = spec.upgrade.canary and spec.upgrade.canary.node_selector
     return group and not any(group.items() <= host.node.labels.items() for host in world.hosts.values())
+
+
+def _has_a_window_that_never_opens(wish):
+    return not all(is_open(window, 0) for upgrade in wish.upgrades for window in upgrade.windows)
+
+
+def _without_term(spec, name):
+    return with_value(spec, f"{'kernelModule.' * ('kernelModule' in spec)}upgradePolicy.{name}", UNSET)
 
 
 def _is_good(world, wish):
@@ -83,7 +95,7 @@ def _is_good(world, wish):
         images.append(spec.upgrade.verify.image)
     if _has_no_canary(world, spec):
         return False
-    if not all(is_open(window, 0) for window in spec.upgrade.windows):
+    if _has_a_window_that_never_opens(wish):
         return False
     if spec.depends_on != _dependencies_that_exist(world, wish.policy.name, spec.depends_on):
         return False
@@ -99,14 +111,16 @@ def _dependencies_that_exist(world, dependent, names):
 
 def _mend_specs(world):
     for name, wish in list(world.oracle.wishes.items()):
-        if not wish.policy.deleting and not _is_good(world, wish):
+        if wish.policy.deleting and _has_a_window_that_never_opens(wish):
+            world.set_spec(_without_term(world.manifests[name]["spec"], "windows"), name)
+        elif not wish.policy.deleting and not _is_good(world, wish):
             first = world.first_specs[name.partition("-")[0]]
             if "version" in first.get("kernelModule", ()):
                 first = with_value(first, "kernelModule.version", f"v{world.next_serial()}")
             if "dependsOn" in first:
                 first = first | {"dependsOn": _dependencies_that_exist(world, name, first["dependsOn"])}
             if _has_no_canary(world, Spec.model_validate(first)):
-                first = with_value(first, f"{'kernelModule.' * ('kernelModule' in first)}upgradePolicy.canary", UNSET)
+                first = _without_term(first, "canary")
             if first != world.manifests[name]["spec"]:
                 world.set_spec(first, name)
 

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 
 from api import kinds, labels
+from controller.loaders.kmm.modules import ANY_MODULE
 from controller.objects.manifests import identity
 from controller.operands.intel.gpus import GPU_DRIVER
 from controller.operands.slices import Slice
@@ -188,8 +189,9 @@ class Operator:
             module["status"] = dict.fromkeys(("devicePlugin", "dra"), {"availableNumber": count})  # noqa: RUF024
 
     def _kept(self):
-        hosts = self.world.hosts
+        hosts, stranger = self.world.hosts, self.world.stranger
         return {
+            ANY_MODULE: {"stranger": stranger.module} if stranger else {},
             kinds.NODE_MODULES: {name: host.kmm for name, host in hosts.items()},
             kinds.MODULE_IMAGES: dict(self.world.kmm.images),
             kinds.RESOURCE_SLICE: {
@@ -244,6 +246,9 @@ class Operator:
         return {name for name in names if self._edit_node(self._seen[name], self._plan.edits[name])}
 
     def run_pods(self, plan):
+        for patch in plan.effects.patches:
+            if patch.kind == kinds.MODULE and not self._is_lost(patch.name):
+                self.world.stranger.patch(patch.body)
         for pod in plan.effects.delete_pods:
             self._delete_pod(pod)
         for obj in plan.effects.create_pods:

@@ -50,6 +50,8 @@ class World:
         self.on_emptied = _leave_alone
         # What is to happen later, as times and functions.
         self.timers = []
+        # Someone else's Module, if there is one.
+        self.stranger = None
         self.trace = None
         self.in_tree, self.pool_taints, self.architectures = in_tree, taints, architectures
         self.hosts, self.joined = {}, 0
@@ -101,6 +103,8 @@ class World:
             while host.stirred:
                 host.stirred = False
                 self.kmm.sync_host(host)
+                if self.stranger:
+                    self.stranger.sync_host(host)
                 kubelet.sync_host(self, host)
                 self.oracle.look_at(host)
                 if host in self._put_off:

@@ -83,7 +83,9 @@ def needs_a_reboot(state: NodeState, facts: Facts, desired: Desired) -> bool:
         return True
     if facts.revision.upgrade.strategy != "Reboot" or facts.observation.empty:
         return False
-    return (driver.ever_loaded or driver.inserted or facts.observation.loaded) and driver.kernel == facts.node.kernel
+    # A loader that has versions loads for a new kernel by itself.
+    suits_the_kernel = driver.kernel == facts.node.kernel or facts.loader.loads_by_version
+    return (driver.ever_loaded or driver.inserted or facts.observation.loaded) and suits_the_kernel
 
 
 def _with_reboot_decided(state: NodeState, facts: Facts, desired: Desired) -> NodeState:

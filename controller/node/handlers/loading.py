@@ -108,8 +108,10 @@ def _needs_a_drain(state: NodeState, facts: Facts, desired: Desired) -> bool:
 
 
 def _must_know_the_outcome(state: NodeState, facts: Facts, desired: Desired) -> bool:
-    """Under strategy Reboot, since the driver may be in the kernel already, and then only a reboot takes it out."""
-    if facts.revision.upgrade.strategy != "Reboot" or not desired.driver_differs or state.driver.ever_loaded:
+    """Of a load that is called off, if it may be in the kernel already, and then takes a reboot or a taint to undo."""
+    may_load_untainted = facts.loader.loads_by_version and not state.is_tainted
+    is_costly = facts.revision.upgrade.strategy == "Reboot" or may_load_untainted
+    if not is_costly or not desired.driver_differs or state.driver.ever_loaded:
         return False
     seen = facts.observation
     is_under_way = not (seen.loaded or seen.empty or seen.waiting or _failure(state, facts))
