@@ -31,7 +31,8 @@ def _image(request: Json) -> tuple[str, Json]:
     displaced = swap.in_the_way(plan, remove, record.running)
     source, names = "node" if wanted.from_host(request) else "image", [file.name for file in plan.files] + plan.shared
     message = f"The {source} can serve this kernel with {', '.join(names)}."
-    return message, {"displaces": displaced} if displaced else {}
+    found = {"displaces": displaced, "replaces": [] if record.runs(request["digest"]) else record.running}
+    return message, {key: modules for key, modules in found.items() if modules}
 
 
 def run(request: Json) -> tuple[str, Json]:

@@ -8,7 +8,7 @@ from api import Json, labels
 from controller.cli.waves import waves
 from controller.node.desired import AWAITS_LEAVE
 from controller.node.facts import HELD
-from controller.node.handlers import change, next_boot, returning
+from controller.node.handlers import change, next_boot, staying
 from controller.operands import warnings
 from controller.operands.node_pods import PolicyPods
 from controller.operands.plugin import Delegation
@@ -81,7 +81,7 @@ def node_changes(cluster: Cluster, plan: PolicyPlan, result: PolicyResult) -> tu
         node, is_rebooted = managed.node, _is_rebooted(managed, action)
         found["nodes"].append({"policy": policy, "node": node.name, "action": action})
         usage = pods.usage(node) if _is_drained(managed, action) else None
-        if usage and (problem := returning.problem_in(usage, driver_goes=action != "replug", reboots=is_rebooted)):
+        if usage and (problem := staying.problem_in(usage, driver_goes=action != "replug", reboots=is_rebooted)):
             futile.append(problem)
             continue
         going.append(managed)

@@ -111,7 +111,8 @@ def check_image(
         failure = waiting
     elif result.since and context.clock.overdue(result.since, timeout):
         failure = waiting or Problem("CheckTimeout", f"The check of {driver.origin} did not finish in time.")
-    return ImageCheck(result.done, failure, waiting, bool(result.details.get("displaces")), result.effects, result.node)
+    displaces, replaces = (bool(result.details.get(key)) for key in ("displaces", "replaces"))
+    return ImageCheck(result.done, failure, waiting, displaces, result.effects, result.node, replaces=replaces)
 
 
 def _pull_pod(context: PlanContext, driver: Driver) -> Json:

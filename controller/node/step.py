@@ -16,8 +16,8 @@ from controller.node.handlers import (
     loading,
     proving,
     rebooting,
-    returning,
     stacking,
+    staying,
     stopping,
     testing,
     unloading,
@@ -72,14 +72,14 @@ def step(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -> Tr
     """Pure. A node that wants more than `permit` allows says so in `needs`, and may be stepped again with it."""
     taken = _step(state, facts, desired, permit)
     if taken.needs is Permit.START and taken.state.returning:
-        taken = returning.out_of_the_queue(taken, facts, desired)
+        taken = staying.out_of_the_queue(taken, facts, desired)
     return _tidied(taken, facts, desired)
 
 
 def take_place(state: NodeState, facts: Facts, desired: Desired, wants: Permit, place: Place) -> Transition:
     """The only way into a change: with a taint for a node that wants to start, and with none for a first load."""
     if wants is Permit.START:
-        return _tidied(returning.start_unless_futile(state, facts, desired, place), facts, desired)
+        return _tidied(staying.start_unless_futile(state, facts, desired, place), facts, desired)
     taken = step(state, facts, desired, Permit.LOAD)
     if not isinstance(taken.state.phase, phases.Loading):
         return taken

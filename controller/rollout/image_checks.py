@@ -23,6 +23,12 @@ class ImageCheck(NamedTuple):
     node: str = ""
     # Each of its nodes is kept from it by a fault of its own, so it holds up no other image.
     is_moot: bool = False
+    # Its node runs another build that an agent has loaded.
+    replaces: bool = False
+
+    @property
+    def finds_a_module(self) -> bool:
+        return self.displaces or self.replaces
 
 
 # A check on a node that has a driver, and the two on nodes that have none. No result stands in for another's.
@@ -44,6 +50,13 @@ class Checked(NamedTuple):
     to_read: tuple[str, ...] = ()
 
     @property
+    def displaces(self) -> bool:
+        """Whether a first load would take out a module of the host's, or a driver that a deleted policy has left."""
+        result = self.result
+        is_left_behind = result.replaces and any(each.is_bare and each.node.name == result.node for each in self.nodes)
+        return self.has_first_loads and (result.displaces or is_left_behind)
+
+    @property
     def failure(self) -> Problem | None:
         cause, kernel, architecture = self.result.failure, self.target.driver.kernel, self.target.architecture
         return cause and Problem("ImageCheckFailed", f"For kernel {kernel} on {architecture}: {cause.message}")
@@ -59,7 +72,7 @@ class ImageChecks:
         self._upgrade_passed = all(each.is_first_install for each in open_checks)
         self.are_pending = bool(open_checks) and not self.failed_keys
         self.doubtful_nodes = {each.doubtful_node for each in checked}
-        self.displaces = any(each.has_first_loads and each.result.displaces for each in checked)
+        self.displaces = any(each.displaces for each in checked)
         self.to_read = {name for each in checked for name in each.to_read}
         self.effects = [effect for each in checked for effect in each.result.effects]
 
@@ -139,6 +152,6 @@ def _check(target: Target, nodes: list[ManagedNode], check: ImageChecker) -> Che
     effects = first.effects + second.effects
     if not (first.passed or first.failure) or not (second.passed or second.failure):
         return Checked(target, nodes, True, ImageCheck(waiting=first.waiting or second.waiting, effects=effects))
-    if second.passed and (first.failure or (second.displaces and not first.displaces)):
+    if second.passed and (first.failure or (second.finds_a_module and not first.finds_a_module)):
         return Checked(target, nodes, True, second._replace(effects=effects), doubtful_node=first.node)
     return Checked(target, nodes, True, first._replace(effects=effects))

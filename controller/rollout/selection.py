@@ -103,7 +103,8 @@ class _Other:
     def has(self, node: Node, ours: NodeState) -> set[str]:
         theirs = node.state(self.names)
         taken = self.holds(theirs)
-        if theirs.driver and not ours.driver:
+        is_left_with_kmm = self.names.kmm in node.labels and self.policy.deleting and not self.is_giving_up(node)
+        if (theirs.driver or is_left_with_kmm) and not ours.driver:
             # A state names only the first module of a chain.
             taken |= self.wants - {_PLUGIN} - self._own_plugins
         return taken

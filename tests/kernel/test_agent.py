@@ -124,10 +124,11 @@ def test_a_check_changes_nothing(guest):
     assert guest.history() == []
 
 
-def test_a_check_names_the_hosts_module_that_a_load_would_displace_and_not_our_own(guest):
+def test_a_check_names_the_hosts_module_that_a_load_would_displace_apart_from_our_own(guest):
     assert guest.load("v1", action="check")["details"] == {"displaces": ["kt_main"]}
     guest.load("v1")
-    assert "details" not in guest.load("v2", action="check")
+    assert "details" not in guest.load("v1", action="check")
+    assert guest.load("v2", action="check")["details"] == {"replaces": ["kt_main"]}
 
 
 def test_a_check_says_whether_a_module_could_be_unloaded(guest):

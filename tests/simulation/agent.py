@@ -55,8 +55,12 @@ def _check(world, host, request, image, policy):
         return "ModuleInUse" if host.busy and request["unload"] in host.modules else SUCCEEDED, None
     if refusal := _refusal(host, request, image):
         return refusal, None
-    displaced = [module for module in request["remove"] if module in host.modules and not host.image(module)]
-    return SUCCEEDED, {"displaces": displaced} if displaced else None
+    there = [host.modules[module] for module in request["remove"] if module in host.modules]
+    found = {
+        "displaces": [build.module for build in there if build.loader != LOADER],
+        "replaces": [build.module for build in there if build.loader == LOADER and build.image != image],
+    }
+    return SUCCEEDED, {key: modules for key, modules in found.items() if modules} or None
 
 
 def _load(world, host, request, image, policy):

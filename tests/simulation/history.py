@@ -2,12 +2,13 @@
 
 from random import Random
 
-from api import labels
+from api import kinds, labels
 from api.v1alpha1.spec import Spec
 from controller.operands.intel.gpus import DRA_PLUGIN
 from tests.simulation import events, fleets, kernel
 from tests.simulation.host import DEVICE_OF, fate
 from tests.simulation.mutations import UNSET, driver_image, with_value
+from tests.simulation.operator import NAMESPACE
 from tests.simulation.terms import is_open, is_to_reload
 
 _PAUSES = (1, 2, 3, 4, 6, 8, 12, 20, 40, 75, 75, 150, 300)
@@ -164,6 +165,18 @@ def _force_stranded_jobs(world):
             world.changed = host.stirred = True
 
 
+def _delete_modules_in_the_way(world):
+    """One that keep-drivers has left behind, once status names it. KMM then unloads, so the hosts are cleared first."""
+    told = "".join(str(world.operator.status(name)) for name in world.policies)
+    for name, module in list(world.objects[kinds.MODULE].items()):
+        if f"KMM's Module {NAMESPACE}/{name} has" in told:
+            world.log(f"admin: deletes Module {name}")
+            for host in world.hosts.values():
+                host.jobs.clear()
+                world.oracle.labelled_by_admin(host)
+            world.delete(module)
+
+
 def _reboot_those_that_wait(world):
     """Under OnNextBoot, one after another."""
     for host in list(world.hosts.values()):
@@ -225,6 +238,7 @@ def put_right(world):
         if not (complaint := _complaint(world)):
             return
         _force_stranded_jobs(world)
+        _delete_modules_in_the_way(world)
         if any(host.hung for host in world.hosts.values()):
             # The bad driver was still on them, or hung them as it went.
             world.oracle.something_else_happens()

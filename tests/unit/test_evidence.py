@@ -98,3 +98,21 @@ def test_nothing_is_lost_while_the_control_plane_is_away(loader):
     world, hosts, _ = soaking_canary(loader)
     events.lose_control_plane(world)
     assert run(world, 1000) == READY and [host.unloads for host in hosts] == [1] * 3
+
+
+@both_loaders
+def test_a_module_that_goes_in_the_last_seconds_of_a_soak_lets_no_other_node_start(loader):
+    world, hosts, canary = soaking_canary(loader)
+    run(world, 59)
+    kernel.lose(world, canary, "xe")
+    assert run(world)["Stalled"] == "WrongModule"
+    assert [host.unloads for host in hosts if host is not canary] == [0, 0]
+
+
+def test_a_policy_with_no_driver_is_not_ready_while_a_node_is_down_in_its_change():
+    world, hosts = settled({"resourceRegistration": "dp"}, 2, in_tree=("xe",))
+    world.set_spec({"resourceRegistration": "dp", "logLevel": 3})
+    run_until(world, lambda: phases(hosts) == ["Serving", "Soaking"])
+    world.operator.restart()
+    world.set_up(hosts[1], False)
+    assert run(world, 5)["Ready"] == "NodeDown"

@@ -312,3 +312,11 @@ def test_a_handover_waits_for_a_third_policys_change():
     world.delete_policy("p")
     run(world, 60)
     assert tags([host]) == ["1"]
+
+
+def test_a_module_that_is_held_by_a_stall_keeps_the_plugin_that_it_runs():
+    delegated = spec("1", "KMM") | {"operandsManagedBy": "KMM"}
+    world, hosts = settled(delegated, 2)
+    world.set_spec(delegated | {"resourceRegistration": None, "nodeSelector": {"pool": "typo"}})
+    assert run(world)["Stalled"] == "SelectorMatchesNothing"
+    assert [host.offers_gpus() for host in hosts] == ["dp"] * 2

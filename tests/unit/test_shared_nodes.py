@@ -1,5 +1,6 @@
 """One policy's change, and what another may meanwhile do on the same nodes. On the simulated world."""
 
+from api import labels
 from tests.simulation import kernel
 from tests.simulation.cases import fleet, phases, run, run_until, settled, spec, tags
 from tests.simulation.host import KERNELS
@@ -80,3 +81,26 @@ def test_a_node_that_a_first_driver_was_taken_off_still_counts_against_that_poli
     world.relabel(hosts[1], {"pool": "a"})
     run(world, 30)
     assert phase(world, hosts[1], "nic") == "Unmanaged" and not hosts[1].node.taints
+
+
+def test_a_driver_that_a_deleted_policy_has_left_is_replaced_only_behind_a_taint():
+    world, hosts = settled(spec("1"), size=3)
+    world.annotate("p", labels.KEEP_DRIVERS, "true")
+    world.delete_policy()
+    world.run(600)
+    world.set_spec(spec("2"), "q")
+    world.run(1500)
+    # The oracle objects to an unload with no taint.
+    assert tags(hosts) == ["2"] * 3
+
+
+def test_a_reboot_that_another_policy_asks_for_is_no_loss():
+    world, hosts = fleet(2, ONE_KERNEL)
+    world.set_spec(nic("1"), "nic")
+    world.set_spec(spec("1"))
+    run(world, 3000)
+    world.set_spec(nic("2"), "nic")
+    run_until(world, lambda: tags(hosts, "ice") == ["2"] * 2)
+    world.set_spec(spec("2", upgradePolicy={"strategy": "Reboot"}))
+    assert run(world, 1500, "nic") == run(world, 0) == READY
+    assert tags(hosts) == tags(hosts, "ice") == ["2"] * 2

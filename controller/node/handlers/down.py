@@ -5,7 +5,7 @@ from dataclasses import replace
 from controller.node.desired import Desired
 from controller.node.evidence import DOWN
 from controller.node.facts import Facts
-from controller.node.handlers import change, draining, loading, returning
+from controller.node.handlers import change, draining, loading, staying
 from controller.node.transitions import Action, Move, Transition, move
 from controller.snapshot.problem import Problem
 from controller.stored.phases import AwaitingLoad, Draining, Inheriting, Rebooting, Soaking
@@ -52,7 +52,7 @@ def _abandon(state: NodeState, facts: Facts) -> Transition:
         # They cannot end while it is down, but once evicted they end when it returns.
         if usage.protected:
             return Transition(
-                state, "it is down", None, (Action.READ_PODS,), problem=returning.protected(usage.protected)
+                state, "it is down", None, (Action.READ_PODS,), problem=staying.protected(usage.protected)
             )
         if usage.to_evict:
             reason = f"it is down, and is given up once pod {usage.to_evict[0]} has been evicted"

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from controller.node.desired import Desired
 from controller.node.facts import Facts, Usage
-from controller.node.handlers import change, returning, stacking
+from controller.node.handlers import change, stacking, staying
 from controller.node.transitions import Action, Move, Permit, Transition, move
 from controller.snapshot.clock import format_time
 from controller.snapshot.problem import Problem
@@ -21,8 +21,8 @@ def draining(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -
     if not change.loader_can_follow(facts, desired):
         return Transition(state, change.WAITS_FOR_LOADER)
     state = _with_staying_noted(state, facts, driver_goes=desired.driver_differs)
-    if state.returning and returning.may_be_passed_over(state, facts):
-        return returning.held(change.give_back(state, facts, Move.PASSED_OVER), facts)
+    if state.returning and staying.may_be_passed_over(state, facts):
+        return staying.held(change.give_back(state, facts, Move.PASSED_OVER), facts)
     usage = facts.pods.usage(facts.node)
     if usage and usage.jobs:
         return move(state, Move.JOB_FOUND, WaitingForJobs(desired.drain_target, usage.jobs[0]), facts.now)
@@ -73,7 +73,7 @@ def is_out_of_its_window(state: NodeState, facts: Facts, desired: Desired) -> bo
 
 
 def _with_staying_noted(state: NodeState, facts: Facts, *, driver_goes: bool) -> NodeState:
-    return returning.noted(state, facts, driver_goes=driver_goes, reboots=bool(state.change and state.change.reboots))
+    return staying.noted(state, facts, driver_goes=driver_goes, reboots=bool(state.change and state.change.reboots))
 
 
 def is_blocked(state: NodeState, facts: Facts) -> bool:
@@ -95,7 +95,7 @@ def evict_consumers(state: NodeState, facts: Facts) -> Transition | None:
     # They landed in a soak that has failed, or just as the taint did.
     has_waited = has_waited_for_jobs(state, facts)
     state = state.with_change(waited_out=has_waited)
-    problem = returning.protected(usage.protected_job) if has_waited and usage and usage.protected_job else None
+    problem = staying.protected(usage.protected_job) if has_waited and usage and usage.protected_job else None
     return Transition(state, f"it waits for pod {jobs[0]} to end", actions=(Action.READ_PODS,), problem=problem)
 
 
@@ -107,7 +107,7 @@ def has_waited_for_jobs(state: NodeState, facts: Facts) -> bool:
 def _evict(state: NodeState, facts: Facts, usage: Usage | None) -> Transition | None:
     if state.returning:
         # Evicting the others would gain nothing.
-        return returning.held(Transition(state, returning.WAITS, actions=(Action.READ_PODS,)), facts)
+        return staying.held(Transition(state, staying.WAITS, actions=(Action.READ_PODS,)), facts)
     if usage is None and not state.refused_eviction:
         return Transition(state, "it waits until it is seen to have no consumers", actions=(Action.READ_PODS,))
     if usage is None:

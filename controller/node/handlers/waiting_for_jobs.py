@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from controller.node.desired import Desired
 from controller.node.facts import Facts
-from controller.node.handlers import change, draining, returning
+from controller.node.handlers import change, draining, staying
 from controller.node.transitions import Action, Move, Permit, Transition, move
 from controller.snapshot.clock import format_time
 from controller.stored.phases import Draining, WaitingForJobs
@@ -22,7 +22,7 @@ def waiting_for_jobs(state: NodeState, facts: Facts, desired: Desired, permit: P
     may_evict = not draining.is_out_of_its_window(state, facts, desired)
     if usage and not jobs and (may_evict or not usage.consumers):
         return replace(move(state, Move.JOBS_ENDED, drain, facts.now), continues=True)
-    problem = returning.protected(usage.protected_job) if has_waited and usage and usage.protected_job else None
+    problem = staying.protected(usage.protected_job) if has_waited and usage and usage.protected_job else None
     if has_waited and may_evict and usage and not problem:
         return move(state.with_change(waited_out=True), Move.WAITED_OUT, drain, facts.now)
     job = jobs[0] if jobs and state.phase.job not in jobs else state.phase.job
