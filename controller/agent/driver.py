@@ -17,7 +17,7 @@ from controller.agent import (
 )
 from controller.agent.devices import Device
 from controller.agent.image import LoadPlan
-from controller.agent.kernel import Failure, Json, canonical
+from controller.agent.kernel import WORK, Failure, Json, canonical
 from controller.agent.record import Record
 
 
@@ -91,9 +91,19 @@ def _load(request: Json) -> str:
     return _ready("Loaded", new, held)
 
 
+def _refuse_after_a_reboot() -> None:
+    """A dependent's pod is made once the drivers beneath are in. When a boot runs it again, they may not be."""
+    first_boot = WORK / "boot"
+    if kernel.read(first_boot) not in ("", kernel.boot_id()):
+        raise Failure("OutOfTurn", "The node has rebooted, so the drivers beneath this one must load first.")
+    first_boot.write_text(kernel.boot_id())
+
+
 def load(request: Json) -> str:
     """The blacklist follows the load, so that a driver which fails does not also cost the node its own at next boot."""
     module, names, policy = canonical(request["module"]), wanted.blacklist(request), request.get("policy", "")
+    if request.get("inThisBootOnly"):
+        _refuse_after_a_reboot()
     try:
         message = _load(request)
     except Failure as failure:

@@ -62,7 +62,8 @@ class ResidentPods:
     def daemon_set(self, driver: Driver) -> Json:
         """OnDelete, so that nothing but a node's label ever replaces a running pod."""
         context, duty = self._context, self._duty
-        pod = agent.driver_pod(context, duty.action, driver)
+        is_a_dependent = duty.role == pods.LOADER and bool(context.policy.spec.depends_on)
+        pod = agent.driver_pod(context, duty.action, driver, **({"inThisBootOnly": True} if is_a_dependent else {}))
         pod["nodeSelector"] = {duty.label: driver.digest}
         pod["containers"][0]["readinessProbe"] = {
             "exec": {"command": ["/bin/sh", "/work/ready"]},
@@ -92,6 +93,10 @@ class ResidentPods:
             return self._with_no_report(pod, node, state)
         if report.reason == pods.SUCCEEDED:
             return self._after_success(pod, node, state)
+        if report.reason == pods.OUT_OF_TURN:
+            # Its successor may load at once, so first the reboot is stored, and with it the wait for those beneath.
+            is_stored = node.state(self._context.names).driver.boot == node.boot
+            return LoaderObservation(effects=(DeletePod(pod),) if is_stored else ())
         # Lost as well, since a pod that only had to adopt, and failed, found another build in the kernel.
         return LoaderObservation(lost=True, failure=Problem(report.reason, report.message), effects=self._renew(pod))
 

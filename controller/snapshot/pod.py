@@ -25,7 +25,7 @@ LOOK_CONTAINER, BUILD_CONTAINER, SIGN_CONTAINER, PUSH_CONTAINER = "look", "build
 _BUILD_CONTAINERS = LOOK_CONTAINER, BUILD_CONTAINER, SIGN_CONTAINER, PUSH_CONTAINER
 
 SUCCEEDED = "Succeeded"
-UNREADABLE, CANNOT_START = "UnreadableReport", "PodCannotStart"
+UNREADABLE, CANNOT_START, OUT_OF_TURN = "UnreadableReport", "PodCannotStart", "OutOfTurn"
 # The scheduler counts the nodes that a DaemonSet's pod was never meant for, and what it could not preempt on them.
 _OTHER_NODES = re.compile(
     r"^0/\d+ nodes are available: |,? ?\d+ node\(s\) didn't \w+ [^,.]*[aA]ffinity[^,.]*| preemption:.*"

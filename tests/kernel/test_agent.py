@@ -131,6 +131,12 @@ def test_a_check_names_the_hosts_module_that_a_load_would_displace_apart_from_ou
     assert guest.load("v2", action="check")["details"] == {"replaces": ["kt_main"]}
 
 
+def test_a_dependents_pod_loads_only_in_the_boot_in_which_it_first_ran(guest):
+    assert guest.load("v1", inThisBootOnly=True, then="echo earlier > /work/boot")["reason"] == "OutOfTurn"
+    assert guest.history() == []
+    assert guest.load("v1", inThisBootOnly=True)["reason"] == guest.rerun()["reason"] == "Succeeded"
+
+
 def test_a_check_says_whether_a_module_could_be_unloaded(guest):
     guest.load("chain", **CHAIN)
     guest.history()

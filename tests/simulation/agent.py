@@ -2,7 +2,7 @@
 
 import orjson
 
-from controller.snapshot.pod import SUCCEEDED, Report
+from controller.snapshot.pod import OUT_OF_TURN, SUCCEEDED, Report
 from controller.snapshot.problem import Problem
 from tests.simulation import kernel
 from tests.simulation.host import FROM_HOST, Build, fate
@@ -30,7 +30,11 @@ def run(world, host, process):
         world.edit_pod(host, process, waiting=Problem("ImagePullFailed", f"Image {image} cannot be pulled."))
         return
     action = "pull" if "pull" in request else action
-    reason, details = _ACTIONS[action](world, host, request, image, process.policy)
+    process.first_boot = process.first_boot or boot
+    if "inThisBootOnly" in request and process.first_boot != boot:
+        reason, details = OUT_OF_TURN, None
+    else:
+        reason, details = _ACTIONS[action](world, host, request, image, process.policy)
     world.log(f"{host.name}: agent {action} {image}: {reason or 'never ends'} {details or ''}")
     if reason not in (SUCCEEDED, "NoDevice"):
         world.oracle.troubled(host)

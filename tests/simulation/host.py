@@ -93,8 +93,9 @@ class Process:
     template: dict | None = None
     # As a pod's role, but the same whether KMM or the operator runs it.
     operand: str = ""
-    # The boot in which it last started.
+    # The boots in which it last started, and in which its agent first ran.
     boot: str = ""
+    first_boot: str = ""
     healthy: bool = False
     fails_at: float | None = None
     was_deleted_by_another: bool = False

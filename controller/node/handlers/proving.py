@@ -9,6 +9,7 @@ from controller.node.handlers import change, failing, loading
 from controller.node.transitions import Action, Move, Permit, Transition, move
 from controller.snapshot.problem import Problem
 from controller.stored import digests
+from controller.stored.ledger import LOSSES
 from controller.stored.phases import Soaking, Testing
 from controller.stored.state import NO_DRIVER, NodeState
 
@@ -100,6 +101,7 @@ def _failed_with_no_driver(state: NodeState, facts: Facts, desired: Desired) -> 
     if seen.loaded:
         state = state._replace(no_consumers=False)
     is_retried = desired.target is not None and not desired.driver_differs and _driver_is_to_be_retried(state, facts)
+    is_retried = is_retried and not _is_loading_by_itself(state, facts)
     is_to_load_again = is_retried or (desired.target is not None and desired.driver_differs)
     if not (is_to_load_again and loading.needs_a_place_first(state, facts, desired)):
         if redirected := loading.redirect(state, facts, desired, worth_finishing=False):
@@ -110,6 +112,12 @@ def _failed_with_no_driver(state: NodeState, facts: Facts, desired: Desired) -> 
         return Transition(state, _AWAITS_MENDING, needs=Permit.START, problem=problem)
     waiting = Transition(state, f"{state.driver.module} is not loaded", problem=seen.failure or problem)
     return loading.stop_plugin(waiting, facts, desired)
+
+
+def _is_loading_by_itself(state: NodeState, facts: Facts) -> bool:
+    """The node is back from a loss, and its loader carries on with a load that has never failed."""
+    was_lost, seen = state.failure is not None and state.failure.reason in LOSSES, facts.observation
+    return was_lost and facts.loader.loads_by_version and not (seen.failure or seen.waiting or seen.needs_unload)
 
 
 def _is_to_be_retried(state: NodeState, facts: Facts) -> bool:
