@@ -48,7 +48,8 @@ class DesiredRevision:
 
     # What has become of the policy's latest revision.
     fate: Fate = field(default_factory=Fate)
-    last_good: Record | None = None
+    # The good revisions that are kept, newest first.
+    good: tuple[Record, ...] = ()
     # It is neither good nor failed yet, so nodes that fail would fail it.
     on_trial: bool = False
     # It failed, and there is no going back to another revision.
@@ -78,6 +79,10 @@ class DesiredRevision:
     deleting: bool = False
     keep_drivers: bool = False
     orphaning: bool = False
+
+    @property
+    def last_good(self) -> Record | None:
+        return self.good[0] if self.good else None
 
     @cached_property
     def has_driver(self) -> bool:
@@ -210,11 +215,27 @@ class DesiredRevision:
         return self._targets[platform]
 
     def good_target(self, in_place_of: Target) -> Target | None:
-        """The last good revision's driver for the same nodes. None if it has none, or none that was ever tried."""
-        if not self.last_good:
+        """The last good build for the same nodes.
+
+        A revision that was superseded in its watch may lack it, and then the one before has it.
+        """
+        for record in self.good:
+            target = _target(record.revision, in_place_of.driver.kernel, in_place_of.architecture, "")
+            if not target or record.revision.loader != self.good[0].revision.loader:
+                break
+            if target.key in (record.fate.good_builds or ()):
+                return target
+            if target.key != in_place_of.key:
+                break
+        return None
+
+    def interim_target(self, in_place_of: Target, node: Node) -> Target | None:
+        """The last good revision's untried build, for a new kernel, while a pause or canary group holds the trial."""
+        is_held = self.is_paused or (self.awaits_its_canary_group and not self.is_in_canary_group(node))
+        if not self.last_good or not self.on_trial or not is_held or self.good_target(in_place_of):
             return None
         target = _target(self.last_good.revision, in_place_of.driver.kernel, in_place_of.architecture, "")
-        return target if target and target.key in self._good_drivers else None
+        return target if target and target.key != in_place_of.key else None
 
     def can_fall_back(self, target: Target) -> bool:
         good = self.good_target(target)
@@ -245,9 +266,10 @@ class DesiredRevision:
 
     def gives_at_once(self, target: Target) -> bool:
         """Whether a node that has joined, or has booted a new kernel, gets this driver without waiting for a turn."""
-        if not self.is_new_driver(target):
-            return True
-        return self.is_open_to_joiners and not self.needs_canary(target.key) and not self.withholds(target.key)
+        return not self.is_new_driver(target) or (self.is_open_to_joiners and self.has_earned_joiners(target.key))
+
+    def has_earned_joiners(self, build: str) -> bool:
+        return not self.needs_canary(build) and not self.withholds(build)
 
 
 class RevisionDecision(NamedTuple):
@@ -295,7 +317,7 @@ class Proposal(NamedTuple):
             revision=way_back or latest.revision,
             upgrade=upgrade,
             fate=latest.fate,
-            last_good=good,
+            good=tuple(record for record in reversed(history.records) if record.fate.good),
             on_trial=not latest.is_judged and not latest.revision.manual,
             has_no_way_back=latest.failure is not None and way_back is None,
             poor_canaries=frozenset().union(*(record.fate.failed_on for record in history.records)),

@@ -25,6 +25,8 @@ class Request(NamedTuple):
     image_access: str
     now: float
     asked: Asked | None = None
+    # Those that its nodes run.
+    kernels: frozenset[str] = frozenset()
 
 
 class Record(NamedTuple):
@@ -61,14 +63,17 @@ def _gives_all(revision: Revision, culprits: tuple[str, ...], request: Request) 
     return all(culprit == verify or revision.gives(culprit, request.image_access) for culprit in culprits)
 
 
-def _superseded(record: Record, successor: Fate) -> Record:
+def _superseded(record: Record, successor: Record, request: Request) -> Record:
     """Only the latest revision has a rollout.
 
     One that every node has soaked on is the way back from a new one, so it is good though its watches have not ended.
+    So are the drivers that the new one replaces. Those that it keeps are still watched, and have yet to earn that.
     """
     fate = record.fate
-    if fate.is_complete and not fate.good and not successor.good:
-        fate = fate._replace(good=True)
+    if fate.is_complete and not fate.good and not successor.fate.good:
+        kept = tuple(filter(None, map(successor.revision.driver_key, request.kernels)))
+        replaced = {key for key in fate.ledger.proven - fate.failed_builds if key and not key.startswith(kept)}
+        fate = fate._replace(good=True, good_builds=frozenset(replaced).union(fate.good_builds or ()))
     return record._replace(fate=fate._replace(ledger=Ledger(), is_complete=False, halt=None, let_go={}))
 
 
@@ -93,8 +98,9 @@ class History:
         else:
             fate = self._fate_of(revision, latest, request)
         number = latest.number + (latest.revision.name != revision.name) if latest else 1
-        others = [_superseded(record, fate) for record in self.records if record.revision.name != revision.name]
-        return History((*others, Record(revision, number, fate._replace(upgrade=request.upgrade, asked=request.asked))))
+        new = Record(revision, number, fate._replace(upgrade=request.upgrade, asked=request.asked))
+        others = (_superseded(each, new, request) for each in self.records if each.revision.name != revision.name)
+        return History((*others, new))
 
     def _fate_of(self, revision: Revision, latest: Record, request: Request) -> Fate:
         """A failure stands until the thing that failed is changed, or a retry is asked for. What was good stays so."""

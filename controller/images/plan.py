@@ -103,7 +103,8 @@ class Images:
             if (target := managed.desired.new_driver) and target != self._revision.target(managed.node):
                 examples.setdefault(target, managed.node)
         ours = ((each, node) for each, node in examples.items() if each.driver.built and each.loader == DAEMON_SET)
-        return [Order(spec, each.driver, each.architecture, node) for each, node in ours]
+        its_own = ((each, node) for each, node in ours if each.driver == good.revision.driver(each.driver.kernel))
+        return [Order(spec, each.driver, each.architecture, node) for each, node in its_own]
 
     def _awaiting_builds(self, nodes: list[ManagedNode]) -> dict[str, Problem]:
         """A driver that some node runs has an image, whatever a Job has yet to say."""

@@ -11,7 +11,7 @@ from controller.snapshot.problem import Problem
 from controller.stored import digests
 from controller.stored.ledger import NODE_LOST
 from controller.stored.lineup import own_of
-from controller.stored.phases import LettingGo, Proving, Serving
+from controller.stored.phases import LettingGo, Loading, Proving, Serving
 from controller.stored.state import NodeState
 
 AWAITS_LEAVE = Problem(
@@ -39,6 +39,8 @@ class Desired:
     build: str | None = None
     # It is to have a good build, or to go back to the in-tree driver from one that has failed.
     is_safe: bool = False
+    # The build is the last good revision's, so what holds up the new revision does not hold it up.
+    is_interim: bool = False
 
     @property
     def differs(self) -> bool:
@@ -83,7 +85,7 @@ def desired_for_node(state: NodeState, facts: Facts, obstacle: Problem | None) -
         return StepAside("", driver_differs=True, operands_differ=bool(state.operands))
     desired = _by_the_revision(state, facts, obstacle)
     if isinstance(desired, Remove) and (needed := _needed_by_a_dependent(state, facts, desired)):
-        return _as_it_is(state, needed)
+        return _kept(state, facts, needed)
     would_change = desired.differs or bool(facts.handover.predecessor)
     if would_change and facts.is_held and _can_keep_what_it_has(state, facts):
         return _as_it_is(state, Problem(HELD, f"The node has the label {facts.hold_label}."))
@@ -94,7 +96,7 @@ def _needed_by_a_dependent(state: NodeState, facts: Facts, desired: Remove) -> P
     """A driver is not taken from beneath another policy's, unless it has failed or is being handed over."""
     if not facts.stack.above or not desired.driver_differs or desired.is_safe or facts.handover.successor:
         return None
-    if not state.driver.ever_loaded or not _can_keep_what_it_has(state, facts):
+    if not (state.driver.ever_loaded and _can_keep_what_it_has(state, facts)) and not _awaits_a_load(state, facts):
         return None
     return Problem("DependentsRemain", f"The driver of policy {facts.stack.above[0].policy} depends on this one.")
 
@@ -104,6 +106,20 @@ def _can_keep_what_it_has(state: NodeState, facts: Facts) -> bool:
     if facts.revision.keep_drivers or (state.is_disrupted and not isinstance(state.phase, Proving)):
         return False
     return not state.driver or state.driver.kernel == facts.node.kernel
+
+
+def _awaits_a_load(state: NodeState, facts: Facts) -> bool:
+    """Of a node that is not selected: it has booted a kernel for which the policy has a driver, and is to get that."""
+    if facts.selected or not state.driver or not facts.revision.target(facts.node):
+        return False
+    return state.driver.kernel != facts.node.kernel or isinstance(state.phase, Loading)
+
+
+def _kept(state: NodeState, facts: Facts, why: Problem | None) -> Desired:
+    """For a node that may not leave yet. A new kernel must not take its driver either."""
+    if state.driver.kernel != facts.node.kernel and _awaits_a_load(state, facts):
+        return replace(_for_its_kernel(state, facts), problem=why)
+    return _as_it_is(state, why)
 
 
 def _by_the_revision(state: NodeState, facts: Facts, obstacle: Problem | None) -> Desired:
@@ -118,8 +134,11 @@ def _by_the_revision(state: NodeState, facts: Facts, obstacle: Problem | None) -
         return _as_it_is(state, Problem("RolloutStopped", f"It stays with policy {facts.handover.predecessor}."))
     if not revision.has_driver:
         return _remove(state, facts, build="")
+    return _for_its_kernel(state, facts)
 
-    kernel = facts.node.kernel
+
+def _for_its_kernel(state: NodeState, facts: Facts) -> Desired:
+    revision, kernel = facts.revision, facts.node.kernel
     target = revision.target(facts.node)
     if target is None or (takes_no_modules(kernel) and not state.driver.ever_loaded):
         still_works = state.driver.ever_loaded and state.driver.kernel == kernel
@@ -137,6 +156,9 @@ def _by_the_revision(state: NodeState, facts: Facts, obstacle: Problem | None) -
         return instead
     if revision.has_stopgap and not state.driver.loaded and (good := _stopgap(state, facts, target)):
         return _run(state, facts, good, None)
+    if revision.has_stopgap and (interim := _interim(state, facts, target)):
+        run = _run(state, facts, interim, interim.key)
+        return replace(run, operands=revision.proven_operands, operands_differ=False, is_interim=True)
     return _run(state, facts, target, target.key)
 
 
@@ -209,11 +231,14 @@ def _leave(state: NodeState, facts: Facts) -> Desired:
     if handover.claimed:
         return leave
     if not revision.deleting:
-        if revision.leaving_is_blocked or _is_in_grace_period(state, facts):
+        if revision.leaving_is_blocked:
+            return _kept(state, facts, None)
+        if _is_in_grace_period(state, facts):
             return _as_it_is(state)
         is_let_go = revision.allows_leaving or facts.node.uid in revision.fate.let_go
-        if leave.differs and not is_let_go and not handover.successor and _can_keep_what_it_has(state, facts):
-            return _as_it_is(state, AWAITS_LEAVE)
+        can_stay = _can_keep_what_it_has(state, facts) or _awaits_a_load(state, facts)
+        if leave.differs and not is_let_go and not handover.successor and can_stay:
+            return _kept(state, facts, AWAITS_LEAVE)
         if busy := _set_aside(state, facts, ""):
             return _as_it_is(state, busy)
     if handover.successor:
@@ -238,7 +263,19 @@ def _stopgap(state: NodeState, facts: Facts, target: Target) -> Target | None:
     if state.at_rest and (state.operands or facts.would_lose_a_module or (facts.is_in_use and not state.no_consumers)):
         # It is not drained for a driver that is on its way out.
         return None
-    return None if revision.gives_at_once(target) else revision.good_target(target)
+    is_trusted = revision.gives_at_once(target) and not revision.fate.ledger.has_a_row_of_excuses
+    return None if is_trusted else revision.good_target(target)
+
+
+def _interim(state: NodeState, facts: Facts, target: Target) -> Target | None:
+    """A node that has joined or booted a kernel with no good build is not left with no driver by a trial that waits."""
+    if not (interim := facts.revision.interim_target(target, facts.node)) or facts.handover.predecessor:
+        return None
+    driver = state.driver
+    if _has(state, interim):
+        return interim if state.change or not driver.loaded else None
+    is_new_here = driver.kernel != facts.node.kernel if driver else facts.is_newcomer and not state.operands
+    return interim if is_new_here and not state.failure else None
 
 
 def _operands_differ(state: NodeState, facts: Facts, delegated: bool) -> bool:

@@ -22,6 +22,7 @@ from controller.node.handlers import (
     testing,
     unloading,
     waiting_for_jobs,
+    watching,
 )
 from controller.node.transitions import Move, Permit, Place, Transition, move
 from controller.snapshot.problem import Problem
@@ -99,8 +100,12 @@ def _step(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -> T
         return move(EMPTY, Move.RELEASED, EMPTY.phase, 0.0)
     if isinstance(state.phase, phases.Unknown):
         return _unknown(state, state.phase)
-    if (state.change or state.watch) and (lost := failing.lose(state, facts, desired)):
+    if state.change and (lost := failing.lose(state, facts, desired)):
         return lost
+    if state.watch and not state.change:
+        state = watching.brought_up_to_date(state, facts, desired)
+        if failed := watching.failure(state, facts, desired):
+            return failed
     if not node.up and not down.is_expected(state, facts):
         return down.while_down(state, facts, desired)
     if isinstance(state.phase, _NEED_THE_TAINT) and state.is_tainted and not node.has_taint(labels.UPGRADING_TAINT):

@@ -38,7 +38,10 @@ def decide_revision(
     policy = context.policy
     history, history_notes = load_history(context)
     upgrade = _upgrade_policy(policy, history, nodes)
-    request = Request(upgrade, policy.generation, policy.retry, context.image_access, context.clock.now, _asked(policy))
+    kernels = frozenset(found.node.kernel for found in nodes)
+    request = Request(
+        upgrade, policy.generation, policy.retry, context.image_access, context.clock.now, _asked(policy), kernels
+    )
     notes = [*history_notes, *_unclear_switches(policy)]
     window = opening(upgrade.windows, context.clock.now)
     # Asks for a pass at that time.

@@ -37,8 +37,10 @@ def is_held_back(revision: DesiredRevision, managed: ManagedNode, stall: Problem
 
 
 def _is_paused(revision: DesiredRevision, managed: ManagedNode) -> bool:
-    """Not a node that is taken off a driver that failed there, nor a joiner of a revision that is good."""
-    if not revision.is_paused or (managed.state.failure and managed.desired.is_safe and managed.desired.build is None):
+    """Not a node that is taken off a driver that failed there, nor a joiner that gets a good revision's build."""
+    desired = managed.desired
+    is_mended = managed.state.failure and desired.is_safe and desired.build is None
+    if not revision.is_paused or is_mended or (desired.is_interim and managed.wants is Permit.LOAD):
         return False
     is_a_joiner = managed.wants is Permit.LOAD and not is_ours_to_choose(managed)
     return revision.on_trial or revision.orphaning or not is_a_joiner
@@ -77,7 +79,8 @@ class Admission:
                 # The policy that waits for it has made room for this.
                 self._start(managed, self._grant(managed))
             elif _is_paused(self._revision, managed):
-                continue
+                if lacks_its_driver(managed.state):
+                    self.waits[name] = Problem("Paused", f"{name} has no driver, and gets none until the pause ends.")
             elif not exemption and (wait := self._terms.why_wait(managed)):
                 self._wait(managed, wait)
             elif name in busy:

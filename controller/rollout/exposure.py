@@ -51,6 +51,8 @@ def loads_at_once(revision: DesiredRevision, managed: ManagedNode) -> bool:
     """Whether a node that waits to load, and holds no place, needs none."""
     target, build = managed.desired.target, managed.desired.build
     has_proof_off = not revision.soak or revision.revision.manual
+    if target and managed.desired.is_interim:
+        return revision.has_earned_joiners(target.key)
     if target is None or not is_ours_to_choose(managed):
         return target is not None and revision.gives_at_once(target)
     if build is None:

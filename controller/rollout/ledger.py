@@ -6,12 +6,14 @@ from controller.drivers import forgetting
 from controller.drivers.desired_revision import DesiredRevision
 from controller.node import evidence
 from controller.node.facts import VERIFY_FAILED
-from controller.node.handlers import failing
+from controller.node.handlers import failing, watching
 from controller.rollout.managed_node import ManagedNode
 from controller.snapshot.node import Node
 from controller.stored import digests
 from controller.stored.ledger import LOSSES, NODE_VANISHED, Entry, Ledger
 from controller.stored.state import Failure, NodeState
+
+_NAMES_KEPT = 20
 
 
 def _culprits(managed: ManagedNode, reason: str) -> tuple[str, ...]:
@@ -96,34 +98,33 @@ def catch_up(revision: DesiredRevision, nodes: list[ManagedNode], present: Mappi
                 proven.add(ended.key)
         if state.watch and _is_still_watched(managed):
             watched.add(uid)
-        elif uid in ledger.watched and not state.watch and managed.selected:
+        elif uid in ledger.watched and state.watch and state.watch.is_excused:
             excused.add(uid)
         if uid in failed and _is_forgiven(managed, failed[uid]):
             del failed[uid]
+    names = ledger.last_names | {uid: entry.node for uid, entry in ledger.changing.items()}
+    names |= {uid: present[uid].name for uid in excused - ledger.excused if uid in present}
     return ledger._replace(
         failed=failed,
         changed=tuple(uid for uid in changed if uid in present or uid in excused),
         proven=frozenset(proven),
         watched=frozenset(watched),
         excused=frozenset(excused),
-        last_excused=max((_name(uid, ledger, present) for uid in excused - ledger.excused), default="")
-        or ledger.last_excused,
+        last_excused=max((names.get(uid, "") for uid in excused - ledger.excused), default="") or ledger.last_excused,
+        last_names={uid: names[uid] for uid in list(changed)[-_NAMES_KEPT:] if uid in watched and uid in names},
         fleet=ledger.fleet or sum(managed.is_served for managed in nodes),
         group_has_passed=ledger.group_has_passed or (revision.awaits_its_canary_group and _has_group_passed(nodes)),
         lost_joiners=_lost_joiners(ledger, nodes),
     )
 
 
-def _name(uid: str, ledger: Ledger, present: Mapping[str, Node]) -> str:
-    return present[uid].name if uid in present else ledger.changing[uid].node if uid in ledger.changing else ""
-
-
 def _is_still_watched(managed: ManagedNode) -> bool:
     """Like a soak, a watch ends only on a sign of life."""
     watch, facts = managed.state.watch, managed.facts
-    if not watch or not watch.was_changed or not failing.is_watched(managed.state, facts, managed.desired):
+    if not watch or not watch.was_changed or not watching.is_watched(managed.state, facts, managed.desired):
         return False
-    return not (facts.clock.passed(watch.until) and evidence.is_alive_after(facts, watch.until))
+    is_over = facts.clock.passed(watch.until) and not watch.faltering_since
+    return not (is_over and evidence.is_alive_after(facts, watch.until))
 
 
 def _has_group_passed(nodes: list[ManagedNode]) -> bool:

@@ -79,7 +79,7 @@ class Permits:
         self.queue = in_order(revision, waiting, nodes, self._doubtful)
         self._exposure = Exposure(revision, self._changing, nodes)
         self.admission = Admission(
-            revision, Terms(revision, self._changing, self.queue), checks, self.pulls, self._exposure, gate
+            revision, Terms(revision, self._changing, nodes), checks, self.pulls, self._exposure, gate
         )
         self._permits: dict[str, Permit | Place] = {}
 

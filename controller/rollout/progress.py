@@ -60,7 +60,10 @@ def report(
     if spent and spent.reason == _SPENT:
         # A failed revision is told in any case, and this is why its rollback waits.
         placed = [] if revision.failure else [each for each in changing if each.state.holds_a_place]
-        return Progress(blocked=judged or _first_fault(placed, checks, goes_on=False) or spent)
+        if judged:
+            # Nodes of other kernels wait for no verdict, but for the places that the failed nodes keep.
+            return Progress(blocked=Problem(judged.reason, f"{judged.message} {spent.message}"))
+        return Progress(blocked=_first_fault(placed, checks, goes_on=False) or spent)
     stalling = next((wait for wait in waits if wait and wait.reason in _STALLING_WAITS), None)
     checking = next((each for each in checks.checked if not each.result.passed and each.result.node), None)
     detail = f"The image is being checked on {checking.result.node}." if checking else ""

@@ -1,6 +1,7 @@
 """When a revision is complete, and when it and its builds become good."""
 
 from controller.drivers.desired_revision import DesiredRevision
+from controller.node.handlers.watching import has_outlived_it
 from controller.node.transitions import Permit
 from controller.rollout.exposure import needs_canary
 from controller.rollout.managed_node import ManagedNode
@@ -14,8 +15,9 @@ _UNTRIED_SECONDS = 3600
 def promoted(revision: DesiredRevision, nodes: list[ManagedNode], fate: Fate) -> tuple[Fate, frozenset[str]]:
     """The fate to store, and the builds to add to those of the last good revision.
 
-    A revision is complete once it serves, and every node that had a driver has soaked on it. It is good when no node
-    is watched any more either. The build for a kernel that comes later becomes good by itself, in the same way.
+    A revision is complete while it serves, once every node that had a driver has soaked on it. It is good when no node
+    is watched any more either, and one has outlived its watch. The build for a kernel that comes later becomes good
+    by itself, in the same way.
     """
     if fate.halt or revision.has_no_way_back or revision.deleting:
         return fate._replace(is_complete=False), frozenset()
@@ -24,13 +26,14 @@ def promoted(revision: DesiredRevision, nodes: list[ManagedNode], fate: Fate) ->
     ]
     is_calm = not fate.ledger.watched and not any(map(_is_on_its_way, on_trial))
     if fate.good or fate.failure:
-        return fate._replace(is_complete=False), _soaked_builds(on_trial, fate) if is_calm else frozenset()
+        return fate._replace(is_complete=False), _outlived(on_trial, fate) - {""} if is_calm else frozenset()
     is_finished = not any(_is_unfinished(revision, managed) for managed in nodes)
-    has_served = any(managed.serves_its_build for managed in nodes) or not (revision.has_driver or revision.operands)
-    if not fate.is_complete and not (is_finished and has_served):
-        return fate, frozenset()
-    is_good = is_calm and is_finished
-    return fate._replace(good=is_good, is_complete=not is_good, good_builds=_soaked_builds(nodes, fate)), frozenset()
+    gives_nothing = not (revision.has_driver or revision.operands)
+    if not (fate.is_complete or is_finished) or not (gives_nothing or any(each.serves_its_build for each in nodes)):
+        return fate._replace(is_complete=False), frozenset()
+    builds = _outlived(nodes, fate)
+    is_good = is_calm and is_finished and (gives_nothing or bool(builds))
+    return fate._replace(good=is_good, is_complete=not is_good, good_builds=builds - {""}), frozenset()
 
 
 def _is_on_its_way(managed: ManagedNode) -> bool:
@@ -41,16 +44,15 @@ def _is_on_its_way(managed: ManagedNode) -> bool:
     )
 
 
-def _soaked_builds(nodes: list[ManagedNode], fate: Fate) -> frozenset[str]:
-    """A loader can load a build by itself, with no canary. That counts once the node has outlived its watch."""
-    builds = set(fate.ledger.proven)
+def _outlived(nodes: list[ManagedNode], fate: Fate) -> frozenset[str]:
+    """The builds that are good already, or that a node serves with after its watch. One that is gone shows nothing."""
+    builds = set[str]()
     for managed in nodes:
-        watch, is_known = managed.state.watch, managed.key in builds
-        if not is_known and managed.serves_its_build:
-            is_watched = watch and not watch.was_changed and not managed.desired.is_safe
-            if not (watch and is_watched) or managed.facts.clock.passed(watch.until):
-                builds.add(managed.key)
-    return frozenset(builds - fate.failed_builds - {""})
+        if managed.key in builds or managed.node.uid in fate.ledger.watched or not managed.serves_its_build:
+            continue
+        if managed.desired.is_safe or has_outlived_it(managed.state, managed.facts):
+            builds.add(managed.key)
+    return frozenset(builds - fate.failed_builds)
 
 
 def _is_unfinished(revision: DesiredRevision, managed: ManagedNode) -> bool:
@@ -60,7 +62,8 @@ def _is_unfinished(revision: DesiredRevision, managed: ManagedNode) -> bool:
         return True
     if not state.change and not desired.differs:
         return bool(ledger.changed) and node.up and managed.why_not_serving is not None and node.uid in ledger.changed
-    if node.is_marked_for_removal or desired.build is None or managed.is_first:
+    is_passed_over = state.returning is not None and not state.change
+    if node.is_marked_for_removal or is_passed_over or desired.build is None or managed.is_first:
         return False
     if isinstance(state.phase, Failed) and not state.driver.loaded and not desired.driver_differs:
         # Its failure is entered, or belongs to an earlier rollout of the same driver.

@@ -24,12 +24,17 @@ def _is_under_way(managed: ManagedNode) -> bool:
     return not state.failure or (managed.node.up and isinstance(state.phase, Draining))
 
 
+def _is_yet_to_pass(managed: ManagedNode) -> bool:
+    """It is changing or queued, or will queue once a consumer that is not evicted has gone."""
+    state = managed.state
+    return bool(managed.wants is not Permit.NONE or state.returning or (state.change and not state.failure))
+
+
 class Terms:
-    def __init__(self, revision: DesiredRevision, changing: list[ManagedNode], queue: list[ManagedNode]) -> None:
+    def __init__(self, revision: DesiredRevision, changing: list[ManagedNode], fleet: list[ManagedNode]) -> None:
         self._revision = revision
         self._zones = {revision.zone_of(managed.node) for managed in changing if _is_under_way(managed)}
-        unfailed = [managed for managed in changing if not managed.state.failure]
-        group = (each for each in unfailed + queue if revision.is_in_canary_group(each.node))
+        group = (each for each in fleet if revision.is_in_canary_group(each.node) and _is_yet_to_pass(each))
         self._for_group = _AWAITS_CANARIES if revision.awaits_its_canary_group and any(group) else NO_CANARY
 
     def why_wait(self, managed: ManagedNode) -> Problem | None:
@@ -55,7 +60,7 @@ class Terms:
 
     def awaits_the_group(self, managed: ManagedNode) -> bool:
         revision, desired = self._revision, managed.desired
-        if not revision.awaits_its_canary_group or managed.state.holds_a_place:
+        if not revision.awaits_its_canary_group or managed.state.holds_a_place or desired.is_interim:
             return False
         return desired.build is not None and not desired.is_safe and not revision.is_in_canary_group(managed.node)
 

@@ -13,9 +13,7 @@ from typing import NamedTuple
 
 from api.v1alpha1.upgrade import UpgradePolicy
 from controller.snapshot.problem import Problem
-from controller.stored.ledger import Entry, Ledger
-
-_IN_A_ROW = 3
+from controller.stored.ledger import IN_A_ROW, Entry, Ledger
 
 
 class Verdict(NamedTuple):
@@ -25,7 +23,7 @@ class Verdict(NamedTuple):
     failed_builds: dict[str, Problem] = {}  # noqa: RUF012 (never changed)
     # Nodes may go nowhere but to a good build.
     halt: Problem | None = None
-    # We start no further node, though those that join are served as before.
+    # We start no further node. One that joins gets the last good build if there is one, and else the new one.
     stall: Problem | None = None
     # Only makes the policy Stalled.
     alarm: Problem | None = None
@@ -81,17 +79,15 @@ def _halt(ledger: Ledger, tolerated: int) -> Problem | None:
 
 def _stall(ledger: Ledger) -> Problem | None:
     """An autoscaler that removes each node as we empty it would otherwise have us evict for ever."""
-    streak = 0
-    for uid in ledger.changed if len(ledger.excused) >= _IN_A_ROW else ():
-        if (streak := streak + 1 if uid in ledger.excused else 0) == _IN_A_ROW:
-            last = f", lately {ledger.last_excused}" if ledger.last_excused else ""
-            message = f"Something else has removed or rebooted three changed nodes in a row{last}."
-            return Problem("NodesKeepGoing", f"{message} No further node starts until kmod-operator retry is run.")
-    return None
+    if not ledger.has_a_row_of_excuses:
+        return None
+    last = f", lately {ledger.last_excused}" if ledger.last_excused else ""
+    message = f"Something else has removed or rebooted three changed nodes in a row{last}."
+    return Problem("NodesKeepGoing", f"{message} No further node starts until kmod-operator retry is run.")
 
 
 def _alarm(ledger: Ledger) -> Problem | None:
-    if len(ledger.lost_joiners) < _IN_A_ROW:
+    if len(ledger.lost_joiners) < IN_A_ROW:
         return None
     names = ", ".join(sorted(ledger.lost_joiners)[:5])
     return Problem("JoinersLost", f"Nodes in a row went down or rebooted soon after they had got the driver: {names}.")

@@ -103,7 +103,8 @@ def _progress(policy: Policy, result: PolicyResult) -> Problem | None:
             f"Nodes left to release: {left}. {progress.waits_for.message if progress.waits_for else ''}".strip(),
         )
     if progress.queued and not progress.changing and revision.is_paused:
-        return Problem("Paused", f"The rollout is paused. Nodes waiting: {progress.queued}.")
+        bare = progress.waits_for.message if progress.waits_for and progress.waits_for.reason == "Paused" else ""
+        return Problem("Paused", f"The rollout is paused. Nodes waiting: {progress.queued}. {bare}".strip())
     if (wait := progress.waits_for) and not rollout.failure:
         return Problem(
             wait.reason, f"{wait.message} Nodes changing: {progress.changing}. Nodes waiting: {progress.queued}."

@@ -1,11 +1,13 @@
 """What a rollout remembers of its nodes, since a Node can be deleted and take its state with it."""
 
 from collections.abc import Iterable
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from api import Json
 
 LOSSES = NODE_LOST, NODE_REBOOTED, NODE_VANISHED = "NodeLost", "NodeRebooted", "NodeVanished"
+IN_A_ROW = 3
 _DETAILED_ENTRIES = 40
 _FIELDS_OF_FORMAT_2 = 7
 
@@ -54,8 +56,9 @@ class Ledger(NamedTuple):
     # Of the changed nodes: those whose watch has not ended, and those whose loss was excused.
     watched: frozenset[str] = frozenset()
     excused: frozenset[str] = frozenset()
-    # The name of the last of those that was known.
+    # The name of the last of those that was known, and the names of the last few that are watched.
     last_excused: str = ""
+    last_names: dict[str, str] = {}  # noqa: RUF012 (never changed)
     # How many nodes the policy served when the rollout began.
     fleet: int = 0
     # The nodes of canary.nodeSelector have passed.
@@ -66,6 +69,14 @@ class Ledger(NamedTuple):
     @property
     def has_begun(self) -> bool:
         return bool(self.changing or self.changed or self.failed)
+
+    @property
+    def has_a_row_of_excuses(self) -> bool:
+        """Whether three nodes that were changed one after another have each had a loss that was excused."""
+        changed = self.changed if len(self.excused) >= IN_A_ROW else ()
+        return any(
+            is_excused and len(list(row)) >= IN_A_ROW for is_excused, row in groupby(changed, self.excused.__contains__)
+        )
 
 
 def _encode_entry(entry: Entry) -> list[object]:
@@ -104,6 +115,7 @@ def encode(ledger: Ledger) -> Json:
         "watched": " ".join(sorted(ledger.watched)),
         "excused": " ".join(sorted(ledger.excused)),
         "lastExcused": ledger.last_excused,
+        "lastNames": ledger.last_names,
         "fleet": ledger.fleet,
         "groupHasPassed": ledger.group_has_passed,
         "lostJoiners": ledger.lost_joiners,
@@ -121,6 +133,7 @@ def decode(stored: Json) -> Ledger:
         watched=frozenset(stored.get("watched", "").split()),
         excused=frozenset(stored.get("excused", "").split()),
         last_excused=stored.get("lastExcused", ""),
+        last_names=stored.get("lastNames", {}),
         fleet=stored.get("fleet", 0),
         group_has_passed=stored.get("groupHasPassed", False),
         lost_joiners=stored.get("lostJoiners", {}),

@@ -74,7 +74,7 @@ class Exemption(StrEnum):
     RECREATE = "Recreate"
     # Under OnNextBoot something else has rebooted the node, which cannot wait for room.
     NEXT_BOOT = "NextBoot"
-    # The node was lost after its soak, and has to soak again.
+    # The node was lost in its watch, or had a fault in it, and has to soak again.
     LOST = "Lost"
     # The node gave its place up: a first load failed and took nothing from it, or the fault is the node's own.
     FREED = "Freed"
@@ -123,7 +123,7 @@ class Change(NamedTuple):
 
 
 class Watch(NamedTuple):
-    """The time after a load in which going down, or a reboot from this boot, counts as a loss."""
+    """The time after a load in which a fault, going down, or a reboot from this boot counts against the build."""
 
     until: float
     boot: str
@@ -131,6 +131,10 @@ class Watch(NamedTuple):
     was_changed: bool
     # The node had no driver to go back to.
     is_first: bool
+    # Since when it has not served; 0 while it does.
+    faltering_since: float = 0.0
+    # Someone else has taken it down, which has cut the watch short.
+    is_excused: bool = False
 
 
 class SetAside(NamedTuple):

@@ -22,7 +22,8 @@ class Harm:
         self._left = {}
 
     def agreed(self):
-        self.may_roll_back = False
+        """A fault that has only just begun is yet to be seen."""
+        self.may_roll_back = any(host.lacks_gpus for host in self.world.hosts.values())
 
     def admin_acts(self):
         self._given, self._removed = {}, 0

@@ -6,7 +6,7 @@ from api import kinds
 from controller.snapshot.snapshot import Refusal
 from tests.simulation import kernel
 from tests.simulation.cases import NAMES, by_kernel, fleet, phases, run, run_until, settled, spec, tags
-from tests.simulation.host import KERNELS
+from tests.simulation.host import KERNELS, Job
 
 READY = {"Ready": "Ready"}
 ONE_KERNEL = KERNELS[:1]
@@ -125,3 +125,37 @@ def test_a_lone_node_that_is_drained_for_its_first_driver_checks_the_image_once(
     world.set_spec(spec("1"))
     assert run(world) == {"Ready": "Ready"}
     assert sum("agent check" in line for line in world.trace) == 1
+
+
+NEVER = [{"schedule": "0 1 1 1 *", "duration": "1h"}]
+STAGING = {"nodeSelector": {"tier": "staging"}}
+
+
+@pytest.mark.parametrize("terms", [{"paused": True}, {"windows": NEVER, "canary": STAGING}])
+@pytest.mark.parametrize(("good", "dead", "loaded"), [("1", 0, 3), ("fussy", 1, 1)])
+def test_on_patch_day_in_a_trial_that_waits_the_good_revisions_build_gets_a_canary(terms, good, dead, loaded):
+    world, (staging, *hosts) = settled(spec(good), kernels=KERNELS[:1])
+    world.relabel(staging, STAGING["nodeSelector"])
+    world.set_spec(spec("2", upgradePolicy=terms))
+    run(world, 100)
+    for host in hosts:
+        kernel.reboot(world, host, KERNELS[1])
+    run(world)
+    assert (sum(host.hung for host in hosts), sorted(filter(None, tags(hosts)))) == (dead, [good] * loaded)
+
+
+def test_a_protected_pod_in_the_canary_group_is_named_as_what_holds_the_rest_up():
+    world, hosts = settled(spec("1"), kernels=KERNELS[:1])
+    for host in hosts[:2]:
+        world.relabel(host, STAGING["nodeSelector"])
+    hosts[1].jobs["gpu"] = Job(bare=True)
+    world.set_spec(spec("2", upgradePolicy={"canary": STAGING}))
+    assert run(world, 2000)["Stalled"] == "ConsumerProtected"
+    assert tags(hosts) == ["2", "1", "1", "1"]
+
+
+def test_status_says_that_a_dead_canary_keeps_the_place_that_another_kernel_waits_for():
+    world, hosts = fleet(4, KERNELS[::-1])
+    world.set_spec(spec("fussy"))
+    assert run(world)["Stalled"] == "NodeLost"
+    assert f"is spent. Out: {hosts[0].name}" in str(world.operator.status()["conditions"])

@@ -320,3 +320,16 @@ def test_a_module_that_is_held_by_a_stall_keeps_the_plugin_that_it_runs():
     world.set_spec(delegated | {"resourceRegistration": None, "nodeSelector": {"pool": "typo"}})
     assert run(world)["Stalled"] == "SelectorMatchesNothing"
     assert [host.offers_gpus() for host in hosts] == ["dp"] * 2
+
+
+@pytest.mark.parametrize("loader", ["KMM", "DaemonSet"])
+def test_nodes_that_are_held_from_leaving_get_the_driver_of_a_new_kernel(loader):
+    world, hosts = settled(spec("1", loader), 4, kernels=KERNELS[:1])
+    world.relabel(hosts[0], {"tier": "typo"})
+    world.set_spec(spec("1", loader) | {"nodeSelector": {"tier": "typo"}})
+    run(world, 2000)
+    for host in reversed(hosts):
+        kernel.reboot(world, host, KERNELS[1])
+        run(world, 100)
+    assert run(world, 2000)["Stalled"] == "LeavingHeld"
+    assert tags(hosts) == ["1", "", "1", "1"]

@@ -6,14 +6,14 @@ from controller.node.desired import Desired, StepAside
 from controller.node.evidence import DEVICES_MISSING
 from controller.node.facts import REPORT_SECONDS, VERIFY_FAILED, Facts
 from controller.node.handlers import change
-from controller.node.transitions import Move, Place, Transition, move
+from controller.node.transitions import Move, Transition, move
 from controller.snapshot.node import Node
 from controller.snapshot.pod import CANNOT_START
 from controller.snapshot.problem import Problem
 from controller.stored import digests
 from controller.stored.ledger import LOSSES, NODE_LOST, NODE_REBOOTED
 from controller.stored.phases import AwaitingLoad, Draining, Failed, Proving, Rebooting, Serving, Suspended
-from controller.stored.state import NO_DRIVER, Exemption, Failure, NodeState, SetAside
+from controller.stored.state import Exemption, Failure, NodeState, SetAside
 
 _WENT_DOWN = Problem(NODE_LOST, "The node went down in its change, or soon after it.")
 _REBOOTED = Problem(NODE_REBOOTED, "The node rebooted in its change, or soon after it.")
@@ -49,9 +49,8 @@ def is_excused(state: NodeState, facts: Facts, desired: Desired) -> bool:
 
 
 def lose(state: NodeState, facts: Facts, desired: Desired) -> Transition | None:
-    """None unless a node that we have disrupted, or still watch, has newly gone down or rebooted unasked."""
-    if state.change is None:
-        return _lose_in_its_watch(state, facts, desired)
+    """None unless a node that we have disrupted has newly gone down or rebooted unasked."""
+    assert state.change
     if not state.is_disrupted or state.failure or isinstance(state.phase, Rebooting | Suspended):
         return None
     if not (loss := loss_since(state.change.boot, facts)):
@@ -62,25 +61,6 @@ def lose(state: NodeState, facts: Facts, desired: Desired) -> Transition | None:
     if facts.node.up and isinstance(state.phase, Proving):
         return change.give_back(excused, facts, Move.REBOOTED)
     return None if excused == state else Transition(excused, _EXCUSED)
-
-
-def is_watched(state: NodeState, facts: Facts, desired: Desired) -> bool:
-    """Whether a loss of this node, which is at rest, would count against a build that is not good yet."""
-    if not state.watch or desired.build is None or desired.is_safe or _is_overtaken(state, facts, desired):
-        return False
-    return facts.now < state.watch.until or facts.node.uid in facts.revision.fate.ledger.watched
-
-
-def _lose_in_its_watch(state: NodeState, facts: Facts, desired: Desired) -> Transition | None:
-    """The node gets a change again, so that it must serve through another soak."""
-    if not state.watch or not is_watched(state, facts, desired) or not (loss := loss_since(state.watch.boot, facts)):
-        return None
-    previous, state = NO_DRIVER if state.watch.is_first else state.driver, state._replace(watch=None)
-    if is_excused(state, facts, desired):
-        return Transition(state, _EXCUSED)
-    reopened = change.with_place(state, facts, desired, Place(Exemption.LOST))
-    reopened = reopened._replace(disrupted=True, previous=previous, offered=state.offered)
-    return fail(state._replace(change=reopened), facts, desired, loss)
 
 
 def is_being_rebooted(node: Node) -> bool:
@@ -97,7 +77,7 @@ def is_at_stake(state: NodeState, facts: Facts, desired: Desired) -> bool:
     """Whether a failure now would count against the rollout, and not against something that is no longer wanted."""
     if _only_makes_way(state, facts, desired):
         return False
-    return not has_been_given_its_change(state) or not _is_overtaken(state, facts, desired)
+    return not has_been_given_its_change(state) or not is_overtaken(state, facts, desired)
 
 
 def _only_makes_way(state: NodeState, facts: Facts, desired: Desired) -> bool:
@@ -109,7 +89,7 @@ def _only_makes_way(state: NodeState, facts: Facts, desired: Desired) -> bool:
     return state.driver.digest == state.change.previous.digest and not facts.revision.operands_are_new
 
 
-def _is_overtaken(state: NodeState, facts: Facts, desired: Desired) -> bool:
+def is_overtaken(state: NodeState, facts: Facts, desired: Desired) -> bool:
     """Whether an edit or a rollback has ended the trial of what the node was given."""
     if desired.driver_differs and not _only_its_kernel_differs(state, facts):
         return True

@@ -1,0 +1,105 @@
+"""After its soak a build is watched, and only a node that outlives that makes it good. Default settings."""
+
+import pytest
+
+from tests.simulation import events, host, kernel
+from tests.simulation.cases import run, run_until, settled, spec, tags
+from tests.simulation.host import KERNELS, Job
+
+OLD, NEW = KERNELS
+
+
+def serving(size, tag="1", **options):
+    return settled(spec(tag) | options, size, kernels=[OLD])
+
+
+def upgraded_until_ready(world, tag):
+    world.set_spec(spec(tag))
+    run(world, 10)
+    run_until(world, lambda: world.operator.is_ready("p"))
+
+
+def dead(world):
+    return [each.name for each in world.hosts.values() if each.hung]
+
+
+def test_a_new_kernels_build_is_not_good_for_having_killed_the_only_node_that_was_watched(monkeypatch):
+    monkeypatch.setitem(host.FUSES, "fussy", 100)
+    world, hosts = serving(5, "fussy")
+    for each in hosts:
+        kernel.reboot(world, each, NEW)
+        conditions = run(world, 200)
+    assert (dead(world), conditions["Stalled"]) == (["n0", "n1"], "RolloutHalted")
+
+
+def test_a_pool_of_one_whose_node_dies_and_is_replaced_ends_on_the_last_good_build():
+    world, _ = serving(1)
+    world.set_spec(spec("late"))
+    for _ in range(5):
+        run(world, 300)
+        events.repair_nodes(world)
+    assert (tags(world.hosts.values()), dead(world), run(world)["Stalled"]) == (["1"], [], "RolloutHalted")
+
+
+def test_a_watch_that_an_excused_loss_cuts_short_begins_again():
+    world, (only,) = serving(1)
+    upgraded_until_ready(world, "2")
+    run(world, 400)
+    world.edit_node(only, cordoned=True)
+    kernel.reboot(world, only)
+    run(world, 400)
+    assert world.operator.plans["p"].result.revision.on_trial
+    run(world, 400)
+    assert not world.operator.plans["p"].result.revision.on_trial
+
+
+def test_an_edit_that_keeps_the_driver_does_not_end_its_watch(monkeypatch):
+    monkeypatch.setitem(host.FUSES, "relapses", 450)
+    world, hosts = serving(4)
+    upgraded_until_ready(world, "relapses")
+    world.set_spec(spec("relapses") | {"logLevel": 3})
+    run(world, 3000)
+    hosts.append(world.add_host(OLD))
+    assert run(world)["Stalled"] == "RolloutHalted"
+    assert (tags(hosts), dead(world)) == (["1"] * 5, [])
+
+
+def test_a_driver_that_is_replaced_in_its_watch_is_the_way_back():
+    world, hosts = serving(3)
+    upgraded_until_ready(world, "2")
+    world.set_spec(spec("broken"))
+    assert run(world)["Stalled"] == "UnknownSymbol"
+    assert tags(hosts) == ["2"] * 3
+
+
+@pytest.mark.parametrize(("seconds", "ends_on"), [(30, "2"), (90, "1")])
+def test_a_node_that_does_not_serve_for_a_whole_soak_of_its_watch_has_a_fault(seconds, ends_on):
+    world, hosts = serving(3)
+    upgraded_until_ready(world, "2")
+    for lacks_gpus in (True, False):
+        hosts[0].lacks_gpus, hosts[0].stirred = lacks_gpus, True
+        world.oracle.troubled(hosts[0])
+        run(world, seconds)
+    run(world)
+    assert tags(hosts) == [ends_on] * 3
+
+
+def test_replacements_get_the_last_good_build_once_three_watched_nodes_in_a_row_have_gone():
+    world, hosts = serving(5)
+    upgraded_until_ready(world, "2")
+    for each in hosts[:3]:
+        world.delete_host(each)
+        run(world, 5)
+    joiner = world.add_host(OLD)
+    assert run(world, 30)["Stalled"] == "NodesKeepGoing"
+    assert tags([joiner]) == ["1"] and hosts[2].name in str(world.operator.status()["conditions"])
+
+
+def test_a_node_that_is_passed_over_does_not_keep_a_build_from_becoming_good():
+    world, hosts = serving(3)
+    hosts[1].jobs["gpu"] = Job(bare=True)
+    world.set_spec(spec("2"))
+    run(world, 3000)
+    world.set_spec(spec("missing"))
+    assert run(world)["Stalled"] == "ImageCheckFailed"
+    assert tags(hosts) == ["2", "1", "2"]
