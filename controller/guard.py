@@ -1,4 +1,4 @@
-"""The guard stands between a plan and its writes. It shares no code with the planner, and knows no phases.
+"""The guard stands between a plan and its writes. It uses none of the planner's rules, and knows no phases.
 
 From stored places and exemptions alone it refuses a taint beyond the limit, an eviction from a node that is neither
 tainted nor down, and the removal of a loader's object that a node still selects. The planner should ask for none of

@@ -43,19 +43,23 @@ def others_missing(state: NodeState, facts: Facts) -> Problem | None:
 
 
 def _missing(state: NodeState, change: Change, facts: Facts, *, ours: bool) -> Problem | None:
-    """What no operand is to offer any more is not missed, but a plugin that takes its place must offer something."""
+    """The first shortfall among the devices of our own plugins, or with `ours` false among everyone else's.
+
+    What no operand is to offer any more is not missed. Where the edit has put another plugin in its place, or has
+    changed which devices the plugin offers, one device is enough.
+    """
     if not change.offered:
         return None
     node, devices = facts.node, facts.devices
     lineup = state.operands or ("" if state.stopped_operands else facts.plugin_of_any_policy)
-    before, now = devices.names(node, change.offered_by), devices.names(node, lineup)
-    on_offer, in_full = devices.on_offer(node), devices.expected_of(now, change.offered_under)
+    ours_before, ours_now = devices.names(node, change.offered_by), devices.names(node, lineup)
+    on_offer, unchanged = devices.on_offer(node), devices.expected_of(ours_now, change.offered_under)
     for name, count in change.offered:
-        if (name in before | now) != ours:
+        if (name in ours_before | ours_now) != ours:
             continue
-        successors = {name} if name in now or not ours else now - before
+        successors = {name} if name in ours_now or not ours else ours_now - ours_before
         offered = sum(on_offer.get(each, 0) for each in successors)
-        if successors and offered < (count if name in in_full or not ours else 1):
+        if successors and offered < (count if name in unchanged or not ours else 1):
             return _too_few(DEVICES_MISSING, min(successors), offered, count)
     return None
 
@@ -83,13 +87,11 @@ def with_devices_noted(state: NodeState, facts: Facts) -> NodeState:
     if state.offered_by_another and not lineup:
         is_still_listed = any(count for _, count in offered)
         return state if is_still_listed else state._replace(offered=(), offered_by_another=False)
-    if state.offered_by_another != (lineup != state.operands and bool(offered)):
-        state = state._replace(offered_by_another=not state.offered_by_another)
-    if offered == state.offered:
-        return state
     had = dict(state.offered)
     most = tuple((name, count) for name, now in offered if (count := max(now, had.get(name, 0))))
-    return state if most == state.offered else state._replace(offered=most)
+    by_another = bool(most) and lineup != state.operands
+    is_noted = (most, by_another) == (state.offered, state.offered_by_another)
+    return state if is_noted else state._replace(offered=most, offered_by_another=by_another)
 
 
 def _too_few(reason: str, name: str, offered: int, before: int) -> Problem:

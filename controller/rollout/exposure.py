@@ -1,9 +1,11 @@
-"""Rule 2, exposure: a build earns its nodes. One more may be on trial than have passed.
+"""Rule 2, exposure: a build earns its nodes. If n nodes have soaked on it, n + 1 may be trying it at once.
 
 Say 20 nodes are to get a new build, with maxUnavailable at 8. None has passed, so one canary tries it. Once that has
 soaked, 2 may be on trial; when those have too, 4; and then 8, which is the budget. A node that joins meanwhile gets the
 last good build until the canary has passed, and the new one at once after that. A way back to a good build has no
 canary and no waves.
+
+Nodes that count against each other in this way share a *lane*, and its *width* is how many of them may be on trial.
 """
 
 import math
@@ -62,7 +64,7 @@ def loads_at_once(revision: DesiredRevision, managed: ManagedNode) -> bool:
 
 
 def _is_on_trial(managed: ManagedNode) -> bool:
-    """A node that an edit has overtaken queues again, unless it is still trying the same first driver."""
+    """A node whose build an edit has replaced queues again, unless it is still trying the same first driver."""
     state, is_overtaken = managed.state, managed.desired.driver_differs or not managed.is_first
     if (state.failure and not isinstance(state.phase, Draining)) or (managed.wants is Permit.START and is_overtaken):
         return False
@@ -120,7 +122,7 @@ class Exposure:
         self._started.add(managed.node.name)
 
     def _is_no_stand_in(self, managed: ManagedNode) -> bool:
-        """The canary of its build is blocked, and it is busy too."""
+        """The canary of its build cannot be drained, and it is too busy to be the canary instead."""
         is_canary = managed.desired.build in self._blocked and needs_canary(self._revision, managed)
         return is_canary and not managed.state.change and occupancy(managed) >= Occupancy.IN_USE
 

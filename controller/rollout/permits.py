@@ -7,6 +7,7 @@ from typing import NamedTuple
 from api.labels import Names
 from controller.drivers.desired_revision import DesiredRevision
 from controller.node.desired import AWAITS_LEAVE
+from controller.node.facts import BUILD_PENDING
 from controller.node.handlers.change import is_withheld
 from controller.node.transitions import Move, Permit, Place
 from controller.rollout import survey
@@ -101,7 +102,8 @@ class Permits:
         busy = {each.node.name: other for each in queue if (other := _changed_by_another(each, around))}
         self.admission.admit(queue, busy, around.refused, limit)
         if not self._checks.are_pending:
-            self._permits |= {each.node.name: Permit.REFUSED for each in self._rebooted}
+            refused = (each for each in self._rebooted if not _is_compiling(each, around))
+            self._permits |= {each.node.name: Permit.REFUSED for each in refused}
         self._permits |= self.admission.places
 
     def _permit_if_room(self, managed: ManagedNode, permit: Permit) -> None:
@@ -145,6 +147,12 @@ def step_alone(managed: ManagedNode, around: Surroundings) -> ManagedNode:
         return after
     other = None if managed.state.is_changing else _changed_by_another(managed, around, to_load=True)
     return managed.waiting(f"it waits for the change of policy {other} to end") if other else after
+
+
+def _is_compiling(managed: ManagedNode, around: Surroundings) -> bool:
+    """A node looks at its own build again after each boot, and must not miss its turn for that."""
+    unready = around.unready.get(managed.node.name)
+    return unready is not None and unready.reason == BUILD_PENDING
 
 
 def _changed_by_another(managed: ManagedNode, around: Surroundings, *, to_load: bool = False) -> str | None:

@@ -69,6 +69,7 @@ class Oracle:
             self.orphaning.add(name)
         if orphan or is_yes(self.world.policies[name], labels.KEEP_DRIVERS):
             self.keeping.add(name)
+            self.stacks.left_behind(name)
 
     def joined(self, host):
         wanted = (service for wish in self.wishes.values() for service in wish.ever_wanted)

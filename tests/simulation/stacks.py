@@ -20,6 +20,10 @@ class Stacks:
         elif not new or new.spec.depends_on != old.spec.depends_on:
             self.edges = set()
 
+    def left_behind(self, name):
+        """A driver that outlives its policy has no dependsOn any more."""
+        self.edges = {(upper, lower) for upper, lower in self.edges if upper != name}
+
     def are_one_change(self, one, other):
         """One lies on the other, directly or through a third, or is handing its node over to it."""
         if (

@@ -97,4 +97,4 @@ class Wish:
     def operand_settings(self):
         spec = self.spec
         shared = spec.resource_registration, spec.resource_monitoring, spec.log_level, spec.operands_managed_by
-        return *shared, spec.dp, spec.dra, spec.xpu, spec.health, spec.pull_secret
+        return *shared, spec.dp, spec.dra, spec.xpu, spec.health, spec.pull_secret, spec.kubelet_root_dir, spec.operands

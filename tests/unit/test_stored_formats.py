@@ -104,10 +104,11 @@ def test_an_exemption_and_a_watch_open_whole():
     text = (
         '{"loader":"DaemonSet","phase":"Loading","step":"Failed","change":{"disrupted":true,"hadFault":true,'
         '"ownFault":true,"excused":true,"failure":["NodeLost","why","r",true,true],"offeredByName":{"a/b":2},'
-        '"exemption":"Lost"},"watch":[9.0,"b",true,false],"offered":{"a/b":3},"returning":["why",0.0,4.0]}'
+        '"exemption":"Lost"},"watch":[9.0,"b",true,false,3.0,true],"offered":{"a/b":3},"returning":["why",0.0,4.0]}'
     )
     state = decode(text)
-    assert (state.change.exemption, state.watch, encode(state)) == (Exemption.LOST, Watch(9.0, "b", True, False), text)
+    assert (state.change.exemption, encode(state)) == (Exemption.LOST, text)
+    assert state.watch == Watch(9.0, "b", was_changed=True, is_first=False, faltering_since=3.0, is_excused=True)
 
 
 @pytest.mark.parametrize(
