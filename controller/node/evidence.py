@@ -66,7 +66,7 @@ def _missing(state: NodeState, change: Change, facts: Facts, *, ours: bool) -> P
 
 def shortfall_at_rest(state: NodeState, facts: Facts) -> Problem | None:
     """FewerDevices while some of the devices that it had are still on offer, and DevicesMissing once none is."""
-    if not state.offered or (state.offered_by_another and not facts.plugin_of_any_policy):
+    if not state.offered or (state.offered_by_another and not facts.plugin_of_another_policy):
         return None
     on_offer = facts.devices.on_offer(facts.node)
     for name, count in state.offered:
@@ -78,20 +78,19 @@ def shortfall_at_rest(state: NodeState, facts: Facts) -> Problem | None:
 
 def with_devices_noted(state: NodeState, facts: Facts) -> NodeState:
     """The most that the node has offered, so that their loss is noticed. What the policy no longer names is dropped."""
-    lineup = state.operands or facts.plugin_of_any_policy
-    offered = facts.devices.of_the_policy(facts.node, lineup)
-    if lineup != state.operands:
-        # A NIC's driver does not answer for the GPUs beside it.
-        its_own = dict(facts.devices.of_the_policy(facts.node, ""))
-        offered = tuple((name, count) for name, count in offered if name in its_own)
-    if state.offered_by_another and not lineup:
-        is_still_listed = any(count for _, count in offered)
-        return state if is_still_listed else state._replace(offered=(), offered_by_another=False)
-    had = dict(state.offered)
+    node, devices, had = facts.node, facts.devices, dict(state.offered)
+    offered, by_another = devices.of_the_policy(node, state.operands), frozenset[str]()
+    if (theirs := facts.plugin_of_another_policy) or state.offered_by_another:
+        ours = devices.names(node, state.operands)
+        if not theirs and any(count for name, count in offered if name not in ours):
+            # The other policy has taken its plugin away, and the kubelet has yet to notice.
+            return state
+        by_another, named = devices.names(node, theirs) - ours, dict(devices.of_the_policy(node, theirs))
+        offered = tuple((name, count) for name, count in offered if name in ours or (theirs and name in named))
     most = tuple((name, count) for name, now in offered if (count := max(now, had.get(name, 0))))
-    by_another = bool(most) and lineup != state.operands
-    is_noted = (most, by_another) == (state.offered, state.offered_by_another)
-    return state if is_noted else state._replace(offered=most, offered_by_another=by_another)
+    is_borrowed = bool(by_another) and not by_another.isdisjoint(dict(most))
+    is_noted = (most, is_borrowed) == (state.offered, state.offered_by_another)
+    return state if is_noted else state._replace(offered=most, offered_by_another=is_borrowed)
 
 
 def _too_few(reason: str, name: str, offered: int, before: int) -> Problem:

@@ -13,6 +13,7 @@ from controller.snapshot.clock import Clock
 from controller.snapshot.heartbeats import Heartbeat
 from controller.snapshot.node import Node
 from controller.snapshot.problem import Problem
+from controller.stored.lineup import mode_of
 from controller.stored.state import EMPTY, NO_DRIVER, AssignedDriver, NodeState, Offered, RefusedEviction
 
 BUILD_PENDING, MODULE_IN_USE = "BuildPending", "ModuleInUse"
@@ -217,6 +218,11 @@ class NodePods(Protocol):
         """Whether the node had a consumer when it was last read."""
 
 
+def _has_a_plugin(lineup: str) -> tuple[bool, bool]:
+    """Intel's, or else perhaps one of the admin's."""
+    return bool(mode_of(lineup)), bool(lineup)
+
+
 @dataclass(slots=True)
 class Facts:
     node: Node
@@ -286,3 +292,10 @@ class Facts:
     def plugin_of_any_policy(self) -> str:
         """Its lineup, as stored on the node. One policy's driver may serve another's plugin."""
         return next((state.operands for state in self.node.states.values() if state and state.operands), "")
+
+    @property
+    def plugin_of_another_policy(self) -> str:
+        states, own = self.node.states, self.revision.revision.names.state
+        return max(
+            (state.operands for key, state in states.items() if state and key != own), default="", key=_has_a_plugin
+        )

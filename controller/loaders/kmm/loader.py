@@ -29,6 +29,7 @@ from controller.snapshot.node import Node
 from controller.snapshot.pod import CANNOT_START, Pod
 from controller.stored.phases import (
     AwaitingLoad,
+    Failed,
     LettingGo,
     Loading,
     Probing,
@@ -109,13 +110,16 @@ class KMMLoader:
             relabelled = NodeState(driver=unknown, operands=state.operands, delegated=delegated)
             taken.append(move(relabelled, Move.RELABELLED, Loading(), self._clock.now))
             state = taken[-1].state
-        new = self._driver_of_its_version(node, state, decision) if isinstance(state.phase, AwaitingLoad) else None
+        has_failed = isinstance(state.phase, Failed) and state.driver.kernel != node.kernel
+        is_open = has_failed or isinstance(state.phase, AwaitingLoad)
+        new = self._driver_of_its_version(node, state, decision) if is_open else None
         if new and new.digest != state.driver.digest:
             followed = state.with_driver(digest=new.digest, module=new.module, kernel=new.kernel)
             followed = followed.with_driver(ever_loaded=False, inserted=False)
             if not state.change and not (state.watch and self._clock.now < state.watch.until):
                 followed = followed._replace(watch=change.watch(revision, node, self._clock.now))
-            taken.append(move(followed, Move.FOLLOWED, Loading(), state.since))
+            moved = move(followed, Move.FOLLOWED, Loading(), state.since)
+            taken.append(Transition(followed, moved.reason) if has_failed else moved)
         return taken
 
     def _driver_of_its_version(self, node: Node, state: NodeState, decision: RevisionDecision) -> Driver | None:

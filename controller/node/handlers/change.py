@@ -105,7 +105,8 @@ def _offered_now(state: NodeState, facts: Facts, lineup: str) -> Offered:
     """A node that has just booted offers nothing yet, and is held to what it had. A dependent answers for its own."""
     node, devices = facts.node, facts.devices
     if lacks_its_driver(state):
-        return () if state.offered_by_another and not lineup else state.offered
+        is_withdrawn = state.offered_by_another and not (facts.plugin_of_another_policy or _stopped_plugin(node))
+        return () if is_withdrawn else state.offered
     dependents = {name for each in facts.stack.above for name in devices.names(node, each.state.operands)}
     return tuple((name, count) for name, count in devices.of_anyone(node, lineup) if name not in dependents)
 
