@@ -5,7 +5,7 @@ import pytest
 from controller.snapshot.heartbeats import Heartbeat, after_reading
 from tests.simulation import events, kernel, operator
 from tests.simulation.cases import NAMES, phases, run, run_until, settled, spec, tags
-from tests.simulation.host import KERNELS
+from tests.simulation.host import KERNELS, LEASE_SECONDS
 
 READY = {"Ready": "Ready"}
 both_loaders = pytest.mark.parametrize("loader", ["KMM", "DaemonSet"])
@@ -101,9 +101,11 @@ def test_nothing_is_lost_while_the_control_plane_is_away(loader):
 
 
 @both_loaders
-def test_a_module_that_goes_in_the_last_seconds_of_a_soak_lets_no_other_node_start(loader):
+def test_a_module_that_goes_in_the_last_second_of_a_soak_lets_no_other_node_start(loader):
     world, hosts, canary = soaking_canary(loader)
-    run(world, 59)
+    run_until(world, lambda: canary.name in world.operator.heartbeats)
+    run(world, canary.renewal(world.now) + LEASE_SECONDS - world.now - 1)
+    assert phases([canary]) == ["Soaking"]
     kernel.lose(world, canary, "xe")
     assert run(world)["Stalled"] == "WrongModule"
     assert [host.unloads for host in hosts if host is not canary] == [0, 0]

@@ -297,3 +297,12 @@ def test_an_orphaning_waits_for_the_operands_of_a_rebooted_node():
     host.stalled, host.stirred = False, True
     run(world)
     assert not world.policies and host.offers_gpus()
+
+
+def test_a_node_that_is_still_evicting_when_its_window_closes_is_given_back():
+    world, (host,) = settled(spec("1"), 1)
+    host.jobs["gpu"] = Job(protected=True)
+    world.set_spec(spec("2", upgradePolicy={"windows": [{"schedule": "*/10 * * * *", "duration": "2m"}]}))
+    run_until(world, lambda: "gpu" in host.jobs and host.jobs["gpu"].asked)
+    assert run(world, 180)["Reconciling"] == "AwaitingWindow"
+    assert (phases([host]), tags([host]), host.node.taints) == (["Serving"], ["1"], ())
