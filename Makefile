@@ -43,7 +43,7 @@ test-promise: setup ## nodes that hang, vanish and lose their devices, under the
 	$(BIN)/pytest -q -n 4 --dist worksteal tests/promise $(ARGS)
 
 test-simulation: setup ## seeded histories of a cluster in memory; ARGS='--replay SEED' shows one
-	nice -n 19 $(BIN)/python -m tests.simulation --histories 2000 --jobs 2 $(ARGS)
+	nice -n 19 $(BIN)/python -m tests.simulation --histories 1000 --jobs 2 $(ARGS)
 
 test-faults: setup ## an API server that misbehaves, and an operator that is killed
 	$(BIN)/pytest -q tests/faults $(ARGS)

@@ -63,6 +63,7 @@ ADVICE = {
     },
     "Loading": {
         "WrongKernel": f"Narrow the mapping, or build the modules against this kernel's headers. {_NEW_TAG}",
+        "OutOfTurn": "Nothing: the node has rebooted, and gets a new pod once the drivers beneath have loaded.",
         "KernelMismatch": "Nothing: the node has a new kernel, and gets that kernel's pod.",
         "NoModulesForKernel": f"Put the modules under /opt/lib/modules/<uname -r> in the image. {_NEW_TAG}",
         "ModuleNotInImage": f"Mend moduleName or modules, or add the module to the image. {_NEW_TAG}",

@@ -25,12 +25,8 @@ class Budget:
         wish = self.wishes[name]
         return wish.budget(sum(wish.matches(host) or self._serves(name, host) for host in self.records))
 
-    def _is_exempt(self, host):
-        # Allowance, limit 5: a host that the admin holds, or moves by its version label, costs no budget.
-        return self.records[host].moved_by_admin or any(key.endswith(".hold") for key in host.node.labels)
-
     def note(self, host):
-        if self._is_exempt(host):
+        if self.records[host].is_in_the_admins_hands(host):
             self.exempt.add(host)
 
     def take(self, host):
@@ -40,7 +36,7 @@ class Budget:
         is_rebooted = record.starting_up and any(
             self.wishes[name].may_have("strategy", "OnNextBoot") for name in serving
         )
-        if is_rebooted or self._is_exempt(host):
+        if is_rebooted or record.is_in_the_admins_hands(host):
             self.exempt.add(host)
         if host in self.exempt and (record.taken_at or is_rebooted or record.moved_by_admin):
             return

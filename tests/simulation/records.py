@@ -41,7 +41,7 @@ class Record:
     lost_module_at: float = 0.0
     # It offered GPUs when a policy was last Ready, and when we last took it.
     had_gpus: bool = False
-    # Allowance, limit 5: the admin has moved its version label. That ends once it has had its driver for a moment.
+    # The admin has moved its version label. That ends once it has had its driver for a moment.
     moved_by_admin: bool = False
     moved_in_at: float = 0.0
     # Allowance, limit 7: the policies that were deleted while it was down, and may have given it up.
@@ -68,6 +68,10 @@ class Record:
                 soak.since = now
             elif not soak.seconds or (now if host.is_alive else host.silent_since) >= soak.since + soak.seconds:
                 del self.soaks[policy]
+
+    def is_in_the_admins_hands(self, host):
+        """Allowance, limit 5: a host that the admin moves by its version label, or holds, is not ours to answer for."""
+        return self.moved_by_admin or any(key.endswith(".hold") for key in host.node.labels)
 
     def is_out(self, host):
         """Through our doing. A host with a fault that we can see is either tainted for it, or was not harmed by us."""

@@ -107,6 +107,7 @@ def once(phase, act):
 def replace_the_module(build):
     def replace(admin):
         admin.world.oracle.disowned(admin.first)
+        admin.world.oracle.troubled(admin.first)
         admin.first.modules["xe"] = build
         for process in admin.first.processes.values():
             if process.pod.role in ("loader", "proof"):
@@ -477,6 +478,7 @@ WALKS = [
 # fmt: on
 
 NOT_WALKED = {
+    "OutOfTurn": "it asks for nothing, and shows only in a pod that is being replaced",
     "KernelMismatch": "it asks for nothing, and passes as the node gets its new kernel's pod",
     "NodesAbandoned": "the policy is gone by then",
     "NamespaceTerminating": "the policy is being deleted; tests/integration/test_field_reports.py follows the advice",

@@ -51,11 +51,11 @@ def test_an_edit_to_the_operands_does_not_lift_a_halt():
     assert run(world)["Stalled"] == "RolloutHalted" and tags(hosts[2:]) == ["1", "1"]
 
 
-def test_a_changed_node_that_later_offers_no_devices_costs_its_place():
+def test_a_changed_node_that_later_offers_no_devices_lets_no_further_node_start():
     world, hosts = after_the_first_has_changed()
     hosts[0].stalled = True
     world.edit_node(hosts[0], allocatable=())
-    assert run(world)["Stalled"] == "BudgetSpent" and tags(hosts[2:]) == ["1", "1"]
+    assert run(world)["Stalled"] == "DevicesMissing" and [host.unloads for host in hosts[2:]] == [0, 0]
 
 
 @on_both_loaders

@@ -4,7 +4,7 @@ import pytest
 
 from controller.snapshot.heartbeats import Heartbeat, after_reading
 from tests.simulation import events, kernel, operator
-from tests.simulation.cases import NAMES, phases, run, run_until, settled, spec, tags
+from tests.simulation.cases import NAMES, fleet, phases, run, run_until, settled, spec, tags
 from tests.simulation.host import KERNELS, LEASE_SECONDS
 
 READY = {"Ready": "Ready"}
@@ -118,3 +118,14 @@ def test_a_policy_with_no_driver_is_not_ready_while_a_node_is_down_in_its_change
     world.operator.restart()
     world.set_up(hosts[1], False)
     assert run(world, 5)["Ready"] == "NodeDown"
+
+
+def test_a_first_canary_that_hangs_with_its_plugin_unready_is_lost_and_earns_no_second():
+    world, hosts = fleet(3, KERNELS[:1])
+    world.set_spec(spec("1"))
+    run_until(world, lambda: "Soaking" in phases(hosts))
+    events.blip_plugins(world)
+    run(world, 1)
+    kernel.hang(world, hosts[phases(hosts).index("Soaking")])
+    assert run(world)["Stalled"] == "NodeLost"
+    assert sorted(tags(hosts)) == ["", "", "1"]

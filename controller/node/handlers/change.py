@@ -254,6 +254,9 @@ def with_operands(state: NodeState, facts: Facts, desired: Desired) -> NodeState
     mode = state.stopped_operands if keeps_mode else desired.operands
     if not keeps_mode and not state.change and mode == facts.revision.operands:
         mode = facts.revision.proven_operands
+    if state.stopped_operands not in ("", mode):
+        # What those offered is not missed.
+        state = state._replace(offered=())
     state = state._replace(operands=mode, stopped_operands="", delegated=delegated)
     return state.with_change(operand_config=facts.revision.revision.operands.config)
 

@@ -2,11 +2,12 @@
 
 from dataclasses import replace
 
+from controller.node import evidence
 from controller.node.desired import Desired, StepAside
 from controller.node.evidence import DEVICES_MISSING
 from controller.node.facts import REPORT_SECONDS, VERIFY_FAILED, Facts
 from controller.node.handlers import change
-from controller.node.transitions import Move, Transition, move
+from controller.node.transitions import Action, Move, Transition, move
 from controller.snapshot.node import Node
 from controller.snapshot.pod import CANNOT_START
 from controller.snapshot.problem import Problem
@@ -121,11 +122,27 @@ def note_failure(state: NodeState, facts: Facts, problem: Problem, *, counts: bo
     return state.with_change(failure=failure)._replace(failed_in=failed_in if counts else state.failed_in)
 
 
+def await_a_sign_of_life(state: NodeState, facts: Facts) -> Transition | None:
+    """A node that has hung starts no pod and offers no device. That is a loss, so a fault waits for the Lease."""
+    if not facts.revision.soak or evidence.was_just_seen_alive(facts):
+        return None
+    reason = "it does not serve, and waits for its kubelet to show that it is alive"
+    return Transition(state, reason, actions=(Action.READ_LEASE,), problem=evidence.silence(facts))
+
+
+def time_out(state: NodeState, facts: Facts, desired: Desired, problem: Problem) -> Transition:
+    """For good news that has not come in time."""
+    return await_a_sign_of_life(state, facts) or fail(state, facts, desired, problem)
+
+
 def fail(state: NodeState, facts: Facts, desired: Desired, problem: Problem) -> Transition:
     """A node that is still on its way to the new driver stays in its phase, and carries on if it can."""
     begun = state.change
     assert begun
     is_fault = problem.reason not in LOSSES and has_been_given_its_change(state)
+    # Only a fault that leaves its node alive earns a first driver another canary.
+    if is_fault and is_first_install(state, facts, desired) and (waiting := await_a_sign_of_life(state, facts)):
+        return waiting
     # A fault that outlasts the way back is the node's own.
     is_own = is_fault and (begun.has_own_fault or (begun.had_fault and desired.is_safe))
     is_of_old_operands = problem.reason in OPERAND_REASONS and desired.operands_differ

@@ -79,7 +79,7 @@ def _await_load(state: NodeState, facts: Facts, desired: Desired, *, worth_finis
         return redirected
     failure = _failure(state, facts)
     if failure and state.change:
-        return failing.fail(state, facts, desired, failure)
+        return (failing.fail if facts.observation.failure else failing.time_out)(state, facts, desired, failure)
     waiting = stop_plugin(wait_for_load(state, facts, desired), facts, desired)
     # Until its proof it lacks its driver, and so would be taken outside the admin's terms.
     is_coming_back = worth_finishing and not failure and state.last_move == Move.REBOOTED.name

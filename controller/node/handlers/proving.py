@@ -26,7 +26,7 @@ def verifying(state: NodeState, facts: Facts, desired: Desired, permit: Permit) 
     shortfall = evidence.why_not_serving(state, facts)
     if shortfall and shortfall != evidence.others_missing(state, facts):
         if facts.clock.overdue(state.since, facts.revision.load_timeout):
-            return failing.fail(state, facts, desired, shortfall)
+            return failing.time_out(state, facts, desired, shortfall)
         waiting = _stay(state, desired, "it waits for its operands to be ready and to offer its devices")
         return replace(waiting, problem=facts.operands.hindrance)
     if dependent := facts.stack.yet_to_serve:
@@ -46,7 +46,7 @@ def soaking(state: NodeState, facts: Facts, desired: Desired, permit: Permit) ->
     if shortfall := evidence.why_not_serving(state, facts):
         patience = timeout if shortfall == evidence.others_missing(state, facts) else min(REPORT_SECONDS, timeout)
         if facts.clock.overdue(faltering_since or facts.now, patience):
-            return failing.fail(state, facts, desired, shortfall)
+            return failing.time_out(state, facts, desired, shortfall)
         faltering = state._replace(phase=Soaking(faltering_since or facts.now))
         return _stay(faltering, desired, f"it does not serve. {shortfall.message.rstrip('.')}")
     if state.change.test == _TEST_IS_DUE and (testing := _test(state, facts, desired)):

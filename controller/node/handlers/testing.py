@@ -21,7 +21,7 @@ def testing(state: NodeState, facts: Facts, desired: Desired, permit: Permit) ->
         if usage.consumers:
             return proving.start_soaking(state, facts)
     if facts.clock.overdue(state.since, facts.revision.verify_timeout):
-        return failing.fail(state, facts, desired, _timed_out(facts, verify))
+        return failing.time_out(state, facts, desired, _timed_out(facts, verify))
     reason = "it waits for the verify pod to end"
     return Transition(state, reason, actions=(Action.RUN_TEST,), problem=facts.test.waiting)
 

@@ -47,6 +47,8 @@ def failure(state: NodeState, facts: Facts, desired: Desired) -> Transition | No
     problem, patience = failing.loss_since(watch.boot, facts), max(facts.revision.soak, REPORT_SECONDS)
     if not problem and watch.faltering_since and facts.clock.overdue(watch.faltering_since, patience):
         problem = evidence.why_not_serving(state, facts)
+        if problem and (waiting := failing.await_a_sign_of_life(state, facts)):
+            return waiting
     if not problem:
         return None
     previous, state = NO_DRIVER if watch.is_first else state.driver, state._replace(watch=None)
