@@ -3,7 +3,6 @@
 from random import Random
 
 from api import kinds, labels
-from api.v1alpha1.spec import Spec
 from controller.operands.intel.gpus import DRA_PLUGIN
 from tests.simulation import events, fleets, kernel
 from tests.simulation.host import DEVICE_OF, fate
@@ -120,10 +119,14 @@ def _mend_specs(world):
                 first = with_value(first, "kernelModule.version", f"v{world.next_serial()}")
             if "dependsOn" in first:
                 first = first | {"dependsOn": _dependencies_that_exist(world, name, first["dependsOn"])}
-            if _has_no_canary(world, Spec.model_validate(first)):
-                first = _without_term(first, "canary")
             if first != world.manifests[name]["spec"]:
                 world.set_spec(first, name)
+
+
+def _drop_empty_canary_groups(world):
+    for name, wish in list(world.oracle.wishes.items()):
+        if _has_no_canary(world, wish.spec):
+            world.set_spec(_without_term(world.manifests[name]["spec"], "canary"), name)
 
 
 def _is_left_with_no_working_driver(world, host):
@@ -233,6 +236,7 @@ def put_right(world):
     for number in range(_REPAIR_ROUNDS):
         # Allowance, limit 1: a build whose fault shows only after its watch is good, and new hosts die on it.
         world.defused = number >= _REPAIR_ROUNDS // 2
+        _drop_empty_canary_groups(world)
         world.run(_SECONDS_A_ROUND)
         _meet_the_terms(world)
         if not (complaint := _complaint(world)):

@@ -83,9 +83,11 @@ def needs_a_reboot(state: NodeState, facts: Facts, desired: Desired) -> bool:
         return True
     if facts.revision.upgrade.strategy != "Reboot" or facts.observation.empty:
         return False
-    # A loader that has versions loads for a new kernel by itself.
-    suits_the_kernel = driver.kernel == facts.node.kernel or facts.loader.loads_by_version
-    return (driver.ever_loaded or driver.inserted or facts.observation.loaded) and suits_the_kernel
+    seen, has_been_in = facts.observation, driver.ever_loaded or driver.inserted or facts.observation.loaded
+    if facts.loader.loads_by_version:
+        # It loads by itself, also for a new kernel, at any moment until it is told not to.
+        return has_been_in or not (seen.failure or seen.waiting)
+    return has_been_in and driver.kernel == facts.node.kernel
 
 
 def _with_reboot_decided(state: NodeState, facts: Facts, desired: Desired) -> NodeState:

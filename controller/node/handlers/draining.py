@@ -58,11 +58,13 @@ def has_something_to_lose(state: NodeState, facts: Facts) -> bool:
 
 
 def is_rolled_back(state: NodeState, facts: Facts, desired: Desired) -> bool:
-    """A policy faces back for as long as its failure stands, and meanwhile nodes also leave it or are reloaded."""
+    """A policy faces back while its failure stands, and meanwhile nodes also leave, reload or get added operands."""
     if facts.revision.direction != "back" or desired.build is None:
         return False
     has_the_good_driver = desired.target is not None and desired.target.driver.digest == state.driver.digest
-    return not (facts.reload_is_asked and has_the_good_driver and not desired.operands_differ)
+    has_operands_to_undo = desired.operands_differ and bool(state.operands or state.stopped_operands)
+    is_asked_anew = facts.reload_is_asked or desired.operands_differ
+    return not (is_asked_anew and has_the_good_driver and not has_operands_to_undo)
 
 
 def is_out_of_its_window(state: NodeState, facts: Facts, desired: Desired) -> bool:
