@@ -74,7 +74,7 @@ class OperandObserver:
 
     def pods_to_replace(self, node: Node, state: NodeState) -> list[Effect]:
         """Pods that their DaemonSet would make differently now, where replacing them takes nothing from the node."""
-        is_given = isinstance(state.phase, Proving) and state.change is not None
+        is_given = isinstance(state.phase, Proving) and not state.is_open_in_its_change
         given = state.change.operand_config if state.change and is_given else ""
         return [
             DeletePod(pod)

@@ -201,6 +201,11 @@ class NodeState(NamedTuple):
         return self.change is not None and self.change.takes_node_out and not isinstance(self.phase, Soaking)
 
     @property
+    def is_open_in_its_change(self) -> bool:
+        """Whether work may have landed on it again, so that nothing is stopped on it without another taint."""
+        return isinstance(self.phase, Soaking | Failed) and not self.is_tainted
+
+    @property
     def holds_a_place(self) -> bool:
         """Whether its change counts against maxUnavailable. One with an exemption does so while it is tainted."""
         return self.change is not None and (not self.change.exemption or self.is_tainted)

@@ -10,13 +10,18 @@ class Budget:
         self.world, self.wishes, self.records = world, wishes, records
         # By policy, the largest budget that it has had since it was last Ready. A host that has a place goes on.
         self.largest = {}
-        # The hosts that we have changed while nothing else happened, so in one and the same rollout.
-        self.changed = set()
+        # The hosts that we have changed while nothing else happened, so in one and the same rollout, and who did.
+        self.changed = {}
         # The hosts that have been taken with no need for room.
         self.exempt = set()
 
     def agreed(self):
         self.largest, self.exempt = {}, set()
+
+    def ready(self, name):
+        """With no soak there is no watch, so its rollout is over."""
+        if not self.wishes[name].soak:
+            self.changed = {host: by for host, by in self.changed.items() if name not in by}
 
     def _serves(self, name, host):
         return self.world.names(name).state in host.node.states
@@ -29,7 +34,7 @@ class Budget:
         if self.records[host].is_in_the_admins_hands(host):
             self.exempt.add(host)
 
-    def take(self, host):
+    def take(self, host, writers):
         record, serving = self.records[host], [name for name in self.wishes if self._serves(name, host)]
         self.largest |= {name: max(self._limit(name), self.largest.get(name, 0)) for name in self.wishes}
         # Allowance, limit 3: under OnNextBoot, a host that someone else has rebooted is not ours to meter.
@@ -45,7 +50,7 @@ class Budget:
             out = [each.name for each in self._others(host, name) if self._is_out(each, counts_the_ailing=is_healthy)]
             limit = self.largest[name] if record.taken_at else self._limit(name)
             assert len(out) < limit, f"over budget: {host.name} is taken while {out} are out; {name} allows {limit}"
-        self.changed.add(host)
+        self.changed[host] = writers
 
     def _others(self, host, policy):
         for other, record in self.records.items():

@@ -62,7 +62,7 @@ class Oracle:
 
     def something_else_happens(self):
         """Such as may begin another rollout."""
-        self.budget.changed = set()
+        self.budget.changed = {}
 
     def deleting(self, name, *, orphan):
         if orphan:
@@ -153,8 +153,9 @@ class Oracle:
     def node_written(self, host, before):
         record = self.records[host]
         if is_tainted(host) and not before.has_taint(labels.UPGRADING_TAINT):
-            self.budget.take(host)
-            self.terms.tainted(host, [name for name in self.wishes if self._wrote(name, host.node, before)])
+            writers = [name for name in self.wishes if self._wrote(name, host.node, before)]
+            self.budget.take(host, writers)
+            self.terms.tainted(host, writers)
             self.harm.tainted(host)
             record.taken_at, record.had_gpus = self.world.now, record.had_gpus and self._has_offered_gpus(host)
         self.budget.check_pins(host)
@@ -268,7 +269,7 @@ class Oracle:
             self.trials.trying(host, build, is_first=is_first or record.is_troubled, is_chosen=is_chosen)
             # Allowance, limit 5: with soak: 0s, first loads that displace nothing go at once.
             if is_chosen and not is_tainted(host) and self.wishes[build.policy].soak:
-                self.budget.take(host)
+                self.budget.take(host, [build.policy])
                 record.taken_at = self.world.now
             self.harm.given(host, build)
         record.tried[DEVICE_OF[build.module]] = build.content
@@ -350,6 +351,7 @@ class Oracle:
                 objection = self.objection(name)
                 assert not objection, f"policy {name} is Ready, but {objection}"
                 self.terms.agreed(name)
+                self.budget.ready(name)
                 ready.append(name)
         if ready and len(ready) == len(self.wishes):
             self._agreed()
