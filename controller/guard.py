@@ -71,11 +71,14 @@ def _taints(snapshot: Snapshot, edits: Mapping[str, NodeEdit]) -> Iterator[Refus
         holds_one = node.state(names).holds_a_place and _after(node, edits.get(node.name), names.state).holds_a_place
         return holds_one and not any(node.is_held(each) for each in policies)
 
+    def stays_with(node: Node, names: labels.Names) -> bool:
+        return node.state(names).is_taken_on and _after(node, edits.get(node.name), names.state).is_taken_on
+
     if not (tainting := [snapshot.nodes[name] for name in sorted(edits) if needs_room(snapshot.nodes[name])]):
         return
     places = [node for node in snapshot.nodes.values() if any(keeps_a_place(node, names) for names in policies)]
     limits = {names: _limit(snapshot, policy, names) for names, policy in policies.items()}
-    taken = {names: sum(node.state(names).is_taken_on for node in places) for names in policies}
+    taken = {names: sum(stays_with(node, names) for node in places) for names in policies}
     for node in tainting:
         serving = [
             each

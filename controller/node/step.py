@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from api import labels
 from controller.node.desired import Desired
-from controller.node.facts import Facts
+from controller.node.facts import Facts, Stops
 from controller.node.handlers import (
     at_rest,
     change,
@@ -63,7 +63,10 @@ _NEED_THE_TAINT = (phases.Draining, phases.Stopping, phases.LettingGo)
 
 
 def _has_operands_to_stop(state: NodeState, facts: Facts) -> bool:
-    """A node that is down is waited for only if its consumers could not end without its plugin."""
+    """Consumers cannot end without a DRA plugin, so the taint outlasts that, and a node that is down waits."""
+    if isinstance(state.phase, phases.Stopping) and facts.node.up and not state.operands and not state.delegated:
+        has_one = change.loses_a_dra_plugin(facts, state.stopped_operands, "")
+        return has_one and bool(facts.pods.running(facts.node, Stops.WITH_THE_PLUGIN))
     if not state.operands or isinstance(state.phase, phases.Unknown):
         return False
     return facts.node.up or (change.loses_a_dra_plugin(facts, state.operands, "") and not down.is_given_up(facts))
