@@ -72,6 +72,12 @@ def _has_operands_to_stop(state: NodeState, facts: Facts) -> bool:
     return facts.node.up or (change.loses_a_dra_plugin(facts, state.operands, "") and not down.is_given_up(facts))
 
 
+def _is_about_to_reboot(state: NodeState, facts: Facts) -> bool:
+    """That cannot be called off, so the node stays tainted for it."""
+    is_on_its_way = isinstance(state.phase, phases.Sealing | phases.Rebooting)
+    return is_on_its_way and not facts.clock.overdue(state.since, facts.revision.load_timeout)
+
+
 def step(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -> Transition:
     """Pure. A node that wants more than `permit` allows says so in `needs`, and may be stepped again with it."""
     taken = _step(state, facts, desired, permit)
@@ -99,7 +105,7 @@ def _tidied(taken: Transition, facts: Facts, desired: Desired) -> Transition:
 
 def _step(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -> Transition:
     node, revision = facts.node, facts.revision
-    if revision.keep_drivers and not _has_operands_to_stop(state, facts):
+    if revision.keep_drivers and not (_has_operands_to_stop(state, facts) or _is_about_to_reboot(state, facts)):
         return move(EMPTY, Move.RELEASED, EMPTY.phase, 0.0)
     if isinstance(state.phase, phases.Unknown):
         return _unknown(state, state.phase)

@@ -34,7 +34,7 @@ class Budget:
         if self.records[host].is_in_the_admins_hands(host):
             self.exempt.add(host)
 
-    def take(self, host, writers):
+    def take(self, host, writers, *, had_a_place=False):
         record, serving = self.records[host], [name for name in self.wishes if self._serves(name, host)]
         self.largest |= {name: max(self._limit(name), self.largest.get(name, 0)) for name in self.wishes}
         # Allowance, limit 3: under OnNextBoot, a host that someone else has rebooted is not ours to meter.
@@ -48,7 +48,7 @@ class Budget:
         is_healthy = not (record.taken_at or record.is_troubled or record.starting_up)
         for name in serving:
             out = [each.name for each in self._others(host, name) if self._is_out(each, counts_the_ailing=is_healthy)]
-            limit = self.largest[name] if record.taken_at else self._limit(name)
+            limit = self.largest[name] if record.taken_at or had_a_place else self._limit(name)
             assert len(out) < limit, f"over budget: {host.name} is taken while {out} are out; {name} allows {limit}"
         self.changed[host] = writers
 

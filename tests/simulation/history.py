@@ -130,10 +130,10 @@ def _drop_empty_canary_groups(world):
 
 
 def _is_left_with_no_working_driver(world, host):
-    """By a policy that was deleted with keep-drivers in the middle of a load, or on a bad driver."""
+    """By a policy that was deleted while the host was down, or with keep-drivers in a load or on a bad driver."""
     has_none = "xe" in host.in_tree and not any(DEVICE_OF[module] == "gpu" for module in host.modules)
     is_bad = any(fate(build.image) and build.policy in world.oracle.keeping for build in host.modules.values())
-    return bool(world.oracle.keeping) and (has_none or is_bad)
+    return bool(world.oracle.keeping or world.oracle.records[host].abandoned_by) and (has_none or is_bad)
 
 
 def _mend_hosts(world, *, by_replacing):
@@ -141,7 +141,7 @@ def _mend_hosts(world, *, by_replacing):
     for host in list(world.hosts.values()):
         if host.hung and by_replacing:
             host = events.replace_host(world, host)
-        elif host.hung or host.lacks_gpus or _is_left_with_no_working_driver(world, host):
+        elif host.hung or host.lacks_gpus:
             kernel.reboot(world, host)
         if not host.boots_at:
             world.set_up(host, True)
@@ -243,6 +243,9 @@ def put_right(world):
             return
         _force_stranded_jobs(world)
         _delete_modules_in_the_way(world)
+        for host in world.hosts.values():
+            if _is_left_with_no_working_driver(world, host):
+                kernel.reboot(world, host)
         if any(host.hung for host in world.hosts.values()):
             # The bad driver was still on them, or hung them as it went.
             world.oracle.something_else_happens()

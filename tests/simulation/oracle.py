@@ -154,7 +154,7 @@ class Oracle:
         record = self.records[host]
         if is_tainted(host) and not before.has_taint(labels.UPGRADING_TAINT):
             writers = [name for name in self.wishes if self._wrote(name, host.node, before)]
-            self.budget.take(host, writers)
+            self.budget.take(host, writers, had_a_place=bool(before.pins))
             self.terms.tainted(host, writers)
             self.harm.tainted(host)
             record.taken_at, record.had_gpus = self.world.now, record.had_gpus and self._has_offered_gpus(host)

@@ -6,7 +6,7 @@ from controller.drivers.desired_revision import DesiredRevision, Target
 from controller.node.desired import Desired, StepAside
 from controller.node.evidence import with_devices_noted
 from controller.node.facts import Facts
-from controller.node.transitions import Move, Permit, Place, Transition, move
+from controller.node.transitions import Action, Move, Permit, Place, Transition, move
 from controller.snapshot.node import Node
 from controller.snapshot.problem import Problem
 from controller.stored.lineup import is_dra_driver
@@ -223,7 +223,20 @@ def load_or_leave(state: NodeState, facts: Facts, desired: Desired, permit: Perm
     if (foreign := facts.handover.foreign) and state.change:
         theirs = foreign._replace(loaded=False)
         return move(state._replace(driver=theirs), Move.DISPLACE, Unloading(), facts.now)
-    return wait_to_load(state, facts, permit) or start_loading(state, facts, desired.target, why)
+    if waiting := wait_to_load(state, facts, permit):
+        return waiting
+    if isinstance(state.phase, Unloading | Restoring) and may_have_gained_consumers(state):
+        if facts.pods.usage(facts.node) is None:
+            return Transition(state, "its pods have not been read yet", actions=(Action.READ_PODS,))
+        if facts.is_in_use:
+            # It then queues for a drain, like any node that works on the in-tree driver.
+            return leave(state, facts, desired)
+    return start_loading(state, facts, desired.target, why)
+
+
+def may_have_gained_consumers(state: NodeState) -> bool:
+    """A load that was called off has left the node untainted, and open to pods that use the in-tree driver."""
+    return state.no_consumers and not state.is_tainted and (state.change is not None or not state.driver.ever_loaded)
 
 
 def _is_to_be_suspended(state: NodeState, facts: Facts, desired: Desired) -> bool:
@@ -283,8 +296,7 @@ def leave(state: NodeState, facts: Facts, desired: Desired) -> Transition:
     gets_operands = bool(desired.operands) and (had_operands or not facts.revision.has_driver)
     left = NodeState(change=state.change, unselected_since=state.unselected_since if gets_operands else 0.0)
     if facts.awaits_a_driver:
-        no_consumers = state.no_consumers and not gets_operands
-        left = left._replace(quarantined=state.quarantined, set_aside=state.set_aside, no_consumers=no_consumers)
+        left = left._replace(quarantined=state.quarantined, set_aside=state.set_aside)
     return verify(disrupted(left, facts), facts, desired if gets_operands else replace(desired, operands=""), Move.LEFT)
 
 

@@ -65,7 +65,7 @@ def _change_driver(state: NodeState, facts: Facts, desired: Desired, permit: Per
         )
     if not change.loader_can_follow(facts, desired):
         return Transition(state, change.WAITS_FOR_LOADER)
-    if _has_gained_consumers(state, facts):
+    if change.may_have_gained_consumers(state) and not state.driver.ever_loaded and facts.is_in_use:
         return Transition(state, "it waits for its turn to be drained", None, (Action.READ_PODS,), Permit.START)
     if dependent := facts.stack.in_the_way:
         return Transition(state, f"it waits for policy {dependent} to step aside")
@@ -79,11 +79,6 @@ def _change_driver(state: NodeState, facts: Facts, desired: Desired, permit: Per
     if _must_probe(state, facts):
         return move(state, Move.PROBE, Probing(), facts.now)
     return move(state, Move.UNLOAD, Unloading(), facts.now)
-
-
-def _has_gained_consumers(state: NodeState, facts: Facts) -> bool:
-    """A first load that was called off has left the node untainted, and open to pods that use the in-tree driver."""
-    return state.no_consumers and not state.is_tainted and not state.driver.ever_loaded and facts.is_in_use
 
 
 def _must_probe(state: NodeState, facts: Facts) -> bool:
