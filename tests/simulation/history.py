@@ -243,9 +243,9 @@ def put_right(world):
             return
         _force_stranded_jobs(world)
         _delete_modules_in_the_way(world)
-        for host in world.hosts.values():
-            if _is_left_with_no_working_driver(world, host):
-                kernel.reboot(world, host)
+        for host in [each for each in world.hosts.values() if _is_left_with_no_working_driver(world, each)]:
+            events.replace_host(world, host)
+            fleets.label_versions(world, world.hosts.values())
         if any(host.hung for host in world.hosts.values()):
             # The bad driver was still on them, or hung them as it went.
             world.oracle.something_else_happens()
