@@ -86,7 +86,7 @@ def catch_up(revision: DesiredRevision, nodes: list[ManagedNode], present: Mappi
         uid, state = managed.node.uid, managed.state
         # The write that was to enter a failure may have been lost, and the node be moving on from it in this pass.
         if failure := (at := state if state.failure else managed.found).failure:
-            is_news = uid not in failed or (failure.is_repeat and not failed[uid].is_repeat)
+            is_news = _is_news(failure, failed.get(uid), ledger.changing.get(uid))
             if is_news and failure.counts and failure.rollout == revision.rollout_id:
                 failed[uid] = _entry(managed, at, ledger, failure)
         if state.change:
@@ -116,6 +116,13 @@ def catch_up(revision: DesiredRevision, nodes: list[ManagedNode], present: Mappi
         group_has_passed=ledger.group_has_passed or (revision.awaits_its_canary_group and _has_group_passed(nodes)),
         lost_joiners=_lost_joiners(ledger, nodes),
     )
+
+
+def _is_news(failure: Failure, entered: Entry | None, tried: Entry | None) -> bool:
+    """A node has one entry. A repeat replaces it, and so does a failure of another kernel's build, but for a loss."""
+    if entered is None or (failure.is_repeat and not entered.is_repeat):
+        return True
+    return tried is not None and tried.key != entered.key and not entered.is_loss
 
 
 def _is_still_watched(managed: ManagedNode) -> bool:

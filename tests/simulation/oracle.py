@@ -123,8 +123,16 @@ class Oracle:
         if not host.boots_at:
             self._lose(host)
         record.soaks = {}
-        record.starting_up |= {device: math.inf for device in record.given if device in DEVICE_OF.values()}
+        devices = {*record.given, *self._devices_being_loaded(host)}
+        record.starting_up |= {device: math.inf for device in devices if device in DEVICE_OF.values()}
         self.terms.booted(host)
+
+    def _devices_being_loaded(self, host):
+        """Those whose loader has been told to load on it, also for the first time."""
+        for name, wish in self.wishes.items():
+            names = self.world.names(name)
+            if names.load in host.node.labels or names.kmm_version in host.node.labels:
+                yield from (device for kind, device in wish.ever_wanted if kind == DRIVER)
 
     def disowned(self, host):
         """Its loader has dropped it unasked, so that it has no more to lose than after a boot."""
