@@ -60,6 +60,7 @@ HANDLERS: dict[type[phases.Phase], Handler] = {
     phases.Failed: proving.failed,
 }
 _NEED_THE_TAINT = (phases.Draining, phases.Stopping, phases.LettingGo)
+_ASKED_OF_THE_HOST = (phases.Sealing, phases.Rebooting, phases.Unloading, phases.Restoring)
 
 
 def _has_operands_to_stop(state: NodeState, facts: Facts) -> bool:
@@ -72,10 +73,11 @@ def _has_operands_to_stop(state: NodeState, facts: Facts) -> bool:
     return facts.node.up or (change.loses_a_dra_plugin(facts, state.operands, "") and not down.is_given_up(facts))
 
 
-def _is_about_to_reboot(state: NodeState, facts: Facts) -> bool:
-    """That cannot be called off, so the node stays tainted for it."""
-    is_on_its_way = isinstance(state.phase, phases.Sealing | phases.Rebooting)
-    return is_on_its_way and not facts.clock.overdue(state.since, facts.revision.load_timeout)
+def _cannot_be_called_off(state: NodeState, facts: Facts) -> bool:
+    """A reboot or an unload that has been asked for, and is not stuck. The node stays tainted until it is over."""
+    is_under_way = isinstance(state.phase, _ASKED_OF_THE_HOST) and not facts.observation.failure
+    is_followed = facts.node.up or isinstance(state.phase, phases.Rebooting)
+    return is_under_way and is_followed and not facts.clock.overdue(state.since, facts.revision.load_timeout)
 
 
 def step(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -> Transition:
@@ -105,7 +107,7 @@ def _tidied(taken: Transition, facts: Facts, desired: Desired) -> Transition:
 
 def _step(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -> Transition:
     node, revision = facts.node, facts.revision
-    if revision.keep_drivers and not (_has_operands_to_stop(state, facts) or _is_about_to_reboot(state, facts)):
+    if revision.keep_drivers and not (_has_operands_to_stop(state, facts) or _cannot_be_called_off(state, facts)):
         return move(EMPTY, Move.RELEASED, EMPTY.phase, 0.0)
     if isinstance(state.phase, phases.Unknown):
         return _unknown(state, state.phase)

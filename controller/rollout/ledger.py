@@ -88,7 +88,7 @@ def catch_up(revision: DesiredRevision, nodes: list[ManagedNode], present: Mappi
         if failure := (at := state if state.failure else managed.found).failure:
             is_news = _is_news(failure, failed.get(uid), ledger.changing.get(uid))
             if is_news and failure.counts and failure.rollout == revision.rollout_id:
-                failed[uid] = _entry(managed, at, ledger, failure)
+                failed[uid] = _in_place_of(failed.get(uid), _entry(managed, at, ledger, failure))
         if state.change:
             continue
         if (ended := ledger.changing.get(uid)) and ended.was_given and managed.selected:
@@ -123,6 +123,11 @@ def _is_news(failure: Failure, entered: Entry | None, tried: Entry | None) -> bo
     if entered is None or (failure.is_repeat and not entered.is_repeat):
         return True
     return tried is not None and tried.key != entered.key and not entered.is_loss
+
+
+def _in_place_of(old: Entry | None, new: Entry) -> Entry:
+    """A loss stays with the build that it was on, whichever kernel the node has come back with."""
+    return old._replace(is_repeat=True) if old and old.is_loss and old.key != new.key else new
 
 
 def _is_still_watched(managed: ManagedNode) -> bool:

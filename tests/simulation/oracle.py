@@ -278,7 +278,7 @@ class Oracle:
             # Allowance, limit 5: with soak: 0s, first loads that displace nothing go at once.
             if is_chosen and not is_tainted(host) and self.wishes[build.policy].soak:
                 self.budget.take(host, [build.policy])
-                record.taken_at = self.world.now
+                record.taken_at, record.zoned_by = self.world.now, ""
             self.harm.given(host, build)
         record.tried[DEVICE_OF[build.module]] = build.content
 
