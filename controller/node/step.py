@@ -75,9 +75,11 @@ def _has_operands_to_stop(state: NodeState, facts: Facts) -> bool:
 
 def _cannot_be_called_off(state: NodeState, facts: Facts) -> bool:
     """A reboot or an unload that has been asked for, and is not stuck. The node stays tainted until it is over."""
-    is_under_way = isinstance(state.phase, _ASKED_OF_THE_HOST) and not facts.observation.failure
-    is_followed = facts.node.up or isinstance(state.phase, phases.Rebooting)
-    return is_under_way and is_followed and not facts.clock.overdue(state.since, facts.revision.load_timeout)
+    if not isinstance(state.phase, _ASKED_OF_THE_HOST) or facts.observation.failure:
+        return False
+    if not facts.node.up:
+        return not down.is_given_up(facts)
+    return not facts.clock.overdue(state.since, facts.revision.load_timeout)
 
 
 def step(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -> Transition:

@@ -58,7 +58,9 @@ def _must_be_free(state: NodeState, facts: Facts, desired: Desired) -> bool:
 
 def _change_driver(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -> Transition:
     # Where the loader still holds a load that failed, only an unload makes it try afresh.
-    can_stay = facts.loader.swaps_in_place or facts.observation.loaded or desired.target is None
+    seen = facts.observation
+    awaits_its_proof = state.driver.inserted and not (seen.failure or seen.waiting or seen.lost)
+    can_stay = facts.loader.swaps_in_place or seen.loaded or awaits_its_proof or desired.target is None
     if state.driver and not desired.driver_differs and can_stay:
         return move(
             state.with_change(reboots=False).with_driver(standby=False), Move.PUT_BACK, state.loading_phase, facts.now
