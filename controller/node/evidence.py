@@ -83,7 +83,7 @@ def with_devices_noted(state: NodeState, facts: Facts) -> NodeState:
     if (theirs := facts.plugin_of_another_policy) or state.offered_by_another:
         ours = devices.names(node, state.operands)
         if not theirs and any(count for name, count in offered if name not in ours):
-            # The other policy has taken its plugin away, and the kubelet has yet to notice.
+            # A policy has taken their plugin away, and the kubelet has yet to notice.
             return state
         by_another, named = devices.names(node, theirs) - ours, dict(devices.of_the_policy(node, theirs))
         offered = tuple((name, count) for name, count in offered if name in ours or (theirs and name in named))

@@ -179,7 +179,7 @@ class NodeState(NamedTuple):
     watch: Watch | None = None
     # The most devices of the policy's kinds that it has offered since its last change.
     offered: Offered = ()
-    # Another policy's plugin offered them, so they are not missed if that policy takes it away.
+    # Another policy's plugin offers them, or one that has just been taken away. They are not missed once it is gone.
     offered_by_another: bool = False
     # No pod can be using a driver: the node has never had one, or has rebooted since.
     no_consumers: bool = False

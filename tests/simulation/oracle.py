@@ -152,6 +152,7 @@ class Oracle:
         record.catch_up(host, self.world)
         if host.busy:
             record.is_troubled = True
+            record.abandoned_by.update(self.keeping & self.wishes.keys())
         if not host.node.up:
             down_for = self.world.now - host.node.down_since
             record.abandoned_by.update(n for n, w in self.wishes.items() if w.policy.deleting and down_for >= w.grace)
@@ -394,7 +395,8 @@ class Oracle:
         for host in self.world.hosts.values():
             self.look_at(host)
             record = self.records[host]
-            if name in record.soaks and not (host.marked or record.moved_by_admin) and wish.matches(host):
+            is_soaking = name in record.soaks and record.soaks[name].seconds
+            if is_soaking and not (host.marked or record.moved_by_admin) and wish.matches(host):
                 return f"{host.name} has not soaked"
             has_something = any(each.policy == name for each in (*host.modules.values(), *host.operands(*PLUGINS)))
             if not (wish.matches(host) and (wish.tolerates(host) or has_something)) or host.marked:

@@ -44,7 +44,7 @@ class Record:
     # The admin has moved its version label. That ends once it has had its driver for a moment.
     moved_by_admin: bool = False
     moved_in_at: float = 0.0
-    # Allowance, limit 7: the policies that were deleted while it was down, and may have given it up.
+    # Allowance, limits 6 and 7: the deleted policies that may have given it up, as down or, by keep-drivers, as busy.
     abandoned_by: set = field(default_factory=set)
 
     def catch_up(self, host, world):

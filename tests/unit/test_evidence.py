@@ -129,3 +129,14 @@ def test_a_first_canary_that_hangs_with_its_plugin_unready_is_lost_and_earns_no_
     kernel.hang(world, hosts[phases(hosts).index("Soaking")])
     assert run(world)["Stalled"] == "NodeLost"
     assert sorted(tags(hosts)) == ["", "", "1"]
+
+
+def test_devices_that_are_still_listed_after_their_plugin_was_taken_away_are_not_missed(monkeypatch):
+    world, (host,) = settled(spec("1", plugin="dra", upgradePolicy={"soak": "0s"}), 1)
+    with monkeypatch.context() as lingering:
+        lingering.setattr(host, "offers_gpus", lambda: "dra")
+        lingering.setattr(world.oracle, "stopping", lambda *_: None)
+        world.set_spec(spec("1", plugin=None, upgradePolicy={"soak": "0s"}))
+        run(world, 30)
+    world.changed = True
+    assert run(world) == READY

@@ -271,7 +271,7 @@ def with_operands(state: NodeState, facts: Facts, desired: Desired) -> NodeState
         mode = facts.revision.proven_operands
     if state.stopped_operands not in ("", mode):
         # What those offered is not missed.
-        state = state._replace(offered=())
+        state = state._replace(offered=(), offered_by_another=not mode)
     state = state._replace(operands=mode, stopped_operands="", delegated=delegated)
     return state.with_change(operand_config=facts.revision.revision.operands.config)
 

@@ -70,7 +70,8 @@ def soaking(state: NodeState, facts: Facts, desired: Desired, permit: Permit) ->
 def _come_to_rest(state: NodeState, facts: Facts, desired: Desired, *, is_watched: bool) -> Transition:
     watch = change.watch(facts.revision, facts.node, state.since) if is_watched and not desired.is_safe else None
     watch = watch and watch._replace(was_changed=True, is_first=failing.is_first_install(state, facts, desired))
-    state = state._replace(change=None, watch=watch, offered=(), offered_by_another=False)
+    has_lost_its_plugin = bool(state.change and state.change.offered_by) and not state.operands
+    state = state._replace(change=None, watch=watch, offered=(), offered_by_another=has_lost_its_plugin)
     state = evidence.with_devices_noted(state, facts)
     if desired.build is not None and desired.target and not desired.driver_differs:
         state = state._replace(quarantined="")
