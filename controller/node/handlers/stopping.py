@@ -9,9 +9,14 @@ from controller.snapshot.problem import Problem
 from controller.stored.phases import Probing, Stopping, Suspended, Unloading
 from controller.stored.state import NodeState
 
+_AWAITS_A_DRAIN = "it waits for its turn to be drained"
+
 
 def stopping(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -> Transition:
     assert isinstance(state.phase, Stopping)
+    if state.phase.changes_driver and state.change and not (state.is_tainted or state.no_consumers):
+        # It began with nothing to lose, and its loader has loaded since.
+        return Transition(state, _AWAITS_A_DRAIN, needs=Permit.START)
     if state.operands:
         plugin_stopping = Transition(change.without_operands(state), "its plugin is stopping")
         return _wait_for_pods(state, facts, desired, Stops.BEFORE_THE_PLUGIN) or plugin_stopping
@@ -68,7 +73,7 @@ def _change_driver(state: NodeState, facts: Facts, desired: Desired, permit: Per
     if not change.loader_can_follow(facts, desired):
         return Transition(state, change.WAITS_FOR_LOADER)
     if change.may_have_gained_consumers(state) and not state.driver.ever_loaded and facts.is_in_use:
-        return Transition(state, "it waits for its turn to be drained", None, (Action.READ_PODS,), Permit.START)
+        return Transition(state, _AWAITS_A_DRAIN, None, (Action.READ_PODS,), Permit.START)
     if dependent := facts.stack.in_the_way:
         return Transition(state, f"it waits for policy {dependent} to step aside")
     goes_with_a_reboot = facts.stack.is_to_be_rebooted or facts.revision.upgrade.strategy == "Reboot"
