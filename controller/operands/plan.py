@@ -39,7 +39,10 @@ def _for_new_pods(revision: DesiredRevision, nodes: list[ManagedNode]) -> Operan
     is_tried = any(each.state.change and not isinstance(each.state.phase, Draining | Failed) for each in nodes)
     # A node that has failed keeps its pod, and so the evidence, for as long as the template is the same.
     is_kept = any(each.state.change and each.state.change.operand_config == settings.config for each in nodes)
-    return settings if is_proven or is_tried or (is_kept and revision.on_trial) else good.revision.operands
+    # Nodes that have joined have the loader's new plugin already, so none of them will queue as a canary.
+    has_no_canary = bool(nodes) and all(each.state.delegated and not each.desired.differs for each in nodes)
+    is_needed = is_proven or is_tried or ((is_kept or has_no_canary) and revision.on_trial)
+    return settings if is_needed else good.revision.operands
 
 
 def _wanted(
