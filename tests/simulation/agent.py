@@ -41,7 +41,8 @@ def run(world, host, process):
     if reason != kernel.NEVER:
         done = reason == SUCCEEDED
         process.healthy = done and bool(process.daemon_set)
-        world.edit_pod(host, process, report=Report(boot, reason, "", details), agent_done=done, ready=process.healthy)
+        report = Report(boot, reason, "", details)
+        world.edit_pod(host, process, report=report, agent_done=done, ready=process.healthy, unready_since=None)
         for other in world.hosts.values() if action in ("kvm", "passthrough") else ():
             other.stirred = True
 
