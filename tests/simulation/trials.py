@@ -16,6 +16,11 @@ _SOAKS_A_WATCH = 10
 _CATCH_UP_SECONDS = 60
 
 
+def _platform(host):
+    """The node's own module has one name, and is another build on each kernel."""
+    return host.node.architecture, host.node.kernel
+
+
 class Load(NamedTuple):
     host: object
     at: float
@@ -25,7 +30,7 @@ class Load(NamedTuple):
 
 @dataclass
 class Trial:
-    """One driver on one architecture, since the admin last did anything about it."""
+    """One driver on one kernel and architecture, since the admin last did anything about it."""
 
     # The hosts that were to load it, and whether each had no driver before.
     tries: list = field(default_factory=list)
@@ -37,7 +42,7 @@ class Trial:
 class Trials:
     def __init__(self, world, wishes):
         self.world, self.wishes = world, wishes
-        # All by content and architecture. The hosts that have soaked on each driver, and the drivers that may be good.
+        # All by content and platform. The hosts that have soaked on each driver, and the drivers that may be good.
         self._proven, self._good = {}, set()
         self._trials, self._soaking = {}, {}
         # By policy and content: each host that a doomed operand has replaced a working one on, and when.
@@ -77,7 +82,7 @@ class Trials:
 
     def is_proven(self, host, content):
         self._catch_up()
-        return (content, host.node.architecture) in self._proven
+        return (content, _platform(host)) in self._proven
 
     def excuse(self, host):
         """It is marked for removal, or taken out of its pool, so its trial says nothing."""
@@ -88,14 +93,14 @@ class Trials:
             tries[:] = [each for each in tries if each[0] is not host]
 
     def _trial(self, host, content):
-        return self._trials.setdefault((content, host.node.architecture), Trial())
+        return self._trials.setdefault((content, _platform(host)), Trial())
 
     def trying(self, host, build, *, is_first, is_chosen):
         """A driver that is new to the host is about to be loaded."""
         wish, trial, key = (
             self.wishes[build.policy],
             self._trial(host, build.content),
-            (build.content, host.node.architecture),
+            (build.content, _platform(host)),
         )
         is_proven, image = self.is_proven(host, build.content), build.image
         if key in self._good or host.marked:
@@ -133,7 +138,7 @@ class Trials:
         )
 
     def loaded(self, host, build, *, is_new, is_chosen):
-        key = build.content, host.node.architecture
+        key = build.content, _platform(host)
         self._soaking[host, key] = self.world.now, self.wishes[build.policy].soak if build.policy in self.wishes else 0
         if is_new:
             self._trial(host, build.content).loads.append(Load(host, self.world.now, is_chosen))
