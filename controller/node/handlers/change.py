@@ -9,6 +9,7 @@ from controller.node.facts import Facts
 from controller.node.transitions import Action, Move, Permit, Place, Transition, move
 from controller.snapshot.node import Node
 from controller.snapshot.problem import Problem
+from controller.stored.ledger import NODE_LOST
 from controller.stored.lineup import is_dra_driver
 from controller.stored.phases import Draining, Inheriting, Loading, Restoring, Stopping, Suspended, Unloading, Verifying
 from controller.stored.state import FOREIGN, NO_DRIVER, AssignedDriver, Change, Exemption, NodeState, Offered, Watch
@@ -87,7 +88,8 @@ def needs_a_reboot(state: NodeState, facts: Facts, desired: Desired) -> bool:
     if facts.loader.loads_by_version:
         # It loads by itself, also for a new kernel, at any moment until it is told not to.
         return has_been_in or not (seen.failure or seen.waiting)
-    return has_been_in and driver.kernel == facts.node.kernel
+    was_lost_while_loading = state.failure is not None and state.failure.reason == NODE_LOST and not driver.reboots
+    return (has_been_in or (was_lost_while_loading and driver.standby)) and driver.kernel == facts.node.kernel
 
 
 def _with_reboot_decided(state: NodeState, facts: Facts, desired: Desired) -> NodeState:
