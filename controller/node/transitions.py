@@ -100,6 +100,7 @@ class Move(Enum):
     LOADED = Row(_LOADING, (Serving, Verifying), "the loader shows the driver loaded, in this boot")
     TEST = Row((Verifying, Soaking, Failed), (Testing,), "it serves, and the admin's own pod is to test it")
     SERVES = Row((Verifying, Testing, Failed), (Soaking,), "its driver is loaded, and its operands offer its devices")
+    RESTACKED = Row((Soaking,), (Verifying,), "a driver that depends on this one has closed it to work again")
     SOAKED = Row((Soaking,), _RESTING, "it has served through the soak")
 
     # A change that does not go as it began.

@@ -239,3 +239,15 @@ def test_two_dependents_both_step_aside():
     assert both_are_ready(world)
     told = story(world, hosts[1])
     assert set(told[:2]) == {"p unloads 1", "qat unloads 1"} and set(told[4:]) == {"p loads 1", "qat loads 1"}
+
+
+def test_a_driver_soaks_afresh_when_a_dependent_has_closed_its_node_to_work():
+    world, hosts = stacked()
+    world.set_spec(lower("2"), "nic")
+    run_until(world, lambda: phase(world, hosts[0], "nic") == "Soaking")
+    run(world, 40)
+    world.delete_policy("p")
+    run_until(world, lambda: phase(world, hosts[0], "p") == "Unmanaged")
+    opened = world.now
+    run_until(world, lambda: phase(world, hosts[0], "nic") == "Serving")
+    assert world.now >= opened + 60

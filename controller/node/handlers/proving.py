@@ -10,7 +10,7 @@ from controller.node.transitions import Action, Move, Permit, Transition, move
 from controller.snapshot.problem import Problem
 from controller.stored import digests
 from controller.stored.ledger import LOSSES
-from controller.stored.phases import Soaking, Testing
+from controller.stored.phases import Soaking, Testing, Verifying
 from controller.stored.state import NO_DRIVER, NodeState
 
 _AWAITS_MENDING = "it waits for its turn to be mended"
@@ -42,6 +42,8 @@ def soaking(state: NodeState, facts: Facts, desired: Desired, permit: Permit) ->
     assert isinstance(state.phase, Soaking) and state.change
     if failure := sure_failure(state, facts):
         return failing.fail(state, facts, desired, failure)
+    if any(dependent.state.is_tainted for dependent in facts.stack.aside):
+        return move(state, Move.RESTACKED, Verifying(), facts.now)
     faltering_since, timeout = state.phase.faltering_since, facts.revision.load_timeout
     if shortfall := evidence.why_not_serving(state, facts):
         patience = timeout if shortfall == evidence.others_missing(state, facts) else min(REPORT_SECONDS, timeout)
