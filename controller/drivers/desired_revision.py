@@ -126,10 +126,6 @@ class DesiredRevision:
         return self.has_no_way_back or self.fate.halt is not None
 
     @property
-    def is_held_up(self) -> bool:
-        return self.halted or self.is_paused
-
-    @property
     def awaits_its_canary_group(self) -> bool:
         """A revision that only takes everything off has nothing for a canary to try."""
         canary, is_tried = self.upgrade.canary, self.on_trial and (self.has_driver or bool(self.operands))

@@ -15,15 +15,13 @@ from collections.abc import Callable, Container
 from controller.stored.ledger import Entry, Ledger
 
 
-def _standing(ledger: Ledger, stands: Callable[[Entry], bool]) -> dict[str, Entry]:
-    return {
-        uid: each for uid, each in ledger.failed.items() if (each.is_first_install or each.is_loss) and stands(each)
-    }
+def _standing(ledger: Ledger, stands: Callable[[Entry], bool]) -> dict[tuple[str, str], Entry]:
+    return {at: each for at, each in ledger.failed.items() if (each.is_first_install or each.is_loss) and stands(each)}
 
 
 def for_other_operands(ledger: Ledger, stands: Callable[[Entry], bool]) -> Ledger:
     """The same driver's rollout goes on, and keeps its losses."""
-    changed = tuple(dict.fromkeys((*ledger.changed, *ledger.failed)))
+    changed = tuple(dict.fromkeys((*ledger.changed, *ledger.failed_nodes)))
     return ledger._replace(
         changing={}, failed=_standing(ledger, stands), changed=changed, proven=frozenset(), group_has_passed=False
     )
@@ -45,6 +43,6 @@ def turned(ledger: Ledger, direction: str) -> Ledger:
 
 def after_the_rollout(ledger: Ledger, failed_builds: Container[str]) -> Ledger:
     """A first driver that has failed must not be tried afresh on each node that joins."""
-    failed = {uid: entry for uid, entry in ledger.failed.items() if entry.key in failed_builds}
+    failed = {at: entry for at, entry in ledger.failed.items() if entry.key in failed_builds}
     kept = Ledger(ledger.direction, failed=failed, fleet=ledger.fleet) if failed else Ledger()
     return kept._replace(lost_joiners=ledger.lost_joiners)

@@ -56,7 +56,8 @@ def account(
     """`present` is every Node of the cluster, by UID. A held node costs nothing once it is left alone."""
     served, passing, ailing, changed = set[str](), set[str](), dict[str, Problem](), set(ledger.changed)
     # A deletion forgets its state on a node that stays down.
-    places = {node.name for uid in ledger.failed if (node := present.get(uid)) and not (node.up or node.is_held(names))}
+    failed = filter(None, map(present.get, ledger.failed_nodes))
+    places = {node.name for node in failed if not (node.up or node.is_held(names))}
     for member in members:
         node, state = member.node, member.state
         if member.is_served:

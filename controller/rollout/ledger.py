@@ -57,6 +57,7 @@ def _entry(managed: ManagedNode, state: NodeState, ledger: Ledger, failure: Fail
         # It is alive, and stuck on its way to the build. That is neither a fault of the build nor a loss.
         entry = entry._replace(culprits=(), was_given=True)
     if failure:
+        entry = entry if failure.build is None else entry._replace(key=failure.build)
         return entry._replace(reason=reason, message=failure.message, is_repeat=failure.is_repeat, is_excused=False)
     is_excused = failing.is_excused(state, managed.facts, desired) or bool(state.change and state.change.was_excused)
     return entry._replace(is_excused=is_excused)
@@ -71,6 +72,7 @@ def catch_up(revision: DesiredRevision, nodes: list[ManagedNode], present: Mappi
     ledger = forgetting.turned(revision.fate.ledger, revision.direction)
     failed, changed, proven = dict(ledger.failed), dict.fromkeys(ledger.changed), set(ledger.proven)
     excused, watched = {*ledger.excused, *(uid for uid in ledger.watched if uid not in present)}, set[str]()
+    had_failed = set(ledger.failed_nodes)
 
     def has_ended(uid: str) -> None:
         changed.pop(uid, None)
@@ -80,15 +82,15 @@ def catch_up(revision: DesiredRevision, nodes: list[ManagedNode], present: Mappi
         if uid not in present and entry.is_excused and not entry.is_good and entry.culprits:
             has_ended(uid)
             excused.add(uid)
-        elif uid not in present and not entry.is_excused:
-            failed.setdefault(uid, entry._replace(reason=NODE_VANISHED, message="The node was deleted in its change."))
+        elif uid not in present and not entry.is_excused and uid not in had_failed:
+            failed[uid, entry.key] = entry._replace(reason=NODE_VANISHED, message="The node was deleted in its change.")
     for managed in nodes:
         uid, state = managed.node.uid, managed.state
         # The write that was to enter a failure may have been lost, and the node be moving on from it in this pass.
-        if failure := (at := state if state.failure else managed.found).failure:
-            is_news = _is_news(failure, failed.get(uid), ledger.changing.get(uid))
-            if is_news and failure.counts and failure.rollout == revision.rollout_id:
-                failed[uid] = _in_place_of(failed.get(uid), _entry(managed, at, ledger, failure))
+        failure = (at := state if state.failure else managed.found).failure
+        if failure and failure.counts and failure.rollout == revision.rollout_id and _is_news(uid, failure, ledger):
+            entry = _entry(managed, at, ledger, failure)
+            failed[uid, entry.key] = entry
         if state.change:
             continue
         if (ended := ledger.changing.get(uid)) and ended.was_given and managed.selected:
@@ -100,8 +102,8 @@ def catch_up(revision: DesiredRevision, nodes: list[ManagedNode], present: Mappi
             watched.add(uid)
         elif uid in ledger.watched and state.watch and state.watch.is_excused:
             excused.add(uid)
-        if uid in failed and _is_forgiven(managed, failed[uid]):
-            del failed[uid]
+        if uid in had_failed:
+            failed = {at: entry for at, entry in failed.items() if at[0] != uid or not _is_forgiven(managed, entry)}
     names = ledger.last_names | {uid: entry.node for uid, entry in ledger.changing.items()}
     names |= {uid: present[uid].name for uid in excused - ledger.excused if uid in present}
     return ledger._replace(
@@ -118,16 +120,12 @@ def catch_up(revision: DesiredRevision, nodes: list[ManagedNode], present: Mappi
     )
 
 
-def _is_news(failure: Failure, entered: Entry | None, tried: Entry | None) -> bool:
-    """A node has one entry. A repeat replaces it, and so does a failure of another kernel's build, but for a loss."""
-    if entered is None or (failure.is_repeat and not entered.is_repeat):
-        return True
-    return tried is not None and tried.key != entered.key and not entered.is_loss
-
-
-def _in_place_of(old: Entry | None, new: Entry) -> Entry:
-    """A loss stays with the build that it was on, whichever kernel the node has come back with."""
-    return old._replace(is_repeat=True) if old and old.is_loss and old.key != new.key else new
+def _is_news(uid: str, failure: Failure, ledger: Ledger) -> bool:
+    """A node has one entry for each build, which its first repeat replaces."""
+    if failure.build is None:
+        return uid not in ledger.failed_nodes
+    entered = ledger.failed.get((uid, failure.build))
+    return entered is None or (failure.is_repeat and not entered.is_repeat)
 
 
 def _is_still_watched(managed: ManagedNode) -> bool:
@@ -173,10 +171,11 @@ def _is_forgiven(managed: ManagedNode, failure: Entry) -> bool:
 
 def closed(ledger: Ledger, nodes: list[ManagedNode]) -> Ledger:
     """The ledger to store, once the nodes have their next states. It lists those whose deletion would count."""
+    failed = set(ledger.failed_nodes)
     changing = {
         managed.node.uid: _entry(managed, state, ledger)
         for managed in nodes
         if (state := managed.state).change and failing.is_at_stake(state, managed.facts, managed.desired)
-        if not state.failure or managed.node.uid in ledger.failed
+        if not state.failure or managed.node.uid in failed
     }
     return ledger._replace(changing=changing, fleet=ledger.fleet if changing or ledger.has_begun else 0)

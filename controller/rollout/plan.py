@@ -45,7 +45,7 @@ def plan_rollout(revision: DesiredRevision, nodes: list[ManagedNode], around: Su
     entries = ledger.catch_up(revision, nodes, around.present)
     verdict = judge(entries, revision.upgrade, on_trial=revision.on_trial)
     fate = revision.fate._replace(ledger=entries, halt=verdict.halt, failed_builds=frozenset(verdict.failed_builds))
-    revision = replace(revision, fate=fate._replace(failed_on=fate.failed_on.union(entries.failed)))
+    revision = replace(revision, fate=fate._replace(failed_on=fate.failed_on.union(entries.failed_nodes)))
     own = account(revision.revision.names, revision.upgrade, nodes, entries, around.present)
 
     working = [managed for managed in nodes if managed.state.change or managed.wants is not Permit.NONE]

@@ -70,7 +70,7 @@ def _is_unfinished(revision: DesiredRevision, managed: ManagedNode) -> bool:
         return False
     if state.change:
         # A failure that is tolerated does not keep the revision on trial for ever.
-        is_given_up = state.failure and (node.uid in ledger.failed or not state.holds_a_place)
+        is_given_up = state.failure and (node.uid in ledger.failed_nodes or not state.holds_a_place)
         return not is_given_up or (node.up and not isinstance(state.phase, Failed))
     is_awaited = needs_canary(revision, managed) and not managed.facts.clock.passed(node.down_since + _UNTRIED_SECONDS)
     return node.up or is_awaited

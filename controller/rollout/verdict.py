@@ -70,7 +70,7 @@ def _halt(ledger: Ledger, tolerated: int) -> Problem | None:
     late = [entry for entry in losses if entry.was_given and not entry.is_canary]
     if not early and _count(late) <= max(tolerated, 1):
         return None
-    names = ", ".join(filter(None, (entry.node for entry in late[-5:])))
+    names = ", ".join(dict.fromkeys(entry.node for entry in late[-5:] if entry.node))
     what = (
         f"{told(early[0])} It had yet to get the new build." if early else f"Nodes were lost: {names}. {told(late[-1])}"
     )
@@ -93,12 +93,12 @@ def _alarm(ledger: Ledger) -> Problem | None:
     return Problem("JoinersLost", f"Nodes in a row went down or rebooted soon after they had got the driver: {names}.")
 
 
-def untolerated(ledger: Ledger, upgrade: UpgradePolicy) -> list[str]:
+def untolerated(ledger: Ledger, upgrade: UpgradePolicy) -> set[str]:
     """The UIDs of the failed nodes that keep their places even when they are deleted."""
     entries = list(ledger.failed.values())
     is_past = _count(entries) > max(upgrade.tolerated_failures(ledger.fleet), 1)
-    return [
+    return {
         uid
-        for uid, each in ledger.failed.items()
+        for (uid, _), each in ledger.failed.items()
         if is_past or (each.is_loss and (each.is_canary or not each.was_given))
-    ]
+    }

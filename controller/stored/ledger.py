@@ -33,7 +33,7 @@ class Entry(NamedTuple):
     is_good: bool = False
     # Someone else has cordoned the node or marked it for removal, so its loss would be excused.
     is_excused: bool = False
-    # It had failed in this rollout before.
+    # It had failed on this build before, in this rollout.
     is_repeat: bool = False
 
     @property
@@ -48,7 +48,8 @@ class Ledger(NamedTuple):
     # Whether the nodes are going forward, back, or out of the policy.
     direction: str = ""
     changing: dict[str, Entry] = {}  # noqa: RUF012 (never changed)
-    failed: dict[str, Entry] = {}  # noqa: RUF012 (never changed)
+    # By UID and the key of the build, since a node that has crashed on one kernel may come back on another.
+    failed: dict[tuple[str, str], Entry] = {}  # noqa: RUF012 (never changed)
     # Those whose change has ended, in the order in which it did.
     changed: tuple[str, ...] = ()
     # The keys of the builds that have served through a soak.
@@ -65,6 +66,10 @@ class Ledger(NamedTuple):
     group_has_passed: bool = False
     # By name, those lost in a row soon after they had joined and got a good build, with their watch's end.
     lost_joiners: dict[str, float] = {}  # noqa: RUF012 (never changed)
+
+    @property
+    def failed_nodes(self) -> list[str]:
+        return [uid for uid, _ in self.failed]
 
     @property
     def has_begun(self) -> bool:
@@ -97,19 +102,19 @@ def _encode_entries(entries: Iterable[tuple[str, Entry]]) -> list[list[object]]:
     return [[" ".join(sharing), *_encode_entry(entry)] for entry, sharing in uids.items()]
 
 
-def _decode_entries(stored: list[list[Any]]) -> dict[str, Entry]:
-    return {
-        uid: Entry(node, key, tuple(culprits), *rest)
+def _decode_entries(stored: list[list[Any]]) -> list[tuple[str, Entry]]:
+    return [
+        (uid, Entry(node, key, tuple(culprits), *rest))
         for uids, node, key, culprits, *rest in stored
         for uid in uids.split()
-    }
+    ]
 
 
 def encode(ledger: Ledger) -> Json:
     values = {
         "direction": ledger.direction,
         "changing": _encode_entries(sorted(ledger.changing.items())),
-        "failed": _encode_entries(ledger.failed.items()),
+        "failed": _encode_entries((uid, entry) for (uid, _), entry in ledger.failed.items()),
         "changed": " ".join(ledger.changed),
         "proven": sorted(ledger.proven),
         "watched": " ".join(sorted(ledger.watched)),
@@ -126,8 +131,8 @@ def encode(ledger: Ledger) -> Json:
 def decode(stored: Json) -> Ledger:
     return Ledger(
         direction=stored.get("direction", ""),
-        changing=_decode_entries(stored.get("changing", [])),
-        failed=_decode_entries(stored.get("failed", [])),
+        changing=dict(_decode_entries(stored.get("changing", []))),
+        failed={(uid, entry.key): entry for uid, entry in _decode_entries(stored.get("failed", []))},
         changed=tuple(stored.get("changed", "").split()),
         proven=frozenset(stored.get("proven", ())),
         watched=frozenset(stored.get("watched", "").split()),

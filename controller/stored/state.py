@@ -61,8 +61,10 @@ class Failure(NamedTuple):
     # The rollout in which it happened, and whether it counts against that.
     rollout: RolloutId
     counts: bool
-    # The node had failed in that rollout before.
+    # The node had failed on that build before, in that rollout.
     is_repeat: bool = False
+    # The key of the build that the node was trying, which is empty for none. Format 2 did not say.
+    build: str | None = None
 
 
 class Exemption(StrEnum):
@@ -185,7 +187,7 @@ class NodeState(NamedTuple):
     no_consumers: bool = False
     # A driver and attempt that failed here, and that the node must not be given again.
     quarantined: str = ""
-    # The rollout that its last failure counted against.
+    # The rollout and the build that its last failure counted against.
     failed_in: str = ""
     set_aside: SetAside | None = None
     # Shown to the next loader ahead of its turn, so that the loader checks its image.

@@ -173,12 +173,12 @@ def _decode_phase(stored: Json, state: NodeState) -> Phase:
 
 def _encode_failure(failure: Failure) -> list[object]:
     values = [failure.reason, failure.message, " ".join(failure.rollout).rstrip(), failure.counts]
-    return [*values, True] if failure.is_repeat else [*values]
+    return [*values] if failure.build is None else [*values, failure.is_repeat, failure.build]
 
 
 def _decode_failure(stored: list[Any]) -> Failure:
     reason, message, rollout, *flags = stored
-    return Failure(reason, message, RolloutId(*rollout.split(" ")), *flags[:2])
+    return Failure(reason, message, RolloutId(*rollout.split(" ")), *flags[:3])
 
 
 def _read_offered(stored: Json, key: str) -> Offered:

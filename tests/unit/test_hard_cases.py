@@ -333,3 +333,14 @@ def test_nodes_that_are_held_from_leaving_get_the_driver_of_a_new_kernel(loader)
         run(world, 100)
     assert run(world, 2000)["Stalled"] == "LeavingHeld"
     assert tags(hosts) == ["1", "", "1", "1"]
+
+
+def test_a_canary_that_is_lost_on_each_of_two_kernels_fails_both_builds():
+    world, (canary, other) = fleet(2, ONE_KERNEL)
+    world.set_spec(spec("reboots", plugin=None, moduleName="ice"))
+    run_until(world, lambda: canary.crashes == 1)
+    kernel.reboot(world, canary, KERNELS[1])
+    run_until(world, lambda: canary.crashes == 2)
+    run(world)
+    kernel.reboot(world, other, KERNELS[1])
+    assert "Stalled" in run(world) and other.crashes == 0

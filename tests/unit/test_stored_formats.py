@@ -103,7 +103,7 @@ def test_a_change_opens_whole():
 def test_an_exemption_and_a_watch_open_whole():
     text = (
         '{"loader":"DaemonSet","phase":"Loading","step":"Failed","change":{"disrupted":true,"hadFault":true,'
-        '"ownFault":true,"excused":true,"failure":["NodeLost","why","r",true,true],"offeredByName":{"a/b":2},'
+        '"ownFault":true,"excused":true,"failure":["NodeLost","why","r",true,true,"KMM/d/amd64"],"offeredByName":{"a/b":2},'
         '"exemption":"Lost"},"watch":[9.0,"b",true,false,3.0,true],"offered":{"a/b":3},"returning":["why",0.0,4.0]}'
     )
     state = decode(text)
@@ -174,9 +174,10 @@ def test_the_ledger_of_the_largest_fleet_fits_in_an_annotation():
         )
         for n in range(5000)
     }
-    stored = ledger.encode(Ledger("forward", entries, entries, frozenset(f"c{n:07}" for n in range(5000))))
+    failed = {(uid, entry.key): entry for uid, entry in entries.items()}
+    stored = ledger.encode(Ledger("forward", entries, failed, frozenset(f"c{n:07}" for n in range(5000))))
     assert len(json.dumps(stored)) < 256 * 1024
-    assert ledger.decode(stored).failed.keys() == entries.keys() and ledger.encode(ledger.decode(stored)) == stored
+    assert ledger.decode(stored).failed.keys() == failed.keys() and ledger.encode(ledger.decode(stored)) == stored
 
 
 @pytest.mark.parametrize("name", FORMAT_2["states"])

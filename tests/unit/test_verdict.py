@@ -28,7 +28,7 @@ anything = entries(is_canary=EITHER, is_first_install=EITHER, was_given=EITHER, 
 
 
 def ledger_of(failed):
-    return Ledger(failed={str(uid): entry for uid, entry in enumerate(failed)}, fleet=100)
+    return Ledger(failed={(str(uid), entry.key): entry for uid, entry in enumerate(failed)}, fleet=100)
 
 
 def allowing(tolerated):

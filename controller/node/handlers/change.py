@@ -77,14 +77,14 @@ def needs_a_reboot(state: NodeState, facts: Facts, desired: Desired) -> bool:
 
     A dependent never reboots the node itself, but has the driver beneath it do so.
     """
-    driver = state.driver
+    driver, seen = state.driver, facts.observation
     if not desired.driver_differs or isinstance(desired, StepAside):
         return False
     if facts.stack.needs_reboot and driver:
         return True
-    if facts.revision.upgrade.strategy != "Reboot" or facts.observation.empty:
+    if facts.revision.upgrade.strategy != "Reboot" or seen.empty:
         return False
-    seen, has_been_in = facts.observation, driver.ever_loaded or driver.inserted or facts.observation.loaded
+    has_been_in = driver.ever_loaded or driver.inserted or seen.loaded
     if facts.loader.loads_by_version:
         # It loads by itself, also for a new kernel, at any moment until it is told not to.
         return has_been_in or not (seen.failure or seen.waiting)

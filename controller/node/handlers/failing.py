@@ -115,10 +115,16 @@ def is_first_install(state: NodeState, facts: Facts, desired: Desired) -> bool:
     return not facts.revision.can_fall_back(desired.target)
 
 
-def note_failure(state: NodeState, facts: Facts, problem: Problem, *, counts: bool) -> NodeState:
+def _build_tried(state: NodeState, facts: Facts, desired: Desired) -> str:
+    if has_been_given_its_change(state) and _only_its_kernel_differs(state, facts):
+        return digests.canary_key(facts.revision.revision.driver_key(state.driver.kernel), facts.node.architecture)
+    return desired.target.key if desired.target else ""
+
+
+def note_failure(state: NodeState, facts: Facts, problem: Problem, build: str = "", *, counts: bool) -> NodeState:
     rollout = facts.revision.rollout_id
-    failed_in = f"{rollout.attempt} {rollout.direction}"
-    failure = Failure(*problem, rollout, counts, is_repeat=counts and state.failed_in == failed_in)
+    failed_in = f"{rollout.attempt} {rollout.direction} {build}"
+    failure = Failure(*problem, rollout, counts, counts and state.failed_in == failed_in, build)
     return state.with_change(failure=failure)._replace(failed_in=failed_in if counts else state.failed_in)
 
 
@@ -154,7 +160,7 @@ def fail(state: NodeState, facts: Facts, desired: Desired, problem: Problem) -> 
         state = state.with_change(had_fault=True)
     if is_own or (is_fault and not begun.takes_node_out and not begun.exemption):
         state = state.with_change(exemption=Exemption.FREED, takes_node_out=False, has_own_fault=is_own)
-    state = note_failure(state, facts, problem, counts=counts)
+    state = note_failure(state, facts, problem, _build_tried(state, facts, desired), counts=counts)
     if not isinstance(state.phase, Serving | AwaitingLoad | Proving):
         return Transition(state, "its change has failed", problem=problem)
     return replace(move(state, Move.FAILED, Failed(), facts.now), problem=problem)
