@@ -344,3 +344,17 @@ def test_a_canary_that_is_lost_on_each_of_two_kernels_fails_both_builds():
     run(world)
     kernel.reboot(world, other, KERNELS[1])
     assert "Stalled" in run(world) and other.crashes == 0
+
+
+@on_both_loaders
+def test_work_that_another_policys_plugin_lets_onto_the_in_tree_driver_after_a_boot_is_drained(loader):
+    world, (canary, other) = fleet(2, ONE_KERNEL, in_tree=("xe",))
+    world.set_spec(spec("1", plugin=None))
+    world.set_spec({"resourceRegistration": "dp"}, "plugin")
+    run(world, 3000)
+    for host in (canary, other):
+        kernel.reboot(world, host, KERNELS[1])
+    world.set_spec(spec("2", loader, plugin=None))
+    run_until(world, lambda: phases([canary]) == ["Soaking"])
+    other.jobs["gpu"] = job = Job()
+    assert run(world, 3000) == READY and job.evicted and tags([other]) == ["2"]

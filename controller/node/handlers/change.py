@@ -227,7 +227,7 @@ def load_or_leave(state: NodeState, facts: Facts, desired: Desired, permit: Perm
         return move(state._replace(driver=theirs), Move.DISPLACE, Unloading(), facts.now)
     if waiting := wait_to_load(state, facts, permit):
         return waiting
-    if isinstance(state.phase, Unloading | Restoring) and may_have_gained_consumers(state):
+    if isinstance(state.phase, Unloading | Restoring) and may_have_gained_consumers(state, facts):
         if facts.pods.usage(facts.node) is None:
             return Transition(state, "its pods have not been read yet", actions=(Action.READ_PODS,))
         if facts.is_in_use:
@@ -236,9 +236,13 @@ def load_or_leave(state: NodeState, facts: Facts, desired: Desired, permit: Perm
     return start_loading(state, facts, desired.target, why)
 
 
-def may_have_gained_consumers(state: NodeState) -> bool:
-    """A load that was called off has left the node untainted, and open to pods that use the in-tree driver."""
-    return state.no_consumers and not state.is_tainted and (state.change is not None or not state.driver.ever_loaded)
+def may_have_gained_consumers(state: NodeState, facts: Facts) -> bool:
+    """Whether a node with no driver of ours is open to pods that use the in-tree one.
+
+    After a boot it is so only through another policy's plugin, since its own waits for the driver.
+    """
+    has_only_booted = state.driver.ever_loaded and not (state.change and isinstance(state.phase, Unloading | Restoring))
+    return not state.is_tainted and (not has_only_booted or bool(facts.plugin_of_another_policy))
 
 
 def _is_to_be_suspended(state: NodeState, facts: Facts, desired: Desired) -> bool:

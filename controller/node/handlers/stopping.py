@@ -72,7 +72,7 @@ def _change_driver(state: NodeState, facts: Facts, desired: Desired, permit: Per
         )
     if not change.loader_can_follow(facts, desired):
         return Transition(state, change.WAITS_FOR_LOADER)
-    if change.may_have_gained_consumers(state) and not state.driver.ever_loaded and facts.is_in_use:
+    if change.may_have_gained_consumers(state, facts) and facts.is_in_use:
         return Transition(state, _AWAITS_A_DRAIN, None, (Action.READ_PODS,), Permit.START)
     if dependent := facts.stack.in_the_way:
         return Transition(state, f"it waits for policy {dependent} to step aside")

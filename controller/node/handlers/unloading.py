@@ -5,7 +5,7 @@ from dataclasses import replace
 from controller.node.desired import Desired
 from controller.node.facts import MODULE_IN_USE, Facts
 from controller.node.handlers import change, failing
-from controller.node.transitions import Action, Move, Permit, Transition, move
+from controller.node.transitions import Move, Permit, Transition, move
 from controller.snapshot.problem import Problem
 from controller.stored.phases import Restoring, Unloading
 from controller.stored.state import NodeState
@@ -38,23 +38,13 @@ def unloading(state: NodeState, facts: Facts, desired: Desired, permit: Permit) 
     stays_with_loader = desired.target is not None and desired.target.loader == state.driver.loader
     if not facts.loader.restores_in_tree_driver and not stays_with_loader:
         return move(state, Move.RESTORE, Restoring(), facts.now)
-    return _go_on(state, facts, desired, permit)
+    return change.load_or_leave(state, facts, desired, permit, Move.UNLOADED)
 
 
 def restoring(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -> Transition:
     if not facts.observation.released:
         return _wait_for_release(state, facts)
-    return _go_on(state, facts, desired, permit)
-
-
-def _go_on(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -> Transition:
-    """A first load that was turned to another driver has no taint, so work may have come to the node since."""
-    taken = change.load_or_leave(state, facts, desired, permit, Move.UNLOADED)
-    if taken.move is not Move.UNLOADED or state.change or state.driver.ever_loaded:
-        return taken
-    if (usage := facts.pods.usage(facts.node)) is None:
-        return Transition(state, "its pods have not been read yet", actions=(Action.READ_PODS,))
-    return change.leave(state._replace(no_consumers=False), facts, desired) if usage.consumers else taken
+    return change.load_or_leave(state, facts, desired, permit, Move.UNLOADED)
 
 
 def _put_back(state: NodeState, facts: Facts) -> Transition:
