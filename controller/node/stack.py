@@ -55,6 +55,8 @@ class Stack(NamedTuple):
 
     beneath: tuple[Beneath, ...] = ()
     above: tuple[Above, ...] = ()
+    # A dependent has a driver here, or is on its way to its first.
+    is_relied_on: bool = False
 
     @property
     def absent(self) -> str:

@@ -216,12 +216,12 @@ def _roll_out(
 
 
 def _changing_elsewhere(nodes: list[ManagedNode], neighbours: list[Neighbour]) -> dict[str, list[str]]:
-    """A dependent's change cannot end on a node that lacks this policy's driver, so it does not hold that up."""
-    stacked = (managed for managed in nodes if managed.facts.stack.above and not managed.state.driver.loaded)
-    waiting = {(each.policy, managed.node.name) for managed in stacked for each in managed.facts.stack.above}
+    """No change holds up a driver that its node lacks and a dependent relies on, since it may be waiting for that."""
+    awaited = {each.node.name for each in nodes if each.facts.stack.is_relied_on and not each.state.driver.loaded}
     changing: dict[str, list[str]] = {}
-    for policy, name in {(each.account.policy, name) for each in neighbours for name in each.changing} - waiting:
-        changing.setdefault(name, []).append(policy)
+    for neighbour in neighbours:
+        for name in neighbour.changing - awaited:
+            changing.setdefault(name, []).append(neighbour.account.policy)
     return changing
 
 

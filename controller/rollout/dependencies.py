@@ -66,8 +66,9 @@ class Stacks:
         order = self._beneath | {name: self._last_known(node, name) for name in self._in_doubt}
         lower = tuple(self._lower(node, name) for name in order[self._name])
         dependents = (name for name, below in order.items() if self._name in below or successor in below)
-        upper = (self._upper(node, name) for name in dependents if name != self._name)
-        return Stack(lower, tuple(each for each in upper if each.state.driver))
+        upper = [self._upper(node, name) for name in dependents if name != self._name]
+        is_relied_on = any(each.state.driver or each.state.change for each in upper)
+        return Stack(lower, tuple(each for each in upper if each.state.driver), is_relied_on)
 
     def _last_known(self, node: Node, name: str) -> list[str]:
         return [each for each in node.state(self._names[name]).driver.lies_on.split() if each in self._names]

@@ -251,3 +251,14 @@ def test_a_driver_soaks_afresh_when_a_dependent_has_closed_its_node_to_work():
     opened = world.now
     run_until(world, lambda: phase(world, hosts[0], "nic") == "Serving")
     assert world.now >= opened + 60
+
+
+def test_a_dependents_first_change_does_not_hold_up_the_driver_that_it_waits_for():
+    world, (host,) = stacked(size=1)
+    world.set_spec(upper("2"), "q")
+    world.delete_policy("p")
+    run_until(world, lambda: phase(world, host, "p") == "Unloading")
+    kernel.reboot(world, host, KERNELS[1])
+    assert run(world, 1000, "q")["Stalled"] == "RolloutHalted"
+    world.retry("q")
+    assert run(world, 3000, "q") == READY
