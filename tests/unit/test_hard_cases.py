@@ -358,3 +358,13 @@ def test_work_that_another_policys_plugin_lets_onto_the_in_tree_driver_after_a_b
     run_until(world, lambda: phases([canary]) == ["Soaking"])
     other.jobs["gpu"] = job = Job()
     assert run(world, 3000) == READY and job.evicted and tags([other]) == ["2"]
+
+
+def test_a_node_whose_module_is_in_use_keeps_the_driver_that_it_was_soaking_on():
+    world, (host, _) = settled(spec("1"), 2, kernels=ONE_KERNEL)
+    world.set_spec(spec("2"))
+    run_until(world, lambda: phases([host]) == ["Soaking"])
+    host.busy = True
+    world.set_spec(spec("3"))
+    run(world)
+    assert (phases([host]), tags([host])) == (["Serving"], ["2"])

@@ -211,6 +211,9 @@ def start_loading(state: NodeState, facts: Facts, target: Target, why: Move) -> 
     state = state._replace(watch=None if state.change else watch(facts.revision, facts.node, facts.now))
     # A loader that has versions runs the plugin if the version says so.
     delegated = facts.revision.revision.operands.delegated and target.loader == facts.revision.revision.loader
+    if state.change and state.change.previous and state.driver.ever_loaded:
+        # One that was given earlier in this change is what the kernel keeps if this load is refused.
+        state = state.with_change(previous=state.driver)
     state = state.with_change(reboots=False)
     state = disrupted(state, facts)._replace(driver=driver, delegated=delegated, staged=False, unselected_since=0.0)
     return move(state, why, Loading(), facts.now)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from controller.node import evidence
 from controller.node.desired import Desired, StepAside
 from controller.node.evidence import DEVICES_MISSING
-from controller.node.facts import REPORT_SECONDS, VERIFY_FAILED, Facts
+from controller.node.facts import MODULE_IN_USE, REPORT_SECONDS, VERIFY_FAILED, Facts
 from controller.node.handlers import change
 from controller.node.transitions import Action, Move, Transition, move
 from controller.snapshot.node import Node
@@ -149,8 +149,9 @@ def fail(state: NodeState, facts: Facts, desired: Desired, problem: Problem) -> 
     # Only a fault that leaves its node alive earns a first driver another canary.
     if is_fault and is_first_install(state, facts, desired) and (waiting := await_a_sign_of_life(state, facts)):
         return waiting
-    # A fault that outlasts the way back is the node's own.
-    is_own = is_fault and (begun.has_own_fault or (begun.had_fault and desired.is_safe))
+    # A fault that outlasts the way back is the node's own. A busy module has yet to be unloaded, behind the taint.
+    has_outlasted = begun.has_own_fault or (begun.had_fault and desired.is_safe)
+    is_own = is_fault and has_outlasted and problem.reason != MODULE_IN_USE
     is_of_old_operands = problem.reason in OPERAND_REASONS and desired.operands_differ
     is_blameless = is_own or is_of_old_operands or problem.reason == CANNOT_START
     counts = is_at_stake(state, facts, desired) and not is_blameless
