@@ -10,7 +10,7 @@ BUNDLE_IMAGE ?= $(REGISTRY)/kmod-operator-bundle:$(VERSION)
 CATALOG_IMAGE ?= $(REGISTRY)/kmod-operator-catalog:$(VERSION)
 
 .PHONY: help setup demo test test-all test-budget test-promise test-simulation test-faults test-upgrade guests test-kernel test-node test-agent \
-	test-build bench lint generate dist \
+	test-hosts test-build bench lint generate dist \
 	image-build image-push image-push-all bundle-build bundle-push catalog-build catalog-push
 
 help:
@@ -32,7 +32,7 @@ test: setup ## unit tests, and integration tests on a real API server
 	@$(BIN)/python -m hack.lab.tools
 	$(BIN)/pytest -q -n 3 --dist worksteal $(ARGS)
 
-test-all: test test-budget test-promise test-simulation test-faults test-upgrade test-build test-kernel ## every suite
+test-all: test test-budget test-promise test-simulation test-faults test-upgrade test-build test-kernel test-hosts ## every suite
 
 test-budget: setup ## rollouts, their builds and drains, and the budget's promise, on a real API server
 	@$(BIN)/python -m hack.lab.tools
@@ -66,6 +66,9 @@ test-node: guests ## the whole path on a real node; with KMM_MANAGER, through re
 
 test-agent: guests
 	$(BIN)/pytest -q tests/kernel $(addprefix --ignore=,$(NODE_TESTS)) $(ARGS)
+
+test-hosts: guests ## ordinary hosts with systemd, udev and a real NIC driver: the agent alone, and two nodes
+	$(BIN)/pytest -q tests/hosts $(ARGS)
 
 test-build: guests ## building, signing and DKMS, with a real registry, buildah and Debian's packages
 	$(BIN)/pytest -q tests/build $(ARGS)

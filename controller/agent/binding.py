@@ -1,15 +1,14 @@
 """Holds a driver to its devices: which ones it owes, and whether it has them."""
 
-import json
 import re
 import time
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-from controller.agent import devices, kernel, log
+from controller.agent import devices, kernel, log, system
 from controller.agent.devices import Device
 from controller.agent.kernel import STATE, Failure
-from controller.agent.record import delete, save_json
+from controller.agent.storage import delete, read_json, save_json
 
 # How long a deferred probe may take to start, and how long is left once the kernel has said that it failed.
 PROBE_SECONDS = 45.0
@@ -24,9 +23,7 @@ def _file(module: str) -> Path:
 
 def remembered(module: str) -> list[Device]:
     """It outlasts a reboot, after which there may be no outgoing driver to ask."""
-    try:
-        stored = json.loads(_file(module).read_text())
-    except (OSError, ValueError):
+    if not (stored := read_json(_file(module))):
         return []
     present = [device for device in (Device(*entry) for entry in stored["devices"]) if device.is_present]
     if stored["boot"] == kernel.boot_id():
@@ -66,6 +63,29 @@ def _not_bound(module: str, missing: list[Device], lines: list[str]) -> Failure:
     return Failure("DevicesNotBound", f"{module} has not bound {what}.{said or ' The kernel logged nothing of it.'}")
 
 
+def _is_probing(modules: list[str]) -> bool:
+    """Whether any of the host's tasks is in a probe of theirs, by the stacks that the kernel shows."""
+    frames = [f"[{module}]" for module in modules]
+    stacks = map(kernel.read, system.PROCESSES.glob("[0-9]*/stack"))
+    return any("probe" in stack and any(frame in stack for frame in frames) for stack in stacks)
+
+
+def _once_probed(modules: list[str], refuse_crash: Callable[[], None]) -> list[Device]:
+    """The devices that these modules have, of those whose probe had begun.
+
+    Only a device's lock says for sure that its probe is over, and that is safe to wait for once none is seen to run,
+    and none has crashed.
+    """
+    begun = devices.all_bound_to(modules)
+    while begun and _is_probing(modules):
+        refuse_crash()
+        time.sleep(_POLL_SECONDS)
+    refuse_crash()
+    for device in begun:
+        device.await_probe()
+    return [device for device in begun if device.is_bound_to(modules)]
+
+
 def confirm(
     module: str,
     modules: list[str],
@@ -78,10 +98,9 @@ def confirm(
     deadline = time.monotonic() + PROBE_SECONDS
     owed = [] if require is False else owed
     while True:
-        # First, since a probe that crashed holds its device's lock for ever.
-        refuse_crash(log.since(log_start))
-        bound = [device for device in devices.bound_to(modules) if device.is_bound_to(modules)]
-        elsewhere = [device for device in owed if device.is_present and not device.is_bound_to(modules)]
+        places = {device.path for device in _once_probed(modules, lambda: refuse_crash(log.since(log_start)))}
+        bound = [device for device in devices.bound_to(modules) if device.path in places]
+        elsewhere = [device for device in owed if device.is_present and device.path not in places]
         aside = [device for device in elsewhere if device.is_set_aside]
         missing = [device for device in elsewhere if device not in aside]
         refuse_crash(lines := log.since(log_start))

@@ -44,13 +44,11 @@ class Device(NamedTuple):
         return override not in ("", "(null)")
 
     def is_bound_to(self, modules: Collection[str]) -> bool:
-        if self._link("driver/module") not in modules:
-            return False
-        self._await_probe()
+        """The driver's link appears as a probe starts, so this is also true during one."""
         return self._link("driver/module") in modules
 
-    def _await_probe(self) -> None:
-        """The driver's link appears as a probe starts, and the probe holds the device's lock until it ends.
+    def await_probe(self) -> None:
+        """A probe holds the device's lock until it ends, or for ever if it crashes. Nothing interrupts the wait.
 
         On every bus, the kernel takes that lock before it refuses this write, which so changes nothing.
         """
@@ -62,15 +60,19 @@ class Device(NamedTuple):
         return link.resolve().name if link.exists() else ""
 
 
-def bound_to(modules: Iterable[str]) -> list[Device]:
-    """Without the virtual functions and children of those devices, which come and go with their driver."""
-    found = [
+def all_bound_to(modules: Iterable[str]) -> list[Device]:
+    return [
         Device(driver.name.partition(":")[0], link.name, kernel.read(link / "modalias"), module)
         for module in modules
         for driver in sorted((SYS / "module" / module / "drivers").glob("*"))
         for link in sorted(driver.glob("*"))
         if link.is_symlink() and link.name != "module"
     ]
+
+
+def bound_to(modules: Iterable[str]) -> list[Device]:
+    """Without the virtual functions and children of those devices, which come and go with their driver."""
+    found = all_bound_to(modules)
     places = {device.path.resolve() for device in found}
     return [
         device
@@ -83,10 +85,14 @@ def _matching(devices: list[Device], aliases: list[str]) -> list[Device]:
     return [device for device in devices if any(fnmatchcase(device.modalias, alias) for alias in aliases)]
 
 
+def driverless() -> list[Path]:
+    return [path for path in SYS.glob("bus/*/devices/*") if not (path / "driver").exists()]
+
+
 def is_any_waiting_for(aliases: list[str]) -> bool:
     """Whether a device that has no driver matches one of a module's aliases."""
-    paths = (path for path in SYS.glob("bus/*/devices/*") if not (path / "driver").exists())
-    return bool(_matching([Device("", path.name, kernel.read(path / "modalias"), "") for path in paths], aliases))
+    waiting = [Device("", path.name, kernel.read(path / "modalias"), "") for path in driverless()]
+    return bool(_matching(waiting, aliases))
 
 
 def owed(known: list[Device], modules: Collection[str], aliases: list[str], displaced: Collection[str]) -> list[Device]:

@@ -1,18 +1,24 @@
-"""Loads and unloads a driver."""
+"""Loads a driver, or the one before it where that is barred."""
+
+from dataclasses import replace
 
 from controller.agent import (
+    attempts,
     binding,
     blacklist,
+    boot,
+    boot_entries,
     dkms,
     firmware,
     host_modules,
     image,
-    insertion,
+    kept,
     kernel,
-    proof,
     readiness,
     removal,
     swap,
+    undo,
+    unloading,
     wanted,
 )
 from controller.agent.devices import Device
@@ -42,16 +48,35 @@ def plan_load(request: Json, record: Record) -> LoadPlan:
     return image.plan_load(request, record.running)
 
 
-def _give_back(record: Record, names: list[str]) -> None:
-    """Another policy may have come to count on a module that this one borrowed."""
-    counted_on = {name for other in Record.all() if other.module != record.module for name in other.shared}
-    removal.give_back([name for name in names if name not in counted_on])
+def record_for(request: Json, plan: LoadPlan, previous: Record) -> Record:
+    """That of the request's build, with nothing loaded yet."""
+    options = kernel.host_options()
+    return Record(
+        previous.module,
+        request["digest"],
+        plan.fingerprint(request),
+        request["parameters"],
+        wanted.further(request),
+        request.get("hostNetwork", False),
+        borrowed=[*previous.borrowed],
+        host_options={file.name: options[file.name] for file in plan.files if file.name in options},
+    )
 
 
-def _give_back_all_but(record: Record, needed: set[str]) -> None:
-    _give_back(record, [name for name in record.borrowed if name not in needed])
-    record.borrowed = list(filter(kernel.is_loaded, record.borrowed))
-    record.save()
+def _fall_back(record: Record, require: bool | None) -> str:
+    """In the place of a build that is barred. Returns what the node then has, in words."""
+    if not record.intact and (previous := kept.previous(record.module)):
+        build, plan = previous
+        again = replace(build, loaded={}, shared={}, displaced=[], borrowed=[*record.borrowed])
+        try:
+            swap.start(record, again, plan, build.displaced, require)
+            swap.finish(again, require)
+        except Failure as failure:
+            return f"The build before it did not load either: {failure}"
+    if Record.of(record.module).intact:
+        return "The build before it runs."
+    blacklist.let_in(blacklist.keep_out(record.module, []))
+    return "The host's own runs." if kernel.is_loaded(record.module) else "The node has no other build."
 
 
 def _load(request: Json) -> str:
@@ -59,35 +84,27 @@ def _load(request: Json) -> str:
     if record.swap:
         if record.runs(request["digest"]):
             return _ready("Loaded", record, swap.finish(record, require))
-        record = swap.abandon(record)
+        record = undo.abandon(record)
     # The same digest is adopted unseen, since a tag that has moved must not reload a driver when a pod restarts.
     if record.runs(request["digest"]):
         return _adopt(record, require)
     if not record.intact:
         kernel.refuse_if_modules_disabled()
     plan = plan_load(request, record)
-    fingerprint, remove = plan.fingerprint(request), wanted.out_of_the_way(request)
+    new, remove = record_for(request, plan, record), wanted.out_of_the_way(request)
     in_the_way = any(kernel.is_loaded(name) and name not in record.loaded for name in remove)
-    if record.intact and record.fingerprint == fingerprint and not in_the_way:
+    if record.intact and record.fingerprint == new.fingerprint and not in_the_way:
         record.digest = request["digest"]
         record.save()
         return _adopt(record, require)
     kernel.refuse_if_modules_disabled()
-    options = kernel.host_options()
-    new = Record(
-        record.module,
-        request["digest"],
-        fingerprint,
-        request["parameters"],
-        wanted.further(request),
-        request.get("hostNetwork", False),
-        borrowed=[*record.borrowed],
-        host_options={file.name: options[file.name] for file in plan.files if file.name in options},
-    )
+    if attempts.are_spent(new):
+        barred = f"The node's last boots with this build of {new.module} ended badly, so it is barred here."
+        raise Failure("Barred", f"{barred} {_fall_back(record, require)}")
     swap.start(record, new, plan, remove, require)
     held = swap.finish(new, require)
     if wanted.from_host(request):
-        _give_back_all_but(new, host_modules.needed(request))
+        unloading.give_back_all_but(new, host_modules.needed(request))
     return _ready("Loaded", new, held)
 
 
@@ -99,65 +116,37 @@ def _refuse_after_a_reboot() -> None:
     first_boot.write_text(kernel.boot_id())
 
 
-def load(request: Json) -> str:
+def _warnings(module: str) -> Json:
+    record, complaint = Record.of(module), boot.complaint(module)
+    warnings = firmware.warning(kept.files_of(record), record.files / "firmware")
+    warnings |= {"NotLoadedAtBoot": complaint[:300]} if complaint else {}
+    return {"warnings": warnings} if warnings else {}
+
+
+def _explained(failure: Failure, request: Json) -> Failure:
+    """A module that will not unload is what a blacklist is for, so that is then written all the same."""
+    module, names = canonical(request["module"]), wanted.blacklist(request)
+    ours, message = Record.of(module).running, f"{failure} {boot.complaint(module)}".strip()
+    busy = [name for name in names if kernel.is_loaded(name) and name not in ours and not removal.is_free(name)]
+    if failure.reason == "ModuleInUse" and busy:
+        blacklist.keep_out(module, names, request.get("policy", ""))
+        message += f" The blacklist keeps {', '.join(busy)} out after a reboot."
+    return Failure(failure.reason, message)
+
+
+def load(request: Json) -> tuple[str, Json]:
     """The blacklist follows the load, so that a driver which fails does not also cost the node its own at next boot."""
-    module, names, policy = canonical(request["module"]), wanted.blacklist(request), request.get("policy", "")
+    module = canonical(request["module"])
     if request.get("inThisBootOnly"):
         _refuse_after_a_reboot()
+    attempts.allow_again(module, request.get("retry", ""))
+    # A reboot that was called off has left it.
+    boot.withdraw(boot_entries.for_next_boot(module))
     try:
         message = _load(request)
     except Failure as failure:
-        ours = Record.of(module).running
-        busy = [name for name in names if kernel.is_loaded(name) and name not in ours and not removal.is_free(name)]
-        if failure.reason != "ModuleInUse" or not busy:
-            raise
-        # Except that a module which will not unload is what a blacklist is for.
-        blacklist.keep_out(module, names, policy)
-        raise Failure(failure.reason, f"{failure} The blacklist keeps {', '.join(busy)} out after a reboot.") from None
+        raise _explained(failure, request) from None
     dkms.note_loaded(request)
-    dropped = blacklist.keep_out(module, names, policy)
+    dropped = blacklist.keep_out(module, wanted.blacklist(request), request.get("policy", ""))
     blacklist.let_in([name for name in dropped if name not in wanted.out_of_the_way(request)])
-    return message
-
-
-def _take_out(record: Record, going: list[str], displaced: list[str]) -> None:
-    """All or nothing, as far as the files are at hand. A displaced module that has returned may pin ours."""
-    ours, spare = record.running, [name for name in displaced if kernel.is_loaded(name) and name not in going]
-    kernel.refuse_if_modules_disabled()
-    removal.refuse_if_busy(going, spare)
-    try:
-        removal.remove(going, spare)
-    except Failure:
-        insertion.reinsert(record, ours)
-        insertion.restore(spare)
-        raise
-
-
-def unload(request: Json) -> str:
-    """`restore` is what KMM may have displaced, and `order` what a KMM that is gone may have left loaded."""
-    record = Record.of(canonical(request["module"]))
-    if record.swap and (not record.intact or swap.crashed(record)):
-        record = swap.abandon(record)
-    restore = [canonical(name) for name in request.get("restore", ())]
-    left_by_kmm = list(filter(kernel.is_out_of_tree, map(canonical, request.get("order", ()))))
-    if going := list(dict.fromkeys(record.running[::-1] + left_by_kmm)):
-        _take_out(record, going, record.displaced + restore)
-    _give_back(record, record.borrowed)
-    borrowed_by_name = [name for name in record.shared if name in record.borrowed]
-    in_use = list(filter(kernel.is_loaded, borrowed_by_name))
-    going += [name for name in borrowed_by_name if name not in in_use]
-    Record(record.module, displaced=record.displaced).save()
-    firmware.publish()
-    missing = insertion.restore(record.displaced)
-    insertion.restore(restore, "--use-blacklist")
-    blacklist.let_in(blacklist.keep_out(record.module, []))
-    # Another loader may come next, and will ask the host's driver which devices there are.
-    binding.await_return(binding.remembered(record.module), list(filter(kernel.is_loaded, record.displaced + restore)))
-    binding.forget(record.module)
-    proof.forget(record.module)
-    if request.get("forgetBuilds"):
-        dkms.forget(record.module)
-    Record(record.module).tidy()
-    warning = f" The host's {', '.join(missing)} did not load again." if missing else ""
-    warning += f" The host's {', '.join(in_use)} is in use, and stays." if in_use else ""
-    return f"Unloaded {', '.join(going) or 'nothing'}.{warning}"
+    return message, _warnings(module)

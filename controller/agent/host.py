@@ -9,6 +9,8 @@ from tempfile import TemporaryDirectory
 # In modprobe's order: the first file of a name hides the others.
 _MODPROBE_D = ("etc", "run", "usr/local/lib", "usr/lib", "lib")
 _MOST_LINKS = 40
+# Our own file there, which keeps the host from loading what a swap is about to. The first line for a module wins.
+FENCE = "00-kmod-operator-fence.conf"
 
 
 def resolve(root: Path, path: Path) -> Path:
@@ -27,15 +29,20 @@ def resolve(root: Path, path: Path) -> Path:
     return found
 
 
+def _without_commands(configuration: str) -> str:
+    """The programs that `install` and `remove` lines run are not in this container."""
+    return re.sub(r"^[ \t]*(install|remove)\s.*", "", configuration.replace("\\\n", ""), flags=re.MULTILINE)
+
+
 @cache
 def modprobe_d(root: Path) -> TemporaryDirectory[str]:
-    """One folder with a link to each file that the host's modprobe would read."""
+    """One folder with a copy of each file that the host's modprobe would read."""
     merged = TemporaryDirectory()
     for folder in _MODPROBE_D:
         for file in resolve(root, root / folder / "modprobe.d").glob("*.conf"):
-            link, target = Path(merged.name, file.name), resolve(root, file)
-            if not link.is_symlink():
-                link.symlink_to(target if target.is_file() else os.devnull)
+            copy, source = Path(merged.name, file.name), resolve(root, file)
+            if not copy.exists() and file.name != FENCE:
+                copy.write_text(_without_commands(source.read_text(errors="replace")) if source.is_file() else "")
     return merged
 
 
@@ -45,3 +52,8 @@ def options_in(configuration: str) -> dict[str, list[str]]:
     for module, text in re.findall(r"^options (\S+) (.*)", configuration, re.MULTILINE):
         options.setdefault(module, []).extend(re.findall(r'(?:"[^"]*"|\S)+', text))
     return options
+
+
+def softdeps_in(configuration: str, module: str) -> list[str]:
+    """Each as "pre: a b post: c"."""
+    return re.findall(rf"^softdep {re.escape(module)} (.*)", configuration, re.MULTILINE)

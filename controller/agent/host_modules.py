@@ -7,8 +7,9 @@ needs settings of ours, or lies on top of such a one, is inserted and recorded a
 from pathlib import Path
 
 from controller.agent import image, kernel, parameters, wanted
-from controller.agent.image import LoadPlan, ModuleFile
+from controller.agent.image import LoadPlan
 from controller.agent.kernel import Failure, Json
+from controller.agent.module_file import ModuleFile
 from controller.agent.record import Record
 
 
@@ -52,7 +53,11 @@ def plan_load(request: Json, record: Record) -> LoadPlan:
             return
         for dependency in file.dependencies:
             visit(dependency)
-        plan.steps += [*filter(kernel.host_chain, file.soft_dependencies), file] if needs_inserting(file) else [name]
+        if not needs_inserting(file):
+            plan.steps.append(name)
+            return
+        plan.steps += [*filter(kernel.host_chain, file.soft_dependencies("pre")), file]
+        plan.afterwards += filter(kernel.host_chain, file.soft_dependencies("post"))
 
     for name in named:
         visit(name)

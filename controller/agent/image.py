@@ -1,67 +1,17 @@
 """The driver image's files, and every check that can be made before anything is unloaded."""
 
-import gzip
 import hashlib
-import lzma
 import os
 import re
-import subprocess
-from collections import defaultdict
-from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 
-from controller.agent import dkms, kernel, wanted
+from controller.agent import dkms, elf, kernel, wanted
 from controller.agent.kernel import WORK, Failure, Json, canonical
+from controller.agent.module_file import ModuleFile
 
-_DECOMPRESS: dict[str, Callable[[bytes], bytes]] = {".xz": lzma.decompress, ".gz": gzip.decompress}
 _GENERIC_PARAMETERS = ("dyndbg", "async_probe")
-_ELF_MACHINES = {62: "x86_64", 183: "aarch64", 21: "ppc64le", 22: "s390x", 243: "riscv64"}
-
-
-@dataclass
-class ModuleFile:
-    name: str
-    path: Path
-
-    @cached_property
-    def content(self) -> bytes:
-        if self.path.suffix == ".zst":
-            return subprocess.run(["zstd", "-dc", self.path], capture_output=True, check=True).stdout
-        return _DECOMPRESS.get(self.path.suffix, bytes)(self.path.read_bytes())
-
-    @cached_property
-    def plain(self) -> Path:
-        """Uncompressed, since not every build of kmod reads every format."""
-        (WORK / f"{self.name}.ko").write_bytes(self.content)
-        return WORK / f"{self.name}.ko"
-
-    @cached_property
-    def info(self) -> dict[str, list[str]]:
-        shown = kernel.run("modinfo", "--null", self.plain)
-        fields = defaultdict(list)
-        for entry in shown.stdout.split("\0"):
-            if found := re.match(r"(\w+)[:=]\s*(.*)", entry):
-                fields[found[1]].append(found[2].strip())
-        if shown.returncode or not fields["vermagic"]:
-            raise Failure("ImageUnusable", f"{self.path.name} is not a kernel module. {shown.stderr.strip()}")
-        return fields
-
-    @property
-    def dependencies(self) -> list[str]:
-        return [canonical(name) for name in "".join(self.info["depends"]).split(",") if name]
-
-    @property
-    def soft_dependencies(self) -> list[str]:
-        """Those that it would like to have loaded first."""
-        hints = re.findall(r"pre:(.*?)(?:post:|$)", "\n".join(self.info["softdep"]), re.MULTILINE)
-        return [canonical(name) for hint in hints for name in hint.split()]
-
-    @property
-    def is_running(self) -> bool:
-        running = kernel.identity(self.name)
-        return len(running) > 16 and running.strip(b"\n") in self.content
 
 
 def host_build_is_running(name: str) -> bool:
@@ -81,6 +31,8 @@ class LoadPlan:
     firmware: Path | None = None
     # The host's modules that the policy names, and that only have to be there.
     shared: list[str] = field(default_factory=list)
+    # The host's modules that come after the driver's by a softdep, and that it can do without.
+    afterwards: list[str] = field(default_factory=list)
 
     @property
     def files(self) -> list[ModuleFile]:
@@ -94,7 +46,8 @@ class LoadPlan:
         for file in self.files:
             digest.update(file.content)
         for path in sorted(self.firmware.rglob("*")) if self.firmware else ():
-            digest.update(bytes(path) + (path.read_bytes() if path.is_file() else b""))
+            digest.update(bytes(path))
+            digest.update(path.read_bytes() if path.is_file() else b"")
         return digest.hexdigest()
 
 
@@ -103,6 +56,26 @@ def refuse_other_kernel(request: Json) -> None:
         raise Failure(
             "KernelMismatch", f"This pod is for kernel {request['kernel']}, but the node runs {kernel.release()}."
         )
+
+
+def _is_the_distributions(path: Path) -> bool:
+    return path.relative_to(WORK / "modules").parts[0] == "kernel"
+
+
+def _named_as_by_the_kernel(path: Path) -> ModuleFile:
+    """A package may rename a file, as Debian's nvidia-current.ko holds nvidia. A kernel's own tree never does."""
+    file = ModuleFile(kernel.module_name(path), path)
+    if not _is_the_distributions(path):
+        # One that is no module is refused only if it is wanted.
+        with suppress(Failure):
+            file.name = canonical(next(iter(file.info["name"]), file.name))
+    return file
+
+
+def _not_in_image(name: str, files: list[ModuleFile], release: str) -> Failure:
+    if renamed := next((file for file in files if kernel.module_name(file.path) == name), None):
+        return Failure("ModuleNotInImage", f"{renamed.path.name} holds the module {renamed.name}. Give it that name.")
+    return Failure("ModuleNotInImage", f"The image has no module {name} for kernel {release}.")
 
 
 def index(request: Json, required: list[str]) -> dict[str, ModuleFile]:
@@ -116,10 +89,10 @@ def index(request: Json, required: list[str]) -> dict[str, ModuleFile]:
         p for p in (WORK / "modules").rglob("*.ko*") if re.search(r"\.ko(\.(xz|gz|zst))?$", p.name) and p.is_file()
     )
     # As for depmod, a module elsewhere wins over the distribution's own copy under kernel/.
-    ordered = sorted(paths, key=lambda path: (path.relative_to(WORK / "modules").parts[0] != "kernel", path))
-    files = {kernel.module_name(path): ModuleFile(kernel.module_name(path), path) for path in ordered}
+    ordered = sorted(paths, key=lambda path: (not _is_the_distributions(path), path))
+    files = {file.name: file for file in map(_named_as_by_the_kernel, ordered)}
     if missing := [name for name in required if name not in files]:
-        raise Failure("ModuleNotInImage", f"The image has no {missing[0]}.ko for kernel {release}.")
+        raise _not_in_image(missing[0], list(files.values()), release)
     return files
 
 
@@ -129,11 +102,9 @@ def _layout(path: str | Path) -> list[str]:
 
 def _check_architecture(file: ModuleFile) -> None:
     """Some distributions give their kernels the same release on every architecture."""
-    header, node = file.content[:20], os.uname().machine
-    if header.startswith(b"\x7fELF") and node in _ELF_MACHINES.values():
-        machine = int.from_bytes(header[18:], "big" if header[5:6] == b"\2" else "little")
-        if (built_for := _ELF_MACHINES.get(machine, "another architecture")) != node:
-            raise Failure("WrongKernel", f"{file.name} was built for {built_for}, but the node is {node}.")
+    built_for, node = file.elf.architecture, os.uname().machine
+    if built_for != node and node in elf.ARCHITECTURES:
+        raise Failure("WrongKernel", f"{file.name} was built for {built_for}, but the node is {node}.")
 
 
 def _check_built_for(file: ModuleFile, release: str) -> None:
@@ -150,7 +121,7 @@ def _check_built_for(file: ModuleFile, release: str) -> None:
 def _check_signature(file: ModuleFile) -> None:
     enforced = kernel.read(kernel.MODULES / "module/parameters/sig_enforce") == "Y"
     locked_down = re.search(r"\[(integrity|confidentiality)\]", kernel.read(Path("/sys/kernel/security/lockdown")))
-    if (enforced or locked_down) and not file.content.endswith(b"~Module signature appended~\n"):
+    if (enforced or locked_down) and not file.is_signed:
         raise Failure("KeyRejected", f"{file.name} is not signed, and this kernel loads only signed modules.")
 
 
@@ -168,7 +139,7 @@ def firmware_of(request: Json) -> Path | None:
 
 def check_parameters(file: ModuleFile, parameters: list[str]) -> None:
     """The kernel would only log an unknown one, and load the module without it."""
-    known = {canonical(entry.partition(":")[0]) for entry in file.info["parm"] + file.info["parmtype"]}
+    known = set(map(canonical, file.elf.parameters()))
     for name in (parameter.partition("=")[0] for parameter in parameters):
         if canonical(name) not in (*known, *_GENERIC_PARAMETERS):
             raise Failure(
@@ -197,7 +168,7 @@ def plan_load(request: Json, ours: list[str]) -> LoadPlan:
             check_fits(file, kernel.release())
             for dependency in file.dependencies:
                 visit(dependency, name)
-            for dependency in file.soft_dependencies:
+            for dependency in file.soft_dependencies("pre"):
                 visit(dependency, name, optional=True)
             plan.steps.append(file)
         elif kernel.host_chain(name) is not None:
@@ -207,6 +178,13 @@ def plan_load(request: Json, ours: list[str]) -> LoadPlan:
 
     for name in chain:
         visit(name, main)
+    # These may need any of the above, and the loop goes on to the files that it adds.
+    for step in plan.steps:
+        for name in step.soft_dependencies("post") if isinstance(step, ModuleFile) else ():
+            if name in files:
+                visit(name, main)
+            elif name not in seen and kernel.host_chain(name):
+                plan.afterwards.append(name)
     for name in required:
         check_parameters(files[name], chain[name])
     plan.firmware = firmware_of(request)

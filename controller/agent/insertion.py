@@ -4,13 +4,13 @@ import re
 import shutil
 from pathlib import Path
 
-from controller.agent import kernel, log
-from controller.agent.kernel import HOST, WORK, Failure
+from controller.agent import kernel, log, system
+from controller.agent.kernel import WORK, Failure
 from controller.agent.parameters import as_word, name_of
 from controller.agent.record import Record
 
 _STAGED = WORK / "staged"
-_ON_THE_HOST_NETWORK = ("nsenter", f"--net={HOST}/proc/1/ns/net", "--")
+_ON_THE_HOST_NETWORK = ("nsenter", f"--net={system.NETWORK}", "--")
 # The first that matches what insmod and the kernel said is the cause.
 _CAUSES = (
     ("KeyRejected", r"Key was rejected|Required key not available|unsigned module|unavailable key"),
@@ -22,8 +22,11 @@ _CAUSES = (
 
 
 def stage(record: Record, name: str) -> Path:
-    """SELinux lets a container load a module from its emptyDir, and not from /var/lib."""
-    staged = _STAGED / record.files.name / f"{name}.ko"
+    """A kept file's copy in the pod's emptyDir, since SELinux lets a container load from there and not from /var/lib.
+
+    One from an earlier boot is not trusted: it was never synced, and may be empty.
+    """
+    staged = _STAGED / kernel.boot_id() / record.files.name / f"{name}.ko"
     if not staged.exists():
         staged.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(record.files / staged.name, draft := staged.with_suffix(".new"))
@@ -41,11 +44,11 @@ def without_overridden(options: list[str], parameters: list[str]) -> list[str]:
     return [option for option in options if name_of(option) not in names]
 
 
-def insert(record: Record, name: str, launcher: tuple[str, ...] = ()) -> None:
+def insert(record: Record, name: str, file: Path, launcher: tuple[str, ...] = ()) -> None:
     parameters = record.named.get(name, [])
     options = without_overridden(record.host_options.get(name, []), parameters)
     start = log.position()
-    result = kernel.run(*launcher, "insmod", "--", stage(record, name), *options, *map(as_word, parameters))
+    result = kernel.run(*launcher, "insmod", "--", file, *options, *map(as_word, parameters))
     if result.returncode == 0 and kernel.is_loaded(name):
         record.loaded[name] = kernel.identity(name).hex()
         record.save()
@@ -65,7 +68,7 @@ def reinsert(record: Record, names: list[str]) -> None:
     """This pod may be another driver's, and so not on the network that these were loaded in."""
     for name in names:
         if not kernel.is_loaded(name):
-            insert(record, name, _ON_THE_HOST_NETWORK if record.host_network else ())
+            insert(record, name, stage(record, name), _ON_THE_HOST_NETWORK if record.host_network else ())
 
 
 def borrow(record: Record, name: str) -> None:
@@ -74,7 +77,7 @@ def borrow(record: Record, name: str) -> None:
     record.borrowed += [module for module in needed if not kernel.is_loaded(module) and module not in record.borrowed]
     record.save()
     start, result = log.position(), kernel.modprobe("--", name)
-    if needed and not kernel.is_loaded(needed[-1]) and not kernel.is_loaded(name):
+    if result.returncode and not kernel.is_loaded(name):
         said = f"{result.stderr.strip()}{log.quote(log.since(start))}"
         raise Failure("ChainMemberFailed", f"The host's {name} did not load: {said}")
 
@@ -82,7 +85,10 @@ def borrow(record: Record, name: str) -> None:
 def restore(displaced: list[str], *options: str) -> list[str]:
     """Loads the host's own modules again. Returns those that are not back."""
     for name in reversed(displaced):
+        if (chain := kernel.host_chain(name)) is None:
+            # Its file may have another name, which an install line of the host's knows.
+            system.run("modprobe", *options, "--", name)
         # modprobe would wait for ever on a module that crashed as it started.
-        if not any(kernel.is_starting(kernel.module_name(path)) for path in kernel.host_chain(name) or ()):
+        elif not any(kernel.is_starting(kernel.module_name(path)) for path in chain):
             kernel.modprobe(*options, "--", name)
     return [name for name in displaced if not kernel.is_loaded(name)]

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -52,14 +53,23 @@ def run(*command: str | Path) -> subprocess.CompletedProcess[str]:
 
 
 def modprobe(*arguments: str) -> subprocess.CompletedProcess[str]:
-    """With the host's options and blacklist, but none of its install commands, whose programs are not here."""
-    return run("modprobe", f"--config={host.modprobe_d(HOST).name}", "--ignore-install", *arguments)
+    """With the host's options, softdeps and blacklist."""
+    return run("modprobe", f"--config={host.modprobe_d(HOST).name}", *arguments)
+
+
+@cache
+def host_configuration() -> str:
+    """From modprobe.d and the kernel's command line, both of which insmod ignores."""
+    # Given a folder with an index, it would print every alias as well.
+    return modprobe("--showconfig", "--dirname=/nonexistent").stdout
 
 
 def host_options() -> dict[str, list[str]]:
-    """From modprobe.d and the kernel's command line, both of which insmod ignores."""
-    # Given a folder with an index, it would print every alias as well.
-    return host.options_in(modprobe("--showconfig", "--dirname=/nonexistent").stdout)
+    return host.options_in(host_configuration())
+
+
+def command_line_options() -> dict[str, list[str]]:
+    return host.options_in(run("modprobe", f"--config={os.devnull}", "--showconfig", "--dirname=/nonexistent").stdout)
 
 
 def host_chain(module: str) -> list[str] | None:

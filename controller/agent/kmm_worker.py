@@ -4,9 +4,10 @@ import os
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from controller.agent import image, kernel
+from controller.agent import image, insertion, kernel
 from controller.agent.image import LoadPlan
 from controller.agent.kernel import WORK, Failure
+from controller.agent.record import Record
 
 _DEPMOD = "Run `depmod -b /opt` for this kernel in the image"
 
@@ -44,6 +45,9 @@ def check(plan: LoadPlan, main: str, order: list[str], remove: list[str]) -> Non
         raise Failure("MissingFirmware", "firmwarePath is empty in the image, and KMM fails to copy an empty folder.")
     chains = {name: _indexed(name) for name in dict.fromkeys([main, *order])}
     for file in plan.files:
+        if file.name in chains and file.name != kernel.module_name(file.path):
+            message = f"KMM's modprobe goes by file names, so rename {file.path.name} to {file.name}.ko in the image."
+            raise Failure("ImageUnusable", message)
         if file.name in chains and chains[file.name] is None:
             raise Failure("ImageUnusable", f"The image's index lacks {file.name}. {_DEPMOD}, after adding the modules.")
     paths = {kernel.module_name(path): path for chain in chains.values() for path in chain or ()}
@@ -57,3 +61,15 @@ def check(plan: LoadPlan, main: str, order: list[str], remove: list[str]) -> Non
                     f"{file.name} needs {name}, which KMM's modprobe cannot find through the image's index. {_DEPMOD}, "
                     "with the node's own modules in view, as the sample Containerfile does.",
                 )
+
+
+def refuse_to_drop_options(record: Record, parameters: list[str]) -> None:
+    """For a driver that we have loaded. The worker's modprobe reads the kernel's command line, but not modprobe.d."""
+    options, kept = kernel.host_options(), kernel.command_line_options()
+    for name in record.running:
+        applied = insertion.without_overridden(options.get(name, []), parameters if name == record.module else [])
+        if dropped := [option for option in applied if option not in kept.get(name, ())]:
+            raise Failure(
+                "HostOptionsDropped",
+                f"The node's modprobe.d gives {name} {' '.join(dropped)}, which KMM would load it without.",
+            )

@@ -5,27 +5,24 @@ import fcntl
 import json
 import os
 
-from controller.agent import check, driver, kvm, proof, reboot, report
+from controller.agent import boot, check, driver, keep, kvm, proof, reboot, report, udev, unloading
 from controller.agent.kernel import STATE, Json
 from controller.agent.passthrough import Passthrough
 from controller.agent.pci import Bus
 
-_WITH_NO_DETAILS = {
-    "load": driver.load,
-    "prove": proof.prove,
-    "unload": driver.unload,
-    "seal": reboot.seal,
-    "reboot": reboot.reboot,
-}
+_WITH_DETAILS = {"check": check.run, "load": driver.load, "prove": proof.prove}
+_WITH_NO_DETAILS = {"keep": keep.keep, "unload": unloading.unload, "seal": reboot.seal, "reboot": reboot.reboot}
 
 
 def _act(action: str, request: Json) -> tuple[str, Json]:
+    udev.lift_fence()
+    boot.take_over()
     if action == "kvm":
         return kvm.enable()
     if action == "passthrough":
         return Passthrough(Bus(), STATE / f"passthrough-{request['owner']}.json").apply(request["devices"])
-    if action == "check":
-        return check.run(request)
+    if action in _WITH_DETAILS:
+        return _WITH_DETAILS[action](request)
     return _WITH_NO_DETAILS[action](request), {}
 
 
@@ -33,7 +30,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description="Changes this node's kernel. The operator's pods run it; people do not."
     )
-    parser.add_argument("action", choices=("check", *_WITH_NO_DETAILS, "kvm", "passthrough"))
+    parser.add_argument("action", choices=(*_WITH_DETAILS, *_WITH_NO_DETAILS, "kvm", "passthrough"))
     parser.add_argument("request", type=json.loads)
     arguments = parser.parse_args()
     # One agent at a time on a node.

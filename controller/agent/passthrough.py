@@ -4,7 +4,7 @@ from pathlib import Path
 
 from controller.agent.kernel import Failure, Json
 from controller.agent.pci import VFIO, Bus
-from controller.agent.record import load_json, save_json
+from controller.agent.storage import load_json, save_json
 
 _DENYLIST = {f"8086:{device}" for device in ("0435", "37c8", "19e2", "0b25", "0cfe")}
 _COUNT, _SERVICES, _STATE = "sriov_numvfs", "qat/cfg_services", "qat/state"

@@ -7,10 +7,22 @@ from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
 
-from controller.agent import binding, devices, host_modules, image, kernel, log, readiness, wanted
-from controller.agent.image import ModuleFile
-from controller.agent.kernel import STATE, Failure, Json, canonical
-from controller.agent.record import Record, delete, load_json, save_json
+from controller.agent import (
+    binding,
+    devices,
+    firmware,
+    host_modules,
+    image,
+    kernel,
+    kmm_firmware,
+    log,
+    readiness,
+    wanted,
+)
+from controller.agent.kernel import STATE, WORK, Failure, Json, canonical
+from controller.agent.module_file import ModuleFile
+from controller.agent.record import Record
+from controller.agent.storage import delete, load_json, save_json
 
 
 def _file(module: str) -> Path:
@@ -82,10 +94,11 @@ def _running_from_image(main: str, request: Json) -> list[ModuleFile]:
     return found
 
 
-def prove(request: Json) -> str:
+def prove(request: Json) -> tuple[str, Json]:
     image.refuse_other_kernel(request)
     proof = Proof.after_a_look(main := canonical(request["module"]))
-    known = binding.remembered(main)
+    kmm_firmware.note_image(main)
+    known, warnings = binding.remembered(main), {}
     if wanted.from_host(request):
         modules = host_modules.running(request, Record.of(main))
         owed = [device for device in known if device.module in modules]
@@ -96,11 +109,11 @@ def prove(request: Json) -> str:
     else:
         _refuse_if_absent(main)
         files = _running_from_image(main, request)
-        modules = [file.name for file in files]
+        modules, warnings = [file.name for file in files], firmware.warning(files, WORK / "firmware")
         owed = devices.owed(known, modules, image.aliases(files), wanted.out_of_the_way(request))
     no_crash = partial(log.refuse_crash_in, modules=modules)
     held = binding.confirm(main, modules, owed, request.get("requireDevices"), proof.log_start, no_crash)
     proof.digest, proof.identities = request["digest"], {name: kernel.identity(name).hex() for name in modules}
     proof.save()
     readiness.write(proof.identities, held)
-    return f"Proved {', '.join(modules)}.{binding.summary(held)}"
+    return f"Proved {', '.join(modules)}.{binding.summary(held)}", {"warnings": warnings} if warnings else {}

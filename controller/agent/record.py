@@ -1,39 +1,13 @@
 """What the agent has done on this node in this boot, kept on the host so that undoing it needs no driver image."""
 
-import json
-import shutil
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from controller.agent import kernel
 from controller.agent.kernel import STATE, Json
+from controller.agent.storage import load_json, read_json, save_json
 
-_MODULES = STATE / "modules"
-
-
-def load_json(path: Path) -> Json:
-    """Empty unless it was written in this boot, since a reboot undoes everything."""
-    try:
-        stored: Json = json.loads(path.read_text())
-    except (OSError, ValueError):
-        return {}
-    return stored if stored.pop("boot", "") == kernel.boot_id() else {}
-
-
-def save_json(path: Path, content: Json) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_suffix(".new")
-    draft.write_text(json.dumps({"boot": kernel.boot_id(), **content}))
-    draft.replace(path)
-
-
-def delete(path: Path) -> None:
-    """With its folder, once that is empty."""
-    path.unlink(missing_ok=True)
-    path.with_suffix(".new").unlink(missing_ok=True)
-    with suppress(OSError):
-        path.parent.rmdir()
+KEPT = STATE / "modules"
 
 
 @dataclass
@@ -59,7 +33,13 @@ class Record:
 
     @classmethod
     def of(cls, module: str) -> "Record":
-        return cls.parse({"module": module} | load_json(_MODULES / module / "record.json"))
+        return cls.parse({"module": module} | load_json(KEPT / module / "record.json"))
+
+    @classmethod
+    def last_of(cls, module: str) -> "Record":
+        """That of the last load that came to its end, in whichever boot."""
+        record = cls.parse({"module": module} | read_json(KEPT / module / "record.json"))
+        return cls.parse(record.swap["previous"]) if record.swap else record
 
     @classmethod
     def parse(cls, stored: Json) -> "Record":
@@ -67,11 +47,11 @@ class Record:
 
     @classmethod
     def all(cls) -> list["Record"]:
-        return [cls.of(folder.name) for folder in sorted(_MODULES.glob("*"))]
+        return [cls.of(folder.name) for folder in sorted(KEPT.glob("*"))]
 
     @property
     def files(self) -> Path:
-        return _MODULES / self.module / (self.fingerprint or "none")
+        return KEPT / self.module / (self.fingerprint or "none")
 
     @property
     def modules(self) -> list[str]:
@@ -87,6 +67,11 @@ class Record:
         return [name for name, identity in self.loaded.items() if kernel.identity(name).hex() == identity]
 
     @property
+    def borrowed_on_top(self) -> list[str]:
+        """Those that a softdep brought in after the driver, and that must go before it can."""
+        return [name for name in self.borrowed if any(name in kernel.holders(ours) for ours in self.running)]
+
+    @property
     def intact(self) -> bool:
         identities = self.loaded | self.shared
         is_whole = all(name in identities for name in (self.module, *self.further))
@@ -96,13 +81,4 @@ class Record:
         return self.intact and self.digest == digest
 
     def save(self) -> None:
-        save_json(_MODULES / self.module / "record.json", asdict(self))
-
-    def tidy(self) -> None:
-        """Deletes the files of every other build, and the record itself once it says nothing."""
-        empty = not (self.modules or self.displaced or self.borrowed)
-        for path in [_MODULES / self.module] if empty else (_MODULES / self.module).glob("*/"):
-            if path != self.files:
-                shutil.rmtree(path, ignore_errors=True)
-        if _MODULES.is_dir() and not any(_MODULES.iterdir()):
-            _MODULES.rmdir()
+        save_json(KEPT / self.module / "record.json", asdict(self))

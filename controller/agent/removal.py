@@ -57,3 +57,11 @@ def remove(modules: Sequence[str], spare: Sequence[str] = ()) -> None:
 def give_back(borrowed: list[str]) -> None:
     for name in filter(is_free, reversed(borrowed)):
         kernel.run("rmmod", "--", name)
+
+
+def with_holders(modules: Sequence[str]) -> list[str]:
+    """These, and all that lie on top of them, directly or not."""
+    found = list(modules)
+    for name in found:
+        found += [holder for holder in kernel.holders(name) if holder not in found]
+    return found

@@ -25,3 +25,8 @@ def blacklist(request: Json) -> list[str]:
 def out_of_the_way(request: Json) -> list[str]:
     """The host's modules that are to be unloaded first."""
     return list(dict.fromkeys([*map(canonical, request["remove"]), *blacklist(request)]))
+
+
+def beneath(request: Json) -> list[str]:
+    """The main modules of the drivers that this one depends on."""
+    return [canonical(name) for name in request.get("beneath", ())]

@@ -8,6 +8,7 @@ import subprocess
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryFile
 
 from cryptography import x509
 from cryptography.exceptions import UnsupportedAlgorithm
@@ -15,8 +16,8 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
 from cryptography.hazmat.primitives.serialization.pkcs7 import PKCS7Options, PKCS7SignatureBuilder
 
-from controller.agent.image import ModuleFile
 from controller.agent.kernel import Failure
+from controller.agent.module_file import decompress
 
 BAD_KEY, NOTHING_TO_SIGN = "BadSigningKey", "NothingToSign"
 _MAGIC, _TRAILER, _PKCS7 = b"~Module signature appended~\n", struct.Struct(">5B3xI"), 2
@@ -56,7 +57,10 @@ class Signer:
         return module + signature + _TRAILER.pack(0, 0, _PKCS7, 0, 0, len(signature)) + _MAGIC
 
     def sign_file(self, path: Path) -> None:
-        content = ModuleFile(path.name, path).content
+        with TemporaryFile() as plain:
+            decompress(path, plain)
+            plain.seek(0)
+            content = plain.read()
         if not content.startswith(b"\x7fELF"):
             raise Failure(NOTHING_TO_SIGN, f"filesToSign matches {path.name}, which is not a kernel module.")
         path.write_bytes(_COMPRESS.get(path.suffix, bytes)(self.signed(content)))

@@ -133,9 +133,7 @@ class Lab(ControlPlane):
             self.kmm = StandInKMM(self.client)
             self.kmm.start()
             return
-        quiet = {"healthProbeBindAddress": "0", "leaderElection": {"enabled": False}, "metrics": {"bindAddress": "0"}}
-        # As docs/driver-images.md advises.
-        config = quiet | {"worker": {"firmwareHostPath": "/var/lib/firmware"}}
+        config = {"healthProbeBindAddress": "0", "leaderElection": {"enabled": False}, "metrics": {"bindAddress": "0"}}
         self.client.apply(
             manifest(kinds.CONFIG_MAP, "kmm", "default", data={"controller_config.yaml": json.dumps(config)}), "lab"
         )

@@ -16,7 +16,10 @@ _HOST_PACKAGES = (
     "qemu-system-x86 mmdebstrap buildah kmod cpio e2fsprogs busybox-static xz-utils zstd gcc-12 make libelf1 openssl "
     "iproute2"
 )
-_ROOT_PACKAGES = "python3-venv,mount,kmod,zstd,ca-certificates,iproute2,containerd,crun,containernetworking-plugins"
+_ROOT_PACKAGES = (
+    "python3-venv,mount,kmod,zstd,ca-certificates,iproute2,containerd,crun,containernetworking-plugins,"
+    "systemd,systemd-sysv,udev,dbus,initramfs-tools"
+)
 
 
 def run(*command: str | Path, cwd: Path | None = None, stdin: str = "") -> str:

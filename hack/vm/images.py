@@ -8,17 +8,21 @@ from pathlib import Path
 from hack.lab.lab import KMM_WORKER_IMAGE
 from hack.lab.process import Process, wait_for
 from hack.lab.tools import ROOT
-from hack.vm import debian
+from hack.vm import debian, nic
 from hack.vm.debian import VM_CACHE, cached, run
 from hack.vm.kernels import Kernel
 
 OPERATOR = "localhost/kmod-operator:test"
 PAUSE = "localhost/pause:test"
+DEVICE_PLUGIN = "localhost/kt-plugin:test"
 NVME = "nvme"
 BUILDAH, _COMPILER = "localhost/buildah:test", "localhost/compiler:test"
 _DEBIAN, _BUILD_BASE = "localhost/debian:test", "localhost/build-base:test"
 _IMPORT_ONLY = 'version = 2\ndisabled_plugins = ["io.containerd.grpc.v1.cri", "io.containerd.internal.v1.opt"]\n'
-_NODE_ONLY = ("usr/bin/containerd*", "usr/bin/ctr", "usr/sbin/runc", "usr/bin/crun", "usr/lib/cni", "dev/*")
+_NODE_ONLY = (
+    *("usr/bin/containerd*", "usr/bin/ctr", "usr/sbin/runc", "usr/bin/crun", "usr/lib/cni", "dev/*"),
+    *("usr/bin/systemctl", "usr/bin/udevadm", "usr/bin/ip", "usr/lib/systemd", "usr/lib/udev", "usr/lib/*/systemd"),
+)
 
 
 def _buildah(*arguments: str | Path) -> str:
@@ -71,6 +75,7 @@ def operator() -> Path:
         ROOT / "pyproject.toml",
         *ROOT.glob("api/**/*.py"),
         *ROOT.glob("controller/**/*.py"),
+        *ROOT.glob("controller/**/*.sh"),
     ]
 
     def make(folder: Path) -> None:
@@ -81,11 +86,17 @@ def operator() -> Path:
     )
 
 
+def _built(kernel: Kernel, build: str) -> Path:
+    if build in nic.BUILDS:
+        return nic.build(kernel, build)
+    return kernel.restamped(NVME) if build == NVME else kernel.build(build)
+
+
 def driver(kernel: Kernel, build: str) -> Path:
     """localhost/kt:BUILD-KERNEL, from the Containerfile that the guide shows."""
     containerfile = ROOT / "config/samples/driver-image/Containerfile"
     needs_the_nodes_modules = build == NVME
-    modules = sorted((kernel.nvme() if needs_the_nodes_modules else kernel.build(build)).glob("*.ko"))
+    modules = sorted(_built(kernel, build).glob("*.ko"))
 
     def make(folder: Path) -> None:
         for part in ("modules", "firmware/kt"):
@@ -100,6 +111,15 @@ def driver(kernel: Kernel, build: str) -> Path:
 
     inputs = [containerfile.read_text(), *map(Path.read_bytes, modules)]
     return cached(f"image-{kernel.release}-{build}", inputs, make) / "image.tar"
+
+
+def device_plugin() -> Path:
+    sources = sorted(Path(__file__).parent.glob("device_plugin.*"))
+
+    def make(folder: Path) -> None:
+        _build(DEVICE_PLUGIN, sources[0], sources[0].parent, folder, BASE=_DEBIAN)
+
+    return cached("image-device-plugin", [bases().stat().st_mtime, *map(Path.read_text, sources)], make) / "image.tar"
 
 
 def kmm_worker(program: Path) -> Path:

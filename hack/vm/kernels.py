@@ -14,7 +14,7 @@ from hack.vm.debian import cached, run
 _SOURCES = ROOT / "tests/kernel/modules"
 _BOOT_MODULES = ("virtio_pci", "virtio_blk", "virtio_console", "crc32c_generic", "ext4", "9pnet_virtio", "9p")
 _BUILD_ID_HEADER = b"\4\0\0\0\x14\0\0\0\3\0\0\0GNU\0"
-NVME_BUILD_ID = "from-a-driver-image."
+IMAGE_BUILD_ID = "from-a-driver-image."
 # For each build: its modules, and the macros that they are compiled with.
 BUILDS = {
     "intree": ("kt_main kt_holder kt_pin kt_edu kt-dash", ""),
@@ -22,6 +22,7 @@ BUILDS = {
     "v2": ("kt_main kt_edu", ""),
     "chain": ("kt_main kt_base kt-first", "USE_BASE USE_HOST"),
     "badchain": ("kt_main kt-first", "FAIL_FIRST"),
+    "soft": ("kt_soft kt_base kt-first", ""),
     "nosymbol": ("kt_main", "USE_MISSING"),
     "badprobe": ("kt_edu", "FAIL_PROBE"),
     "othermodel": ("kt_edu kt_rival", "OTHER_MODEL"),
@@ -41,6 +42,14 @@ class Kernel:
     def headers(self) -> Path:
         return self.folder / f"usr/src/linux-headers-{self.release}"
 
+    @property
+    def series(self) -> str:
+        return ".".join(self.release.split(".")[:2])
+
+    def compile(self, folder: Path) -> None:
+        run("make", "-j2", "-C", self.headers, f"M={folder}", "CONFIG_DEBUG_INFO_BTF_MODULES=", "KBUILD_MODPOST_WARN=1")
+        run("strip", "--strip-debug", *folder.glob("*.ko"))
+
     def build(self, name: str) -> Path:
         modules, macros = BUILDS[name]
 
@@ -50,31 +59,21 @@ class Kernel:
             (folder / "Kbuild").write_text(
                 f"obj-m := {' '.join(f'{m}.o' for m in modules.split())}\nccflags-y := {flags}\n"
             )
-            run(
-                "make",
-                "-j2",
-                "-C",
-                self.headers,
-                f"M={folder}",
-                "CONFIG_DEBUG_INFO_BTF_MODULES=",
-                "KBUILD_MODPOST_WARN=1",
-            )
-            run("strip", "--strip-debug", *folder.glob("*.ko"))
+            self.compile(folder)
 
         return cached(f"modules-{self.release}-{name}", [BUILDS[name], _sources()], make)
 
-    def nvme(self) -> Path:
-        """Debian's nvme, which needs the node's nvme-core, with another build ID to tell it from the node's."""
+    def restamped(self, *names: str) -> Path:
+        """Debian's own modules, with another build ID to tell them from the node's."""
 
         def make(folder: Path) -> None:
-            (packed,) = (self.modules / self.release).rglob("nvme.ko.xz")
-            content = lzma.decompress(packed.read_bytes())
-            start = content.index(_BUILD_ID_HEADER) + len(_BUILD_ID_HEADER)
-            (folder / "nvme.ko").write_bytes(content[:start] + NVME_BUILD_ID.encode() + content[start + 20 :])
-            # This drops the signature, which no longer holds.
-            run("strip", "--strip-debug", folder / "nvme.ko")
+            for name in names:
+                (packed,) = (self.modules / self.release).rglob(f"{name}.ko.xz")
+                (folder / f"{name}.ko").write_bytes(with_build_id(lzma.decompress(packed.read_bytes()), IMAGE_BUILD_ID))
+            # This drops the signatures, which no longer hold.
+            run("strip", "--strip-debug", *folder.iterdir())
 
-        return cached(f"modules-{self.release}-nvme", NVME_BUILD_ID, make)
+        return cached(f"modules-{self.release}-{names[0]}", [names, IMAGE_BUILD_ID], make)
 
     def initramfs(self) -> Path:
         def make(folder: Path) -> None:
@@ -103,6 +102,11 @@ class Kernel:
 
         init = Path(__file__).with_name("initramfs.sh")
         return cached(f"initramfs-{self.release}", [_sources(), _BOOT_MODULES, init.read_text()], make) / "initramfs"
+
+
+def with_build_id(module: bytes, name: str) -> bytes:
+    start = module.index(_BUILD_ID_HEADER) + len(_BUILD_ID_HEADER)
+    return module[:start] + name.ljust(20, ".").encode() + module[start + 20 :]
 
 
 def _sources() -> list[str]:

@@ -1,4 +1,4 @@
-"""A guest with a real containerd and kubelet, joined to the lab."""
+"""An ordinary host with a real containerd and kubelet, joined to the lab by its one link, an e1000e."""
 
 import json
 import shutil
@@ -7,7 +7,7 @@ from pathlib import Path
 from hack.lab.control_plane import SERVICE_ADDRESS, ControlPlane
 from hack.vm import images
 from hack.vm.debian import run
-from hack.vm.guest import DISK, EDU, NVME, Guest
+from hack.vm.guest import DISK, EDU, NVME, Host, only_link
 from hack.vm.kernels import Kernel
 
 NAME = "guest"
@@ -21,7 +21,6 @@ cni.bin_dir = "/usr/lib/cni"
 cni.conf_dir = "/shared/cni"
 containerd.runtimes.runc = {{runtime_type = "io.containerd.runc.v2", options = {{BinaryName = "crun"}}}}
 """
-# Pods take addresses in QEMU's own emulated network, so the guest needs no NAT.
 _POD_NETWORK = {
     "cniVersion": "0.4.0",
     "name": "pods",
@@ -41,41 +40,50 @@ _KUBELET = {
     # So that the images, which cannot be pulled again, are never collected.
     "imageGCHighThresholdPercent": 100,
 }
-_NETWORK = f"""
-modprobe -a virtio_net overlay veth
-ip link set lo up; ip link set eth0 up; ip address add 10.0.2.15/24 dev eth0; ip route add default via 10.0.2.2
-echo 1 > /proc/sys/net/ipv4/ip_forward; echo 1 > /proc/sys/net/ipv4/conf/eth0/proxy_arp
-echo {NAME} > /proc/sys/kernel/hostname; echo '127.0.0.1 localhost' > /etc/hosts
-mount --mkdir /dev/vdb /var/lib/containerd
-containerd --config /shared/containerd.toml > /var/log/containerd.log 2>&1 &
-until ctr version > /dev/null 2>&1; do sleep 0.5; done
-"""
-# As udev would, the in-tree drivers load at boot.
+_UNITS = {
+    "lab-containerd": """[Unit]
+After=network.target
+RequiresMountsFor=/shared
+[Service]
+Type=notify
+ExecStartPre=modprobe -a overlay veth
+ExecStartPre=sh -c 'mountpoint -q /var/lib/containerd || mount --mkdir /dev/vdb /var/lib/containerd'
+ExecStart=containerd --config /shared/containerd.toml
+Delegate=yes
+KillMode=process
+StandardOutput=append:/var/log/containerd.log
+""",
+    "kubelet": """[Unit]
+Requires=lab-containerd.service
+After=lab-containerd.service
+[Service]
+ExecStart=kubelet --config /shared/kubelet.json --kubeconfig /shared/kubeconfig --node-ip 10.0.2.15 \\
+  --housekeeping-interval 10m
+Restart=always
+StandardOutput=append:/var/log/kubelet.log
+""",
+}
 _JOIN = """
-modprobe -a kt_main kt_edu
-kubelet --config /shared/kubelet.json --kubeconfig /shared/kubeconfig --node-ip 10.0.2.15 \
-  --housekeeping-interval 10m > /var/log/kubelet.log 2>&1 &
+cp /shared/*.service /etc/systemd/system
+cp /shared/hostname /etc/hostname; hostname --file /etc/hostname
+echo kt_main > /etc/modules-load.d/lab.conf; modprobe kt_main
+systemctl add-wants multi-user.target kubelet.service; sync
+systemctl start --no-block kubelet
 """
 
 
-class RealNode(Guest):
+class RealNode(Host):
     def __init__(
-        self, folder: Path, plane: ControlPlane, kernel: Kernel, store: Path, forwards: dict[str, int]
+        self, folder: Path, plane: ControlPlane, kernel: Kernel, store: Path, forwards: dict[str, int], name: str = NAME
     ) -> None:
         """`forwards` gives the guest further ports of loopback, each as port 443 of an address."""
-        # With restrict=on the guest reaches nothing but those, and the lab's API server.
-        network = "-netdev user,id=net,restrict=on"
-        for address, port in ({SERVICE_ADDRESS: plane.port} | forwards).items():
-            relay = folder / f"relay-{port}"
-            relay.write_text(f"#!/bin/sh\nexec /bin/busybox nc 127.0.0.1 {port}\n")
-            relay.chmod(0o755)
-            network += f",guestfwd=tcp:{address}:443-cmd:{relay}"
+        self.name, link = name, only_link(folder, {SERVICE_ADDRESS: plane.port} | forwards)
         run("cp", "--sparse=always", store, folder / "store")
-        devices = f"-device virtio-net,netdev=net,romfile= -drive file={folder}/store,{DISK}"
-        super().__init__(folder, kernel, hardware=f"{network} {devices} {EDU} {NVME}")
+        hardware = f"{link} -drive file={folder}/store,{DISK} {EDU} {NVME}"
+        super().__init__(folder, kernel, hardware=hardware, arguments="modprobe.blacklist=nvme")
         try:
             self._configure(plane)
-            self.run(_NETWORK + _JOIN)
+            self.run(_JOIN)
         except BaseException:
             self.stop()
             raise
@@ -88,14 +96,12 @@ class RealNode(Guest):
         }
         shutil.copy(plane.certificate, self.shared / "ca.crt")
         (self.shared / "cni").mkdir()
-        (self.shared / "containerd.toml").write_text(_CONTAINERD)
-        for name, content in {
-            "cni/pods.conf": _POD_NETWORK,
-            "kubelet.json": _KUBELET,
-            "kubeconfig": kubeconfig,
-        }.items():
-            (self.shared / name).write_text(json.dumps(content))
-
-    def reboot(self, kernel: Kernel | None = None) -> None:
-        super().reboot(kernel)
-        self.run(_NETWORK + _JOIN)
+        files = {
+            "containerd.toml": _CONTAINERD,
+            "hostname": self.name,
+            "cni/pods.conf": json.dumps(_POD_NETWORK),
+            "kubelet.json": json.dumps(_KUBELET),
+            "kubeconfig": json.dumps(kubeconfig),
+        }
+        for name, content in (files | {f"{name}.service": unit for name, unit in _UNITS.items()}).items():
+            (self.shared / name).write_text(content)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from hack.lab import tools
 from hack.lab.lab import KMM_MANAGER
-from hack.vm import debian, guest, images, kernels
+from hack.vm import debian, disk, images, kernels, nic
 
 _DRIVER_IMAGES = (*(("6.12", build) for build in ("v1", "v2", "nosymbol", "badprobe", images.NVME)), ("6.1", "v2"))
 
@@ -24,6 +24,13 @@ def image_store() -> Path:
     return images.containerd_disk([images.bases(), images.operator(), *drivers, *worker])
 
 
+def hosts_store() -> Path:
+    drivers = [images.driver(kernels.kernel("6.12"), build) for build in (*nic.BUILDS, "v1", "v2")]
+    return images.containerd_disk(
+        [images.bases(), images.operator(), images.device_plugin(), *drivers], "containerd-hosts"
+    )
+
+
 def build_store() -> Path:
     sources = map(images.dkms, ("acpi-call-dkms", "v4l2loopback-dkms"))
     return images.containerd_disk([images.bases(), images.operator(), images.buildah(), *sources], "containerd-build")
@@ -34,7 +41,7 @@ if __name__ == "__main__":
     tools.programs(tools.CONTROL_PLANE)
     with ThreadPoolExecutor(1) as pool:
         building = pool.submit(_kernels)
-        guest.disk()
         images.operator()
         building.result()
+    disk.disk()
     image_store()

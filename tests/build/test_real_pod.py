@@ -67,18 +67,23 @@ def install_headers(guest):
         guest.run(f"mount --mkdir --bind /shared/{part.name} /{part.relative_to(folder)}")
 
 
+def put_headers_beside_the_modules(guest):
+    """As on Flatcar, so that a Dockerfile finds them."""
+    headers, folder = guest.shared / "headers", kernel("6.12").folder
+    (headers / "lib").mkdir(parents=True)
+    run("cp", "-a", folder / "usr/src", headers)
+    run("cp", "-a", *folder.glob("usr/lib/linux-kbuild-*"), headers / "lib")
+    guest.run("mount --mkdir --bind /shared/headers /lib/modules/headers")
+
+
 @pytest.fixture(scope="module")
 def fleet(tmp_path_factory, registry, keys):
     for name, archive in {"base": images.bases(), "compiler": images.build_base()}.items():
         images.push(archive, f"{registry.host}/{name}:1", f"{USER}:{PASSWORD}")
-    if not (headers := kernel("6.12").modules / "headers").exists():
-        # Beside the modules, as on Flatcar, so that a Dockerfile finds them.
-        (headers / "lib").mkdir(parents=True)
-        run("cp", "-al", kernel("6.12").folder / "usr/src", headers)
-        run("cp", "-al", *kernel("6.12").folder.glob("usr/lib/linux-kbuild-*"), headers / "lib")
     options = {"forwards": {ADDRESS: registry.port}, "environment": {IMAGE_VARIABLE: images.BUILDAH}}
     with start_cluster(tmp_path_factory.mktemp("node"), build_store(), **options) as cluster:
         fleet = fleet_on(cluster, "DaemonSet")
+        put_headers_beside_the_modules(fleet.guest)
         shutil.copy(registry.certificate, fleet.guest.shared / "registry.crt")
         fleet.guest.run("cp /shared/registry.crt /etc/ssl/certs")
         auths = {"auths": {ADDRESS: {"auth": b64encode(f"{USER}:{PASSWORD}".encode()).decode()}}}

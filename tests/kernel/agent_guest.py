@@ -5,12 +5,14 @@ import shlex
 import shutil
 
 from hack.lab.tools import ROOT
-from hack.vm.guest import Guest
+from hack.vm.guest import Guest, Host
 
 
 class AgentGuest(Guest):
     # What starts the agent, if anything.
     launcher = ""
+    # Whether the next load is by the same pod, as after a reboot, whose emptyDir has what the last one left.
+    same_pod = False
 
     def __init__(self, folder, kernel, **options):
         super().__init__(folder, kernel, **options)
@@ -18,6 +20,7 @@ class AgentGuest(Guest):
             ROOT / "controller/agent", self.shared / "controller/agent", ignore=shutil.ignore_patterns("__pycache__")
         )
         self.run("ln -s / /host; mkdir -p /var/lib/kmod-operator /opt/agent; cp -r /shared/controller /opt/agent")
+        self.run("python3 -m compileall -q /opt/agent; sync")
         self._images = 0
 
     def agent(self, action, request, prelude=""):
@@ -38,7 +41,7 @@ class AgentGuest(Guest):
         for name, content in (firmware or {}).items():
             (work / "firmware" / name).parent.mkdir(parents=True, exist_ok=True)
             (work / "firmware" / name).write_text(content)
-        self.run(f"rm -rf /work; cp -r /shared/{work.name} /work")
+        self.run(f"rm -rf /work{'/modules' * self.same_pod}; cp -rT /shared/{work.name} /work")
 
     def load(self, build, *, action="load", files=None, with_firmware=None, prelude="", then="", **request):
         """`then` is a script that runs once the image's files are in /work."""
@@ -80,3 +83,13 @@ class AgentGuest(Guest):
             "[ -e /run/holder ] || exit 0; p=$(cat /run/holder); rm /run/holder; kill $p; while [ -e /proc/$p/fd/3 ]; "
             "do :; done"
         )
+
+
+class AgentHost(AgentGuest, Host):
+    """Under systemd and udev. As in a pod, the agent has a PID namespace of its own, and the host is at /host."""
+
+    def __init__(self, folder, kernel, **options):
+        super().__init__(folder, kernel, **options)
+        self.run("rm /host; mkdir /host; sync")
+        pod = 'mount --rbind / /host; mount -t proc proc /proc; exec "$@"'
+        self.launcher = f"unshare --mount --pid --fork sh -c {shlex.quote(pod)} -"

@@ -16,27 +16,32 @@ from hack.vm.prepare import image_store
 from tests.fleet import Fleet, cli
 
 NODE = SimpleNamespace(name=NAME)
+CONTROLLERS = ",deployment,replicaset,root-ca-cert-publisher"
+
+
+def install_operator(lab, environment, **deployment):
+    objects = list(yaml.safe_load_all(cli("manifests", "--image", images.OPERATOR).stdout))
+    objects[-1]["spec"] |= deployment
+    (container,) = objects[-1]["spec"]["template"]["spec"]["containers"]
+    # Under emulation it needs longer to start, and to renew its Lease.
+    variables = {"KMOD_LEASE_SECONDS": "120", **environment}
+    kept = [each for each in container["env"] if each["name"] not in variables]
+    container["env"] = kept + [{"name": name, "value": value} for name, value in variables.items()]
+    container["livenessProbe"] |= {"timeoutSeconds": 30, "failureThreshold": 30}
+    lab.install(objects)
 
 
 @contextmanager
 def start_cluster(folder, store=None, forwards=None, environment=None):
     """A lab and its one node. With KMM_MANAGER it has real KMM too, and otherwise not even KMM's CRDs."""
     with ExitStack() as stack:
-        lab = stack.enter_context(Lab(controllers=",deployment,replicaset,root-ca-cert-publisher"))
+        lab = stack.enter_context(Lab(controllers=CONTROLLERS))
         if KMM_MANAGER:
             lab.install_kmm()
             stack.enter_context(kmm_webhook(lab))
         guest = RealNode(folder, lab, kernel("6.12"), store or image_store(), forwards or {})
         stack.callback(guest.stop)
-        objects = list(yaml.safe_load_all(cli("manifests", "--image", images.OPERATOR).stdout))
-        # Under emulation one replica is load enough, and it needs longer to start and to renew its Lease.
-        objects[-1]["spec"]["replicas"] = 1
-        (container,) = objects[-1]["spec"]["template"]["spec"]["containers"]
-        variables = {"KMOD_LEASE_SECONDS": "120", **(environment or {})}
-        kept = [each for each in container["env"] if each["name"] not in variables]
-        container["env"] = kept + [{"name": name, "value": value} for name, value in variables.items()]
-        container["livenessProbe"] |= {"timeoutSeconds": 30, "failureThreshold": 30}
-        lab.install(objects)
+        install_operator(lab, environment or {}, replicas=1)
         yield SimpleNamespace(lab=lab, guest=guest)
 
 

@@ -105,7 +105,7 @@ def test_compressed_modules_load(guest, tmp_path):
     [
         ("v1", lambda: {"files": [kernel("6.1").build("v1") / "kt_main.ko"]}, "WrongKernel", "built for 6.1."),
         ("v1", lambda: {"files": []}, "NoModulesForKernel", "5.0.0-other"),
-        ("v1", lambda: {"module": "kt_other"}, "ModuleNotInImage", "kt_other.ko"),
+        ("v1", lambda: {"module": "kt_other"}, "ModuleNotInImage", "no module kt_other"),
         ("v1", lambda: {"kernel": "6.1.0-1-amd64"}, "KernelMismatch", "6.1.0-1-amd64"),
         ("v1", lambda: {"parameters": ["levle=1"]}, "BadParameter", "level"),
         ("v1", lambda: {"firmware": "/nowhere"}, "MissingFirmware", "/nowhere"),

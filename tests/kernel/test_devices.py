@@ -10,15 +10,6 @@ DEVICE = f"/sys/bus/pci/devices/{EDU_ADDRESS}"
 UNBIND = f"echo {EDU_ADDRESS} > {DEVICE}/driver/unbind"
 PROBE = f"echo {EDU_ADDRESS} > /sys/bus/pci/drivers_probe"
 IMPATIENT = "from controller.agent import binding; binding.PROBE_SECONDS = 1"
-# An agent that looked while the probe still ran would wait for the device's lock, and the test must not race with that.
-LOOKS_AFTER_THE_CRASH = """
-from controller.agent import binding, log
-def confirm(*arguments, confirm=binding.confirm):
-    while "end trace" not in "".join(log.since(0)):
-        pass
-    return confirm(*arguments)
-binding.confirm = confirm
-"""
 
 
 class DeviceGuest(AgentGuest):
@@ -191,10 +182,10 @@ def test_devices_are_remembered_across_a_reboot_and_an_oops_is_a_failure(guest):
     assert [guest.rerun()["reason"], guest.edu("v2")["reason"], guest.prove("v1")["reason"]] == ["KernelOops"] * 3
 
 
-def test_an_oops_in_a_deferred_probe_is_reported_and_nothing_hangs_on_unloading_it(machine):
+def test_an_oops_in_a_probe_that_the_agent_waits_for_is_reported_and_nothing_hangs_on_it(machine):
     machine.reboot()
     machine.run("modprobe kt_edu")
-    report = machine.edu("v1", prelude=LOOKS_AFTER_THE_CRASH, parameters=["defer_ms=1000", "crash=1"])
+    report = machine.edu("v1", prelude="", parameters=["defer_ms=500", "sleep_ms=5000", "crash=1"])
     assert report["reason"] == "KernelOops" and "kernel BUG at" in report["message"] and "NOT" in report["message"]
     later = [machine.rerun(), machine.edu("v2"), machine.unload("kt_edu")]
     assert [each["reason"] for each in later] == ["KernelOops"] * 3

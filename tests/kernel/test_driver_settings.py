@@ -90,7 +90,7 @@ def test_a_module_that_needs_the_main_one_loads_after_it_even_if_the_agent_is_ki
     stack = {"module": "kt_base", "remove": ["kt_base"], "parameters": ["level=1"], "modules": [module("kt_main")]}
     killed = (
         "import os; from controller.agent import insertion as i; insert = i.insert\n"
-        "i.insert = lambda record, name: (insert(record, name), print('{}', flush=True), os._exit(9))"
+        "i.insert = lambda *what: (insert(*what), print('{}', flush=True), os._exit(9))"
     )
     assert guest.load("chain", prelude=killed, **stack) == {"exit": 9} and guest.history() == ["load base"]
     assert guest.rerun()["reason"] == "Succeeded"

@@ -6,7 +6,7 @@ from api import kinds
 from hack.lab.lab import KMM_MANAGER
 from hack.vm.guest import EDU_ADDRESS, NVME_ADDRESS
 from hack.vm.images import NVME
-from hack.vm.kernels import NVME_BUILD_ID
+from hack.vm.kernels import IMAGE_BUILD_ID
 from hack.vm.node import NAME
 from tests.kernel.real_node import NODE, driver, fleet_on, until
 
@@ -107,14 +107,19 @@ def test_an_in_tree_file_with_a_dash_is_replaced(fleet):
 if KMM_MANAGER:
 
     @pytest.mark.parametrize("fleet", ["KMM"], indirect=True)
-    def test_firmware_is_found_and_rmmod_by_hand_is_noticed_and_mended(fleet):
-        guest = fleet.guest
-        roll_out(fleet, "v1", moduleName="kt_main", firmwarePath="/firmware", parameters=["firmware=kt/a.bin"])
-        assert (guest.parameter("content"), guest.run("ls -A /lib/firmware")) == ("v1", "")
+    def test_firmware_is_found_rmmod_is_mended_and_the_hosts_own_firmware_comes_back(fleet):
+        guest, settings = fleet.guest, {"firmwarePath": "/firmware", "parameters": ["firmware=kt/a.bin"]}
+        guest.run("mkdir /lib/firmware/kt; printf host > /lib/firmware/kt/a.bin")
+        for build in ("v2", "v1"):
+            roll_out(fleet, build, moduleName="kt_main", **settings)
+            assert guest.parameter("content") == guest.run("cat /lib/firmware/kt/a.bin") == build
         guest.run("rmmod kt_main")
         until(fleet, lambda: fleet.dropped, "readiness to drop")
         until(fleet, lambda: fleet.is_ready(NODE), "readiness to return")
         assert guest.parameter("build") == "v1"
+        fleet.delete()
+        until(fleet, lambda: not fleet.client.get(fleet.path), "the policy to go")
+        assert guest.run("cat /lib/firmware/kt/a.bin; ls -A /var/lib/kmod-operator") == "host"
         # KMM never resets this.
         guest.run("printf '\\0' > /sys/module/firmware_class/parameters/path")
 
@@ -123,6 +128,6 @@ if KMM_MANAGER:
         guest = fleet.guest
         guest.run("modprobe nvme")
         roll_out(fleet, NVME, moduleName="nvme")
-        assert guest.run("tail -c 20 /sys/module/nvme/notes/.note.gnu.build-id") == NVME_BUILD_ID
+        assert guest.run("tail -c 20 /sys/module/nvme/notes/.note.gnu.build-id") == IMAGE_BUILD_ID
         assert guest.run("ls /sys/module/nvme_core/holders") == "nvme"
         assert NVME_ADDRESS in guest.run("ls /sys/bus/pci/drivers/nvme")

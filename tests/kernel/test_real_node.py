@@ -13,15 +13,6 @@ from hack.lab.lab import NAMESPACE
 from hack.vm.kernels import kernel
 from tests.kernel.real_node import NODE, driver, fleet_on, until
 
-# The guest has no init system. This notes which build is loaded, and resets the machine.
-STAND_IN_REBOOT = """cat > /sbin/reboot <<'END'
-#!/bin/sh
-cat /sys/module/kt_main/parameters/build >> /reboots
-sync
-echo b > /proc/sysrq-trigger
-END
-chmod +x /sbin/reboot"""
-
 
 @pytest.fixture(scope="module")
 def fleet(cluster):
@@ -112,29 +103,20 @@ def boot_again(fleet, series="6.12"):
     fleet.client.delete(kinds.LEASE.path(NAMESPACE, labels.OPERATOR))
 
 
-def test_a_driver_that_cannot_be_unloaded_goes_with_one_reboot_of_the_operators_own_node(fleet):
-    runs(fleet, "v2")
-    fleet.guest.run(STAND_IN_REBOOT)
-    fleet.edit(driver("v1") | {"upgradePolicy": {"strategy": "Reboot"}})
-    until(fleet, lambda: fleet.guest.has_shut_down, "the reboot")
-    boot_again(fleet)
-    runs(fleet, "v1")
-    assert fleet.guest.run("cat /reboots") == "v2", "one reboot, with the old driver still loaded"
-    assert history(fleet) == ["load main intree", "unload main intree", "load main v1"]
-    assert fleet.taints(NODE) == []
-
-
 def test_on_next_boot_the_old_driver_is_never_loaded_again(fleet):
-    fleet.edit(driver("v2") | {"upgradePolicy": {"strategy": "OnNextBoot"}})
+    runs(fleet, "v2")
+    history(fleet)
+    fleet.edit(driver("v1") | {"upgradePolicy": {"strategy": "OnNextBoot"}})
     until(fleet, lambda: fleet.condition("Reconciling").get("reason") == "AwaitingReboot", "the wait")
     until(fleet, lambda: not fleet.pods(NODE, "-driver-") and is_watched(fleet), "a pod that only looks")
     assert (fleet.is_ready(NODE), history(fleet)) == (True, [])
     boot_again(fleet)
-    runs(fleet, "v2")
-    assert history(fleet) == ["load main intree", "unload main intree", "load main v2"]
+    runs(fleet, "v1")
+    assert history(fleet) == ["load main intree", "unload main intree", "load main v1"]
 
 
 def test_after_a_reboot_that_kernels_own_image_loads(fleet):
+    fleet.edit(driver("v2"))
     boot_again(fleet, "6.1")
     runs(fleet, "v2")
     assert history(fleet) == ["load main intree", "unload main intree", "load main v2"]

@@ -1,0 +1,101 @@
+"""The host's network links that go with a driver: what lies on top of them, and how they were set up."""
+
+import json
+import time
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from controller.agent import devices, system
+from controller.agent.kernel import Failure, Json
+
+_NET = devices.SYS / "class/net"
+_STACKED_KINDS = ("vlan", "macvlan", "macvtap", "ipvlan", "ipvtap")
+# How long the host's own network manager has to set a link up again.
+MANAGER_SECONDS = 15.0
+_ROUTE_WORDS = {"gateway": "via", "metric": "metric", "table": "table", "prefsrc": "src"}
+
+
+def _ip(*arguments: str, network: Path = system.NETWORK) -> list[Json]:
+    shown = system.run("ip", "-json", "-details", *arguments, network=network)
+    return json.loads(shown.stdout) if shown.returncode == 0 and shown.stdout.strip() else []
+
+
+def _of(modules: Collection[str]) -> list[Path]:
+    """The links of these modules' devices, which the kernel deletes as the modules go."""
+    places = {device.path.resolve() for device in devices.bound_to(modules)}
+    return [link for link in sorted(_NET.glob("*")) if not places.isdisjoint(link.resolve().parents)]
+
+
+def _on_the_host(link: Path) -> list[str]:
+    """A bond or a bridge is its master, and outlives it."""
+    uppers = (upper for upper in sorted(link.glob("upper_*")) if upper.resolve() != (link / "master").resolve())
+    return [upper.name.removeprefix("upper_") for upper in uppers]
+
+
+def _other_networks() -> Iterator[Path]:
+    seen = {system.NETWORK.readlink()}
+    for network in system.PROCESSES.glob("[0-9]*/ns/net"):
+        with suppress(OSError):
+            if (identity := network.readlink()) not in seen:
+                seen.add(identity)
+                yield network
+
+
+def _in_pods(link: Path) -> list[str]:
+    index = int((link / "ifindex").read_text())
+    return [
+        f"a pod's {each['ifname']}"
+        for network in _other_networks()
+        for each in _ip("link", network=network)
+        if each.get("link_index") == index and each.get("linkinfo", {}).get("info_kind") in _STACKED_KINDS
+    ]
+
+
+def refuse_to_delete_any(modules: Collection[str], *, is_drained: bool = True) -> None:
+    """Nothing would make such a link again. Before a drain the pods' links do not count, since they may yet go."""
+    for link in _of(modules):
+        if on_top := _on_the_host(link) or (_in_pods(link) if is_drained else []):
+            raise Failure(
+                "ModuleInUse",
+                f"Unloading the driver of {link.name} would delete {', '.join(on_top[:4])}, on top of it. "
+                "Set loadAtBoot, with strategy: Reboot.",
+            )
+
+
+def _set_up_commands(name: str) -> list[list[str]]:
+    """The arguments with which ip would give a new link what this one has. None if it is down."""
+    link: Json = next(iter(_ip("address", "show", "dev", name)), {})
+    if "UP" not in link.get("flags", ()):
+        return []
+    commands = [["link", "set", "dev", name, "master", link["master"]]] if "master" in link else []
+    commands.append(["link", "set", "dev", name, "mtu", str(link["mtu"]), "up"])
+    addresses = (f"{each['local']}/{each['prefixlen']}" for each in link["addr_info"] if each["scope"] == "global")
+    commands += (["address", "replace", address, "dev", name] for address in addresses)
+    for family in ("-4", "-6"):
+        routes = (each for each in _ip(family, "route", "show", "table", "all", "dev", name))
+        # A gateway must be in reach before a route can go by it.
+        for route in sorted(routes, key=lambda each: "gateway" in each):
+            options = [part for key, word in _ROUTE_WORDS.items() if key in route for part in (word, str(route[key]))]
+            if route["protocol"] != "kernel":
+                commands.append([family, "route", "replace", route["dst"], "dev", name, *options])
+    return commands
+
+
+def noted(modules: Collection[str]) -> dict[str, list[list[str]]]:
+    """By name, how to set up again each link that is up, and will go with these modules."""
+    return {link.name: commands for link in _of(modules) if (commands := _set_up_commands(link.name))}
+
+
+def _is_up(name: str) -> bool:
+    return any("UP" in link["flags"] for link in _ip("link", "show", "dev", name))
+
+
+def set_up_again(links: dict[str, list[list[str]]]) -> None:
+    """Those that nothing else does. Some hosts set a link up only at boot, and would otherwise be cut off for good."""
+    deadline = time.monotonic() + MANAGER_SECONDS
+    while (down := [name for name in links if not _is_up(name)]) and time.monotonic() < deadline:
+        time.sleep(1)
+    for name in down:
+        for command in links[name]:
+            system.run("ip", *command)
