@@ -86,7 +86,15 @@ ADVICE = {
         f"node. {_RETRY}",
         "ChainMemberFailed": "Mend the module that the message names; its own reason follows there.",
         "ModuleInUse": "List a holder in inTreeModulesToRemove, or a pod in upgradePolicy.podSelector, or stop what "
-        "uses the module, and then run `kmod-operator retry POLICY`.",
+        "uses the module, and then run `kmod-operator retry POLICY`. For a NIC with links on top, set "
+        "kernelModule.loadAtBoot and strategy: Reboot.",
+        "CutOff": "The driver cost the node its way to the API server, so the node put back what it had. Mend the "
+        f"build under a new tag. If the node has no other driver for its NIC, keep the policy. {_RETRY}",
+        "Barred": "Read the kernel log of the node's earlier boots, and mend the driver under a new tag. If it was not "
+        "the cause, run `kmod-operator retry`.",
+        "CannotLoadAtBoot": "Mend what the message names, or unset kernelModule.loadAtBoot.",
+        "HostOptionsDropped": "Put those options into kernelModule.parameters, or take them off the node, or set "
+        "kernelModule.loader to DaemonSet.",
         "DevicesNotBound": "Read the kernel's words in the message, and mend force_probe, or the firmware or device "
         "IDs under a new tag. If the driver is not meant to take those devices, set kernelModule.requireDevices to "
         "false. Bind again a device that was unbound by hand, or set its driver_override. For any other cause on the "
@@ -182,6 +190,9 @@ ADVICE = {
         "TemplateRefused": "Mend the template, or create what it names. Until then the whole edit waits.",
         "OperandMatchesNothing": "Mend the template's nodeSelector or affinity, or remove the operand.",
         "UndrainedConsumers": "If those pods need this driver, name what they use in spec.operands.",
+        "FirmwareNotFound": "If your devices need those files, put them under firmwarePath in the image.",
+        "NotKeptYet": "Nothing: a build is good ten soaks after its last node loaded it.",
+        "NotLoadedAtBoot": "Mend what the message names. On the node, `journalctl -u kmod-operator-boot` has more.",
         "DefaultModuleName": "Set kernelModule.moduleName. If xe is meant, write that, and use kubectl apply.",
         "DRANotAvailable": "Use Kubernetes 1.34 or later, or resourceRegistration: dp.",
         "NFDNotInstalled": "Install Node Feature Discovery, or unset useNFDLabeling.",

@@ -74,4 +74,11 @@ SETTINGS = (
         "has(self.kernelModule.hostNetwork) && self.kernelModule.hostNetwork",
         lambda s: s.kernel_module.host_network,
     ),
+    Setting(
+        "kernelModule.loadAtBoot",
+        "be true",
+        "loads only once the kubelet has started",
+        "has(self.kernelModule.loadAtBoot) && self.kernelModule.loadAtBoot",
+        lambda s: s.kernel_module.load_at_boot,
+    ),
 )

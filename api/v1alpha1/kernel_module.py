@@ -192,6 +192,8 @@ class KernelModule(Model):
     """Modules to unload, and to keep from loading at boot by a file in the node's /etc/modprobe.d."""
     host_network: bool = False
     """Load in the node's network namespace, for a module that binds to its interfaces as it loads."""
+    load_at_boot: bool = Field(False, json_schema_extra=_without_default)
+    """The host loads its good build by itself at each boot, before its network and kubelet start. It needs systemd."""
     firmware_path: Annotated[
         str, Text(256, ((f"^((/{_SEGMENT})+/?)?$", "must be an absolute path of letters, digits and _ - . +"),))
     ] = ""

@@ -141,6 +141,12 @@ class DesiredRevision:
         """Whether a node that unloads now will be able to load afterwards."""
         return self.loader_available or self.all_at_once
 
+    @property
+    def changes_at_boot(self) -> bool:
+        """Whether a new driver goes in as its node boots, and so need never replace one that is in use."""
+        spec = self.revision.spec
+        return spec is not None and spec.load_at_boot and self.upgrade.strategy == "Reboot"
+
     @cached_property
     def operands_are_new(self) -> bool:
         good = self.last_good.revision.operands.config if self.last_good else ""

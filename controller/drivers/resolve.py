@@ -36,6 +36,8 @@ class Driver:
     built: bool = False
     # Nor does this, which says when a load counts.
     require_devices: bool | None = None
+    # Nor this, which has the host load it by itself.
+    at_boot: bool = False
     # Its image holds source, which each node compiles.
     dkms: bool = False
 
@@ -115,6 +117,7 @@ def resolve(spec: KernelModule, kernel: str, names: labels.Names) -> Driver | No
         insecure=tls.insecure or tls.insecure_skip_tls_verify,
         built=bool(mapping.build or mapping.sign),
         require_devices=spec.require_devices,
+        at_boot=spec.load_at_boot,
         dkms=mapping.dkms is not None,
     )
 

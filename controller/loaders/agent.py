@@ -4,15 +4,16 @@ from functools import partial
 
 import orjson
 
-from api import Json
+from api import Json, labels
 from controller.drivers.desired_revision import DesiredRevision
 from controller.drivers.resolve import Driver
 from controller.loaders import dkms
-from controller.node.facts import LoaderObservation
+from controller.node import at_boot
+from controller.node.facts import MODULE_IN_USE, LoaderObservation
 from controller.objects import one_shot_pods
 from controller.objects.agent_pod import INIT_RESOURCES, WORK_MOUNT, agent_pod
 from controller.objects.context import PlanContext
-from controller.objects.effects import KeepPod
+from controller.objects.effects import Effect, KeepPod, Warn
 from controller.objects.manifests import LOCKED_DOWN
 from controller.objects.one_shot_pods import Result
 from controller.rollout.image_checks import ImageCheck
@@ -30,6 +31,9 @@ for kernel in "$1" "${1%+}"; do
 done
 if [ -n "$2" ] && [ -d "$2" ]; then cp -RfL "$2/." /work/firmware; fi
 """
+# What a node can say against a change, before it is drained for it.
+_REFUSALS = (MODULE_IN_USE, "CannotLoadAtBoot", "HostOptionsDropped")
+_WARNINGS = ("FirmwareNotFound", "NotLoadedAtBoot")
 
 
 def _copy_container(driver: Driver) -> Json:
@@ -67,8 +71,19 @@ def driver_pod(context: PlanContext, action: str, driver: Driver, **extra: objec
         **extra,
     }
     copy = dkms.container(driver) if driver.dkms else _copy_container(driver) if driver.image else None
-    pod = agent_pod(context, action, request, before=copy, stays=action != "check") | _network(driver)
+    pod = agent_pod(context, action, request, before=copy, stays=action in ("load", "prove")) | _network(driver)
     return pod | {"volumes": [*pod["volumes"], dkms.HOST_USR.volume()]} if driver.dkms else pod
+
+
+def retry_of(context: PlanContext) -> Json:
+    """For a request to load. Each new value lifts the node's own bar on a build."""
+    return {"retry": labels.short_hash(context.policy.retry)} if context.policy.retry else {}
+
+
+def warnings_in(details: Json | None) -> tuple[Effect, ...]:
+    """Those of a report."""
+    found = (details or {}).get("warnings", {})
+    return tuple(Warn(reason, str(found[reason]), "kernelModule") for reason in _WARNINGS if reason in found)
 
 
 def driver_in(pod: Json) -> Driver:
@@ -112,19 +127,30 @@ def check_image(
     elif result.since and context.clock.overdue(result.since, timeout):
         failure = waiting or Problem("CheckTimeout", f"The check of {driver.origin} did not finish in time.")
     displaces, replaces = (bool(result.details.get(key)) for key in ("displaces", "replaces"))
-    return ImageCheck(result.done, failure, waiting, displaces, result.effects, result.node, replaces=replaces)
+    effects = (*result.effects, *warnings_in(result.details))
+    return ImageCheck(result.done, failure, waiting, displaces, effects, result.node, replaces=replaces)
 
 
-def _pull_pod(context: PlanContext, driver: Driver) -> Json:
-    """It runs both images that the load needs, and does nothing with them."""
-    unpack = _copy_container(driver) | {"command": ["/bin/sh", "-c", ":"]}
-    return agent_pod(context, "check", {"pull": True}, before=unpack, stays=False) | _network(driver)
+def _readying_pod(context: PlanContext, driver: Driver, *, pulls: bool, **questions: object) -> Json:
+    """It runs the images that the load needs, and does nothing with the driver's."""
+    unpack = _copy_container(driver) | {"command": ["/bin/sh", "-c", ":"]} if pulls else None
+    request = {"pull": True, "module": driver.module, **questions}
+    return agent_pod(context, "check", request, before=unpack, stays=False) | _network(driver)
 
 
-def pull_image(context: PlanContext, driver: Driver, node: Node, revision: DesiredRevision) -> Pull:
-    """Whatever else keeps the pod from running says nothing of the image, so the change then goes ahead without it."""
-    identity = ["pull", driver.image, node.name, revision.fate.attempt, context.image_access]
-    spec = partial(_pull_pod, context, driver)
+def ready_node(
+    context: PlanContext, driver: Driver, node: Node, revision: DesiredRevision, *, pulls: bool, **questions: object
+) -> Pull:
+    """Before its drain a node pulls the image, and says if the change is one that it cannot take.
+
+    Whatever else keeps the pod from running says nothing of either, so the change then goes ahead without it.
+    """
+    if driver.at_boot:
+        questions["atBoot"] = True
+    if not revision.changes_at_boot:
+        questions["replacesLive"] = [*driver.remove, *driver.blacklist, *(name for name, _ in driver.modules if pulls)]
+    identity = ["pull", driver.image, node.name, revision.fate.attempt, context.image_access, questions]
+    spec = partial(_readying_pod, context, driver, pulls=pulls, **questions)
     run = one_shot_pods.run(context, pods.CHECK, identity, node, spec, since=revision.fate.since)
     if not run.effects:
         in_the_way = Problem("ImagePullFailed", f"An earlier pod that was to pull {driver.image} has yet to end.")
@@ -132,6 +158,8 @@ def pull_image(context: PlanContext, driver: Driver, node: Node, revision: Desir
     has_begun = any(isinstance(effect, KeepPod) for effect in run.effects)
     if run.waiting and run.waiting.reason == "ImagePullFailed":
         return Pull(has_begun, failure=run.waiting, effects=run.effects)
+    if run.failure and run.failure.reason in _REFUSALS:
+        return Pull(has_begun, failure=run.failure, effects=run.effects)
     if run.done or run.failure or run.waiting:
         return Pull(has_begun, is_over=True, effects=run.effects, cannot_start=run.waiting is not None)
     if run.since and context.clock.overdue(run.since, revision.load_timeout):
@@ -147,13 +175,38 @@ def _run(context: PlanContext, role: str, node: Node, state: NodeState, action: 
     return one_shot_pods.run(context, role, [node.name, state.since], node, spec, since=state.since)
 
 
-def note_devices(context: PlanContext, node: Node, state: NodeState, remove: tuple[str, ...]) -> Result:
-    """The agent records which devices are bound to the modules that a load is about to displace."""
-    return _run(context, pods.CHECK, node, state, "check", {"note": state.driver.module, "remove": remove})
+def do_nothing(context: PlanContext, node: Node, state: NodeState) -> Result:
+    """To learn whether a pod can run on the node at all."""
+    return _run(context, pods.CHECK, node, state, "check", {"pull": True})
+
+
+def note(context: PlanContext, node: Node, state: NodeState, driver: Driver | None, *, with_image: bool) -> Result:
+    """The agent records what another loader's load is about to displace: devices, and the firmware of the image."""
+    request = {"note": state.driver.module, "remove": driver.remove if driver else ()}
+    copy = _copy_container(driver) if driver and with_image else None
+    spec = partial(agent_pod, context, "check", request, before=copy, stays=False)
+    return one_shot_pods.run(context, pods.CHECK, ["note", node.name, state.since], node, spec, since=state.since)
+
+
+def keep(
+    context: PlanContext, node: Node, state: NodeState, kept: str, driver: Driver | None, beneath: list[str]
+) -> Result:
+    """The agent sets what the host loads at boot: `driver`, or nothing."""
+
+    def pod() -> Json:
+        if driver and at_boot.is_for_one_boot(kept):
+            extra = {"once": True, "beneath": beneath, "stacked": bool(beneath)} | retry_of(context)
+            return driver_pod(context, "keep", driver, **extra)
+        request: Json = {"module": state.driver.module}
+        if driver:
+            request |= {"digest": driver.digest, "remove": [*driver.remove, *driver.blacklist], "beneath": beneath}
+        return agent_pod(context, "keep", request, stays=False)
+
+    return one_shot_pods.run(context, pods.CHECK, ["keep", node.name, state.since, kept], node, pod, since=state.since)
 
 
 def note_devices_for(context: PlanContext, node: Node, state: NodeState, successor: str) -> Result:
-    """The same while the node still has its outgoing driver."""
+    """The agent records the devices of a node that still has its outgoing driver."""
     request = {"note": successor, "remove": [state.driver.module]}
     spec = partial(agent_pod, context, "check", request, stays=False)
     return one_shot_pods.run(context, pods.CHECK, [node.name, state.since, request], node, spec, since=state.since)

@@ -14,6 +14,7 @@ from controller.operands.interface import Wanted
 from controller.operands.plugin import PluginOperand
 from controller.rollout.image_checks import ImageCheck
 from controller.rollout.managed_node import ManagedNode
+from controller.rollout.pulls import Pull
 from controller.snapshot.node import Node
 from controller.snapshot.pod import Pod
 from controller.stored.state import AssignedDriver, NodeState
@@ -62,8 +63,8 @@ class Loader(Protocol):
     def check_image(self, target: Target, waiting: list[ManagedNode], opinion: int) -> ImageCheck:
         """Checks an image on the first of the nodes that wait for it, and touches none of them."""
 
-    def has_image_to_pull(self, driver: Driver) -> bool:
-        """Whether a pod of ours could pull the driver's image now, ahead of the load."""
+    def ready_node(self, target: Target, node: Node, revision: DesiredRevision) -> Pull:
+        """For a node that is next, and still works: it pulls the image, and may refuse the change."""
 
     def prepare(self, nodes: list[ManagedNode], revision: DesiredRevision) -> list[ManagedNode]:
         """The nodes, with anything noted in their states that it needs ahead of their turn."""

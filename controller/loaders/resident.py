@@ -62,8 +62,10 @@ class ResidentPods:
     def daemon_set(self, driver: Driver) -> Json:
         """OnDelete, so that nothing but a node's label ever replaces a running pod."""
         context, duty = self._context, self._duty
-        is_a_dependent = duty.role == pods.LOADER and bool(context.policy.spec.depends_on)
-        pod = agent.driver_pod(context, duty.action, driver, **({"inThisBootOnly": True} if is_a_dependent else {}))
+        extra = agent.retry_of(context) if duty.role == pods.LOADER else {}
+        if duty.role == pods.LOADER and context.policy.spec.depends_on:
+            extra["inThisBootOnly"] = True
+        pod = agent.driver_pod(context, duty.action, driver, **extra)
         pod["nodeSelector"] = {duty.label: driver.digest}
         pod["containers"][0]["readinessProbe"] = {
             "exec": {"command": ["/bin/sh", "/work/ready"]},
@@ -92,7 +94,8 @@ class ResidentPods:
         if not report or report.boot != node.boot:
             return self._with_no_report(pod, node, state)
         if report.reason == pods.SUCCEEDED:
-            return self._after_success(pod, node, state)
+            seen = self._after_success(pod, node, state)
+            return seen._replace(effects=seen.effects + agent.warnings_in(report.details)) if report.details else seen
         if report.reason == pods.OUT_OF_TURN:
             # Its successor may load at once, so first the reboot is stored, and with it the wait for those beneath.
             is_stored = node.state(self._context.names).driver.boot == node.boot

@@ -318,7 +318,8 @@ def _driver_differs(state: NodeState, facts: Facts, target: Target, delegated: b
     driver, seen = state.driver, facts.observation
     if driver.digest != target.driver.digest or driver.loader != target.loader:
         return True
-    if _is_to_be_reloaded(state, facts) or facts.handover.foreign:
+    awaits_boot = driver.awaits_boot and facts.revision.changes_at_boot
+    if awaits_boot or _is_to_be_reloaded(state, facts) or facts.handover.foreign:
         return True
     if driver.version == target.version or not facts.loader.loads_by_version:
         return False

@@ -131,6 +131,8 @@ class LoaderTraits(NamedTuple):
     unloads_when_released: bool = False
     # It can leave a driver loaded, and yet not load it again after a reboot.
     can_stand_by: bool = False
+    # It can have the host load a driver by itself, at boot.
+    keeps_for_boot: bool = False
     # It is someone else's. Its driver is replaced but never just removed, and gets no operands of ours.
     is_foreign: bool = False
 

@@ -8,7 +8,6 @@ from typing import NamedTuple
 from api.labels import Names
 from controller.drivers.desired_revision import DesiredRevision, RevisionDecision, Target
 from controller.images.plan import Images
-from controller.loaders import agent
 from controller.loaders.interface import Fleet
 from controller.loaders.registry import Loaders
 from controller.node.handlers.change import needs_a_reboot
@@ -35,7 +34,7 @@ from controller.rollout.image_checks import ImageCheck
 from controller.rollout.managed_node import ManagedNode
 from controller.rollout.permits import Surroundings
 from controller.rollout.plan import Rollout, plan_rollout
-from controller.rollout.pulls import NOTHING_TO_PULL, Pull
+from controller.rollout.pulls import Pull
 from controller.snapshot.node import Node, NodeEdit
 from controller.snapshot.pod import CHECK
 from controller.snapshot.policy import Policy
@@ -191,13 +190,12 @@ def _roll_out(
             target, waiting, opinion
         )
 
-    def pull_image(target: Target, node: Node) -> Pull:
-        has_image = loaders.by_name[target.loader].has_image_to_pull(target.driver)
-        return agent.pull_image(context, target.driver, node, revision) if has_image else NOTHING_TO_PULL
+    def ready_node(target: Target, node: Node) -> Pull:
+        return loaders.by_name[target.loader].ready_node(target, node, revision)
 
     around = Surroundings(
         check_image,
-        pull_image,
+        ready_node,
         context.snapshot.pods_by_node(CHECK, context.names.id),
         context.image_access,
         present=context.snapshot.nodes_by_uid,

@@ -1,4 +1,7 @@
-"""A node pulls its new image while it still works, so that none of the download is spent behind the taint."""
+"""A node pulls its new image while it still works, so that none of the download is spent behind the taint.
+
+The same pod says if the node cannot take the change, which then costs it no drain.
+"""
 
 from collections.abc import Callable, Container, Iterable
 from itertools import filterfalse, islice

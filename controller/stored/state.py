@@ -37,6 +37,12 @@ class AssignedDriver(NamedTuple):
     standby: bool = False
     # The policies beneath it, with spaces between, which hold for as long as its spec has a fault.
     lies_on: str = ""
+    # What the host was last told to load at boot, as `node/at_boot.py` names it. Empty if that is nothing.
+    kept: str = ""
+    # It cannot replace the host's module while the node runs, and is to go in with a boot.
+    awaits_boot: bool = False
+    # It comes with firmware, which a loader may write over the host's.
+    has_firmware: bool = False
 
     def __bool__(self) -> bool:
         return self.loader != ""

@@ -47,6 +47,9 @@ _DRIVER_KEYS = {
     "inserted": "inserted",
     "standby": "standby",
     "lies_on": "liesOn",
+    "kept": "kept",
+    "awaits_boot": "awaitsBoot",
+    "has_firmware": "firmware",
 }
 _STATE_KEYS = {
     "no_consumers": "vacant",

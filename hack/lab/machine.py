@@ -7,6 +7,7 @@ A word in a driver image's name decides its fate:
   broken        it passes the check and does not load
   unbound       it loads, and its probe of the device fails
   miscounts     it works, but for the admin's verify pod
+  bare          it works, and declares firmware that is nowhere
   hangs         its load never ends
   freezes       it loads, and hangs the node a moment after workloads can reach it
   wedges        it works, and its unload hangs the node
@@ -30,6 +31,11 @@ FROM_HOST = "host"
 _NOT_BOUND: Outcome = "DevicesNotBound", "No driver has 0000:03:00.0. Kernel log: probe failed with error -19", {}
 
 
+def _details(image: str) -> Json:
+    warnings = {"FirmwareNotFound": "The driver declares firmware that neither the image nor the node has: xe/guc.bin."}
+    return {"warnings": warnings} if "bare" in image else {}
+
+
 class Hung(Exception):
     """The kernel has stopped, so whatever was running never reports."""
 
@@ -47,6 +53,11 @@ class Machine:
     kvm: bool = True
     has_headers: bool = True
     can_compile: bool = True
+    has_systemd: bool = True
+    # Those in its modprobe.d.
+    options: tuple[str, ...] = ()
+    # The image whose build it is to load at boot.
+    kept: str | None = None
     # As the real kubelet was seen to do: after a reboot it starts pods again without their agent.
     skips_init: bool = False
     # Virtual functions on offer, by the physical function's ID.
@@ -85,6 +96,7 @@ class Machine:
     journal: list[str] = field(default_factory=list)
     # How long the journal was when the agent last noted its devices.
     noted_at: int | None = None
+    noted_from: str = ""
 
     def image(self, module: str = "xe") -> str | None:
         return self.loaded[module][1] if module in self.loaded else None
@@ -111,7 +123,7 @@ class Machine:
             return "WrongModule", f"{module} is not loaded, or is the host's own.", {}
         if self.image(module) != image:
             return "UnknownBuild", f"The {module} that runs is neither the image's nor the host's.", {}
-        return ("Succeeded", f"Proved {module}.", {}) if self.has_device(request) else _NOT_BOUND
+        return ("Succeeded", f"Proved {module}.", _details(image)) if self.has_device(request) else _NOT_BOUND
 
     def load_by_kmm(self, config: Json, image: str) -> Outcome:
         """An in-tree module stays unless it is listed as its file is named, and modprobe then has nothing to do."""
@@ -172,7 +184,14 @@ class Machine:
             return "UnknownSymbol", f"{module} did not load. Kernel log: {module}: Unknown symbol drm_x (err -2)", {}
         self.loaded[module], self.loaded_at = (loader, image, settings), time.monotonic()
         self.journal.append(f"load {image}")
-        return "Succeeded", f"Loaded {module}.", {}
+        return "Succeeded", f"Loaded {module}.", _details(image)
+
+    def _before_the_drain(self, request: Json) -> Outcome:
+        if request.get("atBoot") and not self.has_systemd:
+            return "CannotLoadAtBoot", "The node does not run systemd, so it cannot load a driver at boot.", {}
+        if dropped := set(self.options).difference(request.get("parametersByKMM", self.options)):
+            return "HostOptionsDropped", f"The node's modprobe.d gives {' '.join(sorted(dropped))}.", {}
+        return "Succeeded", "The images are on the node.", {}
 
     def agent(self, action: str, request: Json, image: str) -> Outcome:
         if "build" in request and not self.has_headers:
@@ -180,11 +199,15 @@ class Machine:
         if "build" in request and not self.can_compile:
             return "CompileFailed", "No space left on device.", {}
         if action == "check" and "pull" in request:
-            return "Succeeded", "The images are on the node.", {}
+            return self._before_the_drain(request)
+        if action == "keep":
+            running = self.image(request["module"]) if "digest" in request else None
+            self.kept = image if request.get("once") else running
+            return "Succeeded", "It is set.", {}
         if action == "check" and "unload" in request:
             return self.check_unload(request["unload"])
         if action == "check" and "note" in request:
-            self.noted_at = len(self.journal)
+            self.noted_at, self.noted_from = len(self.journal), image
             return "Succeeded", "Noted the devices.", {}
         if action == "seal":
             self.sealed = True
@@ -204,6 +227,7 @@ class Machine:
         if action == "unload":
             ours = self.loaded.get(request["module"], ("",))[0] == "agent" or "order" in request
             outcome = self.unload(request["module"]) if ours else ("Succeeded", "Unloaded nothing.", {})
+            self.kept = None if outcome[0] == "Succeeded" else self.kept
             self.journal += [f"restore {module}" for module in request.get("restore", ())]
             return outcome
         if action == "kvm":

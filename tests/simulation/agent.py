@@ -68,11 +68,17 @@ def _check(world, host, request, image, policy):
     return SUCCEEDED, {key: modules for key, modules in found.items() if modules} or None
 
 
-def _load(world, host, request, image, policy):
-    module, settings = request["module"], (tuple(request["parameters"]), tuple(request["order"]), request["firmware"])
+def _build(request, image, policy):
+    settings = tuple(request["parameters"]), tuple(request["order"]), request["firmware"]
     modules = tuple((each["name"], *each["parameters"]) for each in request.get("modules", ()))
     further = modules, tuple(request.get("blacklist", ())), request["onHostNetwork"]
-    build, before = Build(module, image, *settings, LOADER, policy, further), host.modules.get(module)
+    return Build(request["module"], image, *settings, LOADER, policy, further)
+
+
+def _load(world, host, request, image, policy):
+    module = request["module"]
+    build, before = _build(request, image, policy), host.modules.get(module)
+    host.kept_once.pop(module, None)
     if refusal := _refusal(host, request, image):
         return refusal, None
     world.oracle.claiming(host, build)
@@ -102,7 +108,26 @@ def _unload(world, host, request, image, policy):
             return outcome, None
     for name in (module, *request.get("restore", ())):
         kernel.restore(host, name)
+    return _keep(world, host, {"module": module}, image, policy)
+
+
+def _keep(world, host, request, image, policy):
+    module = request["module"]
+    host.kept_once.pop(module, None)
+    if request.get("once"):
+        host.kept_once[module] = _build(request, image, policy), host.node.kernel, request["beneath"]
+    elif "digest" in request and not host.image(module):
+        return "WrongModule", None
+    elif "digest" in request:
+        host.kept[module] = host.modules[module], host.node.kernel, request["beneath"]
+    else:
+        host.kept.pop(module, None)
     return SUCCEEDED, None
+
+
+def _ready_for_a_drain(world, host, request, image, policy):
+    is_refused = host.has_tunnel and "replacesLive" in request and request["module"] in host.modules
+    return "ModuleInUse" if is_refused else SUCCEEDED, None
 
 
 def _seal(world, host, request, image, policy):
@@ -133,7 +158,8 @@ _ACTIONS = {
     "unload": _unload,
     "seal": _seal,
     "reboot": _reboot,
-    "pull": _succeed,
+    "pull": _ready_for_a_drain,
+    "keep": _keep,
     "kvm": _succeed,
     "passthrough": _passthrough,
 }

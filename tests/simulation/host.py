@@ -162,6 +162,12 @@ class Host:
     stalled: bool = False
     # The modules of which a policy has loaded its own, and not yet put the in-tree one back.
     replaced: set = field(default_factory=set)
+    # By module, the builds that it loads by itself: at every boot, and at the next alone.
+    # Each comes with its kernel, and the modules beneath it.
+    kept: dict = field(default_factory=dict)
+    kept_once: dict = field(default_factory=dict)
+    # A link lies on top of its NIC, so that the agent will not unload its driver.
+    has_tunnel: bool = False
     crashes: int = 0
     unloads: int = 0
     # Its controllers have something to look at.

@@ -28,7 +28,15 @@ def reboot(world, host, version=None):
     world.edit_node(host, boot=f"boot{world.next_serial()}", kernel=version, up=True, down_since=0.0)
     for process in host.processes.values():
         world.edit_pod(host, process, ready=False)
+    _load_kept_builds(world, host)
     world.oracle.look_at(host)
+
+
+def _load_kept_builds(world, host):
+    kept, host.kept_once = host.kept | host.kept_once, {}
+    for build, built_for, beneath in sorted(kept.values(), key=lambda entry: len(entry[2])):
+        if built_for == host.node.kernel and all(map(host.image, beneath)):
+            insert(world, host, build)
 
 
 def shut_down(world, host, policy):
@@ -61,7 +69,7 @@ def lose(world, host, module):
 def unload(world, host, module, policy):
     if not (build := host.modules.get(module)):
         return SUCCEEDED
-    if host.busy or host.sealed:
+    if host.busy or host.sealed or host.has_tunnel:
         return "ModuleInUse"
     world.log(f"{host.name}: {policy} unloads {build.image or 'in-tree ' + module}")
     world.oracle.unloading(host, build, policy)

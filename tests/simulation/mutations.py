@@ -162,6 +162,7 @@ _ANY_VENDOR = {
     "kernelModule.source": ["Host"],
     "kernelModule.blacklist": [["rival"], UNSET],
     "kernelModule.hostNetwork": [True, UNSET],
+    "kernelModule.loadAtBoot": [True, True, UNSET],
     "kernelModule.kernelMappings": [lambda world: [{"regexp": "^6", "dkms": {"image": driver_image(world, 0.3)}}]],
     "kernelModule.upcomingKernels": [[KERNELS[1]], UNSET],
     "dependsOn": [["nic"], UNSET],

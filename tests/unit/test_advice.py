@@ -472,6 +472,8 @@ WALKS = [
     Walk("AwaitingJobs", WITH_A_JOB, "waitFor.timeout", terms(waitFor=WAIT | {"timeout": "1m"}), (ROLLOUT,)),
     Walk("VerifyFailed", terms(verify={"image": "r/test:crashes"}), "or upgradePolicy.verify",
          terms(verify={"image": "r/test:1"}), (ROLLOUT,)),
+    Walk("CutOff", trouble(load="CutOff"), "under a new tag", edit({"image": image("3")}), LOADS, DAEMON_SET),
+    Walk("Barred", trouble(load="Barred"), "under a new tag", edit({"image": image("3")}), LOADS, DAEMON_SET),
     Walk("RebootStuck", both(terms(strategy="Reboot"), once("Rebooting", ignore_the_reboot)), "Reboot the node by hand",
          both(set_first(stalled=False), reboot), (ROLLOUT,)),
 ]
@@ -512,6 +514,14 @@ NOT_WALKED = {
     "OperandMatchesNothing": "see tests/integration/test_own_operands.py",
     "UndrainedConsumers": "it is a warning, and the policy is Ready; see tests/integration/test_own_operands.py",
     "DefaultModuleName": "it is a warning, and the policy is Ready; see tests/integration/test_own_operands.py",
+    **dict.fromkeys(
+        ("FirmwareNotFound", "NotKeptYet", "NotLoadedAtBoot"),
+        "the policy is Ready; see tests/unit/test_at_boot.py and tests/integration/test_hosts.py",
+    ),
+    **dict.fromkeys(
+        ("CannotLoadAtBoot", "HostOptionsDropped"),
+        "this world's hosts have no systemd or modprobe.d; see tests/integration/test_hosts.py",
+    ),
     "NotAdvertised": "this world has no KubeVirt; see tests/integration/test_virtualization.py",
     "KubeVirtConflict": "this world has no KubeVirt",
 }

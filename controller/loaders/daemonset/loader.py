@@ -7,6 +7,7 @@ from api.kinds import Kind
 from controller.drivers.desired_revision import DesiredRevision, RevisionDecision, Target
 from controller.drivers.resolve import Driver
 from controller.loaders import agent
+from controller.loaders.daemonset import keeping
 from controller.loaders.interface import Fleet
 from controller.loaders.resident import Duty, ResidentPods, is_evidence_of_loss, proof_pods
 from controller.node.facts import NOTHING_KNOWN, LoaderObservation, LoaderTraits
@@ -16,6 +17,7 @@ from controller.objects.context import PlanContext
 from controller.objects.effects import Effect
 from controller.rollout.image_checks import ImageCheck
 from controller.rollout.managed_node import ManagedNode
+from controller.rollout.pulls import Pull
 from controller.snapshot import pod as pods
 from controller.snapshot.node import Node
 from controller.snapshot.pod import Pod
@@ -32,7 +34,7 @@ def loader_pods(context: PlanContext) -> ResidentPods:
 
 class DaemonSetLoader:
     name = DAEMON_SET
-    traits = LoaderTraits(swaps_in_place=True, cancels_unloads=True, can_stand_by=True)
+    traits = LoaderTraits(swaps_in_place=True, cancels_unloads=True, can_stand_by=True, keeps_for_boot=True)
     own_kinds: tuple[Kind, ...] = (kinds.DAEMON_SET,)
     holding_labels: tuple[str, ...] = ()
 
@@ -98,12 +100,13 @@ class DaemonSetLoader:
         nodes = [each.node for each in waiting]
         return agent.check_image(self._context, target.driver, nodes, waiting[0].facts.revision, opinion)
 
-    def has_image_to_pull(self, driver: Driver) -> bool:
+    def ready_node(self, target: Target, node: Node, revision: DesiredRevision) -> Pull:
         """A node has the source of a DKMS driver from compiling it."""
-        return bool(driver.image) and not driver.dkms
+        driver = target.driver
+        return agent.ready_node(self._context, driver, node, revision, pulls=bool(driver.image) and not driver.dkms)
 
     def prepare(self, nodes: list[ManagedNode], revision: DesiredRevision) -> list[ManagedNode]:
-        return nodes
+        return keeping.with_outcomes(self._context, nodes, revision)
 
     def node_labels(self, state: NodeState, before: NodeState) -> NodeLabels:
         """A pod that stops unloads nothing, so it goes with the operands, ahead of the unload."""
@@ -113,6 +116,7 @@ class DaemonSetLoader:
         return {self._names.load: state.driver.digest if has_pod else None}
 
     def objects(self, fleet: Fleet) -> Iterator[Effect]:
+        yield from keeping.effects(self._context, fleet.nodes, fleet.decision.desired)
         in_use = {assigned.digest: assigned for assigned in fleet.drivers_in_use if assigned.loader == self.name}
         for digest, assigned in sorted(in_use.items()):
             yield from self._resident.objects(digest, fleet.decision.history.driver_of(assigned))

@@ -23,8 +23,10 @@ from controller.node.labels import NodeLabels
 from controller.node.transitions import Move, Transition, move
 from controller.objects.context import PlanContext
 from controller.objects.effects import Effect
+from controller.objects.one_shot_pods import Result
 from controller.rollout.image_checks import ImageCheck
 from controller.rollout.managed_node import ManagedNode
+from controller.rollout.pulls import Pull
 from controller.snapshot.node import Node
 from controller.snapshot.pod import CANNOT_START, Pod
 from controller.stored.phases import (
@@ -53,7 +55,7 @@ class KMMLoader:
         self.own_labels: tuple[str, ...] = (*self.holding_labels, self._names.proof)
         self.live = LiveKMM(context)
         self._images, self._proof = Images(self.live), Proof(context)
-        self._workers = Workers(self.live, self._images, self._proof)
+        self._workers = Workers(self.live, self._images)
 
     def is_readable(self) -> bool:
         return not self.live.unreadable
@@ -135,7 +137,7 @@ class KMMLoader:
     def _advance_proof(self, node: Node, state: NodeState) -> Transition | None:
         """The agent notes the devices, KMM loads, and then the agent's pod looks."""
         if awaits_note(state):
-            is_over = self._has_been_told(node, state) or self._proof.has_noted(node, state)
+            is_over = self._has_been_told(node, state) or self._note(node, state, None).done
             return Transition(state.with_driver(noted=True), "its devices are noted") if is_over else None
         if not self.live.served:
             return None
@@ -171,7 +173,7 @@ class KMMLoader:
         if isinstance(state.phase, Unloading):
             return self._workers.observe_unload(node, state)
         if awaits_note(state):
-            note = self._proof.note_devices(node, state, driver)
+            note = self._note(node, state, driver)
             return LoaderObservation(empty=True, failure=note.failure, waiting=note.waiting, effects=note.effects)
         wanted = self.live.on(node.name).wanted
         is_assigned = bool(
@@ -220,9 +222,19 @@ class KMMLoader:
         shown = min((state.since for state in states if state.staged or state.driver.loader == KMM), default=math.inf)
         return self._images.check(driver, revision, shown)
 
-    def has_image_to_pull(self, driver: Driver) -> bool:
-        """KMM may build one only when it is asked to load it."""
+    def _can_be_pulled(self, driver: Driver) -> bool:
+        """KMM may build an image only when it is asked to load it."""
         return not driver.built or self._images.exists(driver)
+
+    def ready_node(self, target: Target, node: Node, revision: DesiredRevision) -> Pull:
+        driver = target.driver
+        pulls = self._can_be_pulled(driver)
+        return agent.ready_node(self._context, driver, node, revision, pulls=pulls, parametersByKMM=driver.parameters)
+
+    def _note(self, node: Node, state: NodeState, driver: Driver | None) -> Result:
+        """With the image at hand, the agent also saves the host's files that its firmware would overwrite."""
+        has_firmware = driver is not None and bool(driver.firmware) and self._can_be_pulled(driver)
+        return agent.note(self._context, node, state, driver, with_image=has_firmware)
 
     def prepare(self, nodes: list[ManagedNode], revision: DesiredRevision) -> list[ManagedNode]:
         return node_labels.stage(self._names, nodes, revision)

@@ -5,36 +5,31 @@ bound, and after something else has unloaded the module.
 """
 
 from controller.drivers.resolve import Driver
-from controller.loaders import agent
 from controller.loaders.kmm.reading import KMM
 from controller.loaders.resident import is_evidence_of_loss, proof_pods
 from controller.node.facts import LoaderObservation
 from controller.node.transitions import Transition
 from controller.objects.context import PlanContext
-from controller.objects.one_shot_pods import Result
 from controller.snapshot.node import Node
 from controller.stored.phases import AwaitingLoad, Failed
-from controller.stored.state import NodeState
+from controller.stored.state import NO_DRIVER, NodeState
 
 
 def awaits_note(state: NodeState) -> bool:
-    """KMM is not told of a node until the agent has noted its devices, unless it has from proving an earlier load."""
+    """KMM is not told of a node until the agent has noted its devices, and saved the host's firmware.
+
+    It has the devices already from proving an earlier load.
+    """
     driver = state.driver
     if driver.noted or driver.ever_loaded or not isinstance(state.phase, AwaitingLoad | Failed):
         return False
-    return not (state.change and state.change.previous.loader == KMM)
+    previous = state.change.previous if state.change else NO_DRIVER
+    return previous.loader != KMM or driver.has_firmware or previous.has_firmware
 
 
 class Proof:
     def __init__(self, context: PlanContext) -> None:
-        self._context = context
         self.pods = proof_pods(context)
-
-    def note_devices(self, node: Node, state: NodeState, driver: Driver | None) -> Result:
-        return agent.note_devices(self._context, node, state, driver.remove if driver else ())
-
-    def has_noted(self, node: Node, state: NodeState) -> bool:
-        return self.note_devices(node, state, None).done
 
     def start(self, node: Node, state: NodeState) -> Transition | None:
         """For a node on which KMM says that the driver is loaded. From then on a pod can use it, proved or not."""

@@ -26,6 +26,7 @@ from controller.objects.context import PlanContext
 from controller.objects.effects import Effect
 from controller.rollout.image_checks import ImageCheck
 from controller.rollout.managed_node import FoundNode, ManagedNode
+from controller.rollout.pulls import NOTHING_TO_PULL, Pull
 from controller.snapshot.node import Node
 from controller.snapshot.pod import Pod
 from controller.snapshot.problem import Problem
@@ -167,9 +168,9 @@ class ForeignLoader:
     def check_image(self, target: Target, waiting: list[ManagedNode], opinion: int) -> ImageCheck:
         return ImageCheck(passed=True)
 
-    def has_image_to_pull(self, driver: Driver) -> bool:
+    def ready_node(self, target: Target, node: Node, revision: DesiredRevision) -> Pull:
         """Its pull secret is in another's namespace."""
-        return False
+        return NOTHING_TO_PULL
 
     def prepare(self, nodes: list[ManagedNode], revision: DesiredRevision) -> list[ManagedNode]:
         return nodes

@@ -1,9 +1,9 @@
 """KMM's worker pods, and what they show of a load or an unload that KMM has yet to finish."""
 
 from controller.drivers.resolve import Driver
+from controller.loaders import agent
 from controller.loaders.kmm.images import SHORTEST_LIFE_SECONDS, Images
 from controller.loaders.kmm.live import LiveKMM
-from controller.loaders.kmm.proof import Proof
 from controller.loaders.kmm.reading import LOAD_POD, UNLOAD_POD
 from controller.node.facts import LoaderObservation
 from controller.objects.effects import DeletePod, Effect
@@ -15,8 +15,8 @@ from controller.stored.state import NodeState
 
 
 class Workers:
-    def __init__(self, kmm: LiveKMM, images: Images, proof: Proof) -> None:
-        self._kmm, self._images, self._proof = kmm, images, proof
+    def __init__(self, kmm: LiveKMM, images: Images) -> None:
+        self._kmm, self._images = kmm, images
         self._loading, self._unloading = kmm.pods_by_node(LOAD_POD), kmm.pods_by_node(UNLOAD_POD)
 
     def on(self, node: Node) -> list[Pod]:
@@ -60,7 +60,7 @@ class Workers:
         """KMM only logs that its pod was refused. One of ours, under the same account, gets us the server's words."""
         if seen.waiting or self.on(node) or not self._images.has_made_no_pod(state.since):
             return seen
-        ours = self._proof.note_devices(node, state, None)
+        ours = agent.do_nothing(self._kmm.context, node, state)
         if not ours.waiting or ours.waiting.reason != CANNOT_START:
             return seen._replace(effects=ours.effects)
         message = f"KMM has made no worker pod, and one of ours fares no better. {ours.waiting.message}"

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from controller.drivers.desired_revision import DesiredRevision, Target
+from controller.node import at_boot
 from controller.node.desired import Desired, StepAside
 from controller.node.evidence import with_devices_noted
 from controller.node.facts import Facts
@@ -80,7 +81,7 @@ def needs_a_reboot(state: NodeState, facts: Facts, desired: Desired) -> bool:
     driver, seen = state.driver, facts.observation
     if not desired.driver_differs or isinstance(desired, StepAside):
         return False
-    if facts.stack.needs_reboot and driver:
+    if (facts.stack.needs_reboot and driver) or (driver.awaits_boot and facts.revision.changes_at_boot):
         return True
     if facts.revision.upgrade.strategy != "Reboot" or seen.empty:
         return False
@@ -207,6 +208,8 @@ def start_loading(state: NodeState, facts: Facts, target: Target, why: Move) -> 
         version=target.version,
         manual=facts.revision.revision.manual,
         boot=facts.node.boot,
+        kept=at_boot.outdated(state.driver.kept) if target.loader == state.driver.loader else "",
+        has_firmware=bool(target.driver.firmware),
     )
     state = state._replace(watch=None if state.change else watch(facts.revision, facts.node, facts.now))
     # A loader that has versions runs the plugin if the version says so.
@@ -256,6 +259,7 @@ def _is_to_be_suspended(state: NodeState, facts: Facts, desired: Desired) -> boo
 
 
 def suspend(state: NodeState, facts: Facts, desired: Desired, phase: Suspended) -> Transition:
+    state = state.with_driver(kept=at_boot.outdated(state.driver.kept))
     return move(disrupted(_with_purpose(state, desired), facts), Move.SUSPENDED, phase, facts.now)
 
 

@@ -17,14 +17,10 @@ _REBOOT_LIMIT = 3
 
 def loading(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -> Transition:
     """A driver that the node has never run is dropped as soon as another is wanted."""
-    failure = facts.observation.failure
-    if (
-        failure
-        and failure.reason == MODULE_IN_USE
-        and not desired.driver_differs
-        and failing.may_set_aside(state, facts)
-    ):
-        return _keep_old_driver(state, facts, desired, failure)
+    if by_boot := _turn_to_a_boot(state, facts, desired):
+        return by_boot
+    if (busy := _refusal(facts, desired)) and failing.may_set_aside(state, facts):
+        return _keep_old_driver(state, facts, desired, busy)
     return _await_load(state, facts, desired, worth_finishing=False)
 
 
@@ -32,11 +28,27 @@ def reloading(state: NodeState, facts: Facts, desired: Desired, permit: Permit) 
     """A driver that the node has run is loaded even if it is outdated, and the node then waits for its turn."""
     if next_boot.has_come(state, facts, desired):
         return next_boot.take_turn(state, facts, permit)
+    if by_boot := _turn_to_a_boot(state, facts, desired):
+        return by_boot
     if facts.observation.empty and not state.change and not state.operands:
         state = state._replace(no_consumers=True)
     elif _may_be_serving_unseen(state, facts):
         state = state._replace(no_consumers=False)
     return _await_load(state, facts, desired, worth_finishing=not _reload_is_stuck(state, facts, desired))
+
+
+def _refusal(facts: Facts, desired: Desired) -> Problem | None:
+    """Why the module that is in the way of the wanted driver cannot be unloaded."""
+    failure = facts.observation.failure
+    return failure if failure and failure.reason == MODULE_IN_USE and not desired.driver_differs else None
+
+
+def _turn_to_a_boot(state: NodeState, facts: Facts, desired: Desired) -> Transition | None:
+    """The node then queues for a reboot, unless that is what it has just had."""
+    may_boot = desired.target and facts.revision.changes_at_boot and state.last_move != Move.BOOTED.name
+    if not may_boot or not _refusal(facts, desired):
+        return None
+    return Transition(state.with_driver(awaits_boot=True), "its driver can go in only as it boots")
 
 
 def _may_be_serving_unseen(state: NodeState, facts: Facts) -> bool:
@@ -104,7 +116,8 @@ def needs_a_place_first(state: NodeState, facts: Facts, desired: Desired) -> boo
 
 def _needs_a_drain(state: NodeState, facts: Facts, desired: Desired) -> bool:
     """In order to lose its driver: that may have consumers, or goes with a reboot, which ends every pod."""
-    return not state.no_consumers or (state.change is not None and change.needs_a_reboot(state, facts, desired))
+    may_reboot = state.change is not None or state.driver.awaits_boot
+    return not state.no_consumers or (may_reboot and change.needs_a_reboot(state, facts, desired))
 
 
 def _must_know_the_outcome(state: NodeState, facts: Facts, desired: Desired) -> bool:
@@ -126,7 +139,7 @@ def _is_to_be_loaded_afresh(state: NodeState, facts: Facts, desired: Desired) ->
 
 
 def as_loaded(state: NodeState) -> NodeState:
-    proven = state.with_driver(loaded=True, ever_loaded=True, reboots=0)
+    proven = state.with_driver(loaded=True, ever_loaded=True, reboots=0, awaits_boot=False)
     return proven._replace(no_consumers=False)
 
 

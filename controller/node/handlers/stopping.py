@@ -1,5 +1,6 @@
 """Stopping: the policy's own pods stop, stage by stage, and then the node goes on to its new driver or operands."""
 
+from controller.node import at_boot
 from controller.node.desired import Desired, StepAside
 from controller.node.facts import Facts, Stops
 from controller.node.handlers import change, failing, rebooting
@@ -76,6 +77,9 @@ def _change_driver(state: NodeState, facts: Facts, desired: Desired, permit: Per
         return Transition(state, _AWAITS_A_DRAIN, None, (Action.READ_PODS,), Permit.START)
     if dependent := facts.stack.in_the_way:
         return Transition(state, f"it waits for policy {dependent} to step aside")
+    if state.driver.kept != at_boot.to_keep(state, facts, desired):
+        stuck = Problem("RebootStuck", f"The agent has not readied {facts.node.name} for its reboot.")
+        return change.wait(state, facts, "it waits for the agent to set what it loads at boot", stuck)
     goes_with_a_reboot = facts.stack.is_to_be_rebooted or facts.revision.upgrade.strategy == "Reboot"
     if isinstance(desired, StepAside) and goes_with_a_reboot and state.change:
         return change.suspend(state, facts, desired, Suspended(awaits_reboot=True))

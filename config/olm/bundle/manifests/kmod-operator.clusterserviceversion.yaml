@@ -200,6 +200,12 @@ spec:
         description: Load in the node's network namespace, for a module that binds to its interfaces as it loads.
         x-descriptors:
         - urn:alm:descriptor:com.tectonic.ui:booleanSwitch
+      - path: kernelModule.loadAtBoot
+        displayName: loadAtBoot
+        description: The host loads its good build by itself at each boot, before its network and kubelet start. It needs
+          systemd.
+        x-descriptors:
+        - urn:alm:descriptor:com.tectonic.ui:booleanSwitch
       - path: kernelModule.firmwarePath
         displayName: firmwarePath
         description: Folder in the image whose contents the kernel must find as firmware.

@@ -450,6 +450,10 @@ spec:
                   hostNetwork:
                     description: Load in the node's network namespace, for a module that binds to its interfaces as it loads.
                     type: boolean
+                  loadAtBoot:
+                    description: The host loads its good build by itself at each boot, before its network and kubelet start.
+                      It needs systemd.
+                    type: boolean
                   firmwarePath:
                     description: Folder in the image whose contents the kernel must find as firmware.
                     maxLength: 256
@@ -1514,6 +1518,10 @@ spec:
               message: cannot be true when kernelModule.loader is KMM, which loads from a pod with a network of its own
               rule: '!has(self.kernelModule) || self.kernelModule.loader != ''KMM'' || !(has(self.kernelModule.hostNetwork)
                 && self.kernelModule.hostNetwork)'
+            - fieldPath: .kernelModule.loadAtBoot
+              message: cannot be true when kernelModule.loader is KMM, which loads only once the kubelet has started
+              rule: '!has(self.kernelModule) || self.kernelModule.loader != ''KMM'' || !(has(self.kernelModule.loadAtBoot)
+                && self.kernelModule.loadAtBoot)'
             - fieldPath: .operands
               message: names must be distinct
               rule: '!has(self.operands) || self.operands.all(a, self.operands.exists_one(b, a.name == b.name))'

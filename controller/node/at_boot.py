@@ -1,0 +1,50 @@
+"""loadAtBoot: what a host should load by itself when it boots.
+
+That is its driver once the build is good, so a host that is trying a new one still boots with the last good one. The
+exception is a reboot that we make in order to change the driver: the new build is then tried in that one boot.
+"""
+
+from controller.node.desired import Desired, StepAside
+from controller.node.facts import Facts
+from controller.node.handlers import next_boot
+from controller.stored.phases import Serving, Soaking, Stopping
+from controller.stored.state import NodeState
+
+# The host has some earlier build of the driver, or may have.
+EARLIER = "earlier"
+_ONCE = "once "
+
+
+def is_for_one_boot(kept: str) -> bool:
+    return kept.startswith(_ONCE)
+
+
+def outdated(kept: str) -> str:
+    """For a node whose driver is replaced or unloaded."""
+    return EARLIER if kept else ""
+
+
+def _is_about_to_reboot(state: NodeState, facts: Facts, desired: Desired) -> bool:
+    if state.phase != Stopping(changes_driver=True) or not state.change:
+        return False
+    if isinstance(desired, StepAside):
+        return facts.stack.is_to_be_rebooted or facts.revision.upgrade.strategy == "Reboot"
+    return state.change.reboots and desired.driver_differs
+
+
+def to_keep(state: NodeState, facts: Facts, desired: Desired) -> str:
+    """What `state.driver.kept` should be."""
+    driver, target = state.driver, desired.target
+    if not facts.loader.keeps_for_boot:
+        return driver.kept
+    if _is_about_to_reboot(state, facts, desired):
+        is_kept = target is not None and target.driver.at_boot and target.driver.module == driver.module
+        return f"{_ONCE}{target.driver.digest} {facts.node.boot}" if target and is_kept else ""
+    if next_boot.waits_for_it(state, facts, desired):
+        return ""
+    if not target or desired.driver_differs or not driver.loaded or not isinstance(state.phase, Serving | Soaking):
+        return driver.kept
+    if not target.driver.at_boot:
+        return ""
+    is_good = desired.is_safe or not facts.revision.is_new_driver(target)
+    return f"{driver.digest} {driver.lies_on}".strip() if is_good else driver.kept

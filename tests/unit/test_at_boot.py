@@ -1,0 +1,136 @@
+"""loadAtBoot, on the simulated world, whose hosts load what they have kept as they boot."""
+
+import pytest
+
+from tests.simulation import kernel
+from tests.simulation.cases import fleet, phases, run, run_until, settled, spec, tags
+from tests.simulation.host import KERNELS, Job
+
+READY = {"Ready": "Ready"}
+ONE_KERNEL = KERNELS[:1]
+
+
+def nic(tag, *, at_boot=True, **upgrade):
+    return spec(tag, "Auto", None, moduleName="ice", loadAtBoot=at_boot, upgradePolicy=upgrade)
+
+
+def kept(hosts):
+    return [host.kept["ice"][0].image.partition(":")[2].partition("-")[0] if host.kept else "" for host in hosts]
+
+
+def loaded(hosts):
+    return tags(hosts, "ice")
+
+
+def said(world):
+    return world.operator.status()["conditions"][0]["message"]
+
+
+def test_a_build_is_kept_only_once_it_is_good_and_the_last_good_one_until_then():
+    world, hosts = fleet(2, ONE_KERNEL)
+    for tag, before in (("1", ""), ("2", "1")):
+        world.set_spec(nic(tag))
+        assert run(world, 400) == READY and (loaded(hosts), kept(hosts)) == ([tag] * 2, [before] * 2)
+        assert "Not every node loads this build at boot yet" in said(world)
+        assert run(world, 1000) == READY and kept(hosts) == [tag] * 2 and "at boot yet" not in said(world)
+
+
+def test_a_build_that_fails_is_never_kept_and_an_undo_is_followed():
+    world, hosts = settled(nic("1"), 2, kernels=ONE_KERNEL)
+    world.set_spec(nic("broken"))
+    assert "Stalled" in run(world, 3000) and kept(hosts) == ["1", "1"]
+    for tag, seconds in (("2", 3000), ("1", 400)):
+        world.set_spec(nic(tag))
+        assert run(world, seconds) == READY and kept(hosts) == [tag] * 2
+
+
+def test_setting_it_and_unsetting_it_reload_nothing():
+    wanted = spec("1", plugin=None, moduleName="ice")
+    world, hosts = settled(wanted, 2)
+    world.set_spec(spec("1", plugin=None, moduleName="ice", loadAtBoot=True))
+    assert run(world, 20) == READY and kept(hosts) == ["1", "1"]
+    world.set_spec(wanted)
+    assert run(world, 20) == READY and kept(hosts) == ["", ""] and [host.unloads for host in hosts] == [0, 0]
+
+
+def test_unsetting_it_together_with_a_new_driver_takes_the_old_one_out_of_each_boot():
+    world, hosts = settled(nic("1"), 2)
+    world.set_spec(spec("2", plugin=None, moduleName="ice"))
+    assert run(world) == READY and kept(hosts) == ["", ""]
+
+
+@pytest.mark.parametrize("strategy", ["Live", "Reboot"])
+def test_it_goes_with_the_policy(strategy):
+    world, hosts = settled(nic("1", strategy=strategy), 2)
+    for host in hosts:
+        host.has_tunnel = strategy == "Reboot"
+    world.delete_policy()
+    run(world)
+    assert not world.policies and (kept(hosts), loaded(hosts)) == (["", ""], ["", ""])
+
+
+def test_a_reload_keeps_it_again():
+    world, (host,) = settled(nic("1"), 1)
+    world.relabel(host, {world.names().reload: "true"})
+    assert run(world) == READY and (host.unloads, kept([host])) == (1, ["1"])
+
+
+def test_a_swap_that_would_delete_a_link_is_refused_before_the_drain():
+    world, hosts = settled(nic("1"), 2, kernels=ONE_KERNEL)
+    for host in hosts:
+        host.has_tunnel, host.jobs["nic"] = True, Job()
+    world.trace = []
+    world.set_spec(nic("2", resources=["example.com/nic"]))
+    assert run(world, 3000)["Stalled"] == "ModuleInUse"
+    assert loaded(hosts) == ["1", "1"] and not any("ADMITTED" in line for line in world.trace)
+
+
+def test_with_reboots_a_driver_that_cannot_be_swapped_is_installed_upgraded_and_rolled_back():
+    world, hosts = fleet(2, ONE_KERNEL)
+    for host in hosts:
+        host.has_tunnel = True
+    for tag in ("1", "2"):
+        world.set_spec(nic(tag, strategy="Reboot"))
+        assert run(world, 3000) == READY and (loaded(hosts), kept(hosts)) == ([tag] * 2, [tag] * 2)
+    world.set_spec(nic("reboots", strategy="Reboot"))
+    assert "Stalled" in run(world, 3000) and loaded(hosts) == ["2", "2"] and sum(host.crashes for host in hosts) == 1
+
+
+@pytest.mark.parametrize("how", ["joins", "boots another kernel"])
+def test_a_node_that_comes_up_on_the_in_tree_driver_gets_ours_with_one_reboot(how):
+    world, (host, _) = settled(nic("1", strategy="Reboot"), 2, kernels=ONE_KERNEL)
+    world.trace = []
+    if how == "joins":
+        host = world.add_host(KERNELS[0])
+    else:
+        kernel.reboot(world, host, KERNELS[1])
+        assert loaded([host]) == [""]
+    host.has_tunnel = True
+    assert run(world, 3000) == READY and (loaded([host]), kept([host])) == (["1"], ["1"])
+    assert sum("REBOOT ->" in line for line in world.trace) == 1
+
+
+def test_a_host_that_does_not_load_it_at_boot_is_not_rebooted_again(monkeypatch):
+    world, (host,) = fleet(1)
+    host.has_tunnel, world.trace = True, []
+    monkeypatch.setattr(kernel, "boot", lambda host, boot=kernel.boot: (boot(host), host.kept_once.clear()))
+    world.set_spec(nic("1", strategy="Reboot"))
+    assert run(world, 6000)["Ready"] == "ModuleInUse" and phases([host]) == ["Unmanaged"]
+    assert sum("REBOOT ->" in line for line in world.trace) == 1
+
+
+def test_on_next_boot_the_host_does_not_load_the_old_driver_again():
+    world, (host,) = settled(nic("1", strategy="OnNextBoot"), 1)
+    world.set_spec(nic("2", strategy="OnNextBoot"))
+    run_until(world, lambda: kept([host]) == [""])
+    kernel.reboot(world, host)
+    assert run(world, 3000) == READY and (host.unloads, kept([host])) == (0, ["2"])
+
+
+def test_a_dependent_is_told_that_the_driver_beneath_needs_it_too():
+    world, _ = settled(spec("1", loadAtBoot=True) | {"dependsOn": ["nic"]}, 1)
+    world.set_spec(nic("1", at_boot=False), "nic")
+    run(world, 3000)
+    assert [(each["reason"], each["subject"]) for each in world.operator.status()["warnings"]] == [
+        ("NotLoadedAtBoot", "nic")
+    ]
