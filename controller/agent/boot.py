@@ -103,7 +103,26 @@ def withdraw(*entries: Path) -> None:
 
 
 def forget(module: str) -> None:
+    _confirmed(module).unlink(missing_ok=True)
     withdraw(boot_entries.for_next_boot(module), boot_entries.good(module))
+
+
+def _confirmed(module: str) -> Path:
+    """The entry by which the host has loaded a new build in this boot."""
+    return system.path(_RUN) / f"{module}.confirmed"
+
+
+def carry_over(but_for: str) -> None:
+    """Before we reboot for one driver: each other comes back with the build that it has, even if that is not good yet.
+
+    Otherwise two drivers that change together would each undo the other's reboot.
+    """
+    for record in (each for each in Record.all() if each.module != but_for and each.intact and not each.swap):
+        good = boot_entries.good(record.module)
+        entry = next((each for each in (_confirmed(record.module), good) if each.exists()), None)
+        if entry and not (good.exists() and boot_entries.build_in(good).fingerprint == record.fingerprint):
+            remove, beneath = (boot_entries.field(entry, name).split() for name in ("remove", "beneath"))
+            enter(boot_entries.for_next_boot(record.module), record, remove, beneath)
 
 
 def take_over() -> None:
@@ -119,7 +138,7 @@ def take_over() -> None:
             attempts.strike_off(build)
             attempts.note(build)
             attempts.strike_off_in_time(build)
-            unconfirmed.unlink()
+            unconfirmed.rename(entry.with_suffix(".confirmed"))
         entry.unlink()
     if (theirs := run / "search-path").exists():
         firmware.note_replaced_path(kernel.read(theirs))

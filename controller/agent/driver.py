@@ -101,6 +101,8 @@ def _load(request: Json) -> str:
     if attempts.are_spent(new):
         barred = f"The node's last boots with this build of {new.module} ended badly, so it is barred here."
         raise Failure("Barred", f"{barred} {_fall_back(record, require)}")
+    if request.get("noLiveSwap") and record.running:
+        raise Failure("ModuleInUse", f"The host has another build of {new.module}, which goes only with a reboot.")
     swap.start(record, new, plan, remove, require)
     held = swap.finish(new, require)
     if wanted.from_host(request):

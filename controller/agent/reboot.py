@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
-from controller.agent import kernel
-from controller.agent.kernel import Failure, Json
+from controller.agent import boot, kernel
+from controller.agent.kernel import Failure, Json, canonical
 
 _MODULES_DISABLED = Path("/proc/sys/kernel/modules_disabled")
 
@@ -21,6 +21,7 @@ def reboot(request: Json) -> str:
     """The host's own command has its init stop every service first. A kubelet may run this pod again afterwards."""
     if request["boot"] != kernel.boot_id():
         return "The node has rebooted already."
+    boot.carry_over(but_for=canonical(request.get("module", "")))
     os.sync()
     result = kernel.run("nsenter", "--target=1", "--mount", "--root", "--wd", "--", "/sbin/reboot")
     if result.returncode:

@@ -250,7 +250,8 @@ def reboot(context: PlanContext, node: Node, state: NodeState) -> LoaderObservat
         return LoaderObservation()
 
     def pod() -> Json:
-        return agent_pod(context, "reboot", {"boot": node.boot}, stays=False) | {"hostPID": True}
+        request = {"boot": node.boot, "module": state.driver.module}
+        return agent_pod(context, "reboot", request, stays=False) | {"hostPID": True}
 
     run = one_shot_pods.run(context, pods.REBOOT, [node.name, state.since, "reboot"], node, pod)
     return LoaderObservation(failure=run.failure, waiting=run.waiting, effects=run.effects)

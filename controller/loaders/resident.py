@@ -59,13 +59,22 @@ class ResidentPods:
             return [Child(self.daemon_set(driver))]
         return [Child(live, frozen=True)] if (live := self.live(digest)) else []
 
+    def _terms(self, driver: Driver) -> Json:
+        """When the agent may load, as keys of its request."""
+        spec = self._context.policy.spec
+        terms = {
+            "inThisBootOnly": bool(spec.depends_on),
+            # The host may have booted with an earlier build.
+            "noLiveSwap": driver.at_boot and spec.upgrade.strategy == "Reboot",
+        }
+        return agent.retry_of(self._context) | {name: True for name, holds in terms.items() if holds}
+
     def daemon_set(self, driver: Driver) -> Json:
         """OnDelete, so that nothing but a node's label ever replaces a running pod."""
         context, duty = self._context, self._duty
-        extra = agent.retry_of(context) if duty.role == pods.LOADER else {}
-        if duty.role == pods.LOADER and context.policy.spec.depends_on:
-            extra["inThisBootOnly"] = True
-        pod = agent.driver_pod(context, duty.action, driver, **extra)
+        pod = agent.driver_pod(
+            context, duty.action, driver, **(self._terms(driver) if duty.role == pods.LOADER else {})
+        )
         pod["nodeSelector"] = {duty.label: driver.digest}
         pod["containers"][0]["readinessProbe"] = {
             "exec": {"command": ["/bin/sh", "/work/ready"]},

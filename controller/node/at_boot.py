@@ -19,6 +19,12 @@ def is_for_one_boot(kept: str) -> bool:
     return kept.startswith(_ONCE)
 
 
+def has_booted_with_another(state: NodeState, desired: Desired) -> bool:
+    """Whether the build that a node was rebooted for is no longer the one that it is to have."""
+    kept, target = state.driver.kept, desired.target
+    return is_for_one_boot(kept) and not (target and kept.startswith(f"{_ONCE}{target.driver.digest} "))
+
+
 def outdated(kept: str) -> str:
     """For a node whose driver is replaced or unloaded."""
     return EARLIER if kept else ""

@@ -109,6 +109,7 @@ class Move(Enum):
     PASSED_OVER = Row((Draining, Unstacking), _GIVEN_BACK, "one of its consumers is not to be evicted")
     DEPENDENT_BUSY = Row((Unstacking,), _GIVEN_BACK, "a driver that depends on this one is in use, and stays")
     PUT_BACK = Row((Stopping, Probing, Unloading), _LOADING, "it is to keep the driver that it has after all")
+    OVERTAKEN = Row((Rebooting,), (Stopping,), "it has booted with a build that is no longer wanted")
     SET_ASIDE = Row((Loading,), (Reloading,), "its old driver is in use, and stays")
     REDIRECTED = Row((*_LOADING, Failed), (Stopping,), "another driver or attempt, or none, is now wanted")
     NOTHING_LOADED = Row(

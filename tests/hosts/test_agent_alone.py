@@ -207,6 +207,14 @@ def test_a_new_build_gets_one_boot_and_the_good_one_is_back_unless_the_agent_run
     assert host.nic("nic2")["message"].startswith("Adopted")
     host.run("systemctl start kmod-operator-unconfirmed-e1000e.service")
     assert host.run("systemctl is-system-running --wait") == "running" and host.build == "nic2"
+    assert "only with a reboot" in host.nic("nic1", noLiveSwap=True)["message"]
+
+    # A reboot for another driver brings this one back as it is, and any other reboot with the good build.
+    no_reboot = "import os; os.sync = lambda: (print('{}', flush=True), os._exit(0))"
+    host.agent("reboot", {"boot": host.run("cat /proc/sys/kernel/random/boot_id"), "module": "kt_main"}, no_reboot)
+    for build in ("nic2", "nic1"):
+        host.shut_down_and_boot()
+        assert host.build == build
 
 
 def test_boots_are_counted_and_another_kernel_keeps_its_own_driver(host):

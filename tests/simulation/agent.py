@@ -84,9 +84,13 @@ def _load(world, host, request, image, policy):
     world.oracle.claiming(host, build)
     if before and (before.content, before.loader) == (build.content, LOADER):
         host.modules[module] = build
+        host.booted_with.discard(module)
         return SUCCEEDED, None
+    if "noLiveSwap" in request and before and before.loader == LOADER:
+        return "ModuleInUse", None
     if (outcome := kernel.unload(world, host, module, policy)) != SUCCEEDED:
         return outcome, None
+    host.booted_with.discard(module)
     outcome = kernel.insert(world, host, build)
     if before and outcome not in (SUCCEEDED, kernel.NEVER):
         host.modules[module] = before
@@ -122,6 +126,7 @@ def _keep(world, host, request, image, policy):
         host.kept[module] = host.modules[module], host.node.kernel, request["beneath"]
     else:
         host.kept.pop(module, None)
+        host.confirmed.pop(module, None)
     return SUCCEEDED, None
 
 
@@ -138,6 +143,9 @@ def _seal(world, host, request, image, policy):
 def _reboot(world, host, request, image, policy):
     if request["boot"] != host.node.boot:
         return SUCCEEDED, None
+    for module, (_, _, beneath) in (host.kept | host.confirmed).items():
+        if module != request["module"] and host.image(module):
+            host.kept_once[module] = host.modules[module], host.node.kernel, beneath
     kernel.shut_down(world, host, policy)
     # The host can go before the kubelet has reported, and then the pod runs again after the boot.
     return kernel.NEVER if world.chance(0.5) else SUCCEEDED, None

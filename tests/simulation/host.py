@@ -166,6 +166,10 @@ class Host:
     # Each comes with its kernel, and the modules beneath it.
     kept: dict = field(default_factory=dict)
     kept_once: dict = field(default_factory=dict)
+    # Those that were for this boot alone.
+    confirmed: dict = field(default_factory=dict)
+    # The modules that it has loaded so in this boot, and that no agent has taken over yet.
+    booted_with: set = field(default_factory=set)
     # A link lies on top of its NIC, so that the agent will not unload its driver.
     has_tunnel: bool = False
     crashes: int = 0

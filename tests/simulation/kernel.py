@@ -33,9 +33,11 @@ def reboot(world, host, version=None):
 
 
 def _load_kept_builds(world, host):
-    kept, host.kept_once = host.kept | host.kept_once, {}
+    kept, host.booted_with = host.kept | host.kept_once, set()
+    host.confirmed, host.kept_once = host.kept_once, {}
     for build, built_for, beneath in sorted(kept.values(), key=lambda entry: len(entry[2])):
         if built_for == host.node.kernel and all(map(host.image, beneath)):
+            host.booted_with.add(build.module)
             insert(world, host, build)
 
 

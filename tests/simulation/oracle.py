@@ -221,7 +221,9 @@ class Oracle:
         assert is_admins or device not in host.jobs, f"an unload under a consumer on {host.name}"
         # After a boot the kubelet starts XPU Manager and the loader together, before the operator can act.
         is_starting_up = device in record.starting_up
-        if not is_admins and (build.image or not is_starting_up):
+        # What the host has loaded by itself is in the place of its in-tree driver, until an agent has taken it over.
+        is_the_hosts = not build.image or build.module in host.booted_with
+        if not is_admins and not (is_the_hosts and is_starting_up):
             # An orphaned policy's operands are to stay as they are.
             monitors = [
                 each for each in host.monitors() if each.policy in self.wishes or each.policy not in self.orphaning

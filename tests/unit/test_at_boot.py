@@ -107,7 +107,7 @@ def test_a_node_that_comes_up_on_the_in_tree_driver_gets_ours_with_one_reboot(ho
         assert loaded([host]) == [""]
     host.has_tunnel = True
     assert run(world, 3000) == READY and (loaded([host]), kept([host])) == (["1"], ["1"])
-    assert sum("REBOOT ->" in line for line in world.trace) == 1
+    assert reboots(world) == 1
 
 
 def test_a_host_that_does_not_load_it_at_boot_is_not_rebooted_again(monkeypatch):
@@ -116,7 +116,7 @@ def test_a_host_that_does_not_load_it_at_boot_is_not_rebooted_again(monkeypatch)
     monkeypatch.setattr(kernel, "boot", lambda host, boot=kernel.boot: (boot(host), host.kept_once.clear()))
     world.set_spec(nic("1", strategy="Reboot"))
     assert run(world, 6000)["Ready"] == "ModuleInUse" and phases([host]) == ["Unmanaged"]
-    assert sum("REBOOT ->" in line for line in world.trace) == 1
+    assert reboots(world) == 1
 
 
 def test_on_next_boot_the_host_does_not_load_the_old_driver_again():
@@ -134,3 +134,40 @@ def test_a_dependent_is_told_that_the_driver_beneath_needs_it_too():
     assert [(each["reason"], each["subject"]) for each in world.operator.status()["warnings"]] == [
         ("NotLoadedAtBoot", "nic")
     ]
+
+
+def reboots(world):
+    return sum("REBOOT ->" in line for line in world.trace)
+
+
+def test_under_reboots_a_node_that_boots_with_the_last_good_build_gets_the_new_one_with_another():
+    world, (host,) = settled(nic("1", strategy="Reboot"), 1)
+    world.set_spec(nic("2", strategy="Reboot"))
+    assert run(world, 200) == READY
+    world.trace = []
+    world.edit_node(host, cordoned=True)
+    kernel.reboot(world, host)
+    assert loaded([host]) == ["1"]
+    assert run(world, 3000) == READY and (loaded([host]), host.unloads, reboots(world)) == (["2"], 0, 1)
+
+
+def test_two_drivers_that_change_by_reboots_do_not_undo_each_other():
+    def gpu(tag):
+        return spec(tag, loadAtBoot=True, upgradePolicy={"strategy": "Reboot"})
+
+    world, (host,) = settled(nic("1", strategy="Reboot"), 1)
+    world.set_spec(gpu("1"), "gpu")
+    run(world, 3000)
+    world.trace = []
+    world.set_spec(nic("2", strategy="Reboot"))
+    world.set_spec(gpu("2"), "gpu")
+    assert run(world, 3000) == READY and (loaded([host]), tags([host]), reboots(world)) == (["2"], ["2"], 2)
+
+
+def test_a_policy_that_is_deleted_while_its_node_boots_the_new_build_takes_that_off_with_another_reboot():
+    world, (host,) = settled(nic("1", strategy="Reboot"), 1)
+    world.set_spec(nic("2", strategy="Reboot"))
+    run_until(world, lambda: host.boots_at)
+    world.delete_policy()
+    run(world)
+    assert not world.policies and (loaded([host]), kept([host]), host.unloads) == ([""], [""], 0)

@@ -2,12 +2,13 @@
 
 from dataclasses import replace
 
+from controller.node import at_boot
 from controller.node.desired import Desired
 from controller.node.facts import Facts
 from controller.node.handlers import change, failing
 from controller.node.transitions import Move, Permit, Transition, move
 from controller.snapshot.problem import Problem
-from controller.stored.phases import Rebooting, Sealing, Unloading
+from controller.stored.phases import Rebooting, Sealing, Stopping, Unloading
 from controller.stored.state import NodeState
 
 
@@ -51,7 +52,9 @@ def _stuck(facts: Facts) -> Problem:
 
 
 def _after_the_reboot(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -> Transition:
-    """Nothing is loaded. The loader still has to forget the node, unless it can simply be given the next driver."""
+    """Nothing is loaded but by the host. The loader has to forget the node, unless it can be given the next driver."""
+    if at_boot.has_booted_with_another(state, desired):
+        return move(change.disrupted(state, facts), Move.OVERTAKEN, Stopping(changes_driver=True), facts.now)
     target, old = desired.target, state.driver
     booted = change.disrupted(state.with_change(reboots=False), facts)
     if target and (target.loader, target.driver.module) == (old.loader, old.module) and facts.loader.swaps_in_place:
