@@ -108,8 +108,8 @@ try_new_build() {
   may_load || { rm "$entry"; return 1; }
   note_attempt
   note_attempt
-  systemd-run --quiet --no-block --unit="kmod-operator-unconfirmed-$module" --on-active=10min \
-    --property="ConditionPathExists=$entry" systemctl reboot
+  systemd-run --quiet --unit="kmod-operator-unconfirmed-$module" --on-active=10min \
+    --timer-property=DefaultDependencies=no --property="ConditionPathExists=$entry" systemctl reboot
   load_entry || { rm "$entry"; return 1; }
 }
 
