@@ -90,6 +90,7 @@ ADVICE = {
         "kernelModule.loadAtBoot and strategy: Reboot.",
         "CutOff": "The driver cost the node its way to the API server, so the node put back what it had. Mend the "
         f"build under a new tag. If the node has no other driver for its NIC, keep the policy. {_RETRY}",
+        "APIServerAway": "Nothing: the API server did not answer after a swap, and the agent tries the build again.",
         "Barred": "Read the kernel log of the node's earlier boots, and mend the driver under a new tag. If it was not "
         "the cause, run `kmod-operator retry`.",
         "CannotLoadAtBoot": "Mend what the message names, or unset kernelModule.loadAtBoot.",

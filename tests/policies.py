@@ -139,6 +139,7 @@ REFUSED = [
     ("kernelModule.modules[0].name", driver(modules=[{"name": "-a"}])),
     ("kernelModule.modules", driver(modules=[{"name": "a-b"}, {"name": "a_b"}])),
     ("kernelModule.modules", driver(modules=[{"name": "xe"}])),
+    ("kernelModule.loadAtBoot", driver(loadAtBoot=True, upgradePolicy={"strategy": "OnNextBoot"})),
     ("dependsOn", {"dependsOn": ["ofed"]}),
     ("kernelModule.upcomingKernels[0]", driver(upcomingKernels=["../6.8.0"])),
     (

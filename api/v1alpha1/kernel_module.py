@@ -223,6 +223,13 @@ class KernelModule(Model):
         _needs_an_image("kernelMappings", "kernel_mappings"),
         _needs_an_image("firmwarePath", "firmware_path"),
         Rule(
+            "loadAtBoot",
+            "cannot be set with strategy OnNextBoot, under which a host must boot without the old driver",
+            "!has(self.loadAtBoot) || !self.loadAtBoot || !has(self.upgradePolicy) || !has(self.upgradePolicy.strategy)"
+            " || self.upgradePolicy.strategy != 'OnNextBoot'",
+            lambda k: not (k.load_at_boot and k.upgrade_policy and k.upgrade_policy.strategy == "OnNextBoot"),
+        ),
+        Rule(
             "modules",
             "must name each module once, and not moduleName",
             "!has(self.modules) || self.modules.all(a, a.name.replace('-', '_') != self.moduleName.replace('-', '_')"

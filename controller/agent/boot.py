@@ -15,7 +15,7 @@ _UNITS, _UNIT_NAME = Path("/etc/systemd/system"), "kmod-operator-boot.service"
 _WANTED = _UNITS / "sysinit.target.wants" / _UNIT_NAME
 # Where the script says what it has done in this boot.
 _RUN = "/run/kmod-operator"
-_PROGRAMS = "insmod rmmod modprobe udevadm systemd-run sed tac sync"
+_PROGRAMS = "insmod rmmod modprobe udevadm systemd-run grep sed tac sync"
 _UNIT = f"""# Written by kmod-operator, and removed with the last policy that has loadAtBoot.
 [Unit]
 Description=Load the drivers that kmod-operator keeps
@@ -61,7 +61,7 @@ def refuse_if_unavailable() -> None:
 
 def _install() -> None:
     storage.write(_SCRIPT, Path(__file__).with_name("load-at-boot.sh").read_text())
-    is_on_the_root = system.path(STATE).stat().st_dev == system.path("/etc").parent.stat().st_dev
+    is_on_the_root = system.run("findmnt", "--noheadings", "--output=TARGET", "--target", STATE).stdout.split() == ["/"]
     storage.write(system.path(_UNITS / attempts.UNIT_NAME), attempts.UNIT)
     storage.write(system.path(_UNITS / _UNIT_NAME), _UNIT.format(order=_EARLY if is_on_the_root else _LATE))
     if not (link := system.path(_WANTED)).is_symlink():
@@ -127,7 +127,9 @@ def carry_over(but_for: str) -> None:
 
 def take_over() -> None:
     """Makes a record of each driver that the host has loaded in this boot, as if the agent had."""
-    for entry in list((run := system.path(_RUN)).glob("*.loaded")):
+    for awaited in list((run := system.path(_RUN)).glob("*.awaited")):
+        awaited.unlink()
+    for entry in list(run.glob("*.loaded")):
         build = boot_entries.build_in(entry)
         running = (file.name for file in kept.files_of(build) if file.is_running)
         build.loaded = {name: kernel.identity(name).hex() for name in running}

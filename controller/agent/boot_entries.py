@@ -8,7 +8,7 @@ import json
 from dataclasses import asdict
 from pathlib import Path
 
-from controller.agent import attempts, kernel
+from controller.agent import attempts, kernel, links
 from controller.agent.image import LoadPlan
 from controller.agent.kernel import STATE
 from controller.agent.parameters import as_word
@@ -35,6 +35,8 @@ def text(build: Record, plan: LoadPlan, remove: list[str], beneath: list[str]) -
         f"attempts {attempts.file_of(build).name}",
         f"beneath {' '.join(beneath)}",
         f"remove {' '.join(going)}",
+        # A blacklist must not leave a NIC with no driver in a boot that cannot have ours.
+        f"stand-ins {' '.join(links.host_modules_for(going))}",
         f"fence {' '.join(name for name in going if name not in plan.steps)}",
         *(
             f"step host {step}"

@@ -1,6 +1,6 @@
 """Sets what the host loads at boot: the build that runs, a new one for the next boot alone, or nothing."""
 
-from controller.agent import attempts, boot, boot_entries, driver, kept, swap, wanted
+from controller.agent import attempts, blacklist, boot, boot_entries, driver, kept, lifeline, links, swap, wanted
 from controller.agent.kernel import Failure, Json, canonical
 from controller.agent.record import Record
 
@@ -25,9 +25,18 @@ def _keep_for_next_boot(record: Record, request: Json) -> str:
     return f"The host loads {', '.join(new.modules)} at its next boot."
 
 
+def _leave_the_nics_to_the_host(record: Record) -> None:
+    """Before a reboot that takes our driver off it."""
+    lifeline.refuse_to_boot_without(record.running)
+    if links.host_modules_for(record.running):
+        blacklist.keep_out(record.module, [])
+
+
 def keep(request: Json) -> str:
     record = Record.of(canonical(request["module"]))
     if "digest" not in request:
+        if request.get("beforeReboot"):
+            _leave_the_nics_to_the_host(record)
         boot.forget(record.module)
         message = f"The host does not load our {record.module} at boot."
     else:

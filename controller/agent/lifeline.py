@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from controller.agent import kernel, links, system
 from controller.agent.kernel import Failure
 
-CUT_OFF = "CutOff"
+CUT_OFF, API_SERVER_AWAY = "CutOff", "APIServerAway"
 # Long enough for a link to negotiate, a switch to forward and DHCP to answer.
 PATIENCE_SECONDS = 60.0
 # It needs no token, and carries more than one packet each way.
@@ -23,6 +23,13 @@ def _answers(network: str) -> bool:
     address = os.environ.get("KUBERNETES_SERVICE_HOST", ""), os.environ.get("KUBERNETES_SERVICE_PORT", "")
     command = *_NETWORKS[network], sys.executable, "-I", "-S", "-c", _HANDSHAKE, *address
     return all(address) and kernel.run(*command).returncode == 0
+
+
+def refuse_to_boot_without(modules: Collection[str]) -> None:
+    """Nothing could undo that, since nothing of ours would be left on the host."""
+    if links.strands_the_host(modules, os.environ.get("KUBERNETES_SERVICE_HOST", "")):
+        message = f"The node has no driver but our {', '.join(modules)} for the NIC by which it reaches the API server."
+        raise Failure(CUT_OFF, message)
 
 
 @dataclass

@@ -4,9 +4,10 @@ import json
 import time
 from collections.abc import Collection, Iterator
 from contextlib import suppress
+from ipaddress import ip_interface
 from pathlib import Path
 
-from controller.agent import devices, system
+from controller.agent import devices, kernel, system
 from controller.agent.kernel import Failure, Json
 
 _NET = devices.SYS / "class/net"
@@ -25,6 +26,26 @@ def _of(modules: Collection[str]) -> list[Path]:
     """The links of these modules' devices, which the kernel deletes as the modules go."""
     places = {device.path.resolve() for device in devices.bound_to(modules)}
     return [link for link in sorted(_NET.glob("*")) if not places.isdisjoint(link.resolve().parents)]
+
+
+def _host_modules(link: Path) -> list[str]:
+    return system.run("modprobe", "--resolve-alias", "--", kernel.read(link / "device/modalias")).stdout.split()
+
+
+def host_modules_for(modules: Collection[str]) -> list[str]:
+    """The host's own drivers for these modules' NICs."""
+    return sorted({name for link in _of(modules) for name in _host_modules(link)})
+
+
+def _nics_beneath(link: Path) -> list[Path]:
+    lower = [nic for each in link.glob("lower_*") for nic in _nics_beneath(each)]
+    return lower or [link.resolve()]
+
+
+def strands_the_host(modules: Collection[str], address: str) -> bool:
+    """Whether it reaches the address only by NICs for which it has no driver but these modules."""
+    orphans = {link.resolve() for link in _of(modules) if not _host_modules(link)}
+    return any(orphans.issuperset(_nics_beneath(_NET / route["dev"])) for route in _ip("route", "get", address))
 
 
 def _on_the_host(link: Path) -> list[str]:
@@ -65,7 +86,7 @@ def refuse_to_delete_any(modules: Collection[str], *, is_drained: bool = True) -
 
 def _set_up_commands(name: str) -> list[list[str]]:
     """The arguments with which ip would give a new link what this one has. None if it is down."""
-    link: Json = next(iter(_ip("address", "show", "dev", name)), {})
+    link = _shown(name)
     if "UP" not in link.get("flags", ()):
         return []
     commands = [["link", "set", "dev", name, "master", link["master"]]] if "master" in link else []
@@ -87,15 +108,32 @@ def noted(modules: Collection[str]) -> dict[str, list[list[str]]]:
     return {link.name: commands for link in _of(modules) if (commands := _set_up_commands(link.name))}
 
 
+def _shown(name: str) -> Json:
+    return next(iter(_ip("address", "show", "dev", name)), {})
+
+
 def _is_up(name: str) -> bool:
-    return any("UP" in link["flags"] for link in _ip("link", "show", "dev", name))
+    return "UP" in _shown(name).get("flags", ())
+
+
+def _is_bare(name: str, commands: list[list[str]]) -> bool:
+    """Whether it lacks the master that it had, or any address of a family that it had. DHCP may give it another."""
+    link = _shown(name)
+    had = {ip_interface(command[2]).version for command in commands if command[0] == "address"}
+    has = {ip_interface(each["local"]).version for each in link.get("addr_info", ()) if each["scope"] == "global"}
+    return not had <= has or ("master" in commands[0] and "master" not in link)
 
 
 def set_up_again(links: dict[str, list[list[str]]]) -> None:
-    """Those that nothing else does. Some hosts set a link up only at boot, and would otherwise be cut off for good."""
-    deadline = time.monotonic() + MANAGER_SECONDS
-    while (down := [name for name in links if not _is_up(name)]) and time.monotonic() < deadline:
+    """Those that nothing else does. Some hosts set a link up only at boot, and would otherwise be cut off for good.
+
+    One that something has raised gets longer, for its switch to forward and DHCP to answer.
+    """
+    began, waiting = time.monotonic(), list(links)
+    while waiting := [name for name in waiting if not _is_up(name) or _is_bare(name, links[name])]:
         time.sleep(1)
-    for name in down:
-        for command in links[name]:
-            system.run("ip", *command)
+        for name in list(waiting):
+            if time.monotonic() - began > MANAGER_SECONDS * (3 if _is_up(name) else 1):
+                waiting.remove(name)
+                for command in links[name]:
+                    system.run("ip", *command)

@@ -61,8 +61,15 @@ swap() {
   done
 }
 
+# A kubelet sets the same, but too late for this: after an oops the module is stuck, and only a reboot frees its devices.
+reboot_on_a_crash() {
+  echo 1 > /proc/sys/kernel/panic_on_oops
+  [ "$(cat /proc/sys/kernel/panic)" != 0 ] || echo 10 > /proc/sys/kernel/panic
+}
+
 # Whether it was loaded. If not, the host has its own modules back.
 load_entry() {
+  reboot_on_a_crash
   : > "$run/$module.taken"
   : > "$run/$module.inserted"
   for name in $(field fence); do printf 'blacklist %s\ninstall %s /bin/false\n' "$name" "$name"; done > "$fence"
@@ -100,16 +107,25 @@ note_attempt() {
   sync "$attempts" "$state/attempts" "$state"
 }
 
-# A build that is not good yet gets one boot, which counts for two until the agent has run. Only a kubelet that has
-# reached the API server runs the agent, so a node that this build cuts off boots again, without it.
+# Only a kubelet that has reached the API server runs the agent, which removes the file. The timer also works in a boot
+# that ends in emergency mode, as one does whose disks have not appeared.
+reboot_unless_the_agent_runs() {
+  : > "$run/$module.awaited"
+  systemd-run --quiet --unit="kmod-operator-unconfirmed-$module" --on-active=10min \
+    --timer-property=DefaultDependencies=no --timer-property=IgnoreOnIsolate=yes --timer-property=AccuracySec=1s \
+    --property=DefaultDependencies=no --property="ConditionPathExists=$run/$module.awaited" systemctl reboot
+}
+
+is_the_good_build() { grep -qsxF "attempts $(field attempts)" "$state/boot/$module.good"; }
+
+# A build that is not good yet gets one boot, which counts for two until the agent has run.
 try_new_build() {
   entry=$run/$module.unconfirmed
   mv "$state/boot/$module.next" "$entry" && sync "$state/boot" || return
-  may_load || { rm "$entry"; return 1; }
+  ! is_the_good_build && may_load || { rm "$entry"; return 1; }
   note_attempt
   note_attempt
-  systemd-run --quiet --unit="kmod-operator-unconfirmed-$module" --on-active=10min \
-    --timer-property=DefaultDependencies=no --property="ConditionPathExists=$entry" systemctl reboot
+  reboot_unless_the_agent_runs
   load_entry || { rm "$entry"; return 1; }
 }
 
@@ -128,10 +144,13 @@ load_driver() (
   module=$1
   [ ! -e "$run/$module.seen" ] || exit
   : > "$run/$module.seen"
+  stand_ins=$(sed -n 's/^stand-ins //p' "$state/boot/$module".*)
   if [ -e "$state/boot/$module.next" ] && try_new_build; then
     echo "$module: loaded a new build"
   elif [ -e "$state/boot/$module.good" ] && load_good_build && [ -e "$run/$module.loaded" ]; then
     echo "$module: loaded"
+  else
+    for name in $stand_ins; do modprobe -- "$name"; done
   fi
 )
 

@@ -25,7 +25,7 @@ from controller.agent import (
 from controller.agent.devices import Device
 from controller.agent.image import LoadPlan
 from controller.agent.kernel import WORK, Failure
-from controller.agent.lifeline import CUT_OFF, Lifeline
+from controller.agent.lifeline import API_SERVER_AWAY, CUT_OFF, Lifeline
 from controller.agent.record import Record
 from controller.agent.storage import load_json, save_json
 from controller.agent.undo import Swap, put_back
@@ -33,7 +33,7 @@ from controller.agent.undo import Swap, put_back
 # The kubelet reruns a failed agent, and each attempt takes the devices from a working driver. So a pod repeats its
 # verdict for a while. A new pod, or a change to what was tried, starts afresh.
 _VERDICT = WORK / "verdict.json"
-_VERDICT_SECONDS = {"DevicesNotBound": 900.0, "KernelOops": float("inf"), CUT_OFF: float("inf")}
+_VERDICT_SECONDS = {"DevicesNotBound": 900.0, "KernelOops": float("inf"), CUT_OFF: float("inf"), API_SERVER_AWAY: 0.0}
 
 
 def in_the_way(plan: LoadPlan, remove: list[str], ours: list[str]) -> list[str]:
@@ -53,14 +53,20 @@ def _repeat_verdict(attempt: str) -> None:
         raise Failure(verdict["reason"], verdict["message"])
 
 
+def _is_to_blame_for_the_silence(swap: Swap) -> bool:
+    """The API server may have been away by itself. A driver that has no NIC must lose it twice."""
+    return bool(swap.lifeline.links) or load_json(_VERDICT).get("attempt") == swap.attempt
+
+
 def _undone(new: Record, error: Exception) -> Failure:
     swap, reason = Swap.of(new), error.reason if isinstance(error, Failure) else "LoadFailed"
-    message, is_final = f"{error}{put_back(new)}", reason in _VERDICT_SECONDS
+    message = f"{error}{put_back(new)}"
     if reason != "KernelOops":
         attempts.strike_off(new)
-    if not swap.lifeline.comes_back() and reason == CUT_OFF:
-        message, is_final = f"{message} It did not answer then either, so the build is tried again.", False
-    if is_final:
+    is_back = swap.lifeline.comes_back()
+    if reason == CUT_OFF and not (is_back and _is_to_blame_for_the_silence(swap)):
+        reason, message = API_SERVER_AWAY, f"{message} The build may not be the cause, and is tried again."
+    if reason in _VERDICT_SECONDS:
         save_json(_VERDICT, {"attempt": swap.attempt, "at": time.monotonic(), "reason": reason, "message": message})
     return Failure(reason, message)
 

@@ -21,6 +21,7 @@ from controller.rollout.pulls import Pull
 from controller.snapshot import pod as pods
 from controller.snapshot.node import Node
 from controller.snapshot.problem import Problem
+from controller.stored.phases import Stopping
 from controller.stored.state import NodeState
 
 # The kernel and the firmware path arrive as arguments, and are never part of the script.
@@ -197,7 +198,7 @@ def keep(
         if driver and at_boot.is_for_one_boot(kept):
             extra = {"once": True, "beneath": beneath, "stacked": bool(beneath)} | retry_of(context)
             return driver_pod(context, "keep", driver, **extra)
-        request: Json = {"module": state.driver.module}
+        request: Json = {"module": state.driver.module, "beforeReboot": isinstance(state.phase, Stopping)}
         if driver:
             request |= {"digest": driver.digest, "remove": [*driver.remove, *driver.blacklist], "beneath": beneath}
         return agent_pod(context, "keep", request, stays=False)

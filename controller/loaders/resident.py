@@ -105,6 +105,9 @@ class ResidentPods:
         if report.reason == pods.SUCCEEDED:
             seen = self._after_success(pod, node, state)
             return seen._replace(effects=seen.effects + agent.warnings_in(report.details)) if report.details else seen
+        if report.reason == pods.API_SERVER_AWAY:
+            # No verdict on the driver. The agent tries again, within loadTimeout.
+            return LoaderObservation(lost=True)
         if report.reason == pods.OUT_OF_TURN:
             # Its successor may load at once, so first the reboot is stored, and with it the wait for those beneath.
             is_stored = node.state(self._context.names).driver.boot == node.boot

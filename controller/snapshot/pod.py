@@ -26,6 +26,7 @@ _BUILD_CONTAINERS = LOOK_CONTAINER, BUILD_CONTAINER, SIGN_CONTAINER, PUSH_CONTAI
 
 SUCCEEDED = "Succeeded"
 UNREADABLE, CANNOT_START, OUT_OF_TURN = "UnreadableReport", "PodCannotStart", "OutOfTurn"
+API_SERVER_AWAY = "APIServerAway"
 # The scheduler counts the nodes that a DaemonSet's pod was never meant for, and what it could not preempt on them.
 _OTHER_NODES = re.compile(
     r"^0/\d+ nodes are available: |,? ?\d+ node\(s\) didn't \w+ [^,.]*[aA]ffinity[^,.]*| preemption:.*"

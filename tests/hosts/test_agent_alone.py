@@ -13,6 +13,7 @@ LINK, HID = "enp0s3", ("hid", "usbhid", "hid-generic")
 IMPATIENT = "from controller.agent import lifeline, links; lifeline.PATIENCE_SECONDS, links.MANAGER_SECONDS = 20, 8"
 TUNNEL = f"ip link add flannel.1 type vxlan id 1 dev {LINK} dstport 8472"
 OURS = "ls -A /var/lib/kmod-operator; find /etc/systemd /run/modprobe.d /run/udev -name '*kmod-operator*'"
+BLACKLISTS = "find /etc -name 'kmod-operator-*.conf'"
 UNIT = "kmod-operator-boot.service"
 
 
@@ -117,22 +118,43 @@ def test_a_driver_that_passes_no_traffic_is_put_back_by_the_node_and_not_tried_a
     assert (host.rerun(), host.run("stat -c %i /sys/module/e1000e")) == (report, instance)
 
 
-def test_a_link_that_nothing_on_the_host_sets_up_again_gets_back_what_it_had(host):
+# As a network manager does with a device for which it has no profile.
+RAISE = f'SUBSYSTEM=="net", ACTION=="add|move", RUN+="/bin/ip link set {LINK} up"'
+
+
+@pytest.mark.parametrize("rule", ["", RAISE], ids=["down", "bare"])
+def test_a_link_that_nothing_on_the_host_sets_up_again_gets_back_what_it_had(host, rule):
+    host.run(f"mkdir -p /run/udev/rules.d; echo '{rule}' > /run/udev/rules.d/99-raise.rules; udevadm control --reload")
     shown = f"ip -4 -brief address | cut -c 30-; ip route | cut -d' ' -f 1-5; cat /sys/class/net/{LINK}/mtu"
     host.run("systemctl stop systemd-networkd.socket systemd-networkd")
     host.run(f"ip link set {LINK} mtu 1400; ip route add 192.0.2.0/24 via 10.0.2.2")
     before = host.run(shown)
     assert host.nic("nic1")["reason"] == "Succeeded" and host.run(shown) == before
-    host.run("systemctl start systemd-networkd")
+    host.run("rm /run/udev/rules.d/99-raise.rules; ip route delete 192.0.2.0/24; systemctl start systemd-networkd")
 
 
-def test_an_unload_that_cuts_the_node_off_is_undone(host):
+def test_an_outage_of_the_api_server_is_not_held_against_a_driver_with_no_nic(host):
+    silent = f"""{IMPATIENT}
+from controller.agent import kernel
+lifeline.PATIENCE_SECONDS, answers = 1, lifeline._answers
+lifeline._answers = lambda network: not kernel.is_loaded('kt_main') and answers(network)
+"""
+    assert (host.load("v1", prelude=silent)["reason"], host.parameter("build")) == ("APIServerAway", None)
+    assert [host.rerun(silent)["reason"] for _ in range(2)] == ["CutOff"] * 2
+
+
+def test_an_unload_that_cuts_the_node_off_is_undone_and_a_reboot_that_would_is_refused(host):
     host.nic("nic1")
+    host.keep(nic.MODULE, "nic1")
     own = host.run("modinfo --filename e1000e")
-    host.run(f"mv {own} /opt/e1000e.ko.xz")
-    report = host.agent("unload", {"module": nic.MODULE}, IMPATIENT)
-    host.run(f"mv /opt/e1000e.ko.xz {own}")
-    assert (report["reason"], host.build) == ("CutOff", "nic1") and host.reaches_the_api_server()
+    index, leaving = "/lib/modules/$(uname -r)/modules.alias.bin", {"module": nic.MODULE, "beforeReboot": True}
+    host.run(f"mv {own} /opt/e1000e.ko.xz; mv {index} /opt/index")
+    reports = [host.agent("keep", leaving), host.agent("unload", {"module": nic.MODULE}, IMPATIENT)]
+    host.run(f"mv /opt/e1000e.ko.xz {own}; mv /opt/index {index}")
+    assert [each["reason"] for each in reports] == ["CutOff"] * 2 and host.run(f"systemctl is-enabled {UNIT}")
+    assert host.build == "nic1" and host.reaches_the_api_server()
+    host.nic("nic1", blacklist=[nic.MODULE], policy="nic")
+    assert host.run(BLACKLISTS) and host.agent("keep", leaving)["reason"] == "Succeeded" and not host.run(BLACKLISTS)
 
 
 def test_a_swap_that_would_delete_a_link_on_top_is_refused(host):
@@ -217,9 +239,51 @@ def test_a_new_build_gets_one_boot_and_the_good_one_is_back_unless_the_agent_run
         assert host.build == build
 
 
-def test_boots_are_counted_and_another_kernel_keeps_its_own_driver(host):
+# As a mount does whose disk the driver has not found.
+NO_DISK = f"""[Unit]
+DefaultDependencies=no
+After={UNIT}
+Before=local-fs.target
+[Service]
+Type=oneshot
+ExecStart=/bin/grep -qv drops /sys/module/e1000e/parameters/build
+[Install]
+RequiredBy=local-fs.target
+"""
+
+
+def test_a_new_build_that_oopses_at_boot_or_leaves_the_host_in_emergency_mode_is_followed_by_the_good_one(host):
     host.nic("nic1")
     host.keep(nic.MODULE, "nic1")
+    host.run(f"echo '{NO_DISK}' > /etc/systemd/system/disk.service; systemctl enable disk")
+    for build, words in (("oopses", "Kernel panic"), ("drops", "emergency mode")):
+        assert host.nic(build, action="keep", once=True)["reason"] == "Succeeded"
+        host.run("sed -i s/=10min/=40s/ /var/lib/kmod-operator/boot/load")
+        seen = len(host.console)
+        host.shut_down_and_boot()
+        assert words in host.console[seen:] and host.build == "nic1" and wait_for(host.reaches_the_api_server)
+        assert host.nic(build)["reason"] == "Barred"
+    host.run("systemctl disable disk")
+
+
+def test_a_reboot_into_the_good_build_does_not_put_it_on_trial_and_its_folder_may_be_a_bind_mount(host):
+    state = "/var/lib/kmod-operator"
+    host.run(f"mkdir /opt/state; echo '/opt/state {state} none bind' >> /etc/fstab; mount {state}")
+    host.nic("nic1")
+    host.keep(nic.MODULE, "nic1")
+    assert host.nic("nic1", action="keep", once=True)["reason"] == "Succeeded"
+    host.shut_down_and_boot()
+    assert host.build == "nic1" and "ordering cycle" not in host.run("journalctl --boot _PID=1")
+    assert host.run(f"mountpoint {state}") and host.run(f"cat {state}/attempts/* | wc -l") == "1"
+    assert host.unload(nic.MODULE)["reason"] == "Succeeded"
+    host.run(f"sed -i /bind/d /etc/fstab; umount {state}")
+
+
+def test_boots_are_counted_and_another_kernel_keeps_its_own_driver_though_that_is_blacklisted(host):
+    host.nic("nic1", blacklist=[nic.MODULE], policy="nic")
+    host.keep(nic.MODULE, "nic1")
+    # As if the initramfs, too, had been built with the blacklist.
+    host.run("echo '/sbin/rmmod e1000e' > /opt/early; sed -i '2r /opt/early' /var/lib/kmod-operator/boot/load")
     host.reboot(kernel("6.1"))
     assert host.build == "intree" and wait_for(host.reaches_the_api_server)
     host.reboot(kernel("6.12"))

@@ -59,9 +59,9 @@ class AgentGuest(Guest):
         self._last = action, {"digest": str(hash(repr([build, request, with_firmware]))), **request}
         return self.agent(*self._last, prelude)
 
-    def rerun(self):
+    def rerun(self, prelude=""):
         """As the kubelet does after a failure: in the same pod, and so with the same /work."""
-        return self.agent(*self._last)
+        return self.agent(*self._last, prelude)
 
     def is_ready(self):
         return self.attempt("setpriv --reuid=65532 --regid=65532 --clear-groups /bin/sh /work/ready")[0] == 0

@@ -119,12 +119,12 @@ def test_a_host_that_does_not_load_it_at_boot_is_not_rebooted_again(monkeypatch)
     assert reboots(world) == 1
 
 
-def test_on_next_boot_the_host_does_not_load_the_old_driver_again():
-    world, (host,) = settled(nic("1", strategy="OnNextBoot"), 1)
-    world.set_spec(nic("2", strategy="OnNextBoot"))
+def test_given_up_for_on_next_boot_the_host_does_not_load_the_old_driver_again():
+    world, (host,) = settled(nic("1"), 1)
+    world.set_spec(nic("2", at_boot=False, strategy="OnNextBoot"))
     run_until(world, lambda: kept([host]) == [""])
     kernel.reboot(world, host)
-    assert run(world, 3000) == READY and (host.unloads, kept([host])) == (0, ["2"])
+    assert run(world, 3000) == READY and (host.unloads, loaded([host])) == (0, ["2"])
 
 
 def test_a_dependent_is_told_that_the_driver_beneath_needs_it_too():

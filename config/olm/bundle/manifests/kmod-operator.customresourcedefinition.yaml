@@ -841,6 +841,10 @@ spec:
                   message: cannot be set when source is Host, which uses no image
                   rule: '!(has(self.source) && self.source == ''Host'') || !(has(self.firmwarePath) && size(self.firmwarePath)
                     > 0)'
+                - fieldPath: .loadAtBoot
+                  message: cannot be set with strategy OnNextBoot, under which a host must boot without the old driver
+                  rule: '!has(self.loadAtBoot) || !self.loadAtBoot || !has(self.upgradePolicy) || !has(self.upgradePolicy.strategy)
+                    || self.upgradePolicy.strategy != ''OnNextBoot'''
                 - fieldPath: .modules
                   message: must name each module once, and not moduleName
                   rule: '!has(self.modules) || self.modules.all(a, a.name.replace(''-'', ''_'') != self.moduleName.replace(''-'',
