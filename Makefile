@@ -10,7 +10,7 @@ BUNDLE_IMAGE ?= $(REGISTRY)/kmod-operator-bundle:$(VERSION)
 CATALOG_IMAGE ?= $(REGISTRY)/kmod-operator-catalog:$(VERSION)
 
 .PHONY: help setup demo test test-all test-budget test-promise test-simulation test-faults test-upgrade guests test-kernel test-node test-agent \
-	test-hosts test-build bench lint generate dist \
+	test-hosts test-build test-quick-guests bench lint generate dist \
 	image-build image-push image-push-all bundle-build bundle-push catalog-build catalog-push
 
 help:
@@ -72,6 +72,10 @@ test-hosts: guests ## ordinary hosts with systemd, udev and a real NIC driver: t
 
 test-build: guests ## building, signing and DKMS, with a real registry, buildah and Debian's packages
 	$(BIN)/pytest -q tests/build $(ARGS)
+
+# What CI has time for, of those two suites.
+test-quick-guests: guests
+	$(BIN)/pytest -q tests/build/test_registry.py tests/hosts/test_power_cuts.py $(ARGS)
 
 bench: setup ## speed and memory, beside their baselines
 	@$(BIN)/python -m hack.bench $(ARGS)
