@@ -39,7 +39,7 @@ def to_yaml(objects: Iterable[object]) -> str:
     return yaml.dump_all(objects, Dumper=_Dumper, sort_keys=False, width=120)
 
 
-def read_objects(file: BinaryIO, kind: Kind) -> list[Json]:
+def read_objects(file: BinaryIO, *wanted: Kind) -> list[Json]:
     """Objects of other kinds are passed over, and a List is opened."""
     data = file.read(_LARGEST_FILE + 1)
     if len(data) > _LARGEST_FILE:
@@ -53,11 +53,13 @@ def read_objects(file: BinaryIO, kind: Kind) -> list[Json]:
     except (yaml.YAMLError, RecursionError, UnicodeError) as error:
         raise BadInput(f"{file.name}: not readable as YAML: {str(error).splitlines()[0]}") from None
     listed = [d["items"] if isinstance(d, dict) and isinstance(d.get("items"), list) else [d] for d in documents]
-    found = [obj for items in listed for obj in items if isinstance(obj, dict) and obj.get("kind") == kind.name]
+    objects = [obj for items in listed for obj in items if isinstance(obj, dict)]
+    found = [(obj, kind) for obj in objects for kind in wanted if obj.get("kind") == kind.name]
     if not found:
-        others = sorted({ascii(obj.get("kind")) for items in listed for obj in items if isinstance(obj, dict)})
-        raise BadInput(f"{file.name}: holds no {kind.name}" + f", only kind {', '.join(others[:5])}" * bool(others))
-    for obj in found:
+        others = sorted({ascii(obj.get("kind")) for obj in objects})
+        missing = " or ".join(kind.name for kind in wanted)
+        raise BadInput(f"{file.name}: holds no {missing}" + f", only kind {', '.join(others[:5])}" * bool(others))
+    for obj, kind in found:
         if obj.get("apiVersion") != kind.api_version:
             raise BadInput(f"{file.name}: apiVersion: must be {kind.api_version}, not {obj.get('apiVersion')}")
         name = obj["metadata"].get("name") if isinstance(obj.get("metadata"), dict) else None
@@ -65,7 +67,7 @@ def read_objects(file: BinaryIO, kind: Kind) -> list[Json]:
             raise BadInput(f"{file.name}: metadata.name: {name!a:.80} is not 1 to 253 of a-z, 0-9, - and .")
         if unknown := obj.keys() - {"apiVersion", "kind", "metadata", "spec", "status"}:
             raise BadInput(f"{file.name}: {min(unknown)}: unknown field")
-    return found
+    return [obj for obj, _ in found]
 
 
 def checked(obj: Json, source: str) -> Policy:

@@ -4,13 +4,24 @@ from typing import BinaryIO
 
 import click
 
-from api import kinds
+from api import Json, kinds
 from api.v1alpha1.common import RESOURCE_PATTERN
-from controller.cli import options
+from controller.cli import import_daemon_set, options
 from controller.cli.files import BadInput, read_objects, to_yaml
 from controller.install.manifests import DEFAULT_NAMESPACE
 from controller.loaders.kmm.conversion.policies import convert
 from controller.loaders.kmm.conversion.source import Refusal
+
+_BESIDE_MODULES = "this DaemonSet is passed over, since it may be a Module's own; import it from a file with no Module"
+
+
+def _print(policies: list[Json], output: str | None) -> None:
+    if output == "json":
+        options.print_data(
+            policies[0] if len(policies) == 1 else {"apiVersion": "v1", "kind": "List", "items": policies}, output
+        )
+    else:
+        click.echo(to_yaml(policies), nl=False)
 
 
 @click.command("import")
@@ -20,7 +31,7 @@ from controller.loaders.kmm.conversion.source import Refusal
     "resources",
     multiple=True,
     callback=options.matching(RESOURCE_PATTERN, "a resource name such as amd.com/gpu"),
-    help="An extended resource that the Module's device plugin offers. Repeatable.",
+    help="An extended resource that the device plugin offers. Repeatable.",
 )
 @click.option(
     "-n",
@@ -32,23 +43,23 @@ from controller.loaders.kmm.conversion.source import Refusal
 )
 @options.output
 def import_module(file: BinaryIO, resources: tuple[str, ...], namespace: str, output: str | None) -> int:
-    """Turn KMM Modules into ClusterPolicies.
+    """Turn KMM Modules, or vendors' DaemonSets, into ClusterPolicies.
 
     What was changed, and what to do next, goes to standard error. If something cannot be carried, it is named there
     and the exit status is 1.
     """
+    objects = read_objects(file, kinds.MODULE, kinds.DAEMON_SET)
+    modules = [obj for obj in objects if obj["kind"] == kinds.MODULE.name]
+    daemon_sets = [obj for obj in objects if obj["kind"] == kinds.DAEMON_SET.name]
     try:
-        converted = convert(read_objects(file, kinds.MODULE), namespace, resources)
+        converted = convert(modules, namespace, resources) if modules else {}
+        operands = [] if modules else import_daemon_set.convert(daemon_sets, namespace, resources)
     except Refusal as refusal:
         raise BadInput(f"{file.name}: {refusal}") from None
-    policies = list(converted.values())
-    if output == "json":
-        options.print_data(
-            policies[0] if len(policies) == 1 else {"apiVersion": "v1", "kind": "List", "items": policies}, output
-        )
-    else:
-        click.echo(to_yaml(policies), nl=False)
-    for source in converted:
-        for note in source.notes:
-            click.echo(f"{source.name}: {note}", err=True)
+    _print([*converted.values(), *(each.policy for each in operands)], output)
+    notes = [(source.name, note) for source in converted for note in source.notes]
+    notes += [(each.policy["metadata"]["name"], note) for each in operands for note in each.notes]
+    notes += [(each["metadata"]["name"], _BESIDE_MODULES) for each in daemon_sets if modules]
+    for name, note in notes:
+        click.echo(f"{name}: {note}", err=True)
     return int(any(source.has_loss for source in converted))

@@ -62,3 +62,21 @@ def test_an_imported_plugin_runs(lab, fleets, section):
     fleet.wait_ready()
     (pod,) = fleet.pods(node)
     assert (pod["spec"]["containers"][0]["image"], pod["status"]["phase"]) == (CONTAINER["image"], "Running")
+
+
+def test_a_daemon_set_as_the_api_server_prints_it_runs_as_an_operand(lab, fleets):
+    fleet = fleets(lab)
+    (node,) = fleet.add()
+    container = {"name": "c", "image": CONTAINER["image"]}
+    template = {
+        "metadata": {"labels": {"a": "b"}},
+        "spec": {"nodeSelector": {"pool": fleet.pool}, "containers": [container]},
+    }
+    given = manifest(
+        kinds.DAEMON_SET, "acme", "default", spec={"selector": {"matchLabels": {"a": "b"}}, "template": template}
+    )
+    printed = lab.client.request("POST", kinds.DAEMON_SET.path("default"), given, query={"dryRun": "All"})
+    fleet.apply(**json.loads(cli("import", "-f", "-", "-o", "json", stdin=json.dumps(printed)).stdout)["spec"])
+    assert fleet.wait_ready()["operandsStatus"] == "1/1"
+    (pod,) = fleet.pods(node)
+    assert (pod["spec"]["containers"][0]["image"], pod["metadata"]["labels"]["a"]) == (container["image"], "b")

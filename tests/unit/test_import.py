@@ -291,3 +291,51 @@ def test_a_field_of_the_wrong_type_gives_no_traceback():
             holder[key] = wrong
             codes.add(imported(*broken).code)
     assert codes == {0, 1, 2}
+
+
+def daemon_set(name="acme.plugin", **metadata):
+    pod = {
+        "nodeSelector": {"acme": "true"},
+        "tolerations": [{"key": "acme.com/gpu", "operator": "Exists"}],
+        "containers": [{"name": "c", "image": IMAGE, "envFrom": [{"configMapRef": {"name": "settings"}}]}],
+    }
+    template = {"metadata": {"labels": {"app": "acme"}, "creationTimestamp": None}, "spec": pod}
+    spec = {"selector": {"matchLabels": {"app": "acme"}}, "template": template}
+    return {"apiVersion": "apps/v1", "kind": "DaemonSet", "metadata": {"name": name, **metadata}, "spec": spec}
+
+
+def test_a_daemon_set_gives_an_operand_and_its_placement_goes_to_the_policy():
+    pod = daemon_set()["spec"]["template"]["spec"]
+    result = imported(daemon_set(), flags=("--resource", "acme.com/gpu"))
+    template = {"metadata": {"labels": {"app": "acme"}}, "spec": {"containers": pod["containers"]}}
+    assert result.spec == {
+        "nodeSelector": pod["nodeSelector"],
+        "tolerations": pod["tolerations"],
+        "operands": [{"name": "acme-plugin", "resources": ["acme.com/gpu"], "template": template}],
+    }
+    assert "ConfigMaps" in result.said and "delete the DaemonSet" in result.said and "not drained" not in result.said
+
+
+def test_the_admin_is_told_what_a_daemon_set_does_not_say_and_who_would_make_it_again():
+    owner = {"kind": "ClusterPolicy", "name": "theirs", "controller": True}
+    said = imported(daemon_set(namespace="kmod-operator", ownerReferences=[owner])).said
+    assert "not drained" in said and "have ClusterPolicy theirs remove" in said and "ConfigMaps" not in said
+
+
+def test_a_daemon_set_beside_a_module_is_named_and_passed_over():
+    result = imported(module(), daemon_set())
+    assert list(result.policies) == ["acme"] and "acme.plugin: this DaemonSet is passed over" in result.said
+
+
+@pytest.mark.parametrize(
+    ("given", "flags", "cause"),
+    [
+        ([daemon_set("a"), daemon_set("b")], ("--resource", "acme.com/gpu"), "exactly one DaemonSet"),
+        ([daemon_set(namespace="a"), daemon_set(namespace="b")], (), "two DaemonSets"),
+        *(([daemon_set() | {"spec": spec}], (), "shape") for spec in (None, [], {"template": {"spec": {}}})),
+        ([daemon_set(ownerReferences=3)], (), "shape"),
+    ],
+)
+def test_a_daemon_set_that_gives_no_policy_is_refused_with_the_cause(given, flags, cause):
+    result = imported(*given, flags=flags)
+    assert result.code == 2 and cause in result.said

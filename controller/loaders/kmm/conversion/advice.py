@@ -6,15 +6,25 @@ from controller.loaders.kmm.conversion.source import Source
 
 # Keys by which a pod template names other objects of its namespace.
 _REFERENCES = frozenset(
-    ("serviceAccountName", "secret", "secretKeyRef", "configMap", "configMapKeyRef", "persistentVolumeClaim")
+    (
+        "serviceAccountName",
+        "secret",
+        "secretRef",
+        "secretKeyRef",
+        "imagePullSecrets",
+        "configMap",
+        "configMapRef",
+        "configMapKeyRef",
+        "persistentVolumeClaim",
+    )
 )
 _UNKNOWN_NAMESPACE = "NAMESPACE"
 
 
-def _has_reference(value: object) -> bool:
+def has_reference(value: object) -> bool:
     if isinstance(value, dict):
-        return not _REFERENCES.isdisjoint(value) or any(map(_has_reference, value.values()))
-    return isinstance(value, list) and any(map(_has_reference, value))
+        return not _REFERENCES.isdisjoint(value) or any(map(has_reference, value.values()))
+    return isinstance(value, list) and any(map(has_reference, value))
 
 
 def _makes_images(spec: Spec) -> bool:
@@ -28,7 +38,7 @@ def _on_the_loader(source: Source, spec: Spec) -> None:
 
 def _on_references(source: Source, spec: Spec) -> None:
     has_account = spec.kernel_module and spec.kernel_module.service_account_name
-    in_operands = any(_has_reference(operand.template) for operand in spec.operands)
+    in_operands = any(has_reference(operand.template) for operand in spec.operands)
     names_objects = has_account or spec.pull_secret or _makes_images(spec) or in_operands
     if names_objects and source.namespace != source.names.namespace:
         source.say(
