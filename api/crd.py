@@ -21,6 +21,8 @@ _COLUMNS = (
     ("Updated", "integer", ".status.kernelModule.updated", 1),
     ("KVM", "string", ".status.kvmStatus", 1),
     ("Reason", "string", f"{_READY}.reason", 1),
+    # Last, for scripts that read the others by their place.
+    ("Operands", "string", ".status.operandsStatus", 0),
 )
 
 

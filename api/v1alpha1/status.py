@@ -123,6 +123,8 @@ class Status(Model):
     """XPU Manager pods, ready/desired."""
     kvm_status: str = ""
     """Nodes where /dev/kvm opens / nodes selected."""
+    operands_status: str = ""
+    """Pods of all of spec.operands, ready/desired."""
     operands: list[OperandStatus] = []
     """Each of spec.operands that has a template."""
     next_window: str = ""

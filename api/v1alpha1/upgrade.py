@@ -114,11 +114,28 @@ class Resources(Model):
     """As in a container."""
 
 
+class Variable(Model):
+    name: Annotated[str, Text(253, (("^[ -<>-~]+$", "must be printable ASCII, with no ="),), cel=False)]
+    """Name of the environment variable."""
+    value: Annotated[str, Text(4096)] = ""
+    """Its value."""
+
+
 class Verify(Model):
     image: PlainImage
     """Image of the pod, pulled with spec.pullSecret."""
     command: Annotated[list[Annotated[str, Text(4096)]], Field(max_length=64)] = []
     """Its command. By default the image's own."""
+    args: Annotated[list[Annotated[str, Text(4096)]], Field(max_length=64)] = Field(
+        default=[], json_schema_extra=_not_defaulted_by_the_server
+    )
+    """The command's arguments. By default the image's own."""
+    env: Annotated[list[Variable], Field(max_length=64)] = Field(
+        default=[], json_schema_extra=_not_defaulted_by_the_server
+    )
+    """Its environment."""
+    runtime_class_name: ObjectName | None = None
+    """The RuntimeClass that gives it its devices and libraries, such as nvidia."""
     resources: Resources = Resources()
     """What it asks for."""
     resource_claim_template_name: ObjectName | None = None

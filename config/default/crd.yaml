@@ -53,6 +53,9 @@ spec:
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].reason
       priority: 1
+    - name: Operands
+      type: string
+      jsonPath: .status.operandsStatus
     schema:
       openAPIV3Schema:
         type: object
@@ -765,6 +768,36 @@ spec:
                               type: string
                             maxItems: 64
                             type: array
+                          args:
+                            description: The command's arguments. By default the image's own.
+                            items:
+                              maxLength: 4096
+                              type: string
+                            maxItems: 64
+                            type: array
+                          env:
+                            description: Its environment.
+                            items:
+                              properties:
+                                name:
+                                  description: Name of the environment variable.
+                                  maxLength: 253
+                                  pattern: ^[ -<>-~]+$
+                                  type: string
+                                value:
+                                  description: Its value.
+                                  maxLength: 4096
+                                  type: string
+                              required:
+                              - name
+                              type: object
+                            maxItems: 64
+                            type: array
+                          runtimeClassName:
+                            maxLength: 253
+                            pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                            type: string
+                            description: The RuntimeClass that gives it its devices and libraries, such as nvidia.
                           resources:
                             properties:
                               limits:
@@ -1136,6 +1169,36 @@ spec:
                           type: string
                         maxItems: 64
                         type: array
+                      args:
+                        description: The command's arguments. By default the image's own.
+                        items:
+                          maxLength: 4096
+                          type: string
+                        maxItems: 64
+                        type: array
+                      env:
+                        description: Its environment.
+                        items:
+                          properties:
+                            name:
+                              description: Name of the environment variable.
+                              maxLength: 253
+                              pattern: ^[ -<>-~]+$
+                              type: string
+                            value:
+                              description: Its value.
+                              maxLength: 4096
+                              type: string
+                          required:
+                          - name
+                          type: object
+                        maxItems: 64
+                        type: array
+                      runtimeClassName:
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                        type: string
+                        description: The RuntimeClass that gives it its devices and libraries, such as nvidia.
                       resources:
                         properties:
                           limits:
@@ -1555,6 +1618,9 @@ spec:
                 type: string
               kvmStatus:
                 description: Nodes where /dev/kvm opens / nodes selected.
+                type: string
+              operandsStatus:
+                description: Pods of all of spec.operands, ready/desired.
                 type: string
               operands:
                 description: Each of spec.operands that has a template.

@@ -123,7 +123,7 @@ def dependents_changes(plan: PolicyPlan, result: PolicyResult, beneath: list[Jso
 
 def _start(policy: str, result: PolicyResult) -> Json:
     window = result.revision.window
-    is_closed = not window.is_open and result.revision.direction != "back"
+    is_closed = not window.is_open and result.revision.waits_for_windows
     return {
         "policy": policy,
         "budget": result.rollout.account.limit,

@@ -101,7 +101,7 @@ def _estimate(result: PolicyResult, nodes: list[ManagedNode]) -> Json:
     longer = max(seconds(canary.soak) - revision.soak, 0) if canary and canary.soak else 0
     counts = Counter(wave.kind for wave in ahead)
     total = (len(ahead) - counts[Kind.WHEN_UP]) * each + (counts[Kind.CANARY] + counts[Kind.CANARY_GROUP]) * longer
-    has_windows = bool(revision.upgrade.windows) and revision.direction != "back"
+    has_windows = bool(revision.upgrade.windows) and revision.waits_for_windows
     notes = ["of open windows"] * has_windows + ["if no node has a job to wait for"] * bool(revision.upgrade.wait_for)
     return {"seconds": round(total), "note": ", ".join(notes)}
 

@@ -44,7 +44,7 @@ def _outlook(result: PolicyResult, planned: ManagedNode, names: Names) -> Iterat
     if revision.halted or result.rollout.progress.blocked:
         yield "The rollout is stalled, and it may wait until that is mended; see kmod-operator status."
     window = revision.window
-    if not window.is_open and revision.direction != "back":
+    if not window.is_open:
         yield window.fault.message if window.fault else f"It waits for the next window, at {format_time(window.until)}."
     elif planned.waits_for:
         yield f"It waits for its turn. {planned.waits_for.message}"

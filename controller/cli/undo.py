@@ -5,13 +5,17 @@ from collections.abc import Iterator
 import click
 from pydantic import ValidationError
 
-from api import Json, kinds
+from api import Json, kinds, labels
 from api.v1alpha1.spec import Spec, describe_errors
 from controller.cli import options
 from controller.cli.files import BadInput
 from controller.cli.history import changes, describe_change
 from controller.cli.revisions import Revisions, is_restorable, knows_its_operands, merge_patch, read_revisions
 from controller.drivers.history import Record
+from controller.drivers.windows import opening
+from controller.kube.client import Client
+from controller.snapshot.clock import format_time, now
+from controller.snapshot.policy import trim_policy
 
 
 def choose(revisions: Revisions, asked: str | None) -> Record:
@@ -49,6 +53,18 @@ def _caveats(revisions: Revisions, record: Record, restored: Spec) -> Iterator[s
         yield "the rollout is paused, and stays so"
 
 
+def _the_wait(name: str, number: int, restored: Spec) -> Iterator[str]:
+    window = opening(restored.upgrade.windows, now())
+    if not window.is_open:
+        when = window.fault.message if window.fault else f"the next opens at {format_time(window.until)}."
+        yield f"nodes wait for a window: {when} To start now: kmod-operator undo {name} --to-revision {number} --now"
+
+
+def _urgency(client: Client, name: str, number: int) -> Json:
+    policy = trim_policy(client.request("GET", kinds.POLICY.path(name=name)))
+    return {"metadata": {"annotations": {labels.URGENT: policy.urgency(number)}}}
+
+
 def _validated(spec: Json, record: Record) -> Spec:
     try:
         return Spec.model_validate(spec)
@@ -61,6 +77,7 @@ def _validated(spec: Json, record: Record) -> Spec:
 @click.argument("name", metavar="POLICY", callback=options.valid_name)
 @click.option("--to-revision", "asked", metavar="R", help="A number or a hash, as history lists them.")
 @click.option("--dry-run", is_flag=True, help="Only print the patch, for kubectl patch --type merge.")
+@click.option("--now", "is_urgent", is_flag=True, help="Wait for no maintenance window. The budget still holds.")
 @options.namespace
 @options.kubeconfig
 @options.context
@@ -69,6 +86,7 @@ def undo(
     name: str,
     asked: str | None,
     dry_run: bool,
+    is_urgent: bool,
     namespace: str | None,
     kubeconfig: str | None,
     context: str | None,
@@ -82,10 +100,12 @@ def undo(
     revisions, _ = read_revisions(client, name, namespace)
     record = choose(revisions, asked)
     spec = revisions.spec_with(record)
-    for caveat in _caveats(revisions, record, _validated(spec, record)):
+    restored, number = _validated(spec, record), revisions.number_once_restored(record)
+    wait = () if is_urgent or dry_run else _the_wait(name, number, restored)
+    for caveat in (*_caveats(revisions, record, restored), *wait):
         click.echo(f"note: {caveat}", err=True)
-    patch = {"spec": merge_patch(revisions.spec, spec)}
-    if patch["spec"] and not dry_run:
+    patch = {"spec": merge_patch(revisions.spec, spec)} | (_urgency(client, name, number) if is_urgent else {})
+    if any(patch.values()) and not dry_run:
         client.patch(kinds.POLICY.path(name=name), patch)
     if dry_run or output:
         options.print_data(patch, output or "json")
@@ -95,4 +115,6 @@ def undo(
             "\n  ".join([f"{name}: revision {record.number} is back in the spec", *map(describe_change, undone)])
         )
     else:
-        click.echo(f"{name}: the spec already has revision {record.number}")
+        click.echo(
+            f"{name}: the spec already has revision {record.number}" + ", which now waits for no window" * is_urgent
+        )

@@ -71,6 +71,8 @@ class DesiredRevision:
 
     # The maintenance window, as of this pass.
     window: Opening = field(default_factory=Opening)
+    # The admin has asked for it with `undo --now`.
+    is_urgent: bool = False
     # The admin has agreed that any number of nodes may leave.
     allows_leaving: bool = False
     # Nodes that are no longer selected must stay, since the selector may have a typo.
@@ -110,6 +112,10 @@ class DesiredRevision:
         if self.deleting:
             return "out"
         return "back" if self.failure and not self.has_no_way_back else "forward"
+
+    @property
+    def waits_for_windows(self) -> bool:
+        return self.direction != "back" and not self.is_urgent
 
     @cached_property
     def rollout_id(self) -> RolloutId:

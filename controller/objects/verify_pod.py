@@ -36,10 +36,10 @@ def run(context: PlanContext, verify: Verify, node: Node, state: NodeState) -> l
 
 def _spec(context: PlanContext, verify: Verify, node: Node) -> Json:
     """It has no privilege and no token."""
-    container = {
+    container: Json = {
         "name": pods.VERIFY,
         "image": verify.image,
-        **({"command": verify.command} if verify.command else {}),
+        **{field: value for field, value in verify.dump().items() if field in ("command", "args", "env")},
         "resources": verify.resources.dump(),
         "securityContext": {"allowPrivilegeEscalation": False},
         "terminationMessagePolicy": "FallbackToLogsOnError",
@@ -62,5 +62,6 @@ def _spec(context: PlanContext, verify: Verify, node: Node) -> Json:
         "tolerations": EVERY_TAINT,
         **context.pull_secrets,
         **placement,
+        **({"runtimeClassName": verify.runtime_class_name} if verify.runtime_class_name else {}),
         "containers": [container],
     }

@@ -71,6 +71,7 @@ def decide_revision(
     desired = replace(
         decision.desired,
         window=window,
+        is_urgent=_is_urgent(policy, decision.history),
         allows_leaving=policy.is_on(labels.ALLOW_LEAVE),
         leaving_is_blocked=is_blocked,
         orphaning=policy.orphaning,
@@ -78,6 +79,10 @@ def decide_revision(
     stalled = decision.stalled or choice.stalled or (_MATCHES_NOTHING if is_blocked else None)
     effects = [*asked.errors, *notes, *choice.effects, *loaders.delegation_notes(asked.settings.mode)]
     return decision._replace(desired=loaders.complete(desired, nodes), stalled=stalled), effects
+
+
+def _is_urgent(policy: Policy, history: History) -> bool:
+    return history.latest is not None and policy.annotations.get(labels.URGENT) == policy.urgency(history.latest.number)
 
 
 def _asked(policy: Policy) -> Asked:

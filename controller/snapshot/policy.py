@@ -65,6 +65,13 @@ class Policy:
         asked = re.fullmatch(rf"{self.generation}@([0-9]{{1,18}})", self.annotations.get(labels.REBUILD, ""))
         return int(asked[1]) if asked else 0
 
+    def urgency(self, revision_number: int) -> str:
+        """The value of the annotation that lets this revision go out with no window.
+
+        It lapses with the next revision, and means nothing to a policy that is made again from a copy.
+        """
+        return f"{revision_number}@{self.uid}"
+
     @property
     def owner(self) -> Json:
         return {"apiVersion": kinds.POLICY.api_version, "kind": kinds.POLICY.name, "name": self.name, "uid": self.uid}

@@ -20,7 +20,7 @@ from controller.stored.state import AssignedDriver
 from controller.virtualization.plan import VirtualizationPlan
 
 _NOT_APPLICABLE = "N/A"
-_COLUMNS = ("kmmStatus", "devicePluginStatus", "draStatus", "xpuManagerStatus", "kvmStatus")
+_COLUMNS = ("kmmStatus", "devicePluginStatus", "draStatus", "xpuManagerStatus", "kvmStatus", "operandsStatus")
 _MOST_KERNELS, _MOST_IMAGES, _MOST_ERRORS = 50, 3, 20
 
 
@@ -106,8 +106,9 @@ def build_status(context: PlanContext, effects: Effects, result: PolicyResult | 
 
     status: Json = {"observedGeneration": policy.generation, **dict.fromkeys(_COLUMNS, _NOT_APPLICABLE)}
     status |= {column: f"{ready}/{desired}" for column, (ready, desired) in result.operands.counts.items()}
-    if result.operands.own:
-        status["operands"] = result.operands.own
+    if own := result.operands.own:
+        status["operands"] = own
+        status["operandsStatus"] = f"{sum(each['ready'] for each in own)}/{sum(each['desired'] for each in own)}"
     problems = group((managed.node.name, managed.problem) for managed in result.nodes if managed.problem)
     loaders = {managed.state.driver.loader for managed in result.nodes} - {""}
     if spec.kernel_module or loaders:

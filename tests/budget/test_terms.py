@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from api import labels
 from controller.snapshot.clock import format_time
-from tests.fleet import LONG_SOAK, image, metric
+from tests.fleet import LONG_SOAK, image, metric, run
 
 ONE_AT_A_TIME = {"maxUnavailable": 1}
 
@@ -188,3 +188,39 @@ def test_one_node_is_reloaded_through_a_drain(fleet):
     fleet.wait_ready()
     assert fleet.journals() == [["load v1", "unload v1", "load v1"], ["load v1"]]
     assert fleet.tainted_sets == [{node.name}] and not fleet.client.get(job)
+
+
+def test_the_admins_pod_has_its_arguments_environment_and_runtime_class_and_a_missing_class_is_named(fleet):
+    (node,) = fleet.start(1)
+    given = {"args": ["--size", "4"], "env": [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "all"}]}
+    upgrade(fleet, verify={"image": "r.example.com/test:hangs", "runtimeClassName": fleet.name, **given})
+    fleet.wait(lambda: f'RuntimeClass "{fleet.name}" not found' in " ".join(fleet.status().get("errors", ())))
+    runtime = {"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "metadata": {"name": fleet.name}}
+    fleet.create(runtime | {"handler": "nvidia"}, "/apis/node.k8s.io/v1/runtimeclasses")
+    (pod,) = fleet.wait(lambda: fleet.pods(node, "verify"))
+    assert pod["spec"]["runtimeClassName"] == fleet.name and given.items() <= pod["spec"]["containers"][0].items()
+
+
+def test_an_undo_says_when_it_will_start_and_with_now_it_waits_for_no_window_but_a_reload_or_an_edit_does(fleet):
+    opens = (datetime.now(UTC) + timedelta(hours=5)).replace(second=0, microsecond=0)
+    first, _ = fleet.start(2)
+    upgrade(fleet)
+    fleet.wait_ready()
+    fleet.set_upgrade(windows=[{"schedule": f"{opens.minute} {opens.hour} * * *", "duration": "1h"}])
+    said = run(fleet, "undo", fleet.name).stderr
+    assert format_time(opens.timestamp()) in said and "--to-revision 3 --now" in said
+    fleet.wait_reason("Reconciling", "AwaitingWindow")
+    assert run(fleet, "undo", fleet.name, "--to-revision", "3", "--now").returncode == 0
+    fleet.wait_images("v1", "v1")
+    fleet.wait_ready()
+
+    assert "window" not in run(fleet, "undo", fleet.name, "--now").stderr
+    fleet.wait_images("v2", "v2")
+    fleet.wait_ready()
+    before = len(fleet.tainted_sets)
+    assert "It waits for the next window" in run(fleet, "reload", first.name).stdout
+    fleet.wait_reason("Reconciling", "AwaitingWindow")
+    upgrade(fleet, "v1")
+    fleet.wait_reason("Reconciling", "AwaitingWindow")
+    fleet.settle()
+    assert len(fleet.tainted_sets) == before

@@ -73,6 +73,7 @@ def test_a_new_driver_drains_their_users_and_stops_them_first_beside_intels(flee
     first, second = fleet.start(2, resourceRegistration="dp", operands=operands)
     status = fleet.status()
     assert status["operands"] == [{"name": name, "ready": 2, "desired": 2} for name in ("plugin", "dra", "exporter")]
+    assert fleet.lab.kubectl("get", "clusterpolicy", fleet.name).stdout.split()[-1] == "6/6"
     assert status["devicePluginStatus"] == "2/2" and "plugin 2/2, dra 2/2" in command(fleet, "status").stdout
     jobs = [
         fleet.workload(first, resource=FPGA),

@@ -57,21 +57,31 @@ def has_something_to_lose(state: NodeState, facts: Facts) -> bool:
     return bool(state.driver or state.operands or facts.handover.predecessor) or not facts.is_newcomer
 
 
+def _has_its_driver(state: NodeState, desired: Desired) -> bool:
+    return desired.target is not None and desired.target.driver.digest == state.driver.digest
+
+
 def is_rolled_back(state: NodeState, facts: Facts, desired: Desired) -> bool:
     """A policy faces back while its failure stands, and meanwhile nodes also leave, reload or get added operands."""
     if facts.revision.direction != "back" or desired.build is None:
         return False
-    has_the_good_driver = desired.target is not None and desired.target.driver.digest == state.driver.digest
     has_operands_to_undo = desired.operands_differ and bool(state.operands or state.stopped_operands)
     is_asked_anew = facts.reload_is_asked or desired.operands_differ
-    return not (is_asked_anew and has_the_good_driver and not has_operands_to_undo)
+    return not (is_asked_anew and _has_its_driver(state, desired) and not has_operands_to_undo)
+
+
+def _is_undone_at_once(state: NodeState, facts: Facts, desired: Desired) -> bool:
+    """Only for the revision's own change. A node that leaves, or is only reloaded, still waits."""
+    is_only_reloaded = facts.reload_is_asked and _has_its_driver(state, desired) and not desired.operands_differ
+    return facts.revision.is_urgent and facts.selected and not is_only_reloaded
 
 
 def is_out_of_its_window(state: NodeState, facts: Facts, desired: Desired) -> bool:
     """Whether no pod may be evicted from the node until the next window opens."""
     if facts.revision.window.is_open or facts.is_claimed or change.admins_exemption(state, facts, desired):
         return False
-    return has_something_to_lose(state, facts) and not is_rolled_back(state, facts, desired)
+    is_exempt = is_rolled_back(state, facts, desired) or _is_undone_at_once(state, facts, desired)
+    return has_something_to_lose(state, facts) and not is_exempt
 
 
 def _with_staying_noted(state: NodeState, facts: Facts, *, driver_goes: bool) -> NodeState:

@@ -303,6 +303,9 @@ spec:
       - path: kvmStatus
         displayName: kvmStatus
         description: Nodes where /dev/kvm opens / nodes selected.
+      - path: operandsStatus
+        displayName: operandsStatus
+        description: Pods of all of spec.operands, ready/desired.
       - path: operands
         displayName: operands
         description: Each of spec.operands that has a template.

@@ -298,6 +298,9 @@ properties:
         - path: kvmStatus
           displayName: kvmStatus
           description: Nodes where /dev/kvm opens / nodes selected.
+        - path: operandsStatus
+          displayName: operandsStatus
+          description: Pods of all of spec.operands, ready/desired.
         - path: operands
           displayName: operands
           description: Each of spec.operands that has a template.
