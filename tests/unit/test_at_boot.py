@@ -5,6 +5,7 @@ import pytest
 from tests.simulation import kernel
 from tests.simulation.cases import fleet, phases, run, run_until, settled, spec, tags
 from tests.simulation.host import KERNELS, Job
+from tests.simulation.troubles import Troubles
 
 READY = {"Ready": "Ready"}
 ONE_KERNEL = KERNELS[:1]
@@ -134,6 +135,24 @@ def test_a_dependent_is_told_that_the_driver_beneath_needs_it_too():
     assert [(each["reason"], each["subject"]) for each in world.operator.status()["warnings"]] == [
         ("NotLoadedAtBoot", "nic")
     ]
+
+
+def test_a_dependent_that_has_stepped_aside_is_kept_again():
+    world, (host,) = settled(spec("1", loadAtBoot=True) | {"dependsOn": ["nic"]}, 1)
+    world.set_spec(nic("1"), "nic")
+    run(world, 3000)
+    world.relabel(host, {world.names("nic").reload: "true"})
+    assert run(world, 3000) == READY and (host.unloads, sorted(host.kept)) == (2, ["ice", "xe"])
+
+
+def test_a_swap_during_which_the_api_server_was_away_is_no_fault(monkeypatch):
+    world, hosts = settled(nic("1"), 2, kernels=ONE_KERNEL)
+    troubles = Troubles(world, monkeypatch, "2")
+    troubles.load = "APIServerAway"
+    world.set_spec(nic("2"))
+    assert "Stalled" not in run(world, 200)
+    troubles.mend()
+    assert run(world, 3000) == READY and loaded(hosts) == ["2", "2"]
 
 
 def reboots(world):
