@@ -42,6 +42,8 @@ DO_NOT_REMOVE = {
 }
 # Says which of those are ours, and what they were before.
 PINNED = PREFIX + "pinned"
+# Ends the value of someone else's node label while upgradePolicy.pauseLabels has it.
+PAUSED = "_paused-by-kmod"
 STATE_SUFFIX = ".state"
 OLD_SUFFIX = ".old"
 NFD_GPU = "intel.feature.node.kubernetes.io/gpu"

@@ -191,6 +191,7 @@ ADVICE = {
         "TemplateRefused": "Mend the template, or create what it names. Until then the whole edit waits.",
         "OperandMatchesNothing": "Mend the template's nodeSelector or affinity, or remove the operand.",
         "UndrainedConsumers": "If those pods need this driver, name what they use in spec.operands.",
+        "LabelNotPaused": "Take it out of pauseLabels, or select the policy's nodes by another label.",
         "FirmwareNotFound": "If your devices need those files, put them under firmwarePath in the image.",
         "NotKeptYet": "Nothing: a build is good ten soaks after its last node loaded it.",
         "NotLoadedAtBoot": "Mend what the message names. On the node, `journalctl -u kmod-operator-boot` has more.",

@@ -181,6 +181,10 @@ class UpgradePolicy(Model):
     """Also evict pods that request these extended resources."""
     evict_unmanaged: bool = Field(default=False, json_schema_extra=_not_defaulted_by_the_server)
     """Also evict pods that have no controller, or that ask not to be disrupted."""
+    pause_labels: Annotated[list[LabelKey], Field(max_length=32)] = Field(
+        default=[], json_schema_extra=_not_defaulted_by_the_server
+    )
+    """Node labels that others' DaemonSets select on. Their pods are taken off a node while its driver changes."""
     leave_grace_period: Duration = "2m"
     """How long a node that stops matching keeps its driver, and how long deletion waits for a node that is down."""
     windows: Annotated[list[Window], Field(max_length=16)] = Field(

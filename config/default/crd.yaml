@@ -608,6 +608,15 @@ spec:
                       evictUnmanaged:
                         description: Also evict pods that have no controller, or that ask not to be disrupted.
                         type: boolean
+                      pauseLabels:
+                        description: Node labels that others' DaemonSets select on. Their pods are taken off a node while
+                          its driver changes.
+                        items:
+                          maxLength: 317
+                          pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
+                          type: string
+                        maxItems: 32
+                        type: array
                       leaveGracePeriod:
                         default: 2m
                         description: How long a node that stops matching keeps its driver, and how long deletion waits for
@@ -1012,6 +1021,15 @@ spec:
                   evictUnmanaged:
                     description: Also evict pods that have no controller, or that ask not to be disrupted.
                     type: boolean
+                  pauseLabels:
+                    description: Node labels that others' DaemonSets select on. Their pods are taken off a node while its
+                      driver changes.
+                    items:
+                      maxLength: 317
+                      pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
+                      type: string
+                    maxItems: 32
+                    type: array
                   leaveGracePeriod:
                     default: 2m
                     description: How long a node that stops matching keeps its driver, and how long deletion waits for a node

@@ -153,8 +153,8 @@ class ReturningConsumer(NamedTuple):
     pod: str
     # What brings it back, and the cure. It is the same for the pod's successors.
     message: str
-    # Its DaemonSet takes it away when the node loses the policy's ready label.
-    needs_ready_label: bool
+    # Its DaemonSet takes it away when the node loses the policy's ready label, or one of pauseLabels changes.
+    goes_by_a_label: bool
 
 
 class Usage(NamedTuple):
@@ -168,6 +168,8 @@ class Usage(NamedTuple):
     to_evict: tuple[str, ...] = ()
     refusals: tuple[RefusedEviction, ...] = ()
     returning: tuple[ReturningConsumer, ...] = ()
+    # Those whose DaemonSets select on one of pauseLabels.
+    to_pause: tuple[str, ...] = ()
     # The pods of waitFor, unless the node has waited for them long enough.
     jobs: tuple[str, ...] = ()
     # Why a pod must not be evicted: of the first such consumer, of the first that a reboot would end, and of a job.

@@ -17,6 +17,12 @@ def driver_is_changing(state: NodeState) -> bool:
     return state.phase == Stopping(changes_driver=True) or isinstance(state.phase, Probing | Sealing | LettingGo)
 
 
+def others_are_paused(state: NodeState) -> bool:
+    """Whether pauseLabels keeps other people's pods away: from the end of the drain until a driver is loaded again."""
+    awaits_a_driver = state.is_disrupted and bool(state.driver) and not state.driver.loaded
+    return state.is_tainted and (driver_is_changing(state) or awaits_a_driver)
+
+
 def device_is_usable(state: NodeState) -> bool:
     """Whether pods of ours that use the device may run. They stop first and start last."""
     if isinstance(state.phase, Proving):

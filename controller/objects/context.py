@@ -56,6 +56,11 @@ class PlanContext:
             return Problem("APIUnavailable", f"{kind.plural}.{kind.group} cannot be read: {error}")
         return None if served else if_absent
 
+    def pausable(self, keys: list[str]) -> frozenset[str]:
+        """Of these node labels, those whose change would unload no driver."""
+        selecting = {key for policy in self.snapshot.policies.values() if keys for key in policy.spec.selector}
+        return frozenset(key for key in keys if not key.startswith((labels.PREFIX, labels.KMM_PREFIX))) - selecting
+
     @property
     def pull_secrets(self) -> Json:
         secret = self.policy.spec.pull_secret

@@ -61,6 +61,7 @@ class PolicyPods:
         self._operands, upgrade = operands.all, decision.desired.upgrade
         self._delegated = {delegation.pod_identity: Stops.WITH_THE_PLUGIN} if delegation.follows_gate else {}
         self._selector, self._awaited = upgrade.pod_selector, upgrade.wait_for and upgrade.wait_for.pod_selector
+        self._pausable = context.pausable(upgrade.pause_labels)
         offered = (name for entry in decision.desired.revision.operands.entries for name in entry.offers)
         self._named = {*upgrade.resources, *offered, *named_by(context.policy.spec)}
 
@@ -164,8 +165,8 @@ class PolicyPods:
     def _returning(self, workload: Workload, comeback: Comeback) -> ReturningConsumer:
         who = f"{comeback.kind} {workload.namespace}/{comeback.name}"
         message = f"{who} uses the driver and would come straight back if evicted: {_WAYS_BACK[comeback.way]}"
-        needs_label = comeback.kind == "DaemonSet" and self._context.names.ready in comeback.selects_on
-        return ReturningConsumer(workload.key, message, needs_label)
+        goes_by_a_label = not workload.selects_on.isdisjoint((self._context.names.ready, *self._pausable))
+        return ReturningConsumer(workload.key, message, goes_by_a_label)
 
     def usage(self, node: Node) -> Usage | None:
         if node.name not in self._snapshot.workloads:
@@ -174,13 +175,14 @@ class PolicyPods:
         present = ((each.own.role, each.own.owner) for each in self._snapshot.workloads[node.name] if each.own)
         consumers, to_evict = sorted(self._consumers_on(node), key=_key), self.to_evict(node)
         jobs = self._jobs_on(node)
-        others = (each for each in self._snapshot.workloads[node.name] if not each.own and not each.drives_changes)
+        others = [each for each in self._snapshot.workloads[node.name] if not each.own and not each.drives_changes]
         return Usage(
             tuple(each.key for each in consumers),
             frozenset(own[key] for key in present if key in own),
             to_evict=tuple(each.key for each in to_evict),
             refusals=tuple(filter(None, (self._snapshot.refused_evictions.get(each.uid) for each in to_evict))),
             returning=tuple(self._returning(each, each.comeback) for each in consumers if each.comeback),
+            to_pause=tuple(sorted(each.key for each in others if each.selects_on & self._pausable)),
             jobs=tuple(sorted(map(_key, jobs))),
             protected=self._why_protected(consumers, jobs),
             protected_from_a_reboot=self._why_protected(others, jobs),

@@ -25,6 +25,14 @@ def default_module(policy: Policy) -> list[Warn]:
     return [Warn("DefaultModuleName", message, "kernelModule.moduleName")]
 
 
+def unpaused(context: PlanContext) -> Iterator[Warn]:
+    asked = context.policy.spec.upgrade.pause_labels
+    for key in sorted(set(asked) - context.pausable(asked)):
+        yield Warn(
+            "LabelNotPaused", f"The label {key} is not paused, since a policy's own pods or driver go by it.", key
+        )
+
+
 def undrained(context: PlanContext, pods: PolicyPods, changing: Iterable[Node]) -> Iterator[Warn]:
     """`changing` is nodes whose driver changes, and whose pods have been read."""
     seen = set[str]()

@@ -12,6 +12,7 @@ from controller.objects.effects import Child
 from controller.objects.manifests import identity
 from controller.planning import orphaning
 from controller.planning.neighbours import Neighbour
+from controller.planning.pausing import plan_pauses
 from controller.planning.policy import Observed, PolicyPlan, observe_policy, plan_policy
 from controller.planning.pruning import find_unwanted
 from controller.planning.taints import plan_pins, plan_taints
@@ -122,6 +123,8 @@ def _node_edits(plans: list[PolicyPlan], snapshot: Snapshot) -> dict[str, NodeEd
         edits.setdefault(name, NodeEdit()).taints = taints
     for name, annotations in plan_pins(plans, list(snapshot.nodes.values())).items():
         edits.setdefault(name, NodeEdit()).annotations |= annotations
+    for name, paused in plan_pauses(plans, list(snapshot.nodes.values())).items():
+        edits.setdefault(name, NodeEdit()).labels |= paused
     return edits
 
 

@@ -135,6 +135,7 @@ def plan_policy(context: PlanContext, seen: Observed, neighbours: list[Neighbour
         *virtualization.effects,
         *_reading_errors(context, unread),
         *warnings.default_module(policy),
+        *warnings.unpaused(context),
         *warnings.undrained(context, pods, _read_for_a_new_driver(context, nodes)),
         # Before its DaemonSet has gone, a pod would only be made again.
         *(DeletePod(pod) for pod in stranded if pod.terminating),

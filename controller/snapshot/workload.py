@@ -31,8 +31,6 @@ class Comeback(NamedTuple):
     # What would make the successor.
     kind: str
     name: str
-    # The keys of its nodeSelector.
-    selects_on: frozenset[str] = frozenset()
 
 
 class Workload(NamedTuple):
@@ -51,6 +49,8 @@ class Workload(NamedTuple):
     comeback: Comeback | None = None
     # A DaemonSet's or a static pod, which kubectl drain leaves.
     belongs_to_node: bool = False
+    # For a DaemonSet's pod, the keys of its nodeSelector. It goes when one of those labels changes.
+    selects_on: frozenset[str] = frozenset()
     created: float = 0.0
     node: str = ""
     # Why only evictUnmanaged lets it be evicted, as words to follow its name. Empty for any other pod.
@@ -115,7 +115,7 @@ def _comeback(metadata: Json, spec: Json) -> Comeback | None:
         return Comeback(Way.STATIC, "Static pod", metadata["name"])
     owner = next((each for each in metadata.get("ownerReferences", ()) if each.get("controller")), None)
     if owner and _tolerates_our_taint(spec):
-        return Comeback(Way.TOLERATION, owner["kind"], owner["name"], frozenset(spec.get("nodeSelector", ())))
+        return Comeback(Way.TOLERATION, owner["kind"], owner["name"])
     # A DaemonSet looks at taints itself, whatever its template says.
     if owner and owner["kind"] != "DaemonSet" and _was_created_on_its_node(metadata):
         return Comeback(Way.NODE_NAME, owner["kind"], owner["name"])
@@ -155,6 +155,7 @@ def claim_names(obj: Json) -> list[str]:
 def trim_workload(obj: Json, claims: list[Json], operator_namespace: str, sources: Sources) -> Workload:
     metadata, spec = obj["metadata"], obj["spec"]
     own = trim_pod(obj, sources.recognisers) if metadata["namespace"] == operator_namespace else None
+    has_daemon_set = any(owner["kind"] == "DaemonSet" for owner in metadata.get("ownerReferences", ()))
     return Workload(
         namespace=metadata["namespace"],
         name=metadata["name"],
@@ -175,8 +176,8 @@ def trim_workload(obj: Json, claims: list[Json], operator_namespace: str, source
         own=own if own and own.role else None,
         drives_changes=_drives_changes(metadata, spec, operator_namespace, sources),
         comeback=_comeback(metadata, spec),
-        belongs_to_node=_MIRROR in metadata.get("annotations", {})
-        or any(owner["kind"] == "DaemonSet" for owner in metadata.get("ownerReferences", ())),
+        belongs_to_node=_MIRROR in metadata.get("annotations", {}) or has_daemon_set,
+        selects_on=frozenset(spec.get("nodeSelector", ()) if has_daemon_set else ()),
         created=parse_time(metadata.get("creationTimestamp")),
         node=spec.get("nodeName", ""),
         protection=_protection(metadata),

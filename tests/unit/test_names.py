@@ -38,6 +38,8 @@ CONSTANTS = {
         "cluster-autoscaler.kubernetes.io/scale-down-disabled": "true",
     },
     "PINNED": "kmod.intel.com/pinned",
+    "URGENT": "kmod.intel.com/urgent",
+    "PAUSED": "_paused-by-kmod",
     "STATE_SUFFIX": ".state",
     "OLD_SUFFIX": ".old",
     "NFD_GPU": "intel.feature.node.kubernetes.io/gpu",

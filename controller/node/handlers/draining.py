@@ -27,8 +27,8 @@ def draining(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -
     if usage and usage.jobs:
         return move(state, Move.JOB_FOUND, WaitingForJobs(desired.drain_target, usage.jobs[0]), facts.now)
     if usage and desired.driver_differs:
-        # These go with the ready label, and Stopping waits for them.
-        leaving = {each.pod for each in usage.returning if each.needs_ready_label}
+        # These go with the ready label or a paused one, and Stopping waits for them.
+        leaving = {each.pod for each in usage.returning if each.goes_by_a_label}
         usage = usage._replace(consumers=tuple(pod for pod in usage.consumers if pod not in leaving))
     if usage and usage.consumers and is_out_of_its_window(state, facts, desired):
         return change.give_back(state, facts, Move.WITHDRAWN)

@@ -24,7 +24,7 @@ def protected(why: str) -> Problem:
 def problem_in(usage: Usage, *, driver_goes: bool, reboots: bool) -> Problem | None:
     """No pod comes back in time to matter to a reboot, but that would end every pod that is protected."""
     for each in () if reboots else usage.returning:
-        if not (driver_goes and each.needs_ready_label):
+        if not (driver_goes and each.goes_by_a_label):
             return Problem(CONSUMER_RETURNS, each.message)
     why = usage.protected_from_a_reboot if reboots else usage.protected
     return protected(why) if why else None

@@ -1,10 +1,13 @@
 """Stopping: the policy's own pods stop, stage by stage, and then the node goes on to its new driver or operands."""
 
+from dataclasses import replace
+
 from controller.node import at_boot
 from controller.node.desired import Desired, StepAside
 from controller.node.facts import Facts, Stops
 from controller.node.handlers import change, failing, rebooting
 from controller.node.handlers.draining import evict_consumers
+from controller.node.labels import others_are_paused
 from controller.node.transitions import Action, Move, Permit, Transition, move
 from controller.snapshot.problem import Problem
 from controller.stored.phases import Probing, Stopping, Suspended, Unloading
@@ -53,6 +56,10 @@ def _wait_for_pods(state: NodeState, facts: Facts, desired: Desired, stage: Stop
         return Transition(state, "it waits until its own pods are seen to be gone", actions=(Action.READ_PODS,))
     if any(stops <= stage for stops in usage.own_pods):
         return Transition(state, "it waits for its own pods to stop")
+    if usage.to_pause and stage is Stops.WITH_THE_DRIVER and others_are_paused(state):
+        stuck = Problem("OperandStuck", f"Pod {usage.to_pause[0]} has not left for pauseLabels.")
+        waiting = change.wait(state, facts, f"it waits for pod {usage.to_pause[0]} to leave", stuck)
+        return replace(waiting, actions=(Action.READ_PODS,))
     return None
 
 

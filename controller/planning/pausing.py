@@ -1,0 +1,45 @@
+"""pauseLabels: other people's DaemonSets leave a node while its driver changes, since a label that they select on does.
+
+A paused label holds its own value before a suffix. So nothing has to remember that, and any later pass restores it.
+It is changed and not removed, since the GPU operator puts back a label that is missing.
+"""
+
+from collections.abc import Iterator
+
+from api import labels
+from controller.node.labels import NodeLabels, others_are_paused
+from controller.planning.policy import PolicyPlan
+from controller.snapshot.node import Node
+from controller.stored.phases import Unknown
+
+_LONGEST_VALUE = 63
+
+
+def _asked_by(plan: PolicyPlan, nodes: list[Node]) -> Iterator[tuple[str, frozenset[str]]]:
+    """By node. A policy that could not be planned keeps paused what is."""
+    if plan.result:
+        keys = plan.context.pausable(plan.result.revision.upgrade.pause_labels)
+        yield from ((each.node.name, keys) for each in plan.nodes if keys and others_are_paused(each.state))
+    else:
+        yield from ((node.name, node.paused) for node in nodes if others_are_paused(node.state(plan.context.names)))
+
+
+def _paused(value: str) -> str:
+    return f"{value}{labels.PAUSED}".lstrip("_")
+
+
+def plan_pauses(plans: list[PolicyPlan], nodes: list[Node]) -> dict[str, NodeLabels]:
+    """By node, the labels to change. Each is one for the whole node, and so follows from every policy's state there."""
+    asked: dict[str, frozenset[str]] = {}
+    for name, keys in (each for plan in plans for each in _asked_by(plan, nodes)):
+        asked[name] = keys | asked.get(name, keys)
+    changed = {}
+    for node in (node for node in nodes if node.paused or node.name in asked):
+        if any(state and isinstance(state.phase, Unknown) for state in node.states.values()):
+            continue
+        wanted = asked.get(node.name, frozenset()).intersection(node.labels)
+        changes: NodeLabels = {key: node.labels[key] for key in node.paused - wanted}
+        pausing = ((key, _paused(node.labels[key])) for key in wanted - node.paused)
+        if changes := changes | {key: value for key, value in pausing if len(value) <= _LONGEST_VALUE}:
+            changed[node.name] = changes
+    return changed
