@@ -276,7 +276,7 @@ def test_a_reboot_into_the_good_build_does_not_put_it_on_trial_and_its_folder_ma
     assert host.build == "nic1" and "ordering cycle" not in host.run("journalctl --boot _PID=1")
     assert host.run(f"mountpoint {state}") and host.run(f"cat {state}/attempts/* | wc -l") == "1"
     assert host.unload(nic.MODULE)["reason"] == "Succeeded"
-    host.run(f"sed -i /bind/d /etc/fstab; umount {state}")
+    host.run(f"sed -i /bind/d /etc/fstab; systemctl daemon-reload; umount {state}")
 
 
 def test_boots_are_counted_and_another_kernel_keeps_its_own_driver_though_that_is_blacklisted(host):
