@@ -88,8 +88,8 @@ ADVICE = {
         "ModuleInUse": "List a holder in inTreeModulesToRemove, or a pod in upgradePolicy.podSelector, or stop what "
         "uses the module, and then run `kmod-operator retry POLICY`. For a NIC with links on top, set "
         "kernelModule.loadAtBoot and strategy: Reboot.",
-        "CutOff": "The driver cost the node its way to the API server, so the node put back what it had. Mend the "
-        f"build under a new tag. If the node has no other driver for its NIC, keep the policy. {_RETRY}",
+        "CutOff": "Mend the build under a new tag. If the node has no other driver for its NIC, install one, or keep "
+        f"the node in the policy, or in a deletion annotate the policy kmod.intel.com/keep-drivers=true. {_RETRY}",
         "APIServerAway": "Nothing: the API server did not answer after a swap, and the agent tries the build again.",
         "Barred": "Read the kernel log of the node's earlier boots, and mend the driver under a new tag. If it was not "
         "the cause, run `kmod-operator retry`.",

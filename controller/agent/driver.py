@@ -14,6 +14,7 @@ from controller.agent import (
     image,
     kept,
     kernel,
+    links,
     readiness,
     removal,
     swap,
@@ -125,9 +126,18 @@ def _warnings(module: str) -> Json:
     return {"warnings": warnings} if warnings else {}
 
 
+def _to_blacklist(request: Json) -> list[str]:
+    """With loadAtBoot, not a NIC's own driver until the host has an entry by which it can fall back on that."""
+    names, module = wanted.blacklist(request), canonical(request["module"])
+    if not names or not request.get("atBoot") or boot_entries.good(module).exists():
+        return names
+    needed = links.host_modules_for([*names, *Record.of(module).running])
+    return [name for name in names if name not in needed]
+
+
 def _explained(failure: Failure, request: Json) -> Failure:
     """A module that will not unload is what a blacklist is for, so that is then written all the same."""
-    module, names = canonical(request["module"]), wanted.blacklist(request)
+    module, names = canonical(request["module"]), _to_blacklist(request)
     ours, message = Record.of(module).running, f"{failure} {boot.complaint(module)}".strip()
     busy = [name for name in names if kernel.is_loaded(name) and name not in ours and not removal.is_free(name)]
     if failure.reason == "ModuleInUse" and busy:
@@ -149,6 +159,6 @@ def load(request: Json) -> tuple[str, Json]:
     except Failure as failure:
         raise _explained(failure, request) from None
     dkms.note_loaded(request)
-    dropped = blacklist.keep_out(module, wanted.blacklist(request), request.get("policy", ""))
+    dropped = blacklist.keep_out(module, _to_blacklist(request), request.get("policy", ""))
     blacklist.let_in([name for name in dropped if name not in wanted.out_of_the_way(request)])
     return message, _warnings(module)

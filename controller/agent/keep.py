@@ -27,9 +27,9 @@ def _keep_for_next_boot(record: Record, request: Json) -> str:
 
 def _leave_the_nics_to_the_host(record: Record) -> None:
     """Before a reboot that takes our driver off it."""
-    lifeline.refuse_to_boot_without(record.running)
     if links.host_modules_for(record.running):
         blacklist.keep_out(record.module, [])
+    lifeline.refuse_to_boot_without(record.running)
 
 
 def keep(request: Json) -> str:

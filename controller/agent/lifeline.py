@@ -27,9 +27,8 @@ def _answers(network: str) -> bool:
 
 def refuse_to_boot_without(modules: Collection[str]) -> None:
     """Nothing could undo that, since nothing of ours would be left on the host."""
-    if links.strands_the_host(modules, os.environ.get("KUBERNETES_SERVICE_HOST", "")):
-        message = f"The node has no driver but our {', '.join(modules)} for the NIC by which it reaches the API server."
-        raise Failure(CUT_OFF, message)
+    if needed := links.with_no_other_driver(modules):
+        raise Failure(CUT_OFF, f"The node would boot with no driver for {', '.join(needed)}, so it is not rebooted.")
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """The host's network links that go with a driver: what lies on top of them, and how they were set up."""
 
 import json
+import re
 import time
 from collections.abc import Collection, Iterator
 from contextlib import suppress
@@ -37,15 +38,17 @@ def host_modules_for(modules: Collection[str]) -> list[str]:
     return sorted({name for link in _of(modules) for name in _host_modules(link)})
 
 
-def _nics_beneath(link: Path) -> list[Path]:
-    lower = [nic for each in link.glob("lower_*") for nic in _nics_beneath(each)]
-    return lower or [link.resolve()]
+def _is_in_use(link: Path) -> bool:
+    addresses = _shown(link.name).get("addr_info", ())
+    return any(link.glob("upper_*")) or any(each["scope"] == "global" for each in addresses)
 
 
-def strands_the_host(modules: Collection[str], address: str) -> bool:
-    """Whether it reaches the address only by NICs for which it has no driver but these modules."""
-    orphans = {link.resolve() for link in _of(modules) if not _host_modules(link)}
-    return any(orphans.issuperset(_nics_beneath(_NET / route["dev"])) for route in _ip("route", "get", address))
+def with_no_other_driver(modules: Collection[str]) -> list[str]:
+    """The links that the host uses, and would not have after a boot without these modules."""
+    kept_out = re.findall(
+        r"^blacklist (\w+)", system.run("modprobe", "--showconfig", "--dirname=/nonexistent").stdout, re.MULTILINE
+    )
+    return [link.name for link in _of(modules) if _is_in_use(link) and set(_host_modules(link)) <= set(kept_out)]
 
 
 def _on_the_host(link: Path) -> list[str]:

@@ -50,7 +50,15 @@ def _notes(daemon_set: Json, spec: Json, namespace: str) -> list[str]:
             "the Secrets, ConfigMaps and ServiceAccounts that it names must be in the operator's namespace, "
             + namespace
         )
-    notes.append("if a policy loads its driver, move spec.operands there, so that it stops and starts with that driver")
+    pod = operand["template"]["spec"]
+    if "nodeSelector" not in spec:
+        notes.append("it has no nodeSelector, so the policy selects every Linux node")
+    if not (pod.get("serviceAccountName") or pod.get("serviceAccount") or "automountServiceAccountToken" in pod):
+        notes.append("it names no ServiceAccount, so its pods get no token")
+    notes.append(
+        "if a policy loads its driver, move spec.operands there, so that it stops and starts with that driver; "
+        "it then runs on that policy's nodes"
+    )
     owners = [each for each in metadata.get("ownerReferences") or () if each.get("controller")]
     removal = f"have {owners[0]['kind']} {owners[0]['name']} remove" if owners else "delete"
     return [*notes, f"once the policy is applied, {removal} the DaemonSet, since a node should not run both"]

@@ -12,7 +12,7 @@ from controller.operands.intel.restoring import with_operands
 from controller.operands.own import settings as own_settings
 from controller.planning.revisions import load_history
 from controller.snapshot.clock import Clock
-from controller.snapshot.policy import trim_policy, with_mirror
+from controller.snapshot.policy import Policy, trim_policy, with_mirror
 from controller.snapshot.snapshot import Settings, Snapshot
 from controller.stored.state import FOREIGN
 
@@ -48,6 +48,7 @@ class Revisions:
     spec: Json
     history: History
     settings: Settings
+    policy: Policy
 
     def number_once_restored(self, record: Record) -> int:
         latest = self.history.records[-1]
@@ -118,6 +119,6 @@ def read_revisions(client: Client, name: str, namespace: str | None) -> tuple[Re
     history, _ = load_history(PlanContext(policy, snapshot, Clock(0)))
     unreadable = snapshot.objects[kinds.REVISION].keys() - {record.revision.name for record in history.records}
     spec = obj.get("spec", {}) if policy.faults else policy.spec.dump()
-    return Revisions(spec, history, settings), [
+    return Revisions(spec, history, settings, policy), [
         f"ControllerRevision {each} is unreadable" for each in sorted(unreadable)
     ]

@@ -11,11 +11,11 @@ from controller.cli import options
 from controller.cli.files import BadInput
 from controller.cli.history import changes, describe_change
 from controller.cli.revisions import Revisions, is_restorable, knows_its_operands, merge_patch, read_revisions
+from controller.cli.status import condition
 from controller.drivers.history import Record
 from controller.drivers.windows import opening
-from controller.kube.client import Client
+from controller.rollout.terms import AWAITING_WINDOW
 from controller.snapshot.clock import format_time, now
-from controller.snapshot.policy import trim_policy
 
 
 def choose(revisions: Revisions, asked: str | None) -> Record:
@@ -57,12 +57,18 @@ def _the_wait(name: str, number: int, restored: Spec) -> Iterator[str]:
     window = opening(restored.upgrade.windows, now())
     if not window.is_open:
         when = window.fault.message if window.fault else f"the next opens at {format_time(window.until)}."
-        yield f"nodes wait for a window: {when} To start now: kmod-operator undo {name} --to-revision {number} --now"
+        yield f"any node that is to change waits for a window: {when}"
+        yield f"to start now: kmod-operator undo {name} --to-revision {number} --now"
 
 
-def _urgency(client: Client, name: str, number: int) -> Json:
-    policy = trim_policy(client.request("GET", kinds.POLICY.path(name=name)))
-    return {"metadata": {"annotations": {labels.URGENT: policy.urgency(number)}}}
+def _refuse_to_undo_an_undo(revisions: Revisions, record: Record) -> None:
+    """One who repeats the command with --now means to hurry the way back, and not to turn round."""
+    policy, current = revisions.policy, revisions.current
+    if current and current.fate.good and condition(policy, "Reconciling").get("reason") == AWAITING_WINDOW:
+        raise BadInput(
+            f"the nodes are on their way back to revision {current.number}; add --to-revision {current.number} to "
+            f"hurry that, or --to-revision {record.number} to turn round"
+        )
 
 
 def _validated(spec: Json, record: Record) -> Spec:
@@ -99,12 +105,15 @@ def undo(
     client = options.connect(kubeconfig, context)
     revisions, _ = read_revisions(client, name, namespace)
     record = choose(revisions, asked)
+    if is_urgent and asked is None:
+        _refuse_to_undo_an_undo(revisions, record)
     spec = revisions.spec_with(record)
     restored, number = _validated(spec, record), revisions.number_once_restored(record)
     wait = () if is_urgent or dry_run else _the_wait(name, number, restored)
     for caveat in (*_caveats(revisions, record, restored), *wait):
         click.echo(f"note: {caveat}", err=True)
-    patch = {"spec": merge_patch(revisions.spec, spec)} | (_urgency(client, name, number) if is_urgent else {})
+    urgency = {"metadata": {"annotations": {labels.URGENT: revisions.policy.urgency(number)}}} if is_urgent else {}
+    patch: Json = {"spec": merge_patch(revisions.spec, spec), **urgency}
     if any(patch.values()) and not dry_run:
         client.patch(kinds.POLICY.path(name=name), patch)
     if dry_run or output:

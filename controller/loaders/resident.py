@@ -65,6 +65,7 @@ class ResidentPods:
         terms = {
             "inThisBootOnly": bool(spec.depends_on),
             # The host may have booted with an earlier build.
+            "atBoot": driver.at_boot,
             "noLiveSwap": driver.at_boot and spec.upgrade.strategy == "Reboot",
         }
         return agent.retry_of(self._context) | {name: True for name, holds in terms.items() if holds}
@@ -107,7 +108,9 @@ class ResidentPods:
             return seen._replace(effects=seen.effects + agent.warnings_in(report.details)) if report.details else seen
         if report.reason == pods.API_SERVER_AWAY:
             # No verdict on the driver. The agent tries again, within loadTimeout.
-            return LoaderObservation(lost=True)
+            return LoaderObservation(
+                lost=True, waiting=Problem(report.reason, report.message), effects=self._renew(pod)
+            )
         if report.reason == pods.OUT_OF_TURN:
             # Its successor may load at once, so first the reboot is stored, and with it the wait for those beneath.
             is_stored = node.state(self._context.names).driver.boot == node.boot

@@ -162,10 +162,12 @@ class PolicyPods:
     def busy_among(self, nodes: Iterable[Node]) -> dict[str, Busy]:
         return {node.name: busy for node in nodes if (busy := self._last_seen_busy(node))}
 
-    def _returning(self, workload: Workload, comeback: Comeback) -> ReturningConsumer:
+    def _returning(self, node: Node, workload: Workload, comeback: Comeback) -> ReturningConsumer:
         who = f"{comeback.kind} {workload.namespace}/{comeback.name}"
         message = f"{who} uses the driver and would come straight back if evicted: {_WAYS_BACK[comeback.way]}"
-        goes_by_a_label = not workload.selects_on.isdisjoint((self._context.names.ready, *self._pausable))
+        goes_by_a_label = not workload.selects_on.isdisjoint(
+            (self._context.names.ready, *node.as_paused(self._pausable))
+        )
         return ReturningConsumer(workload.key, message, goes_by_a_label)
 
     def usage(self, node: Node) -> Usage | None:
@@ -174,15 +176,15 @@ class PolicyPods:
         own = self._own(node)
         present = ((each.own.role, each.own.owner) for each in self._snapshot.workloads[node.name] if each.own)
         consumers, to_evict = sorted(self._consumers_on(node), key=_key), self.to_evict(node)
-        jobs = self._jobs_on(node)
+        jobs, paused = self._jobs_on(node), node.as_paused(self._pausable)
         others = [each for each in self._snapshot.workloads[node.name] if not each.own and not each.drives_changes]
         return Usage(
             tuple(each.key for each in consumers),
             frozenset(own[key] for key in present if key in own),
             to_evict=tuple(each.key for each in to_evict),
             refusals=tuple(filter(None, (self._snapshot.refused_evictions.get(each.uid) for each in to_evict))),
-            returning=tuple(self._returning(each, each.comeback) for each in consumers if each.comeback),
-            to_pause=tuple(sorted(each.key for each in others if each.selects_on & self._pausable)),
+            returning=tuple(self._returning(node, each, each.comeback) for each in consumers if each.comeback),
+            to_pause=tuple(sorted(each.key for each in others if each.selects_on.intersection(paused))),
             jobs=tuple(sorted(map(_key, jobs))),
             protected=self._why_protected(consumers, jobs),
             protected_from_a_reboot=self._why_protected(others, jobs),

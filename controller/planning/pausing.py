@@ -6,13 +6,10 @@ It is changed and not removed, since the GPU operator puts back a label that is 
 
 from collections.abc import Iterator
 
-from api import labels
 from controller.node.labels import NodeLabels, others_are_paused
 from controller.planning.policy import PolicyPlan
 from controller.snapshot.node import Node
 from controller.stored.phases import Unknown
-
-_LONGEST_VALUE = 63
 
 
 def _asked_by(plan: PolicyPlan, nodes: list[Node]) -> Iterator[tuple[str, frozenset[str]]]:
@@ -24,10 +21,6 @@ def _asked_by(plan: PolicyPlan, nodes: list[Node]) -> Iterator[tuple[str, frozen
         yield from ((node.name, node.paused) for node in nodes if others_are_paused(node.state(plan.context.names)))
 
 
-def _paused(value: str) -> str:
-    return f"{value}{labels.PAUSED}".lstrip("_")
-
-
 def plan_pauses(plans: list[PolicyPlan], nodes: list[Node]) -> dict[str, NodeLabels]:
     """By node, the labels to change. Each is one for the whole node, and so follows from every policy's state there."""
     asked: dict[str, frozenset[str]] = {}
@@ -37,9 +30,8 @@ def plan_pauses(plans: list[PolicyPlan], nodes: list[Node]) -> dict[str, NodeLab
     for node in (node for node in nodes if node.paused or node.name in asked):
         if any(state and isinstance(state.phase, Unknown) for state in node.states.values()):
             continue
-        wanted = asked.get(node.name, frozenset()).intersection(node.labels)
-        changes: NodeLabels = {key: node.labels[key] for key in node.paused - wanted}
-        pausing = ((key, _paused(node.labels[key])) for key in wanted - node.paused)
-        if changes := changes | {key: value for key, value in pausing if len(value) <= _LONGEST_VALUE}:
+        wanted = asked.get(node.name, frozenset())
+        restored: NodeLabels = {key: node.labels[key] for key in node.paused - wanted}
+        if changes := restored | node.as_paused(wanted - node.paused):
             changed[node.name] = changes
     return changed

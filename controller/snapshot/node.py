@@ -1,5 +1,6 @@
 """What is kept of a Node, and the one write that a pass makes to it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from sys import intern
 from typing import NamedTuple
@@ -22,6 +23,7 @@ class Taint(NamedTuple):
         return {name: value for name, value in fields.items() if value}
 
 
+_LONGEST_LABEL_VALUE = 63
 UPGRADING = Taint(labels.UPGRADING_TAINT, "", "NoSchedule")
 PIN_ANNOTATIONS = (*labels.DO_NOT_REMOVE, labels.PINNED)
 # What autoscalers and handlers of spot interruptions put on a node that is about to go.
@@ -65,6 +67,11 @@ class Node(NamedTuple):
         return self.deleting or (
             bool(self.taints) and any(each.key.startswith(_REMOVAL_TAINTS) for each in self.taints)
         )
+
+    def as_paused(self, keys: Iterable[str]) -> dict[str, str]:
+        """Of these labels, each that the node has and whose value has room for the suffix, with that."""
+        values = ((key, f"{self.labels[key]}{labels.PAUSED}".lstrip("_")) for key in keys if key in self.labels)
+        return {key: value for key, value in values if len(value) <= _LONGEST_LABEL_VALUE}
 
     def has_taint(self, key: str) -> bool:
         return any(taint.key == key for taint in self.taints)

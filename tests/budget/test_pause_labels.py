@@ -101,3 +101,14 @@ def test_a_label_by_which_a_policy_chooses_its_nodes_is_never_paused(fleet):
     warnings = fleet.wait_ready()["warnings"]
     assert {each["subject"] for each in warnings if each["reason"] == "LabelNotPaused"} == {"pool", fleet.names.ready}
     assert fleet.journals() == [["load v1", "unload v1", "load v2"]]
+
+
+def test_a_value_with_no_room_for_the_suffix_leaves_no_node_waiting(fleet):
+    (node,) = start(fleet, nodeSelector={"pool": fleet.pool})
+    fleet.patch_node(node, {UNSET: "x" * 49})
+    selector = {"spec": {"template": {"spec": {"nodeSelector": {UNSET: "x" * 49}}}}}
+    before = pod_on(fleet, node)["uid"]
+    fleet.client.patch(kinds.DAEMON_SET.path("default", fleet.pool), selector)
+    fleet.wait(lambda: pod_on(fleet, node)["uid"] != before)
+    fleet.edit({"image": image("v2")})
+    fleet.wait_in_service(node, "v2")

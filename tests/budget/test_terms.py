@@ -210,6 +210,7 @@ def test_an_undo_says_when_it_will_start_and_with_now_it_waits_for_no_window_but
     said = run(fleet, "undo", fleet.name).stderr
     assert format_time(opens.timestamp()) in said and "--to-revision 3 --now" in said
     fleet.wait_reason("Reconciling", "AwaitingWindow")
+    assert "add --to-revision 3 to hurry" in run(fleet, "undo", fleet.name, "--now").stderr
     assert run(fleet, "undo", fleet.name, "--to-revision", "3", "--now").returncode == 0
     fleet.wait_images("v1", "v1")
     fleet.wait_ready()

@@ -144,7 +144,8 @@ lifeline._answers = lambda network: not kernel.is_loaded('kt_main') and answers(
 
 
 def test_an_unload_that_cuts_the_node_off_is_undone_and_a_reboot_that_would_is_refused(host):
-    host.nic("nic1")
+    host.nic("nic1", blacklist=[nic.MODULE], policy="nic", atBoot=True)
+    assert not host.run(BLACKLISTS), "nothing would give the NIC a driver at boot yet"
     host.keep(nic.MODULE, "nic1")
     own = host.run("modinfo --filename e1000e")
     index, leaving = "/lib/modules/$(uname -r)/modules.alias.bin", {"module": nic.MODULE, "beforeReboot": True}
@@ -153,7 +154,10 @@ def test_an_unload_that_cuts_the_node_off_is_undone_and_a_reboot_that_would_is_r
     host.run(f"mv /opt/e1000e.ko.xz {own}; mv /opt/index {index}")
     assert [each["reason"] for each in reports] == ["CutOff"] * 2 and host.run(f"systemctl is-enabled {UNIT}")
     assert host.build == "nic1" and host.reaches_the_api_server()
-    host.nic("nic1", blacklist=[nic.MODULE], policy="nic")
+    host.run("mkdir -p /etc/modprobe.d; echo blacklist e1000e > /etc/modprobe.d/mine.conf")
+    assert LINK in host.agent("keep", leaving)["message"]
+    host.run("rm /etc/modprobe.d/mine.conf")
+    host.nic("nic1", blacklist=[nic.MODULE], policy="nic", atBoot=True)
     assert host.run(BLACKLISTS) and host.agent("keep", leaving)["reason"] == "Succeeded" and not host.run(BLACKLISTS)
 
 

@@ -481,7 +481,7 @@ WALKS = [
 
 NOT_WALKED = {
     "OutOfTurn": "it asks for nothing, and shows only in a pod that is being replaced",
-    "APIServerAway": "it asks for nothing, and shows only in a pod that tries again",
+    "APIServerAway": "it asks for nothing; see tests/unit/test_at_boot.py",
     "LabelNotPaused": "the policy is Ready; see tests/budget/test_pause_labels.py",
     "KernelMismatch": "it asks for nothing, and passes as the node gets its new kernel's pod",
     "NodesAbandoned": "the policy is gone by then",

@@ -151,6 +151,7 @@ def test_a_swap_during_which_the_api_server_was_away_is_no_fault(monkeypatch):
     troubles.load = "APIServerAway"
     world.set_spec(nic("2"))
     assert "Stalled" not in run(world, 200)
+    assert [each["reason"] for each in world.operator.status()["kernelModule"]["problems"]] == ["APIServerAway"]
     troubles.mend()
     assert run(world, 3000) == READY and loaded(hosts) == ["2", "2"]
 

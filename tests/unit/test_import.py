@@ -313,6 +313,7 @@ def test_a_daemon_set_gives_an_operand_and_its_placement_goes_to_the_policy():
         "tolerations": pod["tolerations"],
         "operands": [{"name": "acme-plugin", "resources": ["acme.com/gpu"], "template": template}],
     }
+    assert "no token" in result.said and "every Linux node" not in result.said
     assert "ConfigMaps" in result.said and "delete the DaemonSet" in result.said and "not drained" not in result.said
 
 

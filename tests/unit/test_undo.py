@@ -37,7 +37,7 @@ def after(*specs, further=(), unseen=None):
     settings, policy = Settings(NAMES.namespace, "agent"), world.policies["p"]
     stored = world.objects[kinds.REVISION] | {each["metadata"]["name"]: each for each in further}
     found, _ = load_history(PlanContext(policy, Snapshot(settings, objects={kinds.REVISION: stored}), Clock(0)))
-    return Revisions(policy.spec.dump(), found, settings)
+    return Revisions(policy.spec.dump(), found, settings, policy)
 
 
 def undone(revisions):

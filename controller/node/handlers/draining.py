@@ -71,9 +71,9 @@ def is_rolled_back(state: NodeState, facts: Facts, desired: Desired) -> bool:
 
 
 def _is_undone_at_once(state: NodeState, facts: Facts, desired: Desired) -> bool:
-    """Only for the revision's own change. A node that leaves, or is only reloaded, still waits."""
+    """Only for the revision's own change. A node that leaves, is newly selected or is only reloaded still waits."""
     is_only_reloaded = facts.reload_is_asked and _has_its_driver(state, desired) and not desired.operands_differ
-    return facts.revision.is_urgent and facts.selected and not is_only_reloaded
+    return facts.revision.is_urgent and facts.selected and bool(state.driver or state.operands) and not is_only_reloaded
 
 
 def is_out_of_its_window(state: NodeState, facts: Facts, desired: Desired) -> bool:
