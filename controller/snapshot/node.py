@@ -85,7 +85,7 @@ class Node(NamedTuple):
         return self.states.get(names.state) or EMPTY
 
 
-def _unpaused(found: dict[str, str]) -> dict[str, str]:
+def unpaused(found: dict[str, str]) -> dict[str, str]:
     """Of those that are paused, the values that they had."""
     return {key: value[: -len(labels.PAUSED)] for key, value in found.items() if f"_{value}".endswith(labels.PAUSED)}
 
@@ -95,12 +95,12 @@ def trim_node(obj: Json) -> Node:
     info, annotations = status.get("nodeInfo", {}), metadata.get("annotations", {})
     ready: Json = next((c for c in status.get("conditions", ()) if c["type"] == "Ready"), {})
     up = ready.get("status") == "True" and bool(info.get("kernelVersion"))
-    unpaused = _unpaused(found := metadata.get("labels", {}))
+    originals = unpaused(found := metadata.get("labels", {}))
     return Node(
         name=intern(metadata["name"]),
         kernel=intern(info.get("kernelVersion", "")),
         boot=intern(info.get("bootID", "")),
-        labels={intern(key): intern(value) for key, value in (found | unpaused).items()},
+        labels={intern(key): intern(value) for key, value in (found | originals).items()},
         up=up,
         down_since=0.0 if up else first_seen(metadata.get("uid"), ready.get("lastTransitionTime")),
         taints=tuple(
@@ -124,7 +124,7 @@ def trim_node(obj: Json) -> Node:
         os_image=intern(info.get("osImage", "")),
         cordoned=obj.get("spec", {}).get("unschedulable", False),
         pins=tuple((key, annotations[key]) for key in PIN_ANNOTATIONS if key in annotations),
-        paused=frozenset(unpaused),
+        paused=frozenset(originals),
     )
 
 

@@ -75,8 +75,10 @@ MILD_TERMS = {
         {"image": "r/test:good", "command": ["test"], "resources": {"requests": {"cpu": 1}}},
         {"image": "r/test:good", "resources": {"limits": {"gpu.intel.com/xe": 1}}},
         {"image": "r/test:good", "resourceClaimTemplateName": "gpu"},
+        {"image": "r/test:good", "args": ["-q"], "env": [{"name": "A", "value": "b"}], "runtimeClassName": "gpu"},
     ],
     "strategy": ["Reboot", "OnNextBoot"],
+    "pauseLabels": [["zone"], ["zone", "pool"]],
 }
 _HARSH_TERMS = {
     "windows": [[{"schedule": "0 0 1 1 *", "duration": "1h"}], [{"schedule": "61 * * * *", "duration": "1h"}]],

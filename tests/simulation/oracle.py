@@ -168,6 +168,7 @@ class Oracle:
             self.harm.tainted(host)
             record.taken_at, record.had_gpus = self.world.now, record.had_gpus and self._has_offered_gpus(host)
         self.budget.check_pins(host)
+        assert not host.node.paused or host.node.has_taint(labels.UPGRADING_TAINT), f"{host.name} is open and paused"
         self.terms.unseen_boots.discard(host)
         self.look_at(host)
         for name in self.wishes:

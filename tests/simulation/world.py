@@ -8,7 +8,7 @@ from controller.loaders.kmm.reading import FINALIZER as KMM_FINALIZER
 from controller.objects.manifests import identity
 from controller.planning.sources import SOURCES
 from controller.snapshot.clock import format_time
-from controller.snapshot.node import Node
+from controller.snapshot.node import Node, unpaused
 from controller.snapshot.pod import trim_pod
 from controller.snapshot.policy import trim_policy
 from tests.simulation import kernel, kubelet
@@ -158,7 +158,9 @@ class World:
         self.changed = host.stirred = True
 
     def relabel(self, host, changes):
-        self.edit_node(host, labels={k: v for k, v in (host.node.labels | changes).items() if v is not None})
+        originals = unpaused({key: value for key, value in changes.items() if value})
+        found = {key: value for key, value in (host.node.labels | changes | originals).items() if value is not None}
+        self.edit_node(host, labels=found, paused=host.node.paused.difference(changes).union(originals))
 
     def silence(self, host):
         """Its kubelet stops answering, and its Node stays Ready for a while. What is in its kernel stays."""
