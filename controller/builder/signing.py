@@ -2,13 +2,13 @@
 
 import gzip
 import lzma
+import os
 import re
 import struct
 import subprocess
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryFile
 
 from cryptography import x509
 from cryptography.exceptions import UnsupportedAlgorithm
@@ -57,7 +57,8 @@ class Signer:
         return module + signature + _TRAILER.pack(0, 0, _PKCS7, 0, 0, len(signature)) + _MAGIC
 
     def sign_file(self, path: Path) -> None:
-        with TemporaryFile() as plain:
+        # The container has no temporary folder.
+        with open(os.memfd_create("module"), "w+b") as plain:
             decompress(path, plain)
             plain.seek(0)
             content = plain.read()

@@ -113,6 +113,7 @@ if KMM_MANAGER:
         for build in ("v2", "v1"):
             roll_out(fleet, build, moduleName="kt_main", **settings)
             assert guest.parameter("content") == guest.run("cat /lib/firmware/kt/a.bin") == build
+        fleet.dropped.clear()
         guest.run("rmmod kt_main")
         until(fleet, lambda: fleet.dropped, "readiness to drop")
         until(fleet, lambda: fleet.is_ready(NODE), "readiness to return")
