@@ -23,7 +23,7 @@ def test_each_kernel_gets_its_own_image_and_kubectl_can_wait_for_it(fleet):
     assert fleet.most_tainted == 0
     heading, row = (line.split() for line in fleet.lab.kubectl("get", "clusterpolicy", fleet.name).stdout.splitlines())
     assert heading == ["NAME", "DP", "DRA", "XPU", "KMM", "LOADER", "READY", "AGE", "OPERANDS"]
-    assert row[:-1] == [fleet.name, "N/A", "N/A", "N/A", "3/3", fleet.loader, "True"]
+    assert (row[:-2], row[-1]) == ([fleet.name, "N/A", "N/A", "N/A", "3/3", fleet.loader, "True"], "N/A")
 
 
 def test_status_counts_every_selected_node_and_says_why(fleet):
