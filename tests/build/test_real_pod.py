@@ -1,6 +1,7 @@
 """build, sign and dkms on the real node, with no KMM. The tests are one story, and run in order."""
 
 import json
+import re
 import shutil
 from base64 import b64encode
 
@@ -63,7 +64,7 @@ def install_headers(guest):
         if not (copy := guest.shared / part.name).exists():
             run("cp", "-a", part, copy)
             if (makefile := copy / "Makefile").exists():
-                makefile.write_text(makefile.read_text().replace(str(folder), ""))
+                makefile.write_text(re.sub(r"\S*/kernel-6\.12(?=/)", "", makefile.read_text()))
         guest.run(f"mount --mkdir --bind /shared/{part.name} /{part.relative_to(folder)}")
 
 
