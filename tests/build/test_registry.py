@@ -79,6 +79,8 @@ def test_an_upcoming_kernel_is_checked_on_a_node_that_runs_another(tmp_path):
         assert check([guest.kernel.build("v1") / "kt_main.ko"]) == "WrongKernel"
         assert check(right, parameters=["levle=1"]) == "BadParameter"
         assert check([]) == "NoModulesForKernel"
+        assert check([], source="Host") == "Succeeded"
+        guest.run(f"mount -t tmpfs none /lib/modules/{coming.release}")
         assert check([], source="Host") == "KernelNotInstalled"
         assert guest.modules() == before
     finally:
