@@ -11,6 +11,7 @@ from controller.loaders.kmm.conversion.advice import has_reference
 from controller.loaders.kmm.conversion.source import Refusal
 from controller.loaders.kmm.module import present
 from controller.objects.manifests import manifest
+from controller.operands.own.operand import names_an_account
 
 _LONGEST_OPERAND_NAME = 63
 
@@ -39,21 +40,20 @@ def _spec(daemon_set: Json, resources: Sequence[str]) -> Json:
 
 def _notes(daemon_set: Json, spec: Json, namespace: str) -> list[str]:
     metadata, (operand,) = daemon_set["metadata"], spec["operands"]
-    notes = []
+    template, notes = operand["template"], []
     if "resources" not in operand:
         notes.append(
             "if it offers devices, fill in spec.operands[0].resources or draDriver, or import with --resource: "
             "without them the pods that use its devices are not drained"
         )
-    if has_reference(operand["template"]) and metadata.get("namespace") != namespace:
+    if has_reference(template) and metadata.get("namespace") != namespace:
         notes.append(
             "the Secrets, ConfigMaps and ServiceAccounts that it names must be in the operator's namespace, "
             + namespace
         )
-    pod = operand["template"]["spec"]
     if "nodeSelector" not in spec:
         notes.append("it has no nodeSelector, so the policy selects every Linux node")
-    if not (pod.get("serviceAccountName") or pod.get("serviceAccount") or "automountServiceAccountToken" in pod):
+    if not (names_an_account(template) or "automountServiceAccountToken" in template["spec"]):
         notes.append("it names no ServiceAccount, so its pods get no token")
     notes.append(
         "if a policy loads its driver, move spec.operands there, so that it stops and starts with that driver; "

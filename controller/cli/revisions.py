@@ -50,10 +50,6 @@ class Revisions:
     settings: Settings
     policy: Policy
 
-    def number_once_restored(self, record: Record) -> int:
-        latest = self.history.records[-1]
-        return latest.number + (latest.revision.name != record.revision.name)
-
     def spec_with(self, record: Record) -> Json:
         """The spec with that revision in it, and all else as it is."""
         spec, revision = self.spec, record.revision

@@ -108,7 +108,7 @@ def undo(
     if is_urgent and asked is None:
         _refuse_to_undo_an_undo(revisions, record)
     spec = revisions.spec_with(record)
-    restored, number = _validated(spec, record), revisions.number_once_restored(record)
+    restored, number = _validated(spec, record), revisions.history.number_as_latest(record.revision)
     wait = () if is_urgent or dry_run else _the_wait(name, number, restored)
     for caveat in (*_caveats(revisions, record, restored), *wait):
         click.echo(f"note: {caveat}", err=True)

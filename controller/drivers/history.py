@@ -91,14 +91,19 @@ class History:
     def latest(self) -> Record | None:
         return self.records[-1] if self.records else None
 
+    def number_as_latest(self, revision: Revision) -> int:
+        latest = self.latest
+        return latest.number + (latest.revision.name != revision.name) if latest else 1
+
     def with_latest(self, revision: Revision, request: Request) -> "History":
         latest = self.latest
         if latest is None:
             fate = Fate(attempt=digests.attempt(request.generation, request.retry), since=request.now)
         else:
             fate = self._fate_of(revision, latest, request)
-        number = latest.number + (latest.revision.name != revision.name) if latest else 1
-        new = Record(revision, number, fate._replace(upgrade=request.upgrade, asked=request.asked))
+        new = Record(
+            revision, self.number_as_latest(revision), fate._replace(upgrade=request.upgrade, asked=request.asked)
+        )
         others = (_superseded(each, new, request) for each in self.records if each.revision.name != revision.name)
         return History((*others, new))
 

@@ -64,8 +64,8 @@ class ResidentPods:
         spec = self._context.policy.spec
         terms = {
             "inThisBootOnly": bool(spec.depends_on),
-            # The host may have booted with an earlier build.
             "atBoot": driver.at_boot,
+            # The host may have booted with an earlier build.
             "noLiveSwap": driver.at_boot and spec.upgrade.strategy == "Reboot",
         }
         return agent.retry_of(self._context) | {name: True for name, holds in terms.items() if holds}

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from controller.node.labels import NodeLabels, others_are_paused
 from controller.planning.policy import PolicyPlan
 from controller.snapshot.node import Node
-from controller.stored.phases import Unknown
 
 
 def _asked_by(plan: PolicyPlan, nodes: list[Node]) -> Iterator[tuple[str, frozenset[str]]]:
@@ -28,7 +27,7 @@ def plan_pauses(plans: list[PolicyPlan], nodes: list[Node]) -> dict[str, NodeLab
         asked[name] = keys | asked.get(name, keys)
     changed = {}
     for node in (node for node in nodes if node.paused or node.name in asked):
-        if any(state and isinstance(state.phase, Unknown) for state in node.states.values()):
+        if node.has_an_unknown_phase:
             continue
         wanted = asked.get(node.name, frozenset())
         restored: NodeLabels = {key: node.labels[key] for key in node.paused - wanted}

@@ -54,7 +54,7 @@ def plan_pins(plans: list[PolicyPlan], nodes: list[Node]) -> dict[str, dict[str,
         placed.update(node.name for node in nodes if node.state(plan.context.names).holds_a_place)
     changed = {}
     for node in (node for node in nodes if node.pins or node.name in placed):
-        if any(state and isinstance(state.phase, Unknown) for state in node.states.values()):
+        if node.has_an_unknown_phase:
             continue
         found = dict(node.pins)
         ours = pins.decode(found.get(labels.PINNED, "{}"))

@@ -9,6 +9,7 @@ from api import Json, labels
 from api.labels import Names
 from controller.snapshot.clock import first_seen, parse_time
 from controller.stored import state_format
+from controller.stored.phases import Unknown
 from controller.stored.state import EMPTY, NodeState
 
 
@@ -67,6 +68,11 @@ class Node(NamedTuple):
         return self.deleting or (
             bool(self.taints) and any(each.key.startswith(_REMOVAL_TAINTS) for each in self.taints)
         )
+
+    @property
+    def has_an_unknown_phase(self) -> bool:
+        """Whether another release has left it in a change, so that what its policies share must stay as it is."""
+        return any(state and isinstance(state.phase, Unknown) for state in self.states.values())
 
     def as_paused(self, keys: Iterable[str]) -> dict[str, str]:
         """Of these labels, each that the node has and whose value has room for the suffix, with that."""

@@ -89,7 +89,7 @@ class OwnOperand:
         selector = context.pod_labels(template.COMPONENT) | {labels.OPERAND: entry.name, labels.OPERANDS: self.own}
         # Only a plugin is worth ending other pods for.
         defaults: Json = {"priorityClassName": "system-node-critical"} if entry.offers else {}
-        if not _names_an_account(entry.template):
+        if not names_an_account(entry.template):
             defaults |= {"serviceAccountName": self.default_account, "automountServiceAccountToken": False}
         pod = template.confined(
             entry.template,
@@ -107,6 +107,6 @@ class OwnOperand:
         return obj
 
 
-def _names_an_account(pod_template: Json) -> bool:
+def names_an_account(pod_template: Json) -> bool:
     pod = pod_template.get("spec")
     return isinstance(pod, dict) and bool(pod.get("serviceAccountName") or pod.get("serviceAccount"))
