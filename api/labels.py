@@ -135,6 +135,14 @@ class Names:
         return f"{PREFIX}{self.id}.aux"
 
     @cached_property
+    def driver_operands(self) -> str:
+        return f"{PREFIX}{self.id}.drv"
+
+    def operand_gate(self, version: str) -> str:
+        """A label's name has no room for both the id and a version."""
+        return f"{PREFIX}{short_hash(self.id)}-{version}.run"
+
+    @cached_property
     def delegated(self) -> str:
         return f"{PREFIX}{self.id}.delegated"
 

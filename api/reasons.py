@@ -114,6 +114,13 @@ ADVICE = {
         f"{_RETRY}",
         "RebootLoop": "The driver may crash the node: read the previous boot's kernel log. Mend it under a new tag, "
         "or if it was not the cause, run `kmod-operator retry`.",
+        "PostLoadFailed": "Mend kernelModule.postLoad, or what its last words name. It runs again by itself, so it "
+        f"must bear being run twice. {_RETRY}",
+        "PreUnloadFailed": "The node keeps its driver. Mend what the hook's last words name, and run "
+        "`kmod-operator retry POLICY`. Or mend kernelModule.preUnload.",
+        "HostServiceFailed": f"On the node, `journalctl -u UNIT` says why. Mend the unit or the driver. {_RETRY}",
+        "DriverOperandFailed": "Mend the Driver operand's image or template, or what the message names. Its pod's log "
+        f"says more. {_RETRY}",
         "Quarantined": "The driver failed on the node, or the node was lost on it. "
         "Mend the driver under a new tag, or run `kmod-operator retry`.",
     },
@@ -187,8 +194,10 @@ ADVICE = {
         "NamespaceTerminating": "Annotate the policy kmod.intel.com/keep-drivers=true. Each node keeps its driver "
         "until it reboots. docs/install.md has the rest.",
         "OperandFallback": "Install or upgrade KMM, or set operandsManagedBy to Operator. "
-        "Only the latter helps with kubeletRootDir.",
+        "Only the latter helps with kubeletRootDir, postLoad or a Driver operand.",
         "TemplateRefused": "Mend the template, or create what it names. Until then the whole edit waits.",
+        "ConfigMapMissing": "Create it in the operator's namespace, or mark it optional. The whole edit waits for it.",
+        "NoReadinessProbe": "Give the container a probe that passes only once its driver works.",
         "OperandMatchesNothing": "Mend the template's nodeSelector or affinity, or remove the operand.",
         "UndrainedConsumers": "If those pods need this driver, name what they use in spec.operands.",
         "LabelNotPaused": "Take it out of pauseLabels, or select the policy's nodes by another label.",

@@ -115,5 +115,7 @@ def _loader_selector(obj: Json) -> dict[str, str]:
     if obj["kind"] == kinds.MODULE.name:
         return dict(obj["spec"].get("selector", {})) if "moduleLoader" in obj["spec"] else {}
     template = obj["spec"]["template"] if obj["kind"] == kinds.DAEMON_SET.name else {}
-    is_a_loader = template.get("metadata", {}).get("labels", {}).get(labels.COMPONENT) == LOADER
+    found = template.get("metadata", {}).get("labels", {})
+    is_a_driver_operand = labels.OPERAND in found and labels.DRIVER in found
+    is_a_loader = found.get(labels.COMPONENT) == LOADER or is_a_driver_operand
     return dict(template["spec"].get("nodeSelector", {})) if is_a_loader else {}

@@ -74,6 +74,9 @@ ACCEPTED = [
     {},
     {"kernelModule": EVERY_DRIVER_FIELD},
     driver(kernelMappings=[{"regexp": f"^{n}", "containerImage": IMAGE, "sign": SIGN} for n in range(256)]),
+    driver(postLoad={"command": ["ip", "link", "set", "ib0", "up"]}, preUnload={"image": IMAGE}),
+    driver(hostServices=["nvidia-persistenced.service", "openibd"]),
+    {"operands": [{"name": "driver", "role": "Driver", "template": {"spec": {"containers": []}}}]},
     driver(version="", firmwarePath="", modulesLoadingOrder=[], parameters=None),
     driver(upgradePolicy={"maxUnavailable": "100%", "loadTimeout": "1h30m", "leaveGracePeriod": "0s"}),
     driver(
@@ -100,6 +103,10 @@ ACCEPTED = [
 
 REFUSED = [
     ("kernelModule.image", {"kernelModule": {}}),
+    ("kernelModule.postLoad", driver(postLoad={})),
+    ("kernelModule.preUnload.image", driver(preUnload={"image": "r/hook"})),
+    *(("kernelModule.hostServices", driver(hostServices=[unit])) for unit in ("--all", "a b", "*")),
+    ("operands[0]", {"operands": [{"name": "driver", "role": "Driver", "resources": ["a.com/b"]}]}),
     ("kernelModule.image", {"kernelModule": {"kernelMappings": [{"regexp": ".", "build": BUILD}]}}),
     *(
         ("kernelModule.image", driver(image=image))

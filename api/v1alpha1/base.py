@@ -95,6 +95,11 @@ class Model(BaseModel):
         return self.model_dump(by_alias=True, exclude_defaults=True)
 
 
+def not_defaulted_by_the_server(schema: Json) -> None:
+    """The API server would add a default to every stored policy, which an earlier release then could not read."""
+    del schema["default"]
+
+
 def is_set(field: str) -> str:
     """CEL for an optional string, list or map that is present and not empty."""
     return f"(has({field}) && size({field}) > 0)"

@@ -6,8 +6,7 @@ from typing import Annotated, Literal
 import re2
 from pydantic import AfterValidator, Field
 
-from api import Json
-from api.v1alpha1.base import Model, Rule, Text, compile_re2, distinct, is_set
+from api.v1alpha1.base import Model, Rule, Text, compile_re2, distinct, is_set, not_defaulted_by_the_server
 from api.v1alpha1.common import LabelValue, OptionalName, Reference
 from api.v1alpha1.upgrade import UpgradePolicy
 
@@ -47,6 +46,9 @@ Image = Annotated[
 ]
 ModuleName = Annotated[str, Text(55, (("^[A-Za-z0-9_][-A-Za-z0-9_]*$", "is not a kernel module name"),), cel=False)]
 KernelVersion = Annotated[str, Text(128, (("^[0-9][-A-Za-z0-9_.+~]*$", "is not a kernel version"),), cel=False)]
+Unit = Annotated[
+    str, Text(255, ((r"^[A-Za-z0-9_][-A-Za-z0-9:_.@\\]*$", "is not the name of a systemd unit"),), cel=False)
+]
 ModuleNames = Annotated[list[ModuleName], Field(max_length=64)]
 # The kernel has no escape for a quote, and ends a parameter at a space outside quotes. So a value must be one word as
 # it is written, or become one when quotes are put around it.
@@ -146,9 +148,20 @@ class FurtherModule(Model):
     """Its parameters, as name=value."""
 
 
-def _without_default(schema: Json) -> None:
-    """The API server would add a default to every stored policy, which an earlier release then could not read."""
-    del schema["default"]
+class Hook(Model):
+    image: Image = ""
+    """Image with the command. May hold ${KERNEL_FULL_VERSION}. With none, the command is one of the host's own."""
+    command: Annotated[list[Annotated[str, Text(4096)]], Field(max_length=64)] = []
+    """The command and its arguments, with no shell. By default the image's own."""
+
+    rules = (
+        Rule(
+            "command",
+            "is needed unless image is set",
+            f"{is_set('self.image')} || {is_set('self.command')}",
+            lambda hook: hook.image or hook.command,
+        ),
+    )
 
 
 def _needs_an_image(field: str, attribute: str) -> Rule:
@@ -170,7 +183,7 @@ class KernelModule(Model):
     """The module to load."""
     loader: Literal["Auto", "KMM", "DaemonSet"] = "Auto"
     """Who loads it. Auto uses KMM where that is working, and otherwise the operator's DaemonSets."""
-    source: Literal["Image", "Host"] = Field("Image", json_schema_extra=_without_default)
+    source: Literal["Image", "Host"] = Field("Image", json_schema_extra=not_defaulted_by_the_server)
     """Where the modules come from: a driver image, which is the default, or the node's own /lib/modules."""
     image: Image = ""
     """Driver image for mappings that name none; with no mappings, for every kernel. May hold ${KERNEL_FULL_VERSION}."""
@@ -192,8 +205,16 @@ class KernelModule(Model):
     """Modules to unload, and to keep from loading at boot by a file in the node's /etc/modprobe.d."""
     host_network: bool = False
     """Load in the node's network namespace, for a module that binds to its interfaces as it loads."""
-    load_at_boot: bool = Field(False, json_schema_extra=_without_default)
+    load_at_boot: bool = Field(False, json_schema_extra=not_defaulted_by_the_server)
     """The host loads its good build by itself at each boot, before its network and kubelet start. It needs systemd."""
+    post_load: Hook | None = None
+    """Runs after each load and in each boot, privileged. The node serves only once it has succeeded."""
+    pre_unload: Hook | None = None
+    """Runs after the drain and before each unload, privileged. If it fails the node keeps its driver."""
+    host_services: Annotated[list[Unit], Field(max_length=32)] = Field(
+        default=[], json_schema_extra=not_defaulted_by_the_server
+    )
+    """systemd units that hold the module. Those that are active stop for an unload, and start again afterwards."""
     firmware_path: Annotated[
         str, Text(256, ((f"^((/{_SEGMENT})+/?)?$", "must be an absolute path of letters, digits and _ - . +"),))
     ] = ""

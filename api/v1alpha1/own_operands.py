@@ -1,6 +1,6 @@
-"""spec.operands: any vendor's plugin or exporter."""
+"""spec.operands: any vendor's plugin, exporter or driver container."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field, JsonValue, WithJsonSchema
 
@@ -24,6 +24,8 @@ KubeletRoot = Annotated[
 class Operand(Model):
     name: _Name
     """Names its DaemonSet, and its line in status."""
+    role: Literal["Driver"] | None = None
+    """Driver makes it part of the driver: it starts first, stops last, and restarts only behind a drain."""
     resources: Annotated[list[_Resource], Field(max_length=32)] = []
     """The extended resources that it offers. Pods that use one are drained before the driver changes."""
     dra_driver: _Driver = ""
@@ -37,5 +39,11 @@ class Operand(Model):
             "is needed unless resources or draDriver is set",
             f"has(self.template) || {is_set('self.resources')} || {is_set('self.draDriver')}",
             lambda o: o.template is not None or o.resources or o.dra_driver,
+        ),
+        Rule(
+            "role",
+            "Driver needs a template, and no resources or draDriver; name those in another entry",
+            f"!has(self.role) || (has(self.template) && !{is_set('self.resources')} && !{is_set('self.draDriver')})",
+            lambda o: not o.role or (o.template is not None and not o.resources and not o.dra_driver),
         ),
     )

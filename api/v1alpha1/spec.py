@@ -37,7 +37,7 @@ class Spec(Model):
     upgrade_policy: UpgradePolicy | None = None
     """How nodes move to changed operands, in a policy with no kernelModule."""
     operands: Annotated[list[Operand], Field(max_length=16)] = []
-    """Any vendor's device plugins, DRA plugins and exporters, which run beside the driver."""
+    """Any vendor's device plugins, DRA plugins, exporters and driver containers."""
     kubelet_root_dir: KubeletRoot = ""
     """The kubelet's --root-dir, where that is not /var/lib/kubelet."""
     dp: DevicePlugin = DevicePlugin.model_validate({})
@@ -107,7 +107,27 @@ class Spec(Model):
 
     @property
     def runs_operands(self) -> bool:
-        return bool(self.resource_registration) or any(each.template is not None for each in self.operands)
+        """Besides those that are part of the driver."""
+        return bool(self.resource_registration or self.plain_operands)
+
+    @property
+    def plain_operands(self) -> list[Operand]:
+        """Those of `operands` that the operator runs, and that are no part of the driver."""
+        return [each for each in self.operands if each.template is not None and not each.role]
+
+    @property
+    def driver_operands(self) -> list[Operand]:
+        return [each for each in self.operands if each.role]
+
+    @property
+    def has_driver(self) -> bool:
+        """A kernelModule, or a vendor's container that loads by itself."""
+        return self.kernel_module is not None or bool(self.driver_operands)
+
+    @property
+    def needs_setting_up(self) -> bool:
+        """Whether something must come between the load and the plugin."""
+        return bool(self.driver_operands or (self.kernel_module and self.kernel_module.post_load))
 
     @property
     def moved_kubelet_root(self) -> str:

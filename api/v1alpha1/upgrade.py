@@ -6,8 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, WithJsonSchema
 
-from api import Json
-from api.v1alpha1.base import Model, Rule, Text, is_set
+from api.v1alpha1.base import Model, Rule, Text, is_set, not_defaulted_by_the_server
 from api.v1alpha1.common import (
     Duration,
     LabelKey,
@@ -29,11 +28,6 @@ Amounts = Annotated[
     dict[str, Annotated[int | Annotated[str, Text(32, ((_QUANTITY, "is not a quantity"),))], _AMOUNT]],
     Field(max_length=16),
 ]
-
-
-def _not_defaulted_by_the_server(schema: Json) -> None:
-    """While the operator is being upgraded, the older one would refuse every policy that had gained the field."""
-    del schema["default"]
 
 
 class Requirement(Model):
@@ -127,11 +121,11 @@ class Verify(Model):
     command: Annotated[list[Annotated[str, Text(4096)]], Field(max_length=64)] = []
     """Its command. By default the image's own."""
     args: Annotated[list[Annotated[str, Text(4096)]], Field(max_length=64)] = Field(
-        default=[], json_schema_extra=_not_defaulted_by_the_server
+        default=[], json_schema_extra=not_defaulted_by_the_server
     )
     """The command's arguments. By default the image's own."""
     env: Annotated[list[Variable], Field(max_length=64)] = Field(
-        default=[], json_schema_extra=_not_defaulted_by_the_server
+        default=[], json_schema_extra=not_defaulted_by_the_server
     )
     """Its environment."""
     runtime_class_name: ObjectName | None = None
@@ -161,10 +155,10 @@ class WaitFor(Model):
 class UpgradePolicy(Model):
     max_unavailable: Annotated[int | str, _COUNT_OR_PERCENT] = "10%"
     """Nodes that may be out at once: a count, or a percentage of the nodes served, rounded down but at least 1."""
-    soak: Duration = Field(default="1m", json_schema_extra=_not_defaulted_by_the_server)
+    soak: Duration = Field(default="1m", json_schema_extra=not_defaulted_by_the_server)
     """How long a changed node must serve before it leaves the budget. 1m by default; 0s turns off proof and waves."""
     max_failures: Annotated[int | str, _COUNT_OR_PERCENT] = Field(
-        default="1%", json_schema_extra=_not_defaulted_by_the_server
+        default="1%", json_schema_extra=not_defaulted_by_the_server
     )
     """More faults roll back; more lost nodes, if over one, halt. A count or a percentage, rounded down; default 1%."""
     drain_timeout: Timeout = "10m"
@@ -179,16 +173,16 @@ class UpgradePolicy(Model):
     """Also evict these pods, in any namespace, before a node's driver changes."""
     resources: Annotated[list[ResourceName], Field(max_length=32)] = []
     """Also evict pods that request these extended resources."""
-    evict_unmanaged: bool = Field(default=False, json_schema_extra=_not_defaulted_by_the_server)
+    evict_unmanaged: bool = Field(default=False, json_schema_extra=not_defaulted_by_the_server)
     """Also evict pods that have no controller, or that ask not to be disrupted."""
     pause_labels: Annotated[list[LabelKey], Field(max_length=32)] = Field(
-        default=[], json_schema_extra=_not_defaulted_by_the_server
+        default=[], json_schema_extra=not_defaulted_by_the_server
     )
     """Node labels that others' DaemonSets select on. Their pods are taken off a node while its driver changes."""
     leave_grace_period: Duration = "2m"
     """How long a node that stops matching keeps its driver, and how long deletion waits for a node that is down."""
     windows: Annotated[list[Window], Field(max_length=16)] = Field(
-        default=[], json_schema_extra=_not_defaulted_by_the_server
+        default=[], json_schema_extra=not_defaulted_by_the_server
     )
     """Nodes start, and pods are evicted, only while one of these is open. With none, at any time."""
     topology_key: LabelKey | None = None
@@ -200,7 +194,7 @@ class UpgradePolicy(Model):
     verify: Verify | None = None
     """A pod that must succeed on each changed node before the node is given back."""
     strategy: Literal["Live", "Reboot", "OnNextBoot"] = Field(
-        default="Live", json_schema_extra=_not_defaulted_by_the_server
+        default="Live", json_schema_extra=not_defaulted_by_the_server
     )
     """How the old driver goes: Live, the default, unloads it; Reboot reboots the node; OnNextBoot awaits a reboot."""
 

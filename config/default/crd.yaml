@@ -457,6 +457,71 @@ spec:
                     description: The host loads its good build by itself at each boot, before its network and kubelet start.
                       It needs systemd.
                     type: boolean
+                  postLoad:
+                    properties:
+                      image:
+                        description: Image with the command. May hold ${KERNEL_FULL_VERSION}. With none, the command is one
+                          of the host's own.
+                        maxLength: 512
+                        type: string
+                        x-kubernetes-validations:
+                        - message: is not an image reference
+                          rule: self.matches(r'^([a-zA-Z0-9$][-a-zA-Z0-9._:/@${}]*)?$')
+                        - message: has an unknown template variable; the known ones are KERNEL_FULL_VERSION, KERNEL_VERSION,
+                            KERNEL_XYZ, KERNEL_X, KERNEL_Y, KERNEL_Z, MOD_NAME, MOD_NAMESPACE
+                          rule: self.matches(r'^([^${}]|\$\{(KERNEL_(FULL_VERSION|VERSION|XYZ|X|Y|Z)|MOD_NAME(SPACE)?)\}|\$(KERNEL_(FULL_VERSION|VERSION|XYZ|X|Y|Z)|MOD_NAME(SPACE)?)\b)*$')
+                        - message: must end in a tag or digest; a registry port is not a tag
+                          rule: self.matches(r'^$|:[^/:@]+$')
+                      command:
+                        description: The command and its arguments, with no shell. By default the image's own.
+                        items:
+                          maxLength: 4096
+                          type: string
+                        maxItems: 64
+                        type: array
+                    type: object
+                    x-kubernetes-validations:
+                    - fieldPath: .command
+                      message: is needed unless image is set
+                      rule: (has(self.image) && size(self.image) > 0) || (has(self.command) && size(self.command) > 0)
+                    description: Runs after each load and in each boot, privileged. The node serves only once it has succeeded.
+                  preUnload:
+                    properties:
+                      image:
+                        description: Image with the command. May hold ${KERNEL_FULL_VERSION}. With none, the command is one
+                          of the host's own.
+                        maxLength: 512
+                        type: string
+                        x-kubernetes-validations:
+                        - message: is not an image reference
+                          rule: self.matches(r'^([a-zA-Z0-9$][-a-zA-Z0-9._:/@${}]*)?$')
+                        - message: has an unknown template variable; the known ones are KERNEL_FULL_VERSION, KERNEL_VERSION,
+                            KERNEL_XYZ, KERNEL_X, KERNEL_Y, KERNEL_Z, MOD_NAME, MOD_NAMESPACE
+                          rule: self.matches(r'^([^${}]|\$\{(KERNEL_(FULL_VERSION|VERSION|XYZ|X|Y|Z)|MOD_NAME(SPACE)?)\}|\$(KERNEL_(FULL_VERSION|VERSION|XYZ|X|Y|Z)|MOD_NAME(SPACE)?)\b)*$')
+                        - message: must end in a tag or digest; a registry port is not a tag
+                          rule: self.matches(r'^$|:[^/:@]+$')
+                      command:
+                        description: The command and its arguments, with no shell. By default the image's own.
+                        items:
+                          maxLength: 4096
+                          type: string
+                        maxItems: 64
+                        type: array
+                    type: object
+                    x-kubernetes-validations:
+                    - fieldPath: .command
+                      message: is needed unless image is set
+                      rule: (has(self.image) && size(self.image) > 0) || (has(self.command) && size(self.command) > 0)
+                    description: Runs after the drain and before each unload, privileged. If it fails the node keeps its driver.
+                  hostServices:
+                    description: systemd units that hold the module. Those that are active stop for an unload, and start again
+                      afterwards.
+                    items:
+                      maxLength: 255
+                      pattern: ^[A-Za-z0-9_][-A-Za-z0-9:_.@\\]*$
+                      type: string
+                    maxItems: 32
+                    type: array
                   firmwarePath:
                     description: Folder in the image whose contents the kernel must find as firmware.
                     maxLength: 256
@@ -1276,7 +1341,7 @@ spec:
                   rule: '!has(self.maxFailures) || (type(self.maxFailures) == int ? self.maxFailures >= 0 : self.maxFailures.matches(''^(100|[1-9]?[0-9])%$''))'
                 description: How nodes move to changed operands, in a policy with no kernelModule.
               operands:
-                description: Any vendor's device plugins, DRA plugins and exporters, which run beside the driver.
+                description: Any vendor's device plugins, DRA plugins, exporters and driver containers.
                 items:
                   properties:
                     name:
@@ -1286,6 +1351,11 @@ spec:
                       x-kubernetes-validations:
                       - message: must be lower-case letters, digits and dashes
                         rule: self.matches(r'^[a-z0-9]([-a-z0-9]*[a-z0-9])?$')
+                    role:
+                      const: Driver
+                      type: string
+                      description: 'Driver makes it part of the driver: it starts first, stops last, and restarts only behind
+                        a drain.'
                     resources:
                       description: The extended resources that it offers. Pods that use one are drained before the driver
                         changes.
@@ -1316,6 +1386,10 @@ spec:
                     message: is needed unless resources or draDriver is set
                     rule: has(self.template) || (has(self.resources) && size(self.resources) > 0) || (has(self.draDriver)
                       && size(self.draDriver) > 0)
+                  - fieldPath: .role
+                    message: Driver needs a template, and no resources or draDriver; name those in another entry
+                    rule: '!has(self.role) || (has(self.template) && !(has(self.resources) && size(self.resources) > 0) &&
+                      !(has(self.draDriver) && size(self.draDriver) > 0))'
                 maxItems: 16
                 type: array
               kubeletRootDir:

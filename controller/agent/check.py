@@ -1,4 +1,4 @@
-"""The questions that the operator asks before a change. None changes the kernel."""
+"""The questions that the operator asks before a change, and what readies a node for KMM. None changes the kernel."""
 
 from controller.agent import (
     boot,
@@ -10,6 +10,7 @@ from controller.agent import (
     links,
     proof,
     removal,
+    services,
     swap,
     upcoming,
     wanted,
@@ -52,6 +53,7 @@ def _before_kmm_loads(request: Json) -> str:
     kernel.refuse_if_modules_disabled()
     module, remove = canonical(request["note"]), _names(request, "remove")
     links.refuse_to_delete_any(remove)
+    services.stop(request.get("hostServices", ()) if any(map(kernel.is_loaded, remove)) else ())
     saved = kmm_firmware.save(module)
     return proof.note(module, remove) + (f" Saved {saved} of the host's firmware files." if saved else "")
 

@@ -61,6 +61,7 @@ def record_for(request: Json, plan: LoadPlan, previous: Record) -> Record:
         request.get("hostNetwork", False),
         borrowed=[*previous.borrowed],
         host_options={file.name: options[file.name] for file in plan.files if file.name in options},
+        host_services=request.get("hostServices", []),
     )
 
 
@@ -95,7 +96,7 @@ def _load(request: Json) -> str:
     new, remove = record_for(request, plan, record), wanted.out_of_the_way(request)
     in_the_way = any(kernel.is_loaded(name) and name not in record.loaded for name in remove)
     if record.intact and record.fingerprint == new.fingerprint and not in_the_way:
-        record.digest = request["digest"]
+        record.digest, record.host_services = request["digest"], new.host_services
         record.save()
         return _adopt(record, require)
     kernel.refuse_if_modules_disabled()

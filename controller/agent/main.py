@@ -5,13 +5,19 @@ import fcntl
 import json
 import os
 
-from controller.agent import boot, check, driver, keep, kvm, proof, reboot, report, udev, unloading
+from controller.agent import boot, check, driver, keep, kvm, proof, reboot, report, services, udev, unloading
 from controller.agent.kernel import STATE, Json
 from controller.agent.passthrough import Passthrough
 from controller.agent.pci import Bus
 
 _WITH_DETAILS = {"check": check.run, "load": driver.load, "prove": proof.prove}
-_WITH_NO_DETAILS = {"keep": keep.keep, "unload": unloading.unload, "seal": reboot.seal, "reboot": reboot.reboot}
+_WITH_NO_DETAILS = {"keep": keep.keep, "seal": reboot.seal, "reboot": reboot.reboot}
+
+
+def _stop_or_start(units: list[str]) -> str:
+    if units:
+        return f"Stopped {', '.join(services.stop(units)) or 'nothing'}."
+    return f"Still stopped: {', '.join(services.start_again()) or 'nothing'}."
 
 
 def _act(action: str, request: Json) -> tuple[str, Json]:
@@ -21,6 +27,14 @@ def _act(action: str, request: Json) -> tuple[str, Json]:
         return kvm.enable()
     if action == "passthrough":
         return Passthrough(Bus(), STATE / f"passthrough-{request['owner']}.json").apply(request["devices"])
+    if action == "services":
+        return _stop_or_start(request.get("stop", [])), {}
+    if action in ("load", "prove"):
+        with services.started_afterwards(request.get("hostServices", ())):
+            return _WITH_DETAILS[action](request)
+    if action == "unload":
+        with services.started_afterwards():
+            return unloading.unload(request), {}
     if action in _WITH_DETAILS:
         return _WITH_DETAILS[action](request)
     return _WITH_NO_DETAILS[action](request), {}
@@ -30,7 +44,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description="Changes this node's kernel. The operator's pods run it; people do not."
     )
-    parser.add_argument("action", choices=(*_WITH_DETAILS, *_WITH_NO_DETAILS, "kvm", "passthrough"))
+    parser.add_argument(
+        "action", choices=(*_WITH_DETAILS, *_WITH_NO_DETAILS, "unload", "services", "kvm", "passthrough")
+    )
     parser.add_argument("request", type=json.loads)
     arguments = parser.parse_args()
     # One agent at a time on a node.

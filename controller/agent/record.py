@@ -28,6 +28,8 @@ class Record:
     displaced: list[str] = field(default_factory=list)
     # What the host's settings added to each module. They are no part of the fingerprint, so they never cause a reload.
     host_options: dict[str, list[str]] = field(default_factory=dict)
+    # The systemd units that stop before it is unloaded.
+    host_services: list[str] = field(default_factory=list)
     # Set while this build is replacing another.
     swap: Json = field(default_factory=dict)
 

@@ -20,6 +20,7 @@ from controller.agent import (
     links,
     log,
     removal,
+    services,
     udev,
 )
 from controller.agent.devices import Device
@@ -114,8 +115,9 @@ def start(previous: Record, new: Record, plan: LoadPlan, remove: list[str], requ
     known = binding.note(new.module, going)
     owed = devices.owed(known, names + plan.shared, image.aliases(plan.files), [*ours, *remove])
     _repeat_verdict(attempt := _attempt(new, owed, require))
-    removal.refuse_if_busy(going, spare)
     links.refuse_to_delete_any(going)
+    services.stop(previous.host_services + new.host_services if going else ())
+    removal.refuse_if_busy(going, spare)
     # A full disk must fail now, and not when the old driver has gone.
     kept.note_previous(new)
     kept.keep_files(new, plan)

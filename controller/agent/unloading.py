@@ -14,6 +14,7 @@ from controller.agent import (
     links,
     proof,
     removal,
+    services,
     udev,
     undo,
 )
@@ -86,6 +87,7 @@ def unload(request: Json) -> str:
     left_by_kmm = list(filter(kernel.is_out_of_tree, map(canonical, request.get("order", ()))))
     ours, lifeline, displaced = record.running, Lifeline(), record.displaced + restore
     if going := list(dict.fromkeys(ours[::-1] + left_by_kmm)):
+        services.stop(record.host_services + request.get("hostServices", []))
         lifeline = _take_out(record, going, displaced)
     _give_back(record, record.borrowed)
     borrowed_by_name = [name for name in record.shared if name in record.borrowed]

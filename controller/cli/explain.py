@@ -1,6 +1,7 @@
 """The explain command: the controller's own reasoning about one node."""
 
 from collections.abc import Iterator
+from itertools import chain
 from typing import NamedTuple
 
 import click
@@ -28,6 +29,7 @@ from controller.status.result import PolicyResult
 from controller.stored.phases import AwaitingLoad, Failed, Unknown
 from controller.stored.state import EMPTY
 
+_SET_UP_ROLES = (pods.POST_LOAD, pods.DRIVER_OPERAND, pods.PRE_UNLOAD)
 _CAPTIONS = {"image": "wanted image"}
 
 
@@ -39,6 +41,8 @@ class Step(NamedTuple):
 
 def _image_steps(revision: DesiredRevision, node: Node) -> Iterator[Step]:
     if not (spec := revision.revision.spec):
+        if container := revision.revision.driver(node.kernel):
+            yield Step("image", True, container.origin)
         return
     mapping, driver = find_mapping(spec, node.kernel), revision.revision.driver(node.kernel)
     if not mapping or not driver:
@@ -54,7 +58,8 @@ def _driver_steps(plan: PolicyPlan, managed: ManagedNode) -> Iterator[Step]:
     node, names, revision = managed.node, plan.context.names, managed.facts.revision
     state = node.state(names)
     yield from _image_steps(revision, node)
-    for pod in (pod for loader in Loaders(plan.context) for pod in loader.pods_on(node)):
+    of_the_set_up = (plan.context.snapshot.pods_by_node(role, names.id).get(node.name, []) for role in _SET_UP_ROLES)
+    for pod in chain(*(loader.pods_on(node) for loader in Loaders(plan.context)), *of_the_set_up):
         trouble = pod.trouble.message if pod.trouble else pod.crash
         yield Step("pod", not trouble, f"{names.namespace}/{pod.name} {trouble}".strip())
         if (report := pod.report) and report.boot == node.boot:
@@ -67,7 +72,9 @@ def _driver_steps(plan: PolicyPlan, managed: ManagedNode) -> Iterator[Step]:
     elif managed.desired.differs and state.is_taken_on:
         turn = f"waits for its turn. {managed.waits_for.message}" if managed.waits_for else "waits for its turn"
         yield Step("rollout", True, "waits, since the rollout is paused" if revision.is_paused else turn)
-    if state.driver.loaded:
+    if state.driver.loaded and not state.driver.is_ready:
+        yield Step("driver", False, "its postLoad hook has yet to succeed, or a Driver operand to be ready")
+    elif state.driver.loaded:
         loader = KMM if state.driver.loader == KMM else f"the {state.driver.loader} loader"
         yield Step("driver", True, f"{state.driver.module} is loaded by {loader}, in this boot")
     elif revision.has_driver or state.driver:
@@ -102,7 +109,7 @@ def _images(plan: PolicyPlan, planned: ManagedNode | None) -> Json:
 
 def _stall(result: PolicyResult, managed: ManagedNode) -> Problem | None:
     """What stalls the policy is nothing against a node that serves as the spec asks."""
-    has_driver = result.is_updated(managed) or not result.decision.wanted.spec
+    has_driver = result.is_updated(managed) or not result.decision.wanted.has_driver
     is_done = has_driver and managed.state.at_rest and not managed.why_not_serving and not managed.desired.differs
     return None if is_done and not result.revision.failure and not result.decision.stalled else result.stalled_by
 
@@ -115,7 +122,7 @@ def _explain(plan: PolicyPlan, node: Node, managed: ManagedNode | None) -> tuple
     steps = [Step("selected", not lacking, f"the node lacks {', '.join(lacking)}" if lacking else "yes")]
     if managed is None:
         return steps, []
-    steps += _driver_steps(plan, managed) if spec.kernel_module or managed.state != EMPTY else ()
+    steps += _driver_steps(plan, managed) if spec.has_driver or managed.state != EMPTY else ()
     problems = [managed.problem, *plan.effects.errors, *refused_writes(plan.context), _stall(result, managed)]
     virtualization = result.virtualization
     if kvm := (virtualization.kvm or {}).get(node.name):

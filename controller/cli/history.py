@@ -20,6 +20,9 @@ def _fields(record: Record, *, with_operands: bool) -> Json:
     further: Json = {"manualVersions": True} if revision.manual else {}
     if with_operands:
         further |= operands.fields
+        entries = [*revision.driver_operands.fields.get("operands", ()), *operands.fields.get("operands", ())]
+        further |= {"operands": entries} if entries else {}
+        further |= {f"ConfigMap {name}": content or None for name, content in revision.config_maps.items()}
         further |= {"operandsManagedBy": "KMM"} if operands.delegated else {}
         further |= {"configMapContent": operands.outside} if operands.outside else {}
     return dict(_flattened(fields | further))
@@ -66,7 +69,7 @@ def rows(revisions: Revisions) -> list[Json]:
         {
             "revision": record.number,
             "name": record.revision.name,
-            "hash": record.revision.hash if record.revision.spec else "",
+            "hash": record.revision.hash if record.revision.has_driver else "",
             "since": format_time(record.fate.since) if record.fate.since else None,
             "fate": _fate(record, history),
             "failure": record.failure and record.failure._asdict(),

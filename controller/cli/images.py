@@ -8,7 +8,7 @@ import click
 from api import kinds, labels
 from controller.cli import options
 from controller.cli.files import BadInput, read_policies
-from controller.drivers.resolve import expand, find_mapping, resolve
+from controller.drivers.resolve import expand, find_mapping, is_whole, resolve
 from controller.images.build_pod import IMAGE_VARIABLE
 from controller.install.manifests import DEFAULT_NAMESPACE, PLACEHOLDER_IMAGE
 from controller.install.settings import settings_from
@@ -23,6 +23,14 @@ def _note(text: str) -> None:
     click.echo(f"note: {text}", err=True)
 
 
+def _for_each_kernel(names: labels.Names, source: str, kernels: list[str]) -> Iterator[str]:
+    if "$KERNEL_" not in source.replace("{", ""):
+        kernels = ["0.0.0"]
+    elif not kernels:
+        _note(f"{names.policy}: {source} is left out, since no kernel is known for it; pass --kernel")
+    return (expand(source, kernel, names) for kernel in kernels if is_whole(kernel))
+
+
 def _of_driver(policy: Policy, namespace: str, kernels: Iterable[str]) -> Iterator[str]:
     if not (module := policy.spec.kernel_module) or module.from_host:
         return
@@ -35,18 +43,25 @@ def _of_driver(policy: Policy, namespace: str, kernels: Iterable[str]) -> Iterat
         source = mapping.dkms.image if mapping.dkms else mapping.container_image or module.image
         source = mapping.sign.unsigned_image or source if mapping.sign else source
         served = [each for each in known if resolve(module, each, names) and find_mapping(module, each) == mapping]
-        if "$KERNEL_" not in source.replace("{", ""):
-            served = ["0.0.0"]
-        elif not served:
-            _note(f"{policy.name}: {source} is left out, since no kernel is known for it; pass --kernel")
-        yield from (expand(source, kernel, names) for kernel in served)
+        yield from _for_each_kernel(names, source, served)
+
+
+def _of_set_up(policy: Policy, namespace: str, kernels: list[str]) -> Iterator[str]:
+    """Those of the hooks and the Driver operands."""
+    module, names = policy.spec.kernel_module, labels.Names(policy.name, namespace)
+    hooks = (module.post_load, module.pre_unload) if module else ()
+    templates = template_images({"operands": [each.dump() for each in policy.spec.driver_operands]})
+    kernels = [*kernels, *(module.upcoming_kernels if module else ())]
+    for source in (*(hook.image for hook in hooks if hook and hook.image), *(holder[key] for holder, key in templates)):
+        yield from _for_each_kernel(names, source, kernels)
 
 
 def _of_policy(policy: Policy, namespace: str, kernels: Iterable[str]) -> Iterator[str]:
     spec = policy.spec
     yield from _of_driver(policy, namespace, kernels)
     yield from filter(None, (spec.dp.plugin, spec.dra.image, spec.xpu.image))
-    yield from (holder[key] for holder, key in template_images(spec.dump()))
+    yield from (holder[key] for holder, key in template_images({"operands": [e.dump() for e in spec.plain_operands]}))
+    yield from _of_set_up(policy, namespace, list(kernels))
     if verify := spec.upgrade.verify:
         yield verify.image
 

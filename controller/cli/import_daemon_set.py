@@ -11,7 +11,7 @@ from controller.loaders.kmm.conversion.advice import has_reference
 from controller.loaders.kmm.conversion.source import Refusal
 from controller.loaders.kmm.module import present
 from controller.objects.manifests import manifest
-from controller.operands.own.operand import names_an_account
+from controller.operands.own.daemon_sets import names_an_account
 
 _LONGEST_OPERAND_NAME = 63
 

@@ -56,7 +56,7 @@ def _refused_templates(snapshot: Snapshot) -> dict[str, str]:
     refused: dict[str, str] = {}
     for policy in snapshot.policies.values():
         for message in (each["message"] for each in policy.status.get("conditions", ()) if each["reason"] == REFUSED):
-            refused |= {each.live.name: message.partition(": ")[2] for each in unwritten(policy, snapshot)}
+            refused |= {version: message.partition(": ")[2] for version, _ in unwritten(policy, snapshot)}
     return refused
 
 
@@ -76,7 +76,7 @@ def as_stored(managed: ManagedNode) -> ManagedNode:
     found, planned = managed.found, managed.state
     if planned is found:
         return managed
-    state = found.with_driver(loaded=found.driver.loaded and planned.driver.loaded)
+    state = found.no_better_than(planned)
     is_next = found.at_rest and (planned.change is not None or planned.driver.digest != found.driver.digest)
     return replace(managed, state=state, wants=Permit.START if is_next else managed.wants)
 

@@ -11,7 +11,7 @@ from controller.cli import options, plan_registry
 from controller.cli.files import BadInput, read_policies
 from controller.cli.plan_nodes import dependents_changes, node_changes
 from controller.cli.waves import Kind
-from controller.drivers.resolve import resolve, takes_no_modules, unmapped
+from controller.drivers.resolve import takes_no_modules, unmapped
 from controller.drivers.windows import opening
 from controller.install.manifests import DEFAULT_NAMESPACE
 from controller.kube.apply import differences
@@ -20,14 +20,16 @@ from controller.loaders.daemonset.loader import DAEMON_SET, loader_pods
 from controller.loaders.kmm.choice import why_not_kmm
 from controller.loaders.kmm.foreign import ForeignModules
 from controller.loaders.kmm.narrowing import Narrowing
+from controller.objects.context import PlanContext
 from controller.objects.effects import Child
 from controller.objects.manifests import identity
-from controller.operands.warnings import default_module
+from controller.operands.own.settings import asked_driver
+from controller.operands.warnings import default_module, unproved
 from controller.planning.cluster import Plan, plan_cluster
 from controller.reconcile.templates import refused_templates
 from controller.snapshot.clock import Clock, now
 from controller.snapshot.policy import Policy, with_mirror
-from controller.snapshot.snapshot import Snapshot
+from controller.snapshot.snapshot import Settings, Snapshot
 from controller.snapshot.watches import Cluster
 
 _LISTS = ("nodes", "evictions", "awaited", "reboots", "held", "waves", "starts", "problems", "warnings")
@@ -44,10 +46,10 @@ _WAVE_KINDS = {
 
 def _kernel_rows(policy: Policy, namespace: str, kernels: Counter[str]) -> list[Json]:
     spec, rows = policy.spec.kernel_module, []
+    context = PlanContext(policy, Snapshot(Settings(namespace, "")), Clock(0))
     for kernel, nodes in (dict.fromkeys(spec.upcoming_kernels if spec else (), 0) | kernels).items():
-        names = labels.Names(policy.name, namespace)
-        driver = resolve(spec, kernel, names) if spec and not takes_no_modules(kernel) else None
-        reason = "Mapped" if driver else unmapped(kernel).reason if spec else "NoKernelModule"
+        driver = None if takes_no_modules(kernel) else asked_driver(context, kernel)
+        reason = "Mapped" if driver else unmapped(kernel).reason if policy.spec.has_driver else "NoKernelModule"
         rows.append(
             {
                 "policy": policy.name,
@@ -217,7 +219,9 @@ def plan(
         result: Json = {
             "kernels": [row for p in policies for row in _kernel_rows(p, namespace or DEFAULT_NAMESPACE, asked)]
         }
-        if warnings := [{"policy": p.name, **asdict(each)} for p in policies for each in default_module(p)]:
+        if warnings := [
+            {"policy": p.name, **asdict(each)} for p in policies for each in (*default_module(p), *unproved(p))
+        ]:
             result["warnings"] = warnings
     else:
         client = options.connect(kubeconfig, context)

@@ -41,8 +41,8 @@ def render(
             raise BadInput(f"{policy.name}: --loader cannot be KMM. {beyond_kmm.message}")
         chosen = loader or (DAEMON_SET if beyond_kmm or (driver and driver.loader == DAEMON_SET) else KMM)
         wanted = [*kernels] or [mapping.literal for mapping in (driver.mappings if driver else ()) if mapping.literal]
-        if driver and chosen == DAEMON_SET and not wanted:
-            click.echo(f"note: {policy.name}: pass --kernel to see the loader's DaemonSets", err=True)
+        if (policy.spec.driver_operands or (driver and chosen == DAEMON_SET)) and not wanted:
+            click.echo(f"note: {policy.name}: pass --kernel to see the driver's DaemonSets", err=True)
         uncovered += [
             f"{policy.name}: {unmapped(k).message}" for k in kernels if driver and not resolve(driver, k, names)
         ]

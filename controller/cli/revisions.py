@@ -9,11 +9,12 @@ from controller.drivers.history import History, Record
 from controller.kube.client import Client
 from controller.objects.context import PlanContext
 from controller.operands.intel.restoring import with_operands
+from controller.operands.own import config_maps
 from controller.operands.own import settings as own_settings
 from controller.planning.revisions import load_history
 from controller.snapshot.clock import Clock
 from controller.snapshot.policy import Policy, trim_policy, with_mirror
-from controller.snapshot.snapshot import Settings, Snapshot
+from controller.snapshot.snapshot import Snapshot
 from controller.stored.state import FOREIGN
 
 _AUTO, _OPERATOR, _KMM = "Auto", "Operator", "KMM"
@@ -47,15 +48,16 @@ class Revisions:
     # With no field that has its default.
     spec: Json
     history: History
-    settings: Settings
+    # With the ConfigMaps that its revisions name, and their copies.
+    snapshot: Snapshot
     policy: Policy
 
     def spec_with(self, record: Record) -> Json:
         """The spec with that revision in it, and all else as it is."""
         spec, revision = self.spec, record.revision
         if knows_its_operands(record):
-            spec = with_operands(spec, revision.operands.fields, self.settings.operand_images)
-            spec = own_settings.restored(spec, revision.operands.fields)
+            spec = with_operands(spec, revision.operands.fields, self.snapshot.settings.operand_images)
+            spec = own_settings.restored(spec, revision)
         if revision.operands.mode:
             spec = _with_field(spec, "operandsManagedBy", self._operands_managed_by(record), _OPERATOR)
         present = spec.get("kernelModule", {})
@@ -84,8 +86,17 @@ class Revisions:
             return asked.operands_managed_by
         return _KMM if record.revision.operands.delegated else _OPERATOR
 
+    def edited_config_maps(self, record: Record) -> dict[str, Json | None]:
+        """By name, those that have changed since the revision, each with the copy that it ran with, if it had one."""
+        snapshot, names = self.snapshot, record.revision.names
+        return {
+            name: snapshot.get(kinds.CONFIG_MAP, config_maps.name_of_copy(names, content))
+            for name, content in record.revision.config_maps.items()
+            if config_maps.present_hash(snapshot, name) != content
+        }
+
     def is_in_spec(self, record: Record) -> bool:
-        return self.spec_with(record) == self.spec
+        return self.spec_with(record) == self.spec and not self.edited_config_maps(record)
 
     @property
     def current(self) -> Record | None:
@@ -114,7 +125,10 @@ def read_revisions(client: Client, name: str, namespace: str | None) -> tuple[Re
     snapshot = Snapshot(settings, objects={kinds.REVISION: {each["metadata"]["name"]: each for each in stored}})
     history, _ = load_history(PlanContext(policy, snapshot, Clock(0)))
     unreadable = snapshot.objects[kinds.REVISION].keys() - {record.revision.name for record in history.records}
+    if any(record.revision.config_maps for record in history.records):
+        found = client.items(kinds.CONFIG_MAP.path(settings.namespace))
+        snapshot.objects[kinds.CONFIG_MAP] = {each["metadata"]["name"]: each for each in found}
     spec = obj.get("spec", {}) if policy.faults else policy.spec.dump()
-    return Revisions(spec, history, settings, policy), [
+    return Revisions(spec, history, snapshot, policy), [
         f"ControllerRevision {each} is unreadable" for each in sorted(unreadable)
     ]

@@ -14,6 +14,9 @@ from controller.cli.revisions import Revisions, is_restorable, knows_its_operand
 from controller.cli.status import condition
 from controller.drivers.history import Record
 from controller.drivers.windows import opening
+from controller.kube.client import Client
+from controller.objects.manifests import manifest
+from controller.operands.own.config_maps import content_of
 from controller.rollout.terms import AWAITING_WINDOW
 from controller.snapshot.clock import format_time, now
 
@@ -45,7 +48,9 @@ def _caveats(revisions: Revisions, record: Record, restored: Spec) -> Iterator[s
         yield f"revision {record.number} does not record its operands, so they stay as they are"
     if revision.operands.outside not in ("", latest.operands.outside):
         yield f"ConfigMap {restored.xpu.config_map_override} is not put back, and may have had other content"
-    if latest.spec and not module:
+    for name in (name for name, copy in revisions.edited_config_maps(record).items() if not copy):
+        yield f"ConfigMap {name} is not put back, since revision {record.number} has no copy of it"
+    if latest.has_driver and not restored.has_driver:
         yield f"revision {record.number} has no kernelModule, so the nodes go back to the in-tree driver"
     if module and module.manual:
         yield f"with no upgradePolicy, a node moves only once its version label is {module.version}"
@@ -69,6 +74,15 @@ def _refuse_to_undo_an_undo(revisions: Revisions, record: Record) -> None:
             f"the nodes are on their way back to revision {current.number}; add --to-revision {current.number} to "
             f"hurry that, or --to-revision {record.number} to turn round"
         )
+
+
+def _put_back(client: Client, revisions: Revisions, name: str, copy: Json) -> None:
+    """Gives the admin's ConfigMap the data of that copy, and leaves its metadata."""
+    namespace, content = revisions.snapshot.settings.namespace, content_of(copy)
+    if present := revisions.snapshot.get(kinds.CONFIG_MAP, name):
+        client.patch(kinds.CONFIG_MAP.path(namespace, name), merge_patch(content_of(present), content))
+    else:
+        client.request("POST", kinds.CONFIG_MAP.path(namespace), manifest(kinds.CONFIG_MAP, name, namespace, **content))
 
 
 def _validated(spec: Json, record: Record) -> Spec:
@@ -98,7 +112,7 @@ def undo(
     context: str | None,
     output: str | None,
 ) -> None:
-    """Put an earlier revision's driver, loader and operand settings back in the spec.
+    """Put an earlier revision's driver, loader and operand settings back in the spec, and their data in its ConfigMaps.
 
     By default that is the last good one after a failure, and otherwise the newest earlier one that has not failed.
     """
@@ -114,11 +128,17 @@ def undo(
         click.echo(f"note: {caveat}", err=True)
     urgency = {"metadata": {"annotations": {labels.URGENT: revisions.policy.urgency(number)}}} if is_urgent else {}
     patch: Json = {"spec": merge_patch(revisions.spec, spec), **urgency}
+    copies = {each: copy for each, copy in revisions.edited_config_maps(record).items() if copy}
+    for each, copy in copies.items():
+        if dry_run:
+            click.echo(f"note: ConfigMap {each} would get the data of {copy['metadata']['name']}", err=True)
+        else:
+            _put_back(client, revisions, each, copy)
     if any(patch.values()) and not dry_run:
         client.patch(kinds.POLICY.path(name=name), patch)
     if dry_run or output:
         options.print_data(patch, output or "json")
-    elif patch["spec"]:
+    elif patch["spec"] or copies:
         undone = changes(revisions.current, record) if revisions.current else []
         click.echo(
             "\n  ".join([f"{name}: revision {record.number} is back in the spec", *map(describe_change, undone)])

@@ -8,7 +8,7 @@ from api.v1alpha1.common import seconds
 from api.v1alpha1.upgrade import UpgradePolicy, Verify
 from controller.drivers.history import History, Record, Request
 from controller.drivers.resolve import Driver
-from controller.drivers.revision import OperandSettings, Revision, revision_of
+from controller.drivers.revision import OperandSettings, Revision
 from controller.drivers.windows import Opening
 from controller.snapshot.node import Node
 from controller.snapshot.problem import Problem
@@ -88,7 +88,7 @@ class DesiredRevision:
 
     @cached_property
     def has_driver(self) -> bool:
-        return self.revision.spec is not None
+        return self.revision.has_driver
 
     @cached_property
     def operands(self) -> str:
@@ -294,10 +294,13 @@ class RevisionDecision(NamedTuple):
         return self.desired.fate.adopted_operands or (latest.fate.adopted_operands if latest else "")
 
     @property
-    def operand_settings(self) -> list[OperandSettings]:
+    def revisions(self) -> list[Revision]:
         """All that a node may have, or be given."""
-        revisions = (*(record.revision for record in self.history.records), self.wanted, self.desired.revision)
-        return [revision.operands for revision in revisions]
+        return [*(record.revision for record in self.history.records), self.wanted, self.desired.revision]
+
+    @property
+    def operand_settings(self) -> list[OperandSettings]:
+        return [revision.operands for revision in self.revisions]
 
     @property
     def records_its_fate(self) -> bool:
@@ -334,7 +337,7 @@ class Proposal(NamedTuple):
 
     def _way_back(self, good: Revision, failed: Record) -> Revision:
         """Never manual, so that it waits for no label. Operands that were added since stay, unless they failed."""
-        driver = revision_of(good.names, good.spec, good.loader, manual=False)
+        driver = good.driver_on(good.loader, manual=False)
         have_failed = digests.operands_culprit(self.wanted.operands.config) in failed.fate.culprits
         return driver.with_operands(good.operands if good.operands or have_failed else self.wanted.operands)
 

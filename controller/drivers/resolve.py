@@ -1,17 +1,33 @@
 """From a kernel version to a driver. Every loader chooses by these rules, so a kernel gets the same image on each."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Iterable
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
+from typing import NamedTuple
 
 from api import Json, labels
 from api.v1alpha1.base import compile_re2
-from api.v1alpha1.kernel_module import KernelMapping, KernelModule, canonical
+from api.v1alpha1.kernel_module import Hook, KernelMapping, KernelModule, canonical
+from controller.snapshot.mirror import at, template_images
 from controller.snapshot.problem import Problem
 from controller.stored import digests
+from controller.stored.lineup import Entry
 
 _compile = lru_cache(maxsize=1024)(compile_re2)
 _NO_IMAGE = "(host modules)"
+
+
+class Command(NamedTuple):
+    """A hook, for one kernel."""
+
+    # Empty for a command of the host's own.
+    image: str
+    command: tuple[str, ...]
+
+    def dump(self) -> Json:
+        return {"image": self.image, "command": [*self.command]}
 
 
 @dataclass(frozen=True)
@@ -40,6 +56,11 @@ class Driver:
     at_boot: bool = False
     # Its image holds source, which each node compiles.
     dkms: bool = False
+    post_load: Command | None = None
+    pre_unload: Command | None = None
+    host_services: tuple[str, ...] = ()
+    # Those with role: Driver, each with its images for this kernel.
+    operands: tuple[Entry, ...] = field(default=(), hash=False)
 
     @property
     def origin(self) -> str:
@@ -54,6 +75,9 @@ class Driver:
             "modules": [{"name": name, "parameters": [*parameters]} for name, parameters in self.modules],
             "blacklist": [*self.blacklist],
             "hostNetwork": self.host_network,
+            "postLoad": self.post_load and self.post_load.dump(),
+            "preUnload": self.pre_unload and self.pre_unload.dump(),
+            "hostServices": [*self.host_services],
         }
         return {name: value for name, value in settings.items() if value}
 
@@ -61,7 +85,18 @@ class Driver:
     def digest(self) -> str:
         settings = self.remove, self.order, self.parameters, self.firmware
         further = self.further_settings | ({"dkms": True} if self.dkms else {})
+        further |= {"operands": sorted(each.version for each in self.operands)} if self.operands else {}
         return digests.driver_digest(self.kernel, self.image, self.module, *settings, further)
+
+    def with_the_set_up_of(self, other: "Driver") -> "Driver":
+        """With that one's hooks, services and operands, none of which a loader shows."""
+        return replace(
+            self,
+            post_load=other.post_load,
+            pre_unload=other.pre_unload,
+            host_services=other.host_services,
+            operands=other.operands,
+        )
 
 
 def trimmed(kernel: str) -> str:
@@ -93,13 +128,13 @@ def expand(template: str, kernel: str, names: labels.Names, *, as_tag: bool = Tr
         "MOD_NAME": names.module,
         "MOD_NAMESPACE": names.namespace,
     }
-    return re.sub(r"\$\{(\w+)\}|\$(\w+)", lambda m: variables[m[1] or m[2]], template)
+    return re.sub(r"\$\{(\w+)\}|\$(\w+)", lambda m: variables.get(m[1] or m[2], m[0]), template)
 
 
 def resolve(spec: KernelModule, kernel: str, names: labels.Names) -> Driver | None:
     """None if no mapping covers the kernel."""
     mapping = find_mapping(spec, kernel)
-    if mapping is None or not _is_whole(kernel):
+    if mapping is None or not is_whole(kernel):
         return None
     tls = mapping.registry_tls or spec.tls
     return Driver(
@@ -119,10 +154,49 @@ def resolve(spec: KernelModule, kernel: str, names: labels.Names) -> Driver | No
         require_devices=spec.require_devices,
         at_boot=spec.load_at_boot,
         dkms=mapping.dkms is not None,
+        post_load=_command(spec.post_load, kernel, names),
+        pre_unload=_command(spec.pre_unload, kernel, names),
+        host_services=tuple(sorted(set(spec.host_services))),
     )
 
 
-def _is_whole(kernel: str) -> bool:
+def _command(hook: Hook | None, kernel: str, names: labels.Names) -> Command | None:
+    return Command(expand(hook.image, kernel, names), tuple(hook.command)) if hook else None
+
+
+def for_kernel(entry: Entry, kernel: str, names: labels.Names) -> Entry:
+    template = deepcopy(entry.template)
+    for holder, key in template_images({"operands": {"template": template}}):
+        holder[key] = expand(holder[key], kernel, names)
+    return entry._replace(template=template)
+
+
+def _main_image(template: Json) -> str:
+    return str(next(at(template, "spec", "containers"), {}).get("image", ""))
+
+
+def name_of_container(template: Json) -> str:
+    """What a driver that loads by itself is called, in place of a module's name: its image, less the tag."""
+    return re.sub(r"(:[^/:@]+)?(@.*)?$", "", _main_image(template), count=1)
+
+
+def resolve_whole(
+    spec: KernelModule | None, entries: Iterable[Entry], kernel: str, names: labels.Names
+) -> Driver | None:
+    """With its Driver operands, which are all of it where there is no kernelModule."""
+    entries = list(entries)
+    if not is_whole(kernel):
+        return None
+    operands = tuple(for_kernel(each, kernel, names) for each in entries)
+    if spec:
+        driver = resolve(spec, kernel, names)
+        return replace(driver, operands=operands) if driver and operands else driver
+    if not operands:
+        return None
+    return Driver(kernel, _main_image(operands[0].template), name_of_container(entries[0].template), operands=operands)
+
+
+def is_whole(kernel: str) -> bool:
     return len(re.split(r"[.-]", kernel)) >= 3
 
 
@@ -135,6 +209,6 @@ def unmapped(kernel: str) -> Problem:
     """Why a kernel gets no driver."""
     if takes_no_modules(kernel):
         return Problem("ModulesDisabled", f"Kernel {kernel} is Talos's, where drivers come only as system extensions.")
-    if kernel and not _is_whole(kernel):
+    if kernel and not is_whole(kernel):
         return Problem("NoKernelMapping", f"{kernel} is not a whole kernel release, as uname -r prints it.")
     return Problem("NoKernelMapping", f"No kernel mapping matches {kernel}.")

@@ -8,7 +8,7 @@ import orjson
 from api import Json, labels
 from api.v1alpha1.kernel_module import KernelModule
 from api.v1alpha1.spec import Spec
-from controller.drivers.resolve import Driver, resolve
+from controller.drivers.resolve import Driver, resolve_whole
 from controller.stored import digests, revisions
 from controller.stored.lineup import Entry, decode_entry, lineup
 
@@ -23,6 +23,8 @@ class OperandSettings:
     outside: str = ""
     # The loader is to run the plugin.
     delegated: bool = False
+    # By an entry of spec.operands, and then by name: the hash of each ConfigMap that its template names.
+    config_maps: Json = field(default_factory=dict)
 
     def __bool__(self) -> bool:
         return bool(self.fields)
@@ -38,12 +40,18 @@ class OperandSettings:
 
     @cached_property
     def entries(self) -> list[Entry]:
-        return list(map(decode_entry, self.fields.get("operands", ())))
+        def entry(fields: Json) -> Entry:
+            config_maps = self.config_maps.get(fields["name"], {})
+            whole = fields | {"configMaps": config_maps, "pullSecret": self.fields.get("pullSecret")}
+            return decode_entry(fields, config_maps, digests.settings_hash(whole))
+
+        return list(map(entry, self.fields.get("operands", ())))
 
     @cached_property
     def own(self) -> str:
         """Identifies the entries of spec.operands that have a template. Empty if there are none."""
         fields: Json = {key: self.fields[key] for key in ("operands", "pullSecret") if key in self.fields}
+        fields |= {"configMaps": self.config_maps} if self.config_maps else {}
         return digests.settings_hash(fields) if "operands" in fields else ""
 
     @cached_property
@@ -52,12 +60,16 @@ class OperandSettings:
 
     @cached_property
     def data(self) -> Json:
-        return revisions.encode_operands(self.fields, self.outside, self.delegated)
+        return revisions.encode_operands(self.fields, self.outside, self.delegated, self.config_maps)
 
     @cached_property
     def config(self) -> str:
         """Marks the pods that run with these settings."""
         return digests.settings_hash(self.data) if self else ""
+
+    def hash_without(self, *fields: str) -> str:
+        """Identifies the rest of the fields."""
+        return digests.settings_hash({key: value for key, value in self.fields.items() if key not in fields})
 
     def as_delegated(self) -> "OperandSettings":
         return replace(self, delegated=True)
@@ -71,7 +83,7 @@ NO_OPERANDS = OperandSettings()
 
 @dataclass(frozen=True, eq=False)
 class Revision:
-    """With no driver settings it stands for the in-tree driver."""
+    """With neither driver settings nor Driver operands it stands for the in-tree driver."""
 
     names: labels.Names
     spec: KernelModule | None = None
@@ -79,6 +91,8 @@ class Revision:
     # The admin moves each node to it by a label.
     manual: bool = False
     operands: OperandSettings = field(default_factory=OperandSettings)
+    # Those with role: Driver. They belong to the driver, so that no node ever has them with another's modules.
+    driver_operands: OperandSettings = field(default_factory=OperandSettings)
     _drivers: dict[str, Driver | None] = field(default_factory=dict)
 
     @cached_property
@@ -87,12 +101,28 @@ class Revision:
 
     @cached_property
     def data(self) -> Json:
-        return revisions.encode_data(self.settings, self.loader, self.manual, self.operands.data)
+        return revisions.encode_data(
+            self.settings, self.loader, self.manual, self.operands.data, self.driver_operands.data
+        )
+
+    @property
+    def has_driver(self) -> bool:
+        return self.spec is not None or bool(self.driver_operands)
+
+    @property
+    def config_maps(self) -> dict[str, str]:
+        """By name, the hash of each that its templates name."""
+        entries = (*self.driver_operands.entries, *self.operands.entries)
+        return {name: content for entry in entries for name, content in entry.config_maps.items()}
+
+    @cached_property
+    def _whole_driver(self) -> Json:
+        return self.settings | ({"operands": self.driver_operands.config} if self.driver_operands else {})
 
     @cached_property
     def hash(self) -> str:
-        """Of the driver settings alone."""
-        return digests.settings_hash(self.settings)
+        """Of the driver alone."""
+        return digests.settings_hash(self._whole_driver)
 
     @cached_property
     def name(self) -> str:
@@ -103,7 +133,9 @@ class Revision:
         """What a loader with versions is told. requireDevices is the agent's alone, and must not make a new one."""
         if self.spec and self.manual:
             return self.spec.version
-        return digests.settings_hash({key: value for key, value in self.settings.items() if key != "requireDevices"})
+        return digests.settings_hash(
+            {key: value for key, value in self._whole_driver.items() if key != "requireDevices"}
+        )
 
     @cached_property
     def is_beyond_kmm(self) -> bool:
@@ -112,7 +144,7 @@ class Revision:
     def driver(self, kernel: str) -> Driver | None:
         """None if the revision has no driver for that kernel."""
         if kernel not in self._drivers:
-            self._drivers[kernel] = resolve(self.spec, kernel, self.names) if self.spec else None
+            self._drivers[kernel] = resolve_whole(self.spec, self.driver_operands.entries, kernel, self.names)
         return self._drivers[kernel]
 
     def driver_key(self, kernel: str) -> str:
@@ -121,7 +153,12 @@ class Revision:
         return digests.driver_key(self.loader, driver.digest) if driver else ""
 
     def with_operands(self, operands: OperandSettings) -> "Revision":
-        return from_data(self.names, revisions.encode_data(self.settings, self.loader, self.manual, operands.data))
+        data = revisions.encode_data(self.settings, self.loader, self.manual, operands.data, self.driver_operands.data)
+        return from_data(self.names, data)
+
+    def driver_on(self, loader: str, *, manual: bool) -> "Revision":
+        """Its driver alone, for that loader."""
+        return revision_of(self.names, self.spec, loader, self.driver_operands, manual=manual)
 
     def gives(self, culprit: str, image_access: str) -> bool:
         """Whether this revision has the thing that an earlier failure was blamed on."""
@@ -136,11 +173,11 @@ class Revision:
 
 @lru_cache(maxsize=256)
 def _parse(names: labels.Names, data: bytes) -> Revision:
-    spec, loader, manual, operand_data = revisions.decode_data(orjson.loads(data))
+    spec, loader, manual, operand_data, driver_data = revisions.decode_data(orjson.loads(data))
     operands = OperandSettings(*revisions.decode_operands(operand_data))
     if operands and not operands.spec.runs_operands:
         raise ValueError("operand settings with no operand")
-    return Revision(names, spec, loader, manual, operands)
+    return Revision(names, spec, loader, manual, operands, OperandSettings(*revisions.decode_operands(driver_data)))
 
 
 def from_data(names: labels.Names, data: Json) -> Revision:
@@ -148,5 +185,12 @@ def from_data(names: labels.Names, data: Json) -> Revision:
     return _parse(names, orjson.dumps(data, option=orjson.OPT_SORT_KEYS))
 
 
-def revision_of(names: labels.Names, spec: KernelModule | None, loader: str, *, manual: bool) -> Revision:
-    return from_data(names, Revision(names, spec, loader, manual).data)
+def revision_of(
+    names: labels.Names,
+    spec: KernelModule | None,
+    loader: str,
+    driver_operands: OperandSettings = NO_OPERANDS,
+    *,
+    manual: bool,
+) -> Revision:
+    return from_data(names, Revision(names, spec, loader, manual, NO_OPERANDS, driver_operands).data)

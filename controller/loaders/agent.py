@@ -6,16 +6,17 @@ import orjson
 
 from api import Json, labels
 from controller.drivers.desired_revision import DesiredRevision
-from controller.drivers.resolve import Driver
+from controller.drivers.resolve import Command, Driver
 from controller.loaders import dkms
 from controller.node import at_boot
 from controller.node.facts import MODULE_IN_USE, LoaderObservation
 from controller.objects import one_shot_pods
 from controller.objects.agent_pod import INIT_RESOURCES, WORK_MOUNT, agent_pod
 from controller.objects.context import PlanContext
-from controller.objects.effects import Effect, KeepPod, Warn
+from controller.objects.effects import Effect, Warn
 from controller.objects.manifests import LOCKED_DOWN
 from controller.objects.one_shot_pods import Result
+from controller.operands.pulls import outcome as pull_outcome
 from controller.rollout.image_checks import ImageCheck
 from controller.rollout.pulls import Pull
 from controller.snapshot import pod as pods
@@ -87,6 +88,10 @@ def warnings_in(details: Json | None) -> tuple[Effect, ...]:
     return tuple(Warn(reason, str(found[reason]), "kernelModule") for reason in _WARNINGS if reason in found)
 
 
+def _hook_in(request: Json, key: str) -> Command | None:
+    return Command(request[key]["image"], tuple(request[key]["command"])) if key in request else None
+
+
 def driver_in(pod: Json) -> Driver:
     """The inverse of `driver_pod`."""
     by_name = {container["name"]: container for container in pod["initContainers"]}
@@ -106,6 +111,9 @@ def driver_in(pod: Json) -> Driver:
         request.get("hostNetwork", False),
         copy.get("imagePullPolicy", Driver.pull_policy),
         dkms="build" in request,
+        post_load=_hook_in(request, "postLoad"),
+        pre_unload=_hook_in(request, "preUnload"),
+        host_services=tuple(request.get("hostServices", ())),
     )
 
 
@@ -142,10 +150,7 @@ def _readying_pod(context: PlanContext, driver: Driver, *, pulls: bool, **questi
 def ready_node(
     context: PlanContext, driver: Driver, node: Node, revision: DesiredRevision, *, pulls: bool, **questions: object
 ) -> Pull:
-    """Before its drain a node pulls the image, and says if the change is one that it cannot take.
-
-    Whatever else keeps the pod from running says nothing of either, so the change then goes ahead without it.
-    """
+    """Before its drain a node pulls the image, and says if the change is one that it cannot take."""
     if driver.at_boot:
         questions["atBoot"] = True
     if not revision.changes_at_boot:
@@ -153,22 +158,9 @@ def ready_node(
     identity = ["pull", driver.image, node.name, revision.fate.attempt, context.image_access, questions]
     spec = partial(_readying_pod, context, driver, pulls=pulls, **questions)
     run = one_shot_pods.run(context, pods.CHECK, identity, node, spec, since=revision.fate.since)
-    if not run.effects:
-        in_the_way = Problem("ImagePullFailed", f"An earlier pod that was to pull {driver.image} has yet to end.")
-        return Pull(has_begun=True, failure=in_the_way)
-    has_begun = any(isinstance(effect, KeepPod) for effect in run.effects)
-    if run.waiting and run.waiting.reason == "ImagePullFailed":
-        return Pull(has_begun, failure=run.waiting, effects=run.effects)
-    if run.failure and run.failure.reason in _REFUSALS:
-        return Pull(has_begun, failure=run.failure, effects=run.effects)
-    if run.done or run.failure or run.waiting:
-        return Pull(has_begun, is_over=True, effects=run.effects, cannot_start=run.waiting is not None)
-    if run.since and context.clock.overdue(run.since, revision.load_timeout):
-        slow = Problem(
-            "ImagePullFailed", f"Image {driver.image} was not pulled within {revision.upgrade.load_timeout}."
-        )
-        return Pull(has_begun, failure=slow, effects=run.effects)
-    return Pull(has_begun, effects=run.effects)
+    if run.effects and run.failure and run.failure.reason in _REFUSALS:
+        return Pull(has_begun=True, failure=run.failure, effects=run.effects)
+    return pull_outcome(context, run, driver.image, revision)
 
 
 def _run(context: PlanContext, role: str, node: Node, state: NodeState, action: str, request: Json) -> Result:
@@ -181,9 +173,28 @@ def do_nothing(context: PlanContext, node: Node, state: NodeState) -> Result:
     return _run(context, pods.CHECK, node, state, "check", {"pull": True})
 
 
+def _services_of(driver: Driver | None) -> Json:
+    return {"hostServices": driver.host_services} if driver and driver.host_services else {}
+
+
+def stop_services(context: PlanContext, node: Node, state: NodeState, units: list[str]) -> Result:
+    """For another loader's unload. The next agent that proves or unloads a driver starts them again."""
+    return _run_apart(context, node, state, "services", {"stop": units})
+
+
+def start_services(context: PlanContext, node: Node, state: NodeState) -> Result:
+    return _run_apart(context, node, state, "services", {})
+
+
+def _run_apart(context: PlanContext, node: Node, state: NodeState, action: str, request: Json) -> Result:
+    """Beside any other check that the node runs in the same phase."""
+    spec = partial(agent_pod, context, action, request, stays=False)
+    return one_shot_pods.run(context, pods.CHECK, [node.name, state.since, request], node, spec, since=state.since)
+
+
 def note(context: PlanContext, node: Node, state: NodeState, driver: Driver | None, *, with_image: bool) -> Result:
     """The agent records what another loader's load is about to displace: devices, and the firmware of the image."""
-    request = {"note": state.driver.module, "remove": driver.remove if driver else ()}
+    request = {"note": state.driver.module, "remove": driver.remove if driver else ()} | _services_of(driver)
     copy = _copy_container(driver) if driver and with_image else None
     spec = partial(agent_pod, context, "check", request, before=copy, stays=False)
     return one_shot_pods.run(context, pods.CHECK, ["note", node.name, state.since], node, spec, since=state.since)
@@ -208,9 +219,7 @@ def keep(
 
 def note_devices_for(context: PlanContext, node: Node, state: NodeState, successor: str) -> Result:
     """The agent records the devices of a node that still has its outgoing driver."""
-    request = {"note": successor, "remove": [state.driver.module]}
-    spec = partial(agent_pod, context, "check", request, stays=False)
-    return one_shot_pods.run(context, pods.CHECK, [node.name, state.since, request], node, spec, since=state.since)
+    return _run_apart(context, node, state, "check", {"note": successor, "remove": [state.driver.module]})
 
 
 def probe(context: PlanContext, node: Node, state: NodeState, driver: Driver | None) -> LoaderObservation:
@@ -226,7 +235,8 @@ def unload(
     """The agent unloads what it loaded, and brings back what that displaced. `extra` is added to its request."""
 
     def pod() -> Json:
-        return agent_pod(context, "unload", {"module": state.driver.module, **extra}, stays=False) | _network(driver)
+        request = {"module": state.driver.module, **extra} | _services_of(driver)
+        return agent_pod(context, "unload", request, stays=False) | _network(driver)
 
     run = one_shot_pods.run(context, pods.UNLOAD, [node.name, state.since], node, pod, since=state.since)
     return LoaderObservation(released=run.done, failure=run.failure, waiting=run.waiting, effects=run.effects)

@@ -9,17 +9,18 @@ from dataclasses import replace
 
 from controller.drivers.desired_revision import DesiredRevision, Proposal, RevisionDecision
 from controller.drivers.history import History
-from controller.drivers.revision import NO_OPERANDS, Revision, revision_of
+from controller.drivers.revision import NO_OPERANDS, Revision
 from controller.loaders.daemonset.loader import DaemonSetLoader
 from controller.loaders.interface import Loader
 from controller.loaders.kmm import manual_versions, plugin, reading, unversioned
 from controller.loaders.kmm.choice import Choice, choose_loader
 from controller.loaders.kmm.loader import KMMLoader
 from controller.loaders.kmm.takeover import ForeignLoader
+from controller.loaders.operand import OperandLoader
 from controller.objects.context import PlanContext
 from controller.objects.effects import Effect
 from controller.rollout.managed_node import FoundNode
-from controller.stored.state import FOREIGN
+from controller.stored.state import BY_OPERAND, FOREIGN
 
 SOURCES = reading.SOURCES
 # What a policy is shown as having while it is too early to tell.
@@ -31,7 +32,7 @@ class Loaders:
         self._names, kmm = context.names, KMMLoader(context)
         self._kmm = kmm.live
         self.foreign = ForeignLoader(context)
-        loaders: list[Loader] = [kmm, DaemonSetLoader(context), self.foreign]
+        loaders: list[Loader] = [kmm, DaemonSetLoader(context), OperandLoader(context), self.foreign]
         self.by_name = {loader.name: loader for loader in loaders}
         self.delegation = plugin.delegation(self._kmm)
 
@@ -40,14 +41,14 @@ class Loaders:
 
     def choose(self, asked: str, latest: Revision, nodes: list[FoundNode]) -> Choice:
         # A loader that nobody chose says nothing of whether KMM works.
-        previous = "" if latest.loader == FOREIGN or latest.is_beyond_kmm else latest.loader
+        previous = "" if latest.loader in (FOREIGN, BY_OPERAND) or latest.is_beyond_kmm else latest.loader
         return choose_loader(self._kmm, asked, previous, DaemonSetLoader.name, nodes)
 
     def with_a_detour(self, wanted: Revision, history: History, nodes: list[FoundNode]) -> Revision:
         """The revision on another loader, while its own could take it up only by reloading every node at once."""
         if not unversioned.is_to_be_emptied(self._kmm, wanted, history, nodes):
             return wanted
-        return revision_of(self._names, wanted.spec, DaemonSetLoader.name, manual=wanted.manual)
+        return wanted.driver_on(DaemonSetLoader.name, manual=wanted.manual)
 
     def is_to_run_plugin(self, wanted: Revision, history: History, nodes: list[FoundNode]) -> bool:
         return plugin.is_to_run_it(self._kmm, wanted, history, nodes)

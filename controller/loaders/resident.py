@@ -18,7 +18,7 @@ from controller.stored.state import NodeState
 
 _PROBE_SECONDS = 5
 # A kubelet that restarts calls every container unready until its first probe, which must not drop a label.
-_UNREADY_SECONDS = 2 * _PROBE_SECONDS + 2
+UNREADY_SECONDS = 2 * _PROBE_SECONDS + 2
 _SHORTEST_LIFE_SECONDS = 10
 # These say that the agent could not tell, as when a tag has moved since the load. They are no evidence against it.
 _INCONCLUSIVE = (
@@ -121,7 +121,7 @@ class ResidentPods:
     def _after_success(self, pod: Pod, node: Node, state: NodeState) -> LoaderObservation:
         """The readiness probe says whether the same build is still in the kernel, and still has its devices."""
         since = pod.unready_since
-        if since is None or not node.up or not self._clock.overdue(since, _UNREADY_SECONDS):
+        if since is None or not node.up or not self._clock.overdue(since, UNREADY_SECONDS):
             seen = LOADED if since is None else LOADED._replace(is_in_doubt=True)
             return seen._replace(waiting=pod.trouble, effects=self._renew(pod)) if pod.trouble else seen
         gone = Problem("WrongModule", f"{state.driver.module} has left the kernel, been replaced or lost a device.")

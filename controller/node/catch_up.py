@@ -6,7 +6,7 @@ from controller.node.handlers.failing import is_being_rebooted
 from controller.node.transitions import Move, Transition, move
 from controller.snapshot.node import Node
 from controller.stored.phases import AwaitingLoad, Draining, Proving, Rebooting, Serving, Stopping, Suspended, Unknown
-from controller.stored.state import EMPTY, NodeState
+from controller.stored.state import EMPTY, NodeState, SetUp
 
 # A driver that has stayed this long has its earlier losses forgotten.
 _SETTLED_SECONDS = 600
@@ -16,7 +16,9 @@ def after_reboot(state: NodeState, node: Node, now: float) -> Transition | None:
     """None if the node has not rebooted. A reboot unloads the driver, and ends every consumer."""
     if node.boot in (state.driver.boot, ""):
         return None
-    state = state.with_driver(boot=node.boot, loaded=False, inserted=False)._replace(no_consumers=True)
+    state = state.with_driver(boot=node.boot, loaded=False, inserted=False)
+    state = state.with_driver(runs="", ended_runs=state.driver.runs or state.driver.ended_runs)
+    state = state.with_set_up(SetUp.UNLOADED)._replace(no_consumers=True)
     match state.phase:
         case Draining():
             # Its consumers come back with its old driver, so it must queue and drain again.
@@ -36,6 +38,7 @@ def after_loss(state: NodeState, observation: LoaderObservation, now: float) -> 
         return None
     had_settled = now - state.since > _SETTLED_SECONDS
     state = state.with_driver(loaded=False, losses=1 if had_settled else state.driver.losses + 1)
+    state = state.with_set_up(SetUp.POST_LOAD)
     if isinstance(state.phase, Proving | Unknown):
         return Transition(state, "the driver that it was given is gone")
     return move(state, Move.LOST, state.loading_phase, now)

@@ -281,7 +281,8 @@ def _interim(state: NodeState, facts: Facts, target: Target) -> Target | None:
 def _operands_differ(state: NodeState, facts: Facts, delegated: bool) -> bool:
     if not state.operands:
         # Nothing is known of an admin's template, so even its first pod goes to a working node behind a canary.
-        return isinstance(state.phase, Serving) and bool(own_of(facts.revision.operands))
+        has_none = isinstance(state.phase, Serving) and not state.stopped_operands
+        return has_none and bool(own_of(facts.revision.operands))
     if state.operands != facts.revision.operands or state.delegated != delegated:
         return True
     if state.change and state.change.operand_config:

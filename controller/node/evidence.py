@@ -13,13 +13,14 @@ from controller.stored.state import Change, NodeState
 DEVICES_MISSING, FEWER_DEVICES = "DevicesMissing", "FewerDevices"
 DOWN = Problem("NodeDown", "The node is not Ready; it is skipped until it returns.")
 _NOT_LOADED = Problem("Loading", "Its driver is not loaded.")
+_NOT_SET_UP = Problem("Loading", "Its driver is loaded, and is being set up.")
 _OUTDATED = Problem("OperandFailed", "An operand still has its old settings.")
 # A kubelet renews its Lease every ten seconds.
 _JUST_NOW_SECONDS, _SILENT_SECONDS = 15, 60
 
 
 def why_not_serving(state: NodeState, facts: Facts) -> Problem | None:
-    """None if the node is up, with its driver loaded, its operands ready and its devices on offer.
+    """None if the node is up, with its driver loaded and set up, its operands ready and its devices on offer.
 
     In a change it must offer all that it did when that began. At rest any of the devices that it had are enough.
     """
@@ -27,6 +28,8 @@ def why_not_serving(state: NodeState, facts: Facts) -> Problem | None:
         return DOWN
     if state.driver and not state.driver.loaded:
         return _NOT_LOADED
+    if state.driver and not state.driver.is_ready:
+        return facts.set_up.failure or facts.set_up.hindrance or facts.set_up.awaited or _NOT_SET_UP
     if not facts.operands.ready:
         return facts.operands.failure or facts.operands.waiting
     if state.change:

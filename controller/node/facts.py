@@ -18,7 +18,7 @@ from controller.stored.state import EMPTY, NO_DRIVER, AssignedDriver, NodeState,
 
 BUILD_PENDING, MODULE_IN_USE = "BuildPending", "ModuleInUse"
 CONSUMER_RETURNS, CONSUMER_PROTECTED, AWAITING_CONSUMER = "ConsumerReturns", "ConsumerProtected", "AwaitingConsumer"
-VERIFY_FAILED, HELD = "VerifyFailed", "Held"
+VERIFY_FAILED, HELD, PRE_UNLOAD_FAILED = "VerifyFailed", "Held", "PreUnloadFailed"
 # A kubelet reports its devices every ten seconds, and may still report a moment when the plugin was away.
 REPORT_SECONDS = 20
 # For this long after it joins, a node is taken to carry no work that a first load could disturb.
@@ -72,6 +72,8 @@ class OperandObservation(NamedTuple):
     plugin_config: str = ""
     # Why one cannot be made, placed or started. That is shown at once, but may pass, and fails nothing yet.
     hindrance: Problem | None = None
+    # The roles of those that need not restart for the revision's lineup.
+    unchanged: frozenset[str] = frozenset()
 
 
 NO_OPERANDS_TO_SEE = OperandObservation()
@@ -87,6 +89,20 @@ class TestObservation(NamedTuple):
 
 
 NO_TEST = TestObservation()
+
+
+class SetUpObservation(NamedTuple):
+    """What a driver's hooks, host services and Driver operands show: after its load, or before its unload."""
+
+    # The step that has yet to end, in the words that will do if it never does. None if there is none.
+    awaited: Problem | None = None
+    failure: Problem | None = None
+    # Why its pod cannot be made, placed or started. That may pass.
+    hindrance: Problem | None = None
+    effects: tuple[Effect, ...] = ()
+
+
+NOTHING_TO_SET_UP = SetUpObservation()
 
 
 class Occupancy(IntEnum):
@@ -145,6 +161,8 @@ class Stops(IntEnum):
     WITH_THE_PLUGIN = 2
     # Only if the driver changes.
     WITH_THE_DRIVER = 3
+    # A Driver operand, once all else that uses the driver has gone.
+    LAST = 4
 
 
 class ReturningConsumer(NamedTuple):
@@ -244,6 +262,7 @@ class Facts:
     heartbeat: Heartbeat | None = None
     stack: Stack = NO_STACK
     test: TestObservation = NO_TEST
+    set_up: SetUpObservation = NOTHING_TO_SET_UP
 
     @property
     def is_claimed(self) -> bool:

@@ -18,9 +18,16 @@ def driver_is_changing(state: NodeState) -> bool:
 
 
 def others_are_paused(state: NodeState) -> bool:
-    """Whether pauseLabels keeps other people's pods away: from the end of the drain until a driver is loaded again."""
-    awaits_a_driver = state.is_disrupted and bool(state.driver) and not state.driver.loaded
+    """Whether pauseLabels keeps other people's pods away: from the end of the drain until a driver is set up again."""
+    awaits_a_driver = state.is_disrupted and bool(state.driver) and not state.driver.is_up
     return state.is_tainted and (driver_is_changing(state) or awaits_a_driver)
+
+
+def lineup_for(role: str, state: NodeState, *, uses_the_device: bool) -> str:
+    """The lineup whose operand of that role may run on the node. Empty if none may."""
+    if role in state.staying:
+        return state.operands or state.stopped_operands
+    return "" if uses_the_device and not device_is_usable(state) else state.operands
 
 
 def device_is_usable(state: NodeState) -> bool:

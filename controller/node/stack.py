@@ -23,7 +23,7 @@ def is_in_the_way(state: NodeState) -> bool:
 class Beneath(NamedTuple):
     policy: str
     state: NodeState
-    # In the node's present boot.
+    # And set up, in the node's present boot.
     is_loaded: bool
     # Its own rollout has yet to reach the node.
     is_outdated: bool

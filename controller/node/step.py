@@ -65,6 +65,8 @@ _ASKED_OF_THE_HOST = (phases.Sealing, phases.Rebooting, phases.Unloading, phases
 
 def _has_operands_to_stop(state: NodeState, facts: Facts) -> bool:
     """Consumers cannot end without a DRA plugin, so the taint outlasts that, and a node that is down waits."""
+    if state.staying and facts.node.up:
+        return True
     if isinstance(state.phase, phases.Stopping) and facts.node.up and not state.operands and not state.delegated:
         has_one = change.loses_a_dra_plugin(facts, state.stopped_operands, "")
         return has_one and bool(facts.pods.running(facts.node, Stops.WITH_THE_PLUGIN))

@@ -173,6 +173,8 @@ class Action(Enum):
     REPORT_ABANDONED = auto()
     # Make or keep the admin's verify pod.
     RUN_TEST = auto()
+    # Run preUnload, and stop the host's services for a loader that does not.
+    PREPARE_UNLOAD = auto()
 
 
 @dataclass(slots=True)

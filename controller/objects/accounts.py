@@ -13,6 +13,7 @@ def account_objects(
     privileged: bool = False,
     host_network: bool = False,
     host_pid: bool = False,
+    host_ipc: bool = False,
     capabilities: tuple[str, ...] = (),
     unconfined: bool = False,
 ) -> list[Json]:
@@ -27,7 +28,7 @@ def account_objects(
         "allowHostDirVolumePlugin": True,
         "allowHostNetwork": host_network,
         "allowHostPorts": host_network,
-        "allowHostIPC": False,
+        "allowHostIPC": host_ipc,
         "allowHostPID": host_pid,
         "allowedCapabilities": list(capabilities),
         "defaultAddCapabilities": [],
@@ -60,16 +61,22 @@ def _loads_on_the_host_network(context: PlanContext) -> bool:
     return bool(driver and driver.host_network) or any(pod.get("hostNetwork") for pod in ours)
 
 
-def loader_account_objects(context: PlanContext) -> list[Json]:
-    """A loader's pod that is not privileged needs SYS_MODULE. One that reboots must reach the host's init."""
+def loader_account_objects(context: PlanContext, *, has_hooks: bool = False) -> list[Json]:
+    """A loader's pod that is not privileged needs SYS_MODULE. One that reboots must reach the host's init.
+
+    `has_hooks` is for a node that may still have a driver with hooks, which the spec no longer has.
+    """
     account, reboots = context.own_loader_account, context.policy.spec.upgrade.strategy == "Reboot"
+    driver = context.policy.spec.kernel_module
+    has_hooks = has_hooks or bool(driver and (driver.post_load or driver.pre_unload))
     return account_objects(
         context,
         "module-loader",
         account,
         privileged=True,
-        host_network=_loads_on_the_host_network(context),
-        host_pid=reboots,
+        host_network=has_hooks or _loads_on_the_host_network(context),
+        host_pid=has_hooks or reboots,
+        host_ipc=has_hooks,
         capabilities=("SYS_MODULE",),
     )
 

@@ -91,7 +91,7 @@ class Effects:
         return cls(
             children=[effect for effect in effects if isinstance(effect, Child)],
             patches=[effect for effect in effects if isinstance(effect, Patch)],
-            create_pods=[effect.obj for effect in effects if isinstance(effect, CreatePod)],
+            create_pods=list({e.obj["metadata"]["name"]: e.obj for e in effects if isinstance(e, CreatePod)}.values()),
             delete_pods=list({e.pod.uid: e.pod for e in effects if isinstance(e, DeletePod)}.values()),
             errors=list(dict.fromkeys(effect.problem for effect in effects if isinstance(effect, Error))),
             notes=[effect.problem for effect in effects if isinstance(effect, Note)],

@@ -1,6 +1,6 @@
-"""Bare pods that run the agent once: image checks, unloads, reboots and undoing passthrough.
+"""Bare pods that run once: image checks, pulls, hooks, unloads, reboots and undoing passthrough.
 
-Each is judged by the agent's report and not by its phase, and one that fails is tried again, ever later.
+One that runs the agent is judged by its report and not by its phase. One that fails is tried again, ever later.
 """
 
 import math
@@ -17,7 +17,8 @@ from controller.snapshot.pod_events import steady
 from controller.snapshot.problem import Problem
 from controller.stored.digests import content_hash
 
-_ROLES = (pods.CHECK, pods.UNLOAD, pods.UNDO_PASSTHROUGH, pods.REBOOT, pods.VERIFY)
+_WITH_NO_AGENT = (pods.POST_LOAD, pods.PRE_UNLOAD, pods.PULL)
+_ROLES = (pods.CHECK, pods.UNLOAD, pods.UNDO_PASSTHROUGH, pods.REBOOT, pods.VERIFY, *_WITH_NO_AGENT)
 _RETRY_SECONDS = 30
 
 
@@ -37,7 +38,18 @@ def copy_failure(crash: str) -> Problem:
     return Problem("ImageUnusable", f"The driver image needs /bin/sh and cp. {crash}")
 
 
+def _result_by_exit_code(pod: Pod) -> Result:
+    """A container that the kubelet has stopped may well end with 0."""
+    if pod.out_of_time:
+        return Result(failure=Problem(pods.CANNOT_START, f"It ran out of time, and was stopped. {pod.crash}".strip()))
+    if pod.crash and not pod.refused:
+        return Result(failure=Problem(pods.CANNOT_START, pod.crash))
+    return Result(done=True) if pod.succeeded and not pod.refused else Result(waiting=pod.waiting, since=pod.created)
+
+
 def _result(pod: Pod) -> Result:
+    if pod.role in _WITH_NO_AGENT:
+        return _result_by_exit_code(pod)
     report = pod.report
     if report is None:
         return Result(failure=copy_failure(pod.crash)) if pod.crash else Result(waiting=pod.waiting, since=pod.created)
@@ -49,7 +61,7 @@ def _result(pod: Pod) -> Result:
 
 
 def _is_over(pod: Pod) -> bool:
-    return bool(pod.report or pod.crash or (pod.waiting and pod.waiting.reason != "ImagePullFailed"))
+    return bool(pod.report or pod.crash or pod.succeeded or (pod.waiting and pod.waiting.reason != "ImagePullFailed"))
 
 
 def _speaks_for(pod: Pod, host: Node) -> bool:
@@ -142,7 +154,9 @@ class _Tries:
 
 def bare_pod(context: PlanContext, name: str, role: str, spec: Json, **placement: str) -> Json:
     """Its hash leaves out `placement`, since a run on another node may serve."""
-    obj = context.make(kinds.POD, name, owned=role == pods.CHECK, spec=spec | placement | {"restartPolicy": "Never"})
+    obj = context.make(
+        kinds.POD, name, owned=role in (pods.CHECK, pods.PULL), spec=spec | placement | {"restartPolicy": "Never"}
+    )
     obj["metadata"]["labels"] |= context.pod_labels(role)
     obj["metadata"]["annotations"] = {labels.CONFIG_HASH: content_hash(spec)}
     return obj

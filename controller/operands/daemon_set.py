@@ -26,7 +26,7 @@ class OperandPod(NamedTuple):
         args = self.container.get("args", [])
         return running_args in (args, [each for each in args if each not in self.optional_args])
 
-    def daemon_set(self, context: PlanContext, settings: OperandSettings, **pod_fields: object) -> Json:
+    def daemon_set(self, context: PlanContext, settings: OperandSettings, part: str, **pod_fields: object) -> Json:
         """Only the gate, which is in `pod_fields`, ever starts or stops a pod: no edit does, and no taint."""
         security = {**LOCKED_DOWN, "runAsUser": 0, **self.container.get("securityContext", {})}
         if self.selinux_type != "spc_t" or context.snapshot.served.get(kinds.SCC):
@@ -47,7 +47,10 @@ class OperandPod(NamedTuple):
         }
         name = context.names.child(self.role)
         obj = context.daemon_set(name, self.selector, pod, {"type": "OnDelete"}, owned=not self.token)
-        obj["spec"]["template"]["metadata"]["annotations"] = {labels.OPERANDS: settings.config}
+        obj["spec"]["template"]["metadata"]["annotations"] = {
+            labels.OPERANDS: settings.config,
+            labels.CONFIG_HASH: part,
+        }
         return obj
 
 
@@ -73,6 +76,11 @@ class LiveDaemonSet:
     def config(self) -> str:
         """The settings that a new pod would get."""
         return str(self._template.get("metadata", {}).get("annotations", {}).get(labels.OPERANDS, ""))
+
+    @property
+    def part(self) -> str:
+        """Those of them that are the operand's own."""
+        return str(self._template.get("metadata", {}).get("annotations", {}).get(labels.CONFIG_HASH, ""))
 
     @property
     def is_foreign(self) -> bool:

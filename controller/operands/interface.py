@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple, Protocol
 
+from api import Json
 from controller.drivers.revision import OperandSettings
 from controller.node.facts import Stops
 from controller.node.labels import NodeLabels
@@ -40,6 +41,8 @@ class Operand(Protocol):
     column: str
     stops: Stops
     live: LiveDaemonSet
+    # False if it shares its gate, and so cannot run on while another operand restarts.
+    has_its_own_gate: bool
 
     def runs_in(self, operands: str, settings: OperandSettings) -> bool:
         """Whether it must be ready on a node that is open to this lineup, for the node to serve."""
@@ -48,7 +51,10 @@ class Operand(Protocol):
         """False where its own template keeps it off, and the node then serves without it."""
 
     def mark(self, settings: OperandSettings) -> str:
-        """What a pod of its is marked with that need not restart for these settings."""
+        """What its pods are marked with under these settings."""
+
+    def part_of(self, settings: OperandSettings) -> str:
+        """Identifies the settings that are its own, so that a pod with another mark may do. Empty if none may."""
 
     def node_labels(self, node: Node, state: NodeState) -> NodeLabels:
         """Its gate: the label that lets it run on the node."""
@@ -58,5 +64,8 @@ class Operand(Protocol):
 
     def is_consumer(self, workload: Workload, state: NodeState) -> bool:
         """Whether the pod uses what it offers, and so must leave before the driver does."""
+
+    def pod_spec(self, settings: OperandSettings) -> Json:
+        """As much as says which images it runs, and how they are pulled."""
 
     def objects(self, wanted: Wanted) -> Iterable[Effect]: ...

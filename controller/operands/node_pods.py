@@ -22,6 +22,11 @@ from controller.stored.state import Change, NodeState
 # For this long a queued node that was busy is not read again.
 _BUSY_SECONDS = 60
 _key = attrgetter("key")
+_STOPS = {
+    pods.VERIFY: Stops.BEFORE_THE_PLUGIN,
+    **dict.fromkeys((pods.LOADER, pods.PASSTHROUGH, pods.POST_LOAD), Stops.WITH_THE_DRIVER),
+    pods.DRIVER_OPERAND: Stops.LAST,
+}
 _WAYS_BACK = {
     Way.STATIC: "the kubelet runs it from a file. Remove that file from the node for the change.",
     Way.TOLERATION: f"its pods tolerate the taint {labels.UPGRADING_TAINT}. "
@@ -70,9 +75,10 @@ class PolicyPods:
 
         Even a loader pod that only sleeps is waited for: on a full node its successor would preempt someone's pod.
         """
-        own = {(role, self._context.names.id): Stops.WITH_THE_DRIVER for role in (pods.LOADER, pods.PASSTHROUGH)}
-        own |= {(pods.VERIFY, self._context.names.id): Stops.BEFORE_THE_PLUGIN, **self._delegated}
-        return own | {(each.role, owner): each.stops for each in self._operands for owner in each.owners_to_stop(node)}
+        names = self._context.names
+        own = {(role, names.id): stops for role, stops in _STOPS.items()} | self._delegated
+        stopping = (each for each in self._operands if each.role not in node.state(names).staying)
+        return own | {(each.role, owner): each.stops for each in stopping for owner in each.owners_to_stop(node)}
 
     def running(self, node: Node, up_to: Stops) -> list[str]:
         return sorted(

@@ -10,6 +10,7 @@ from controller.objects.context import PlanContext
 from controller.objects.effects import Effect, Warn
 from controller.operands.interface import Wanted
 from controller.operands.observation import OperandObserver
+from controller.operands.own.driver import DriverOperands
 from controller.operands.own.settings import MATCHES_NOTHING, matches_nothing
 from controller.operands.own.template import role_of
 from controller.operands.plugin import Delegation
@@ -68,6 +69,25 @@ def _wanted(
     )
 
 
+def _row(name: str, ready: int, desired: int, excluded: int) -> Json:
+    return {"name": name, "ready": ready, "desired": desired, **({"excluded": excluded} if excluded else {})}
+
+
+def _driver_rows(context: PlanContext, decision: RevisionDecision, nodes: list[ManagedNode]) -> list[Json]:
+    """Each node counts for the Driver operands of the driver that it has."""
+    if not (names := [entry.name for entry in decision.desired.revision.driver_operands.entries]):
+        return []
+    operands, ready, desired, excluded = DriverOperands(context), Counter[str](), Counter[str](), Counter[str]()
+    for managed in (each for each in nodes if each.state.driver.runs_operands):
+        digest = managed.state.driver.digest
+        entries = operands.entries(digest, None)
+        placed = operands.on(managed.node, digest, entries)
+        desired.update(each.name for each in placed)
+        ready.update(each.name for each in placed if managed.node.up and each.pod and each.pod.ready)
+        excluded.update({each.name for each in entries} - {each.name for each in placed})
+    return [_row(name, ready[name], desired[name], excluded[name]) for name in names]
+
+
 def plan_operands(
     context: PlanContext,
     operands: Operands,
@@ -102,10 +122,10 @@ def plan_operands(
             counts[operand.column] = ready + is_ready, desired + 1
             if node.up and not is_ready and not managed.problem:
                 pending[operand.role] = None
-    own = []
+    own = _driver_rows(context, decision, nodes)
     for name in (entry.name for entry in decision.desired.revision.operands.entries):
         (ready, desired), kept_off = counts.pop(role_of(name)), excluded[role_of(name)]
-        own.append({"name": name, "ready": ready, "desired": desired, **({"excluded": kept_off} if kept_off else {})})
+        own.append(_row(name, ready, desired, kept_off))
         if kept_off and not desired and not any(each.state.change or each.desired.differs for each in nodes):
             effects.append(Warn(MATCHES_NOTHING, matches_nothing(name), name))
     return OperandPlan(effects, counts, list(pending), wanted, own)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from api import Json
 from controller.drivers.revision import OperandSettings
 from controller.node.facts import Stops
-from controller.node.labels import NodeLabels
+from controller.node.labels import NodeLabels, lineup_for
 from controller.objects.context import PlanContext
 from controller.objects.effects import Child, Effect
 from controller.operands.daemon_set import LiveDaemonSet, OperandPod, node_affinity
@@ -46,7 +46,7 @@ class PluginOperand(ABC):
     dra_driver = ""
     # Its resources, or its DRA driver.
     offers: tuple[str, ...]
-    stops = Stops.WITH_THE_PLUGIN
+    stops, has_its_own_gate = Stops.WITH_THE_PLUGIN, True
 
     def __init__(self, context: PlanContext) -> None:
         self.context = context
@@ -79,9 +79,16 @@ class PluginOperand(ABC):
     def mark(self, settings: OperandSettings) -> str:
         return settings.config
 
+    def part_of(self, settings: OperandSettings) -> str:
+        return settings.hash_without("xpu", "operands")
+
+    def pod_spec(self, settings: OperandSettings) -> Json:
+        return {"containers": [self.plugin(settings).container]}
+
     def node_labels(self, node: Node, state: NodeState) -> NodeLabels:
-        names = self.context.names
-        return {names.plugin: mode_of(state.operands) or None, names.delegated: "true" if state.delegated else None}
+        """Both modes have the same gate, so it says nothing of one that is closed."""
+        is_open = mode_of(lineup_for(self.role, state, uses_the_device=False)) == self.mode
+        return {self.context.names.plugin: self.mode} if is_open else {}
 
     def owners_to_stop(self, node: Node) -> list[str]:
         return [self.live.name]
@@ -105,5 +112,5 @@ class PluginOperand(ABC):
         if not is_ours or (wanted.awaits_delegated_labels and not self.live.obj):
             return
         gate = {"nodeSelector": {names.plugin: self.mode}, "affinity": node_affinity(names.delegated, "DoesNotExist")}
-        daemon_set = self.plugin(settings).daemon_set(self.context, settings, **gate)
+        daemon_set = self.plugin(settings).daemon_set(self.context, settings, self.part_of(settings), **gate)
         yield Child(daemon_set, frozen=self.live.awaits_labels or not (is_current or self.live.is_foreign))

@@ -1,10 +1,10 @@
 """The operands that there are, and the questions that concern all of a policy's."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from api import kinds
-from controller.drivers.revision import NO_OPERANDS, OperandSettings
+from controller.drivers.revision import NO_OPERANDS, OperandSettings, Revision
 from controller.node.labels import NodeLabels
 from controller.objects.context import PlanContext
 from controller.objects.effects import Effect, Error
@@ -17,7 +17,7 @@ from controller.operands.intel.xpu_manager import XPUManager
 from controller.operands.interface import Operand, Wanted
 from controller.operands.own import settings as own_settings
 from controller.operands.own import template
-from controller.operands.own.operand import OwnOperand, gates
+from controller.operands.own.operand import OwnOperand, lineup_labels
 from controller.operands.plugin import PluginOperand
 from controller.rollout.managed_node import FoundNode, ManagedNode
 from controller.snapshot.node import Node
@@ -37,6 +37,8 @@ class Asked(NamedTuple):
     """The operands that the spec asks for, as far as the cluster can give them."""
 
     settings: OperandSettings
+    # Those with role: Driver.
+    of_the_driver: OperandSettings
     errors: list[Effect]
     # Why the whole edit must wait, since a driver and its plugin may belong together.
     objection: Problem | None = None
@@ -50,28 +52,34 @@ class Operands:
         self._monitor = XPUManager(context)
         self.labels = (names.plugin, names.monitor, names.delegated, names.own_plugins, names.own_others)
         versions = {settings.own: settings for settings in known if settings.own}
-        own = [operand for settings in versions.values() for operand in own_settings.operands_of(context, settings)]
-        self.all: list[Operand] = [*self.plugins.values(), self._monitor, *own, *self._outliving(versions)]
         entries = {key: {entry.name: entry for entry in settings.entries} for key, settings in versions.items()}
         # By the hash in a lineup. It has other policies' too, whose plugins may serve our driver.
         self.entries = context.snapshot.own_operands | entries
+        self.all: list[Operand] = [*self.plugins.values(), self._monitor, *self._own(versions)]
 
-    def _outliving(self, known: Container[str]) -> list[OwnOperand]:
-        """The admin's operands whose DaemonSets have outlived their revision."""
-        found = (
-            OwnOperand(self._context, own, entry, None)
-            for own, entries in self._context.snapshot.own_operands.items()
-            for entry in entries.values()
-            if own not in known
-        )
-        return [operand for operand in found if operand.live.obj]
+    def _own(self, versions: Mapping[str, OperandSettings]) -> Iterable[OwnOperand]:
+        """One for each DaemonSet, also for one that has outlived its revision."""
+        found: dict[str, OwnOperand] = {}
+        for own in sorted(self.entries, key=lambda own: own not in versions):
+            for entry in self.entries[own].values():
+                operand = OwnOperand(self._context, own, entry, versions.get(own))
+                if own in versions or operand.live.obj:
+                    found.setdefault(operand.live.name, operand).lineups.add(own)
+        return found.values()
 
     def node_labels(self, node: Node, state: NodeState) -> NodeLabels:
-        """The gates of spec.operands must close even if none of those is known any more."""
-        found = gates(self._context.names, state)
+        names = self._context.names
+        found = lineup_labels(names, state) | {names.plugin: None, names.delegated: "true" if state.delegated else None}
         for operand in self.all:
             found |= operand.node_labels(node, state)
         return found
+
+    @property
+    def gates(self) -> list[str]:
+        """The labels whose loss would stop a plugin."""
+        names = self._context.names
+        plugins = (each.entry for each in self.all if isinstance(each, OwnOperand) and each.entry.offers)
+        return [names.plugin, names.own_plugins, *(names.operand_gate(each.version) for each in plugins)]
 
     def recover_lineup(self, node: Node) -> str:
         mode = next((mode for mode, plugin in self.plugins.items() if plugin.was_running_on(node)), "")
@@ -81,16 +89,17 @@ class Operands:
     def run_no_plugin(self) -> bool:
         return not any(plugin.live.obj for plugin in self.plugins.values())
 
-    def asked(self, nodes: list[FoundNode], latest: OperandSettings) -> Asked:
-        """`latest` is what was asked before, which stays while the spec cannot be used."""
-        context = self._context
+    def asked(self, nodes: list[FoundNode], latest: Revision) -> Asked:
+        """`latest` has what was asked before, which stays while the spec cannot be used."""
+        context, before = self._context, latest.operands.as_undelegated()
         if context.policy.deleting:
-            return Asked(NO_OPERANDS, [])
-        for_gpus, errors = self._asked_for_gpus(nodes, own_settings.without_own(latest))
-        settings = own_settings.with_own(for_gpus, context.policy.spec)
-        if objection := own_settings.objection(context, settings, latest, nodes):
-            return Asked(latest or for_gpus, [*errors, Error(objection)], objection)
-        return Asked(settings, errors)
+            return Asked(NO_OPERANDS, NO_OPERANDS, [])
+        for_gpus, errors = self._asked_for_gpus(nodes, own_settings.without_own(before))
+        settings, of_the_driver = own_settings.with_own(context, for_gpus), own_settings.of_the_driver(context)
+        objection = own_settings.objection(context, of_the_driver, latest.driver_operands, nodes)
+        if objection := objection or own_settings.objection(context, settings, before, nodes):
+            return Asked(before or for_gpus, of_the_driver, [*errors, Error(objection)], objection)
+        return Asked(settings, of_the_driver, errors)
 
     def _asked_for_gpus(self, nodes: list[FoundNode], latest: OperandSettings) -> tuple[OperandSettings, list[Effect]]:
         context, errors = self._context, list[Effect]()

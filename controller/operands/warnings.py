@@ -6,6 +6,7 @@ from controller.objects.context import PlanContext
 from controller.objects.effects import Warn
 from controller.operands.intel import gpus
 from controller.operands.node_pods import PolicyPods, named_by
+from controller.snapshot.mirror import at
 from controller.snapshot.node import Node
 from controller.snapshot.policy import Policy
 from controller.stored.lineup import is_dra_driver
@@ -23,6 +24,17 @@ def default_module(policy: Policy) -> list[Warn]:
         "Name the module that the image holds."
     )
     return [Warn("DefaultModuleName", message, "kernelModule.moduleName")]
+
+
+def unproved(policy: Policy) -> Iterator[Warn]:
+    """With no kernelModule, a Driver operand's readiness is all that shows a load."""
+    operands = () if policy.spec.kernel_module else policy.spec.driver_operands
+    containers = [container for each in operands for container in at(each.template, "spec", "containers")]
+    if operands and not any(each.get("readinessProbe") or each.get("startupProbe") for each in containers):
+        message = (
+            f"Operand {operands[0].name} has no readiness or startup probe, so it counts as loaded once it starts."
+        )
+        yield Warn("NoReadinessProbe", message, operands[0].name)
 
 
 def unpaused(context: PlanContext) -> Iterator[Warn]:
@@ -46,7 +58,7 @@ def undrained(context: PlanContext, pods: PolicyPods, changing: Iterable[Node]) 
 
 def _is_of_another_driver(context: PlanContext, name: str) -> bool:
     others = (context.snapshot.policies[names.policy].spec for names in context.other_policies)
-    with_drivers = (spec for spec in others if spec.kernel_module)
+    with_drivers = (spec for spec in others if spec.has_driver)
     return any(name in named_by(spec) or (gpus.is_a_gpu(name) and gpus.is_for_gpus(spec)) for spec in with_drivers)
 
 

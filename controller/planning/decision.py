@@ -20,6 +20,7 @@ from controller.rollout.selection import selector_matches_nothing
 from controller.snapshot.policy import Policy
 from controller.snapshot.problem import Problem
 from controller.stored.revisions import Asked
+from controller.stored.state import BY_OPERAND
 
 _MATCHES_NOTHING = Problem(
     "SelectorMatchesNothing",
@@ -51,18 +52,19 @@ def decide_revision(
         return decision._replace(desired=loaders.complete(replace(decision.desired, window=window), nodes)), notes
 
     latest = history.latest.revision if history.latest else Revision(context.names)
-    asked = operands.asked(nodes, latest.operands.as_undelegated())
+    asked = operands.asked(nodes, latest)
     spec = policy.spec.kernel_module
     choice = loaders.choose(spec.loader, latest, nodes) if spec else Choice("")
-    loader = (choice.loader or PREFERRED) if spec else ""
-    wanted = revision_of(context.names, spec, loader, manual=bool(spec and spec.manual))
+    loader = (choice.loader or PREFERRED) if spec else BY_OPERAND if asked.of_the_driver else ""
+    wanted = revision_of(context.names, spec, loader, asked.of_the_driver, manual=bool(spec and spec.manual))
     wanted = loaders.with_a_detour(wanted, history, nodes).with_operands(asked.settings)
     if loaders.is_to_run_plugin(wanted, history, nodes):
         wanted = wanted.with_operands(asked.settings.as_delegated())
 
     proposed = latest if asked.objection and history.latest else wanted
     proposal = Proposal(proposed, with_a_way_back(context, history, proposed, nodes, loaders), request)
-    decision = proposal.wait() if spec and not choice.loader else loaders.decide(proposal, nodes)
+    lacks_a_part = asked.objection and asked.of_the_driver and not history.latest
+    decision = proposal.wait() if (spec and not choice.loader) or lacks_a_part else loaders.decide(proposal, nodes)
     if asked.objection:
         decision = decision._replace(wanted=wanted, stalled=asked.objection)
     if not any(record.revision.operands for record in history.records):
@@ -117,7 +119,7 @@ def _with_running_operands_adopted(
 def _upgrade_policy(policy: Policy, history: History, nodes: list[FoundNode]) -> UpgradePolicy:
     """Removing kernelModule removes its upgradePolicy too, so nodes leave by the last one, though never paused."""
     spec = policy.spec
-    if spec.kernel_module or spec.upgrade_policy or not history.latest:
+    if spec.has_driver or spec.upgrade_policy or not history.latest:
         return spec.upgrade
     if any(found.state.driver or (found.state.change and found.state.change.previous) for found in nodes):
         return history.latest.fate.upgrade.model_copy(update={"paused": False})

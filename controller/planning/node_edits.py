@@ -30,6 +30,7 @@ class NodeEditor:
         self._annotation = context.names.state
         self._others = [names.state for names in context.other_policies]
         self._left_in_place = {label for loader in loaders for label in loader.holding_labels if keep_drivers}
+        self._left_in_place |= {context.names.driver_operands} if keep_drivers else set()
         self._known: dict[object, _Wanted] = {}
 
     def _wanted(self, node: Node, state: NodeState, before: NodeState) -> _Wanted:
@@ -38,7 +39,10 @@ class NodeEditor:
         for other in self._others:
             key = key, _shown(node.states.get(other) or EMPTY)
         if (wanted := self._known.get(key)) is None:
-            labels = {self._names.ready: "true" if state.driver.loaded else None}
+            labels = {self._names.ready: "true" if state.driver.is_ready else None}
+            if state.driver or before.driver:
+                # On any other node it can only be that of a driver which a deleted policy has left running.
+                labels[self._names.driver_operands] = state.driver.digest if state.driver.runs_operands else None
             if not state.driver.ever_loaded:
                 # The reload that the admin asked for has begun, or there is nothing to reload.
                 labels[self._names.reload] = None
@@ -53,7 +57,7 @@ class NodeEditor:
         if stored == EMPTY:
             return ()
         names, asked = self._names, self._wanted(node, stored, stored).labels.items()
-        gates = names.plugin, names.own_plugins
+        gates = *self._operands.gates, names.driver_operands
         watched = (names.ready, *(label for loader in self._loaders for label in loader.own_labels), *gates)
         return tuple(label for label in watched if label in changes and (label, changes[label]) in asked)
 
@@ -99,10 +103,13 @@ def _shown(state: NodeState) -> object:
             driver.inserted,
             driver.standby,
             driver.has_firmware,
+            driver.set_up,
+            driver.runs_operands,
             state.change and (state.change.previous.loader, state.change.previous.has_firmware),
         ),
         phase if isinstance(phase, Stopping) else type(phase),
         state.staged,
-        state.operands,
+        state.operands or (state.staying and state.stopped_operands),
+        bool(state.operands),
         state.delegated,
     )

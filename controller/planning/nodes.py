@@ -6,9 +6,10 @@ from api import labels
 from controller.drivers.desired_revision import RevisionDecision
 from controller.drivers.resolve import Driver
 from controller.loaders.registry import Loaders
+from controller.loaders.set_up import SetUps
 from controller.node import catch_up
 from controller.node.desired import desired_for_node
-from controller.node.facts import NO_HANDOVER, NOTHING_KNOWN, Devices, Facts, LoaderTraits, NodePods
+from controller.node.facts import NO_HANDOVER, NOTHING_KNOWN, NOTHING_TO_SET_UP, Devices, Facts, LoaderTraits, NodePods
 from controller.node.handlers import next_boot
 from controller.node.stack import NO_STACK
 from controller.node.transitions import Transition
@@ -22,15 +23,17 @@ from controller.rollout.managed_node import FoundNode, ManagedNode
 from controller.rollout.selection import Conflicts, untolerated
 from controller.snapshot.node import Node
 from controller.snapshot.policy import Policy
-from controller.stored.phases import Testing
+from controller.stored.phases import Stopping, Testing
 from controller.stored.state import EMPTY, NodeState
 
 _NO_LOADER = LoaderTraits()
 
 
-def _recover(node: Node, loaders: Loaders, operands: Operands) -> NodeState:
+def _recover(node: Node, names: labels.Names, loaders: Loaders, operands: Operands) -> NodeState:
     """For a node with no stored state: it is new, another operator set it up, or someone removed our annotation."""
     state = next(filter(None, (loader.recover(node) for loader in loaders)), EMPTY)
+    if state.driver and node.labels.get(names.driver_operands) == state.driver.digest:
+        state = state.with_driver(runs_operands=True)
     if not (lineup := operands.recover_lineup(node)):
         return state
     state = state._replace(operands=lineup)
@@ -56,10 +59,10 @@ def find_nodes(
     policy, names, delegation = context.policy, context.names, loaders.delegation
     conflicts = Conflicts(policy, oldest_first, context.snapshot, context.clock) if len(oldest_first) > 1 else None
     selector, annotation, found = policy.spec.selector.items(), names.state, []
-    our_labels = {names.ready, names.passthrough, *operands.labels}
+    our_labels = {names.ready, names.passthrough, names.driver_operands, *operands.labels}
     our_labels |= {label for loader in loaders for label in loader.own_labels if label.startswith(labels.PREFIX)}
     for node in context.snapshot.nodes.values():
-        state = node.states.get(annotation) or _recover(node, loaders, operands)
+        state = node.states.get(annotation) or _recover(node, names, loaders, operands)
         selected = selector <= node.labels.items()
         if not selected and state == EMPTY and annotation not in node.states and our_labels.isdisjoint(node.labels):
             continue
@@ -93,6 +96,7 @@ def observe_nodes(
     pods: NodePods,
     devices: Devices,
     observer: OperandObserver,
+    set_ups: SetUps,
 ) -> list[ManagedNode]:
     revision, clock, now = decision.desired, context.clock, context.clock.now
     drivers: dict[tuple[str, str], Driver | None] = {}
@@ -107,7 +111,7 @@ def observe_nodes(
         node, state, selected = found.node, found.state, found.selected
         loader = loaders.by_name.get(state.driver.loader)
         happened: tuple[Transition, ...] = ()
-        observation, traits = NOTHING_KNOWN, _NO_LOADER
+        observation, traits, set_up = NOTHING_KNOWN, _NO_LOADER, NOTHING_TO_SET_UP
         if loader is not None:
             if rebooted := catch_up.after_reboot(state, node, now):
                 happened, state = (rebooted,), rebooted.state
@@ -116,6 +120,10 @@ def observe_nodes(
             observation, traits = loader.observe(node, state, driver_of(state)), loader.traits
             if lost := catch_up.after_loss(state, observation, now):
                 happened, state = (*happened, lost), lost.state
+            observation = set_ups.with_services_started(node, state, traits, observation)
+            advanced, set_up = set_ups.advance(node, state, driver_of(state))
+            if advanced:
+                happened, state = (*happened, advanced), advanced.state
         operands = observer.observe(node, state)
         heartbeat = context.snapshot.heartbeats.get(node.name)
         facts = Facts(
@@ -131,12 +139,16 @@ def observe_nodes(
             clock,
             heartbeat,
             found.stack,
+            set_up=set_up,
         )
         if isinstance(state.phase, Testing):
             facts.test = observe_test(context, revision, node, state)
         state = catch_up.with_selection(catch_up.after_our_reboot(state, node), selected, now)
         desired = desired_for_node(state, facts, found.obstacle)
         state = catch_up.with_wanted_version(state, facts, desired)
+        if state.driver and isinstance(state.phase, Stopping) and state.phase.changes_driver:
+            successor = desired.target and desired.target.driver
+            facts.set_up = set_ups.hooks.before_unload(node, state, traits, driver_of(state), successor)
         may_stand_by = state.driver.standby or state.failure or revision.upgrade.strategy == "OnNextBoot"
         if may_stand_by and not found.stack.beneath:
             state = next_boot.with_standby(state, facts, desired)

@@ -6,16 +6,17 @@ from functools import cached_property
 from typing import NamedTuple
 
 from api.labels import Names
-from controller.drivers.desired_revision import DesiredRevision, RevisionDecision, Target
+from controller.drivers.desired_revision import DesiredRevision, RevisionDecision
 from controller.images.plan import Images
 from controller.loaders.interface import Fleet
 from controller.loaders.registry import Loaders
+from controller.loaders.set_up import SetUps
 from controller.node.handlers.change import needs_a_reboot
 from controller.node.transitions import Action, Permit
 from controller.objects import one_shot_pods, verify_pod
 from controller.objects.accounts import loader_account_objects
 from controller.objects.context import PlanContext
-from controller.objects.effects import Child, DeletePod, Effect, Effects, Error
+from controller.objects.effects import Child, CreatePod, DeletePod, Effect, Effects, Error
 from controller.operands import warnings
 from controller.operands.node_pods import PolicyPods
 from controller.operands.observation import OperandObserver
@@ -28,15 +29,13 @@ from controller.planning.decision import decide_revision
 from controller.planning.neighbours import Neighbour
 from controller.planning.node_edits import NodeEditor
 from controller.planning.nodes import find_nodes, observe_nodes
+from controller.planning.readying import Readying
 from controller.planning.revisions import history_objects
 from controller.rollout.dependencies import ObservedNodes, Stacks
-from controller.rollout.image_checks import ImageCheck
 from controller.rollout.managed_node import ManagedNode
 from controller.rollout.permits import Surroundings
 from controller.rollout.plan import Rollout, plan_rollout
-from controller.rollout.pulls import Pull
 from controller.snapshot.node import Node, NodeEdit
-from controller.snapshot.pod import CHECK
 from controller.snapshot.policy import Policy
 from controller.snapshot.problem import Problem
 from controller.snapshot.workload import Busy, Unread, Workload
@@ -93,6 +92,7 @@ class Observed(NamedTuple):
     effects: list[Effect]
     pods: PolicyPods
     observer: OperandObserver
+    set_ups: SetUps
     nodes: list[ManagedNode]
 
 
@@ -106,15 +106,16 @@ def observe_policy(context: PlanContext, oldest_first: list[Policy], beneath: Ob
     revision, operands = decision.desired, Operands(context, decision.operand_settings)
     pods = PolicyPods(context, operands, decision, loaders.delegation)
     observer = OperandObserver(operands.all, revision.revision.operands, decision.adopted_operands, loaders.delegation)
-    nodes = observe_nodes(context, found, decision, loaders, pods, Offers(context, operands, decision), observer)
-    return Observed(loaders, operands, decision, effects, pods, observer, nodes)
+    offers, set_ups = Offers(context, operands, decision), SetUps(context, decision)
+    nodes = observe_nodes(context, found, decision, loaders, pods, offers, observer, set_ups)
+    return Observed(loaders, operands, decision, effects, pods, observer, set_ups, nodes)
 
 
 def plan_policy(context: PlanContext, seen: Observed, neighbours: list[Neighbour]) -> PolicyPlan:
-    loaders, operands, decision, decision_effects, pods, observer, observed = seen
+    loaders, operands, decision, decision_effects, pods, observer, set_ups, observed = seen
     policy, revision = context.policy, decision.desired
     images = Images(context, revision, observed)
-    rollout = _roll_out(context, observed, revision, loaders, images, neighbours)
+    rollout = _roll_out(context, seen, images, neighbours)
     nodes, asked = rollout.nodes, _nodes_by_action(rollout.nodes)
     changing, new, in_use = (frozenset(managed.node.name for managed in asked[action]) for action in _READING)
     unread = Unread(changing, new, in_use, rollout.to_read)
@@ -127,6 +128,8 @@ def plan_policy(context: PlanContext, seen: Observed, neighbours: list[Neighbour
         *decision_effects,
         *_own_objects(context, fleet, rollout),
         *(effect for managed in nodes for effect in managed.facts.observation.effects),
+        *_set_up_pods(nodes, asked[Action.PREPARE_UNLOAD]),
+        *set_ups.objects(fleet),
         *images.effects,
         *rollout.effects,
         *_verify_pods(context, revision, asked[Action.RUN_TEST]),
@@ -136,6 +139,7 @@ def plan_policy(context: PlanContext, seen: Observed, neighbours: list[Neighbour
         *_reading_errors(context, unread),
         *warnings.default_module(policy),
         *warnings.unpaused(context),
+        *warnings.unproved(policy),
         *warnings.undrained(context, pods, _read_for_a_new_driver(context, nodes)),
         # Before its DaemonSet has gone, a pod would only be made again.
         *(DeletePod(pod) for pod in stranded if pod.terminating),
@@ -172,32 +176,19 @@ _READING = (Action.READ_PODS, Action.READ_NEW_NODE, Action.REMEMBER_IN_USE)
 
 
 def _is_active(policy: Policy) -> bool:
-    return not policy.deleting and bool(policy.spec.kernel_module or policy.spec.runs_operands)
+    return not policy.deleting and (policy.spec.has_driver or policy.spec.runs_operands)
 
 
-def _roll_out(
-    context: PlanContext,
-    nodes: list[ManagedNode],
-    revision: DesiredRevision,
-    loaders: Loaders,
-    images: Images,
-    neighbours: list[Neighbour],
-) -> Rollout:
+def _roll_out(context: PlanContext, seen: Observed, images: Images, neighbours: list[Neighbour]) -> Rollout:
+    nodes, revision, loaders = seen.nodes, seen.decision.desired, seen.loaders
     if not _is_active(context.policy) and all(managed.state == EMPTY for managed in nodes):
         return Rollout([replace(managed, problem=None) for managed in nodes], revision.fate)
 
-    def check_image(target: Target, waiting: list[ManagedNode], opinion: int) -> ImageCheck:
-        return images.check(target, waiting, opinion) or loaders.by_name[target.loader].check_image(
-            target, waiting, opinion
-        )
-
-    def ready_node(target: Target, node: Node) -> Pull:
-        return loaders.by_name[target.loader].ready_node(target, node, revision)
-
+    readying = Readying(context, revision, loaders, seen.observer, images)
     around = Surroundings(
-        check_image,
-        ready_node,
-        context.snapshot.pods_by_node(CHECK, context.names.id),
+        readying.check,
+        readying.pull,
+        readying.nodes_with_pods,
         context.image_access,
         present=context.snapshot.nodes_by_uid,
         other_accounts=[neighbour.account for neighbour in neighbours],
@@ -233,6 +224,14 @@ def _nodes_by_action(nodes: list[ManagedNode]) -> dict[Action, list[ManagedNode]
     return asked
 
 
+def _set_up_pods(nodes: list[ManagedNode], unloading: list[ManagedNode]) -> Iterator[Effect]:
+    """What comes before an unload is begun only on the `unloading` nodes, whose operands have all stopped."""
+    due = {managed.node.name for managed in unloading}
+    for managed in (each for each in nodes if each.facts.set_up.effects):
+        may_begin = managed.node.name in due or (managed.state.driver.loaded and managed.found.driver.loaded)
+        yield from (each for each in managed.facts.set_up.effects if may_begin or not isinstance(each, CreatePod))
+
+
 def _verify_pods(context: PlanContext, revision: DesiredRevision, testing: list[ManagedNode]) -> Iterator[Effect]:
     for managed in testing:
         assert revision.verify
@@ -266,9 +265,11 @@ def _drivers_in_use(names: Names, nodes: list[ManagedNode]) -> list[AssignedDriv
 def _own_objects(context: PlanContext, fleet: Fleet, rollout: Rollout) -> Iterator[Effect]:
     """Those that belong to no loader or operand."""
     policy, decision = context.policy, fleet.decision
-    runs_agent = not policy.deleting and (policy.spec.kernel_module or policy.spec.virtualization)
+    runs_agent = not policy.deleting and (policy.spec.has_driver or policy.spec.virtualization)
     if runs_agent or fleet.drivers_in_use or any(context.names.passthrough in each.node.labels for each in fleet.nodes):
-        yield from map(Child, loader_account_objects(context))
+        specs = (revision.spec for revision in decision.revisions)
+        has_hooks = any(spec and (spec.post_load or spec.pre_unload) for spec in specs)
+        yield from map(Child, loader_account_objects(context, has_hooks=has_hooks))
     has_nodes = bool(fleet.drivers_in_use) or any(managed.state.is_taken_on for managed in fleet.nodes)
     if _is_active(policy) or has_nodes or (policy.spec.virtualization and not policy.deleting):
         yield from orphaning.witness(context)

@@ -29,7 +29,7 @@ def has_started_up(node: Node, plans: list[PolicyPlan]) -> bool:
 
 def _has_served(managed: ManagedNode, plan: PolicyPlan) -> bool:
     state, spec = managed.node.state(plan.context.names), plan.policy.spec
-    if not (state.at_rest or isinstance(state.phase, Soaking)) or (spec.kernel_module and not state.driver.loaded):
+    if not (state.at_rest or isinstance(state.phase, Soaking)) or (spec.has_driver and not state.driver.is_ready):
         return False
     if managed.why_not_serving or (spec.runs_operands and not state.operands):
         return False
@@ -63,7 +63,7 @@ def _is_ruled_out_by_nfd(node: Node, plan: PolicyPlan) -> bool:
 def _may_yet_take_on(node: Node, plan: PolicyPlan) -> bool:
     """A label can still arrive, and another controller's startup taint can go."""
     spec = plan.policy.spec
-    if not (spec.kernel_module or spec.runs_operands or spec.virtualization):
+    if not (spec.has_driver or spec.runs_operands or spec.virtualization):
         return False
     if _selects(node, plan):
         obstacle = next((each.obstacle for each in plan.nodes if each.node is node), None)

@@ -55,6 +55,9 @@ def _recovered(
         is_from_a_rollout = not assigned.manual and history.driver_of(assigned)
         if not assigned.ever_loaded or is_admins or is_from_a_rollout or found.state.is_disrupted:
             continue
+        if assigned.runs_operands:
+            # No loader shows those, and the modules are no way back without them.
+            continue
         is_wanted = (driver := wanted.driver(assigned.kernel)) and driver.digest == assigned.digest
         if not is_wanted and (driver := loaders.by_name[assigned.loader].running_driver(found.node, assigned)):
             running.setdefault(assigned.loader, Counter())[driver] += 1
@@ -73,5 +76,6 @@ def _inherited(context: PlanContext, wanted: Revision, nodes: list[FoundNode]) -
     if not theirs.last_good:
         return None
     good = theirs.last_good.revision
-    loader = (good.loader if good.is_beyond_kmm else wanted.loader or good.loader) if good.spec else ""
-    return revision_of(context.names, good.spec, loader, manual=False).with_operands(good.operands.as_undelegated())
+    loader = (good.loader if good.is_beyond_kmm else wanted.loader) if good.spec and wanted.spec else good.loader
+    driver = revision_of(context.names, good.spec, loader, good.driver_operands, manual=False)
+    return driver.with_operands(good.operands.as_undelegated())

@@ -41,8 +41,10 @@ def fault(policy: Policy, policies: Mapping[str, Policy]) -> Problem | None:
     for name in policy.spec.depends_on:
         if name not in policies:
             return Problem("DependencyMissing", f"dependsOn names policy {name}, which does not exist.")
-        if not policies[name].spec.kernel_module and not policies[name].faults:
-            return Problem("DependencyMissing", f"dependsOn names policy {name}, which has no kernelModule.")
+        if not policies[name].spec.has_driver and not policies[name].faults:
+            return Problem(
+                "DependencyMissing", f"dependsOn names policy {name}, which has no kernelModule and no Driver operand."
+            )
     cycle = _paths_from(policy.name, policies).get(policy.name)
     return Problem("DependencyCycle", f"dependsOn goes in a circle: {' -> '.join(cycle)}.") if cycle else None
 
@@ -82,9 +84,9 @@ class Stacks:
     def _lower(self, node: Node, name: str) -> Beneath:
         state = node.state(self._names[name])
         if not (seen := self._observed.get(name, {}).get(node.name)):
-            return Beneath(name, state, state.driver.loaded and state.driver.boot == node.boot, False)
-        is_there = seen.state.driver.loaded and not seen.facts.observation.is_in_doubt
-        return Beneath(name, state, state.driver.loaded and is_there, bool(seen.desired.new_driver))
+            return Beneath(name, state, state.driver.is_up and state.driver.boot == node.boot, False)
+        is_there = seen.state.driver.is_up and not seen.facts.observation.is_in_doubt
+        return Beneath(name, state, state.driver.is_up and is_there, bool(seen.desired.new_driver))
 
     def _upper(self, node: Node, name: str) -> Above:
         names = self._names[name]

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from controller.drivers import forgetting
 from controller.drivers.desired_revision import DesiredRevision
 from controller.node import evidence
-from controller.node.facts import VERIFY_FAILED
+from controller.node.facts import PRE_UNLOAD_FAILED, VERIFY_FAILED
 from controller.node.handlers import failing, watching
 from controller.rollout.managed_node import ManagedNode
 from controller.snapshot.node import Node
@@ -54,8 +54,8 @@ def _entry(managed: ManagedNode, state: NodeState, ledger: Ledger, failure: Fail
             is_good=desired.is_safe,
         )
     if failure and not entry.was_given and reason not in LOSSES and managed.node.up:
-        # It is alive, and stuck on its way to the build. That is neither a fault of the build nor a loss.
-        entry = entry._replace(culprits=(), was_given=True)
+        # It is alive, and stuck on its way to the build. That is no loss, and no fault unless a hook has failed.
+        entry = entry._replace(culprits=entry.culprits if reason == PRE_UNLOAD_FAILED else (), was_given=True)
     if failure:
         entry = entry if failure.build is None else entry._replace(key=failure.build)
         return entry._replace(reason=reason, message=failure.message, is_repeat=failure.is_repeat, is_excused=False)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from controller.node.desired import Desired
 from controller.node.evidence import why_not_serving
 from controller.node.facts import Facts, Handover
+from controller.node.handlers.change import has_just_been_set_up
 from controller.node.handlers.failing import is_first_install
 from controller.node.stack import NO_STACK, Stack
 from controller.node.step import step, take_place
@@ -61,6 +62,11 @@ class ManagedNode:
         return self.state.driver.loaded and self.node.up
 
     @property
+    def has_driver_ready(self) -> bool:
+        """Loaded and set up."""
+        return self.state.driver.is_ready and self.node.up
+
+    @property
     def is_served(self) -> bool:
         """Percentages are of these nodes, and not of those that the policy selects and cannot take on."""
         state = self.state
@@ -71,7 +77,8 @@ class ManagedNode:
         """Whether it has rebooted and is on its way back by itself. One that cannot reload is so only for a while."""
         state, facts = self.state, self.facts
         is_reloading = isinstance(state.phase, Reloading) and state.no_consumers and not facts.observation.failure
-        has_reloaded = state.last_move == Move.LOADED.name and not facts.operands.failure
+        has_reloaded = state.last_move == Move.LOADED.name or has_just_been_set_up(state)
+        has_reloaded = has_reloaded and not (facts.operands.failure or facts.set_up.failure)
         if state.change or not (is_reloading or has_reloaded) or not self.node.up or facts.revision.deleting:
             return False
         return not facts.clock.overdue(state.since, facts.revision.load_timeout)

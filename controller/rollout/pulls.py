@@ -1,17 +1,15 @@
-"""A node pulls its new image while it still works, so that none of the download is spent behind the taint.
+"""A node pulls its new images while it still works, so that none of the download is spent behind the taint.
 
 The same pod says if the node cannot take the change, which then costs it no drain.
 """
 
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Sequence
 from itertools import filterfalse, islice
 from typing import NamedTuple
 
-from controller.drivers.desired_revision import Target
 from controller.node.transitions import Permit
 from controller.objects.effects import Effect
 from controller.rollout.managed_node import ManagedNode
-from controller.snapshot.node import Node
 from controller.snapshot.problem import Problem
 
 # The most nodes that pull ahead of their turn, which a registry should bear.
@@ -21,10 +19,10 @@ _MOST_FAILING = 10
 
 
 class Pull(NamedTuple):
-    """Of one image, on one node."""
+    """Of the images that one node needs."""
 
     has_begun: bool = False
-    # The image is there, or there is no way to get it there ahead of the load.
+    # The images are there, or there is no way to get them there ahead of the change.
     is_over: bool = False
     failure: Problem | None = None
     effects: tuple[Effect, ...] = ()
@@ -33,14 +31,24 @@ class Pull(NamedTuple):
 
 
 NOTHING_TO_PULL = Pull(is_over=True)
-Puller = Callable[[Target, Node], Pull]
+Puller = Callable[[ManagedNode], Pull]
 
 
-def _image_for(managed: ManagedNode) -> Target | None:
+def together(pulls: Sequence[Pull]) -> Pull:
+    return Pull(
+        any(each.has_begun for each in pulls),
+        all(each.is_over for each in pulls),
+        next((each.failure for each in pulls if each.failure), None),
+        tuple(effect for each in pulls for effect in each.effects),
+        any(each.cannot_start for each in pulls),
+    )
+
+
+def _gains_by_pulling(managed: ManagedNode) -> bool:
     """A node that is in the budget already, or has lost its driver, or is not to be tainted, gains nothing."""
-    state = managed.state
+    state, desired = managed.state, managed.desired
     is_working = managed.wants is Permit.START and not state.change and (state.driver.loaded or not state.driver)
-    return managed.desired.new_driver if is_working else None
+    return is_working and bool(desired.new_driver or (desired.operands_differ and desired.operands))
 
 
 class Pulls:
@@ -56,15 +64,14 @@ class Pulls:
         self.doubtful_nodes = {name for name, pull in self._wanted.items() if pull.cannot_start}
 
     def _of(self, managed: ManagedNode) -> Pull:
-        target = _image_for(managed)
-        return self._pull(target, managed.node) if target else NOTHING_TO_PULL
+        return self._pull(managed) if _gains_by_pulling(managed) else NOTHING_TO_PULL
 
     def cannot_end(self, managed: ManagedNode) -> bool:
         """It has failed, or is not to begin for now."""
         name = managed.node.name
         if name in self._wanted:
             return name in self.failures
-        return len(self.failures) >= _MOST_FAILING and _image_for(managed) is not None
+        return len(self.failures) >= _MOST_FAILING and _gains_by_pulling(managed)
 
     def is_under_way(self, managed: ManagedNode) -> bool:
         return not self._wanted.get(managed.node.name, NOTHING_TO_PULL).is_over

@@ -7,6 +7,7 @@ from api import labels
 from api.v1alpha1.common import seconds
 from api.v1alpha1.kernel_module import canonical
 from api.v1alpha1.spec import Spec
+from controller.drivers.resolve import name_of_container
 from controller.node.facts import NO_HANDOVER, Handover
 from controller.snapshot.clock import Clock
 from controller.snapshot.node import Node
@@ -34,7 +35,8 @@ def untolerated(spec: Spec, node: Node) -> Problem | None:
 
 def _wants(spec: Spec) -> set[str]:
     module = spec.kernel_module
-    modules = module.module_names if module else []
+    containers = [name_of_container(each.template or {}) for each in spec.driver_operands[:1]]
+    modules = module.module_names if module else containers
     return {f"module {canonical(name)}" for name in modules} | ({_PLUGIN} if spec.resource_registration else set())
 
 
@@ -76,7 +78,7 @@ class _Other:
 
     @property
     def wants_only_plugins(self) -> bool:
-        return bool(self.wants) and not self.policy.spec.kernel_module
+        return bool(self.wants) and not self.policy.spec.has_driver
 
     def holds(self, state: NodeState) -> set[str]:
         entries = self._snapshot.own_operands.get(own_of(state.operands or state.stopped_operands), {})

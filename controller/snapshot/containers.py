@@ -90,6 +90,11 @@ class Containers:
     def restarted(self) -> bool:
         return any(each.get("restartCount") and "running" in each.get("state", {}) for each in self._mains)
 
+    @property
+    def starts(self) -> list[object]:
+        """Changes whenever a main container starts again."""
+        return [(each.get("restartCount"), each.get("state", {}).get("running")) for each in self._mains]
+
     def unready_since(self, pod_uid: str, readiness_changed: str | None) -> float | None:
         """From when a main container that runs can be said to fail its probe. None if it passes, or does not run."""
         main = self._mains[0] if self._mains else {}

@@ -18,18 +18,18 @@ def mirrored(image: str, mirror: str) -> str:
     return f"{mirror}/{re.sub(REGISTRY, '', image) if '/' in image else f'library/{image}'}"
 
 
-def _at(value: Any, *path: str) -> Iterator[Json]:
+def at(value: Any, *path: str) -> Iterator[Json]:
     """The mappings at that path, through any lists. A pod template may hold anything."""
     if isinstance(value, list):
         for each in value:
-            yield from _at(each, *path)
+            yield from at(each, *path)
     elif isinstance(value, dict):
-        yield from _at(value.get(path[0]), *path[1:]) if path else [value]
+        yield from at(value.get(path[0]), *path[1:]) if path else [value]
 
 
 def _with_text(spec: Json, *paths: str) -> Iterator[tuple[Json, str]]:
     for *path, key in (each.split(".") for each in paths):
-        yield from ((holder, key) for holder in _at(spec, *path) if isinstance(holder.get(key), str) and holder[key])
+        yield from ((holder, key) for holder in at(spec, *path) if isinstance(holder.get(key), str) and holder[key])
 
 
 def template_images(spec: Json) -> Iterator[tuple[Json, str]]:
@@ -40,7 +40,7 @@ def template_images(spec: Json) -> Iterator[tuple[Json, str]]:
 
 def _driver_images(module: Json) -> Iterator[tuple[Json, str]]:
     """Not those that we push, which stay where the admin has put them."""
-    mappings = list(_at(module, "kernelMappings"))
+    mappings = list(at(module, "kernelMappings"))
     made = [each for each in mappings if each.get("build") or each.get("sign")]
     if all(each.get("containerImage") for each in made):
         yield from _with_text(module, "image")
@@ -55,8 +55,9 @@ def _driver_images(module: Json) -> Iterator[tuple[Json, str]]:
 
 def move_images(spec: Json, mirror: str) -> None:
     verify = ("upgradePolicy.verify.image", "kernelModule.upgradePolicy.verify.image")
+    hooks = ("kernelModule.postLoad.image", "kernelModule.preUnload.image")
     for holder, key in (
-        *_with_text(spec, "dp.plugin", "dra.image", "xpu.image", *verify),
+        *_with_text(spec, "dp.plugin", "dra.image", "xpu.image", *verify, *hooks),
         *template_images(spec),
         *_driver_images(spec.get("kernelModule") or {}),
     ):

@@ -10,13 +10,19 @@ import orjson
 from api import Json, labels
 from controller.snapshot.clock import parse_time
 from controller.snapshot.containers import Containers, last_exit
+from controller.snapshot.mirror import at
 from controller.snapshot.problem import Problem
+from controller.stored.digests import content_hash
 
 # The roles of the pods that run the agent, which are also their component labels.
 LOADER, PROOF, CHECK, UNLOAD, REBOOT = "loader", "proof", "check", "unload", "reboot"
 KVM, PASSTHROUGH, UNDO_PASSTHROUGH = "kvm", "passthrough", "undo-passthrough"
 # The admin's own pod, and its one container.
 VERIFY = "verify"
+# The pods of the admin's hooks, and their one container; and the pod that pulls an operand's images.
+POST_LOAD, PRE_UNLOAD, HOOK_CONTAINER, PULL = "post-load", "pre-unload", "hook", "pull"
+# The role of every operand that has role: Driver.
+DRIVER_OPERAND = "driver-operand"
 # The containers of the agent's pods, in the order in which they run.
 COPY_CONTAINER, AGENT_CONTAINER, MAIN_CONTAINER = "driver", "agent", "sleep"
 # A build Job's pod, and the containers that it has before its agent.
@@ -76,6 +82,7 @@ class Pod(NamedTuple):
     agent_done: bool = False
     succeeded: bool = False  # its main containers have ended well
     refused: bool = False  # the kubelet would not run it, or keep it
+    out_of_time: bool = False  # the kubelet has stopped it at its activeDeadlineSeconds
     being_set_up: bool = False  # none of its containers has started
     waiting: Problem | None = None
     crash: str = ""
@@ -83,6 +90,8 @@ class Pod(NamedTuple):
     unready_since: float | None = None
     restarted: bool = False  # its main container runs, and not for the first time
     pull_secrets: tuple[str, ...] = ()  # kept only while it waits
+    run: str = ""  # tells one start of its containers from the next; kept only for a Driver operand
+    images: str = ""  # with spaces between, so that the pods of a DaemonSet share one string
 
     @property
     def trouble(self) -> Problem | None:
@@ -103,8 +112,9 @@ def _identify(metadata: Json, spec: Json, recognisers: Sequence[Recogniser]) -> 
     found = metadata.get("labels", {})
     if labels.COMPONENT not in found:
         return Identity()
-    first = _BUILD_CONTAINERS if found[labels.COMPONENT] == BUILD else (COPY_CONTAINER, VERIFY)
-    containers = *first, AGENT_CONTAINER, MAIN_CONTAINER
+    first = _BUILD_CONTAINERS if found[labels.COMPONENT] == BUILD else (COPY_CONTAINER, VERIFY, HOOK_CONTAINER)
+    pullers = (each["name"] for each in spec["containers"] if each["name"].startswith(f"{PULL}-"))
+    containers = *first, *pullers, AGENT_CONTAINER, MAIN_CONTAINER
     return Identity(found[labels.COMPONENT], found.get(labels.POLICY, ""), found.get(labels.DRIVER, ""), containers)
 
 
@@ -147,6 +157,10 @@ def _waiting(role: str, status: Json, containers: Containers) -> Problem | None:
     return None
 
 
+def images_of(spec: Json) -> list[str]:
+    return [str(each.get("image")) for each in (*at(spec, "initContainers"), *at(spec, "containers"))]
+
+
 def trim_pod(obj: Json, recognisers: Sequence[Recogniser] = ()) -> Pod:
     metadata, spec, status = obj["metadata"], obj["spec"], obj.get("status", {})
     identity = _identify(metadata, spec, recognisers)
@@ -175,6 +189,7 @@ def trim_pod(obj: Json, recognisers: Sequence[Recogniser] = ()) -> Pod:
         agent_done=agent.get("state", {}).get("terminated", {}).get("exitCode") == 0,
         succeeded=status.get("phase") == "Succeeded" or containers.have_succeeded,
         refused=status.get("phase") == "Failed" and bool(status.get("reason")),
+        out_of_time=status.get("reason") == "DeadlineExceeded",
         being_set_up=status.get("phase") == "Pending" and containers.none_has_started,
         waiting=waiting,
         crash=containers.crash(but_for=AGENT_CONTAINER),
@@ -182,4 +197,6 @@ def trim_pod(obj: Json, recognisers: Sequence[Recogniser] = ()) -> Pod:
         unready_since=containers.unready_since(metadata["uid"], readiness.get("lastTransitionTime")),
         restarted=containers.restarted,
         pull_secrets=tuple(each.get("name", "") for each in spec.get("imagePullSecrets", ())) if waiting else (),
+        run=content_hash([metadata["uid"], containers.starts]) if identity.role == DRIVER_OPERAND else "",
+        images=intern(" ".join(images_of(spec))),
     )

@@ -71,7 +71,7 @@ class Snapshot:
     in_use: dict[str, frozenset[str]] = field(default_factory=dict)
     # The API server's words on each write that it last refused, by policy and then by what was written.
     refusals: dict[str, dict[str, Refusal]] = field(default_factory=dict)
-    # Its words in a dry run of a DaemonSet that does not exist yet, by name.
+    # Its words in a dry run of a DaemonSet that does not exist yet, by its operand's version.
     refused_templates: dict[str, str] = field(default_factory=dict)
     # One of those refusals said so of the operator's namespace.
     namespace_is_terminating: bool = False

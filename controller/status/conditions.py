@@ -72,7 +72,7 @@ def _commonest_fault(policy: Policy, result: PolicyResult) -> Problem | None:
 
     def is_fault(managed: ManagedNode, problem: Problem) -> bool:
         """A node that is down or tainted, and needs no driver and has no change, is skipped as by any DaemonSet."""
-        is_awaited = (policy.spec.kernel_module is not None and managed.selected) or managed.state.holds_a_place
+        is_awaited = (policy.spec.has_driver and managed.selected) or managed.state.holds_a_place
         if problem.reason == FEWER_DEVICES:
             return False
         return is_awaited or runs_nowhere or problem.reason not in ("NodeDown", "TaintNotTolerated")
@@ -88,7 +88,12 @@ def _commonest_fault(policy: Policy, result: PolicyResult) -> Problem | None:
 
 def _awaits_its_driver(managed: ManagedNode) -> bool:
     """And will get it with no one's help."""
-    if managed.state.at_rest and (not managed.desired.driver_differs or managed.wants is Permit.START):
+    is_being_set_up = managed.state.driver.loaded and not managed.state.driver.is_ready
+    if (
+        managed.state.at_rest
+        and not is_being_set_up
+        and (not managed.desired.driver_differs or managed.wants is Permit.START)
+    ):
         return False
     return not managed.problem or managed.problem.reason == BUILD_PENDING
 

@@ -124,7 +124,7 @@ def _is_out_of_service(managed: ManagedNode) -> bool:
 def _state(managed: ManagedNode) -> str:
     if managed.state.change:
         return "changing"
-    return "ready" if managed.has_driver_loaded else "not_ready"
+    return "ready" if managed.has_driver_ready else "not_ready"
 
 
 def _samples(policy: str, result: PolicyResult | None, status: Json) -> Iterator[Sample]:

@@ -37,7 +37,7 @@ def _kernel_module(result: PolicyResult, problems: list[Json]) -> Json:
     nodes = Counter(managed.node.kernel for managed in selected)
     loaded: dict[str, list[AssignedDriver]] = {kernel: [] for kernel in nodes}
     for managed in selected:
-        if managed.has_driver_loaded:
+        if managed.has_driver_ready:
             loaded[managed.node.kernel].append(managed.state.driver)
     ready = Counter({kernel: len(drivers) for kernel, drivers in loaded.items()})
     revision, kernels = result.revision.revision, []
@@ -51,7 +51,7 @@ def _kernel_module(result: PolicyResult, problems: list[Json]) -> Json:
         "selected": len(selected),
         "ready": ready.total(),
         "updated": sum(map(result.is_updated, selected)),
-        "revision": revision.hash if revision.spec else "",
+        "revision": revision.hash if revision.has_driver else "",
         "kernels": kernels,
         "problems": problems,
     }
@@ -111,7 +111,7 @@ def build_status(context: PlanContext, effects: Effects, result: PolicyResult | 
         status["operandsStatus"] = f"{sum(each['ready'] for each in own)}/{sum(each['desired'] for each in own)}"
     problems = group((managed.node.name, managed.problem) for managed in result.nodes if managed.problem)
     loaders = {managed.state.driver.loader for managed in result.nodes} - {""}
-    if spec.kernel_module or loaders:
+    if spec.has_driver or loaders:
         status["kernelModule"] = summary = _kernel_module(result, problems)
         if why := next((note for note in effects.notes if note.reason == "BeyondKMM"), None):
             summary["loaderReason"] = why.message

@@ -5,14 +5,21 @@ from dataclasses import dataclass, replace
 from api import labels
 from controller.drivers.desired_revision import DesiredRevision, RevisionDecision
 from controller.node.desired import AWAITS_LEAVE
-from controller.node.facts import CONSUMER_PROTECTED, CONSUMER_RETURNS
+from controller.node.facts import CONSUMER_PROTECTED, CONSUMER_RETURNS, PRE_UNLOAD_FAILED
 from controller.operands.plan import OperandPlan
 from controller.rollout.managed_node import ManagedNode
 from controller.rollout.plan import Rollout
 from controller.snapshot.problem import Problem
 from controller.virtualization.plan import VirtualizationPlan
 
-_AWAIT_AN_ADMIN = ("Quarantined", CONSUMER_RETURNS, CONSUMER_PROTECTED, AWAITS_LEAVE.reason, "DependentsRemain")
+_AWAIT_AN_ADMIN = (
+    "Quarantined",
+    CONSUMER_RETURNS,
+    CONSUMER_PROTECTED,
+    AWAITS_LEAVE.reason,
+    "DependentsRemain",
+    PRE_UNLOAD_FAILED,
+)
 _STOP_A_ROLLBACK = (
     "BudgetSpent",
     "ImagePullFailed",
@@ -47,7 +54,7 @@ class PolicyResult:
         driver = wanted.driver(managed.node.kernel)
         if driver is None or given.digest != driver.digest or given.loader != wanted.loader:
             return False
-        return managed.has_driver_loaded and (not wanted.manual or given.version == wanted.version)
+        return managed.has_driver_ready and (not wanted.manual or given.version == wanted.version)
 
     @property
     def stalled_by(self) -> Problem | None:
@@ -74,7 +81,7 @@ class PolicyResult:
             stored = managed.node.state(names)
             if managed.state == stored:
                 return managed
-            state = stored.with_driver(loaded=stored.driver.loaded and managed.state.driver.loaded)
+            state = stored.no_better_than(managed.state)
             return replace(managed, state=state, desired=replace(managed.desired, driver_differs=True))
 
         if not unwritten:

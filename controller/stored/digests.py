@@ -41,6 +41,11 @@ def settings_hash(settings: Json) -> str:
     return labels.short_hash(orjson.dumps(settings, option=orjson.OPT_SORT_KEYS).decode())
 
 
+def config_map_hash(content: Json) -> str:
+    """Names the copy of a ConfigMap with that data."""
+    return labels.short_hash(orjson.dumps(content, option=orjson.OPT_SORT_KEYS).decode(), 12)
+
+
 def version_beside(revision_hash: str, what: str) -> str:
     """A further version for the same driver settings."""
     return labels.short_hash(f"{revision_hash}/{what}")

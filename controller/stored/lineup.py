@@ -1,9 +1,9 @@
 """A lineup names the operands that a node is open to: "dp", "dp+1a2b3c4d" or "+1a2b3c4d".
 
-Before the plus is the mode. After it is the hash of the operands that have a template in spec.operands.
+Before the plus is the mode. After it is the hash of the operands that have a template in spec.operands, and no role.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import orjson
@@ -30,6 +30,10 @@ class Entry(NamedTuple):
     resources: tuple[str, ...]
     dra_driver: str
     template: Json
+    # By name, the hash of each ConfigMap that the template names. That is empty for one that does not exist.
+    config_maps: Mapping[str, str] = {}
+    # Changes with all of that, and with nothing of another operand's. Format 2 had none.
+    version: str = ""
 
     @property
     def offers(self) -> tuple[str, ...]:
@@ -41,25 +45,33 @@ def is_dra_driver(offer: str) -> bool:
     return "/" not in offer
 
 
-def decode_entry(fields: Json) -> Entry:
+def decode_entry(fields: Json, config_maps: Mapping[str, str], version: str) -> Entry:
     """From the fields of a spec."""
-    return Entry(fields["name"], tuple(fields.get("resources", ())), fields.get("draDriver", ""), fields["template"])
+    offers = tuple(fields.get("resources", ())), fields.get("draDriver", "")
+    return Entry(fields["name"], *offers, fields["template"], config_maps, version)
 
 
-def describe(own: str, entry: Entry) -> dict[str, str]:
+def describe(lineups: Iterable[str], entry: Entry) -> dict[str, str]:
     """Annotations for its DaemonSet, since nodes may run that for longer than its revision is kept."""
-    fields = {"own": own, "name": entry.name, "resources": entry.resources, "draDriver": entry.dra_driver}
-    return {labels.OPERAND: orjson.dumps(fields).decode()}
+    fields = {"own": " ".join(lineups), "name": entry.name, "resources": entry.resources, "draDriver": entry.dra_driver}
+    later = {"configMaps": entry.config_maps, "version": entry.version}
+    return {labels.OPERAND: orjson.dumps(fields | {key: value for key, value in later.items() if value}).decode()}
+
+
+def description(daemon_set: Json) -> tuple[list[str], Entry] | None:
+    """The inverse of `describe`. None for a DaemonSet that runs none of spec.operands."""
+    try:
+        fields = orjson.loads(daemon_set["metadata"]["annotations"][labels.OPERAND])
+        fields["template"] = daemon_set["spec"]["template"]
+        return fields["own"].split(), decode_entry(fields, fields.get("configMaps", {}), fields.get("version", ""))
+    except (LookupError, ValueError, TypeError, AttributeError):
+        return None
 
 
 def described(daemon_sets: Iterable[Json]) -> dict[str, dict[str, Entry]]:
     """By the hash in their lineup, and then by name."""
     found: dict[str, dict[str, Entry]] = {}
-    for obj in daemon_sets:
-        try:
-            fields = orjson.loads(obj["metadata"]["annotations"][labels.OPERAND])
-            entry = decode_entry(fields | {"template": obj["spec"]["template"]})
-            found.setdefault(fields["own"], {})[entry.name] = entry
-        except (LookupError, ValueError, TypeError):
-            continue
+    for lineups, entry in filter(None, map(description, daemon_sets)):
+        for own in lineups:
+            found.setdefault(own, {})[entry.name] = entry
     return found

@@ -72,6 +72,8 @@ class Stopping(Phase):
 
     # False when the operands alone change.
     changes_driver: bool
+    # The roles of the operands that then run on, since nothing of theirs changes.
+    staying: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

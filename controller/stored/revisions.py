@@ -72,22 +72,24 @@ def name(names: labels.Names, revision_hash: str, loader: str, manual: bool, ope
     return names.child("-".join(filter(None, parts)))
 
 
-def encode_data(driver_settings: Json, loader: str, manual: bool, operand_settings: Json) -> Json:
+def encode_data(driver_settings: Json, loader: str, manual: bool, operands: Json, driver_operands: Json) -> Json:
     data = {"format": _FORMAT, "kernelModule": driver_settings, "loader": loader, "manual": manual}
-    return data | ({"operands": operand_settings} if operand_settings else {})
+    optional = {"operands": operands, "driverOperands": driver_operands}
+    return data | {key: value for key, value in optional.items() if value}
 
 
-def decode_data(data: Json) -> tuple[KernelModule | None, str, bool, Json]:
+def decode_data(data: Json) -> tuple[KernelModule | None, str, bool, Json, Json]:
     spec = KernelModule.model_validate(data["kernelModule"]) if data["kernelModule"] else None
-    return spec, data["loader"], data["manual"], data.get("operands", {})
+    return spec, data["loader"], data["manual"], data.get("operands", {}), data.get("driverOperands", {})
 
 
-def encode_operands(spec_fields: Json, outside_config: str, delegated: bool) -> Json:
-    return {"spec": spec_fields, "outside": outside_config, "delegated": delegated} if spec_fields else {}
+def encode_operands(spec_fields: Json, outside_config: str, delegated: bool, config_maps: Json) -> Json:
+    data = {"spec": spec_fields, "outside": outside_config, "delegated": delegated} if spec_fields else {}
+    return data | ({"configMaps": config_maps} if config_maps else {})
 
 
-def decode_operands(data: Json) -> tuple[Json, str, bool]:
-    return data.get("spec", {}), data.get("outside", ""), data.get("delegated", False)
+def decode_operands(data: Json) -> tuple[Json, str, bool, Json]:
+    return data.get("spec", {}), data.get("outside", ""), data.get("delegated", False), data.get("configMaps", {})
 
 
 def encode_fate(fate: Fate) -> dict[str, str]:

@@ -3,13 +3,29 @@
 from enum import StrEnum
 from typing import NamedTuple
 
-from controller.stored.phases import AtRest, Failed, Loading, Phase, Reloading, Serving, Soaking, Unmanaged
+from controller.stored.phases import AtRest, Failed, Loading, Phase, Reloading, Serving, Soaking, Stopping, Unmanaged
 
 # One object for a whole fleet.
 _SERVING, _UNMANAGED = Serving(), Unmanaged()
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 10, 300
 # The loader of a driver that someone else's Module has loaded, and that the policy is taking over.
 FOREIGN = "ForeignModule"
+# The loader of a driver that the policy's Driver operands load by themselves.
+BY_OPERAND = "Operand"
+
+
+class SetUp(StrEnum):
+    """How far a driver with hooks or Driver operands has got since its load."""
+
+    # It has neither.
+    NONE = ""
+    # It has not been loaded in this boot.
+    UNLOADED = "Unloaded"
+    POST_LOAD = "PostLoad"
+    OPERANDS = "Operands"
+    DONE = "Done"
+    # It was done, and a Driver operand has ceased to be ready.
+    UNREADY = "Unready"
 
 
 class AssignedDriver(NamedTuple):
@@ -43,9 +59,30 @@ class AssignedDriver(NamedTuple):
     awaits_boot: bool = False
     # It comes with firmware, which a loader may write over the host's.
     has_firmware: bool = False
+    set_up: SetUp = SetUp.NONE
+    # Its Driver operands may run.
+    runs_operands: bool = False
+    # Their pods' runs as last seen ready, and those that a reboot has ended since. Each has spaces between.
+    runs: str = ""
+    ended_runs: str = ""
 
     def __bool__(self) -> bool:
         return self.loader != ""
+
+    @property
+    def is_set_up(self) -> bool:
+        """Whether it has come through its hook and its Driver operands' start, or has neither."""
+        return self.set_up in (SetUp.NONE, SetUp.DONE, SetUp.UNREADY)
+
+    @property
+    def is_up(self) -> bool:
+        """Whether what needs the driver may start."""
+        return self.loaded and self.is_set_up
+
+    @property
+    def is_ready(self) -> bool:
+        """What the node's ready label says."""
+        return self.loaded and self.set_up in (SetUp.NONE, SetUp.DONE)
 
 
 NO_DRIVER = AssignedDriver()
@@ -254,6 +291,20 @@ class NodeState(NamedTuple):
     @property
     def loading_phase(self) -> Phase:
         return Reloading() if self.driver.ever_loaded else Loading()
+
+    @property
+    def staying(self) -> tuple[str, ...]:
+        """The roles of the operands that run on while the rest of its lineup is stopped."""
+        return self.phase.staying if isinstance(self.phase, Stopping) else ()
+
+    def with_set_up(self, set_up: SetUp) -> "NodeState":
+        """Leaves a driver that needs no setting up as it is."""
+        return self.with_driver(set_up=set_up) if self.driver.set_up else self
+
+    def no_better_than(self, planned: "NodeState") -> "NodeState":
+        """With the bad news of a state that has yet to be stored, and none of the good."""
+        set_up = self.driver.set_up if planned.driver.is_ready else planned.driver.set_up
+        return self.with_driver(loaded=self.driver.loaded and planned.driver.loaded, set_up=set_up)
 
     def with_driver(self, **changes: object) -> "NodeState":
         return self._replace(driver=self.driver._replace(**changes))  # type: ignore[arg-type]

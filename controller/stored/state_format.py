@@ -5,6 +5,7 @@ old one, with a "step" that tells them apart.
 """
 
 import sys
+from enum import StrEnum
 from typing import Any
 
 import orjson
@@ -14,6 +15,7 @@ from controller.stored import phases
 from controller.stored.lineup import mode_of
 from controller.stored.phases import Phase
 from controller.stored.state import (
+    BY_OPERAND,
     EMPTY,
     FOREIGN,
     NO_DRIVER,
@@ -50,6 +52,10 @@ _DRIVER_KEYS = {
     "kept": "kept",
     "awaits_boot": "awaitsBoot",
     "has_firmware": "firmware",
+    "set_up": "setUp",
+    "runs_operands": "driverOperands",
+    "runs": "runs",
+    "ended_runs": "endedRuns",
 }
 _STATE_KEYS = {
     "no_consumers": "vacant",
@@ -84,7 +90,7 @@ _CHANGE_KEYS = {
 }
 # Format 2 counted the devices of a mode's plugin apart, with no name. These are the names that they have now.
 _OFFER_OF_MODE = {"dp": "gpu.intel.com/xe", "dra": "gpu.intel.com"}
-_LOADERS, _MODES = ("", "KMM", "DaemonSet", FOREIGN), ("", "dp", "dra")
+_LOADERS, _MODES = ("", "KMM", "DaemonSet", FOREIGN, BY_OPERAND), ("", "dp", "dra")
 # The stored "phase" and "step" of each phase that holds no data, and follows from nothing else.
 _PLAIN_PHASES: dict[Phase, tuple[str, str]] = {
     phases.Inheriting(): ("Draining", "Inheriting"),
@@ -103,6 +109,8 @@ _BY_STORED_NAME = {name: phase for phase, name in _PLAIN_PHASES.items()}
 
 def _read(stored: Json, key: str, example: Any) -> Any:
     """The value, which must be of the example's type. If it is absent, the empty one."""
+    if isinstance(example, StrEnum):
+        return type(example)(stored[key]) if key in stored else example
     value = stored.get(key, type(example)())
     if type(value) is not type(example):
         raise TypeError(key)
@@ -144,8 +152,8 @@ def _encode_phase(phase: Phase) -> Json:
             return {"phase": "Unloading", "step": "Suspended", "awaitsReboot": awaits_reboot}
         case phases.Draining(drain_target):
             return {"phase": "Draining", "heading": drain_target}
-        case phases.Stopping(changes_driver):
-            return {"phase": "Stopping", "detached": changes_driver}
+        case phases.Stopping(changes_driver, staying):
+            return {"phase": "Stopping", "detached": changes_driver, "staying": staying}
         case phases.Soaking(faltering_since):
             return {"step": "Soaking", "faltering": faltering_since}
     name, step = (phase.stored_phase, phase.stored_step) if isinstance(phase, phases.Unknown) else _PLAIN_PHASES[phase]
@@ -168,7 +176,7 @@ def _decode_phase(stored: Json, state: NodeState) -> Phase:
         case ("Unloading", "Suspended"):
             return phases.Suspended(_read(stored, "awaitsReboot", False))
         case ("Stopping", ""):
-            return phases.Stopping(_read(stored, "detached", False))
+            return phases.Stopping(_read(stored, "detached", False), tuple(_read(stored, "staying", [])))
         case ("", "Soaking"):
             return phases.Soaking(_read(stored, "faltering", 0.0))
     return _BY_STORED_NAME.get(name) or phases.Unknown(*name)

@@ -67,7 +67,7 @@ def _bind(context: PlanContext, managed: ManagedNode, config: str, *, needs_driv
     if not node.labels.get(label) and (obstacle := untolerated(context.policy.spec, node)):
         return _OnNode({}, obstacle)
     down = None if node.up else Problem("NodeDown", "The node is not Ready.")
-    if not device_is_usable(managed.state) or (needs_driver and not managed.state.driver.loaded):
+    if not device_is_usable(managed.state) or (needs_driver and not managed.state.driver.is_up):
         no_driver = Problem("DriverNotLoaded", "The policy's driver is not loaded yet.")
         return _OnNode({label: _WAIT if label in node.labels else None}, down or no_driver)
     report, waiting = current_report(context, pods.PASSTHROUGH, node, config)

@@ -10,6 +10,7 @@ import yaml
 from api import Json, kinds, labels
 from controller.kube.client import ApiError, Client, path_of
 from controller.snapshot.clock import format_time
+from controller.snapshot.pod import POST_LOAD, PRE_UNLOAD, PULL
 from hack.lab.builds import Builds
 from hack.lab.devices import GPUS, RESOURCE, Devices, is_dra_plugin, is_plugin
 from hack.lab.loop import Loop
@@ -38,6 +39,10 @@ def _driver_image(pod: Json) -> str:
     if '"source":"Host"' in _init_container(pod, "agent").get("command", [""])[-1]:
         return FROM_HOST
     return str(_init_container(pod, "driver", "image-extractor").get("image", ""))
+
+
+def _is_a_driver_operand(pod: Json) -> bool:
+    return bool(_label(pod, labels.OPERAND) and _label(pod, labels.DRIVER))
 
 
 def _needs_the_driver(pod: Json) -> bool:
@@ -231,11 +236,9 @@ class Kubelet(Loop):
                 self.violations.append(f"{machine.name}: unloaded under pod {pod['metadata']['name']}")
 
     def _probe(self, pod: Json, machine: Machine, status: Json) -> Json:
-        if is_plugin(pod) and status["started"]:
-            mains = [
-                c | {"ready": "running" in c["state"] and not machine.plugin_unready}
-                for c in status["containerStatuses"]
-            ]
+        if (is_plugin(pod) or _is_a_driver_operand(pod)) and status["started"]:
+            is_unready = machine.plugin_unready if is_plugin(pod) else machine.driver_operands_unready
+            mains = [c | {"ready": "running" in c["state"] and not is_unready} for c in status["containerStatuses"]]
             return status | {"ready": all(c["ready"] for c in mains), "containerStatuses": mains}
         if _label(pod, labels.COMPONENT) not in ("loader", "proof") or not status["started"]:
             return status
@@ -276,7 +279,9 @@ class Kubelet(Loop):
             return int(machine.load_by_kmm(config, image)[0] != "Succeeded"), ""
         if _label(pod, labels.KMM_PREFIX + "resource-type"):
             return (0, "") if self.pushed.intersection(arguments) else None
-        if "crashes" in container["image"]:
+        if (role := _label(pod, labels.COMPONENT)) in (POST_LOAD, PRE_UNLOAD):
+            return machine.run_hook(role, container["image"])
+        if "crashes" in container["image"] and role != PULL:
             return 1, ""
         if _label(pod, labels.COMPONENT) == "verify":
             return None if "hangs" in container["image"] else machine.verify()

@@ -16,6 +16,11 @@ And in an operand's:
   missing       it cannot be pulled until it is pushed
   crashes       it exits at once, every time
   fewer         it is ready, and offers one device too few
+
+And in a hook's:
+  missing       it cannot be pulled until it is pushed
+  crashes       it fails, every time
+  hangs         it never ends
 """
 
 import time
@@ -81,6 +86,10 @@ class Machine:
     gpus_gone: bool = False
     # Its GPU plugin fails its readiness probe.
     plugin_unready: bool = False
+    driver_operands_unready: bool = False
+    # The hooks that fail on it, by the role of their pod.
+    failing_hooks: set[str] = field(default_factory=set)
+    stopped_services: list[str] = field(default_factory=list)
     hangs_on_unload: bool = False
     # Readiness probes have yet to answer.
     probe_is_late: bool = False
@@ -152,6 +161,18 @@ class Machine:
         """What an admin's own test would end with."""
         return (3, "matmul gave 41") if "miscounts" in (self.image() or "") else (0, "")
 
+    def run_hook(self, role: str, image: str) -> tuple[int, str] | None:
+        self.journal.append(f"{role} {image}")
+        if "crashes" in image or role in self.failing_hooks:
+            return 32, "umount: /mnt/lustre: target is busy."
+        return None if "hangs" in image else (0, "")
+
+    def _set_services(self, stopped: list[str]) -> Outcome:
+        if stopped != self.stopped_services:
+            self.journal.append(f"stop {' '.join(stopped)}" if stopped else "start services")
+        self.stopped_services = stopped
+        return "Succeeded", "It is done.", {}
+
     def check_unload(self, module: str) -> Outcome:
         if (self.busy or self.sealed) and module in self.loaded:
             return "ModuleInUse", f"{module} is in use.", {}
@@ -200,6 +221,10 @@ class Machine:
             return "CompileFailed", "No space left on device.", {}
         if action == "check" and "pull" in request:
             return self._before_the_drain(request)
+        if action in ("services", "prove", "unload", "load"):
+            outcome = self._set_services(request.get("stop", []))
+            if action == "services":
+                return outcome
         if action == "keep":
             running = self.image(request["module"]) if "digest" in request else None
             self.kept = image if request.get("once") else running

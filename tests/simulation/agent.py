@@ -169,5 +169,6 @@ _ACTIONS = {
     "pull": _ready_for_a_drain,
     "keep": _keep,
     "kvm": _succeed,
+    "services": _succeed,
     "passthrough": _passthrough,
 }

@@ -5,7 +5,9 @@ from controller.snapshot.node import Taint
 from tests.simulation import kernel, stranger
 from tests.simulation.fleets import label_versions
 from tests.simulation.host import KERNELS, Job
-from tests.simulation.mutations import DEDICATED, driver_image, mutate, with_value
+from tests.simulation.mutations import DEDICATED, container, driver_image, mutate, with_value
+from tests.simulation.operator import LAG
+from tests.simulation.whole_driver import loads_by_itself
 
 _MOST_HOSTS = 14
 _REMOVAL = Taint("ToBeDeletedByClusterAutoscaler", "1", "NoSchedule")
@@ -39,6 +41,10 @@ def new_drivers(world):
             if policy.spec.kernel_module.manual:
                 spec["kernelModule"]["version"] = f"v{world.next_serial()}"
             world.set_spec(spec, name)
+        elif policy.spec.driver_operands and not policy.deleting:
+            world.set_spec(
+                with_value(world.manifests[name]["spec"], "operands", [container(driver_image(world))]), name
+            )
 
 
 def mistype(world):
@@ -137,10 +143,12 @@ def blip_plugins(world):
 
 def delete_pod(world):
     host = _some_host(world)
-    if host.processes:
-        process = world.random.choice(list(host.processes.values()))
+    # One that deletes a vendor's driver container unloads the driver by hand.
+    if pods := [each for each in host.processes.values() if not loads_by_itself(each)]:
+        process, record = world.random.choice(pods), world.oracle.records[host]
         world.log(f"someone deletes pod {process.pod.name} on {host.name}")
-        process.was_deleted_by_another = True
+        process.was_deleted_by_another = record.lost_a_pod = True
+        world.after(LAG + 1, lambda: setattr(record, "lost_a_pod", False))
         world.oracle.blips(host, 0)
         world.edit_pod(host, process, terminating=True)
 

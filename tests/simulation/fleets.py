@@ -5,8 +5,8 @@ from functools import cache
 from typing import NamedTuple
 
 from controller.snapshot.node import Taint
-from tests.simulation.host import KERNELS
-from tests.simulation.mutations import DEDICATED, MILD_TERMS, with_value
+from tests.simulation.host import KERNELS, THEIRS
+from tests.simulation.mutations import DEDICATED, MILD_TERMS, container, with_value
 from tests.simulation.world import POOL, World
 
 
@@ -30,6 +30,8 @@ class Fleet(NamedTuple):
 
 
 _LAYOUTS = {"gpu": 10, "gpu+nic": 3, "gpu+nic+qat": 1, "split": 2, "operands": 2, "nic": 1, "delegated": 2, "manual": 1}
+_LAYOUTS |= {"whole": 4, "container": 2}
+_GOOD_DRIVER = "r/driver:good.0-$KERNEL_VERSION"
 _PACES = [None, None, (1, "1m"), (1, "0s"), (2, "1m"), ("50%", "20s")]
 
 
@@ -67,14 +69,18 @@ def specs_of(fleet):
     operands = {"resourceRegistration": fleet.mode, "resourceMonitoring": fleet.monitored}
 
     def driver(module, **fields):
-        settings = {"moduleName": module, "loader": fleet.loader, "image": "r/driver:good.0-$KERNEL_VERSION"}
+        settings = {"moduleName": module, "loader": fleet.loader, "image": _GOOD_DRIVER}
         return {"kernelModule": settings | (fields or {"upgradePolicy": upgrade})}
 
     def other_driver(module, device):
         return driver(module, upgradePolicy=upgrade | {"resources": [f"example.com/{device}"]})
 
     gpu, nic, qat = driver("xe") | operands, other_driver("ice", "nic"), other_driver("qat", "qat")
+    hook, pausing = {"image": "r/hook:good"}, upgrade | {"pauseLabels": [THEIRS]}
+    whole = driver("xe", upgradePolicy=pausing, postLoad=hook, preUnload=hook, hostServices=["a.service"]) | operands
     specs = {
+        "whole": {"p": whole | {"operands": [container("r/userspace:good-$KERNEL_VERSION")]}},
+        "container": {"p": operands | {"upgradePolicy": pausing, "operands": [container(_GOOD_DRIVER)]}},
         "gpu": {"p": gpu},
         "gpu+nic": {"p": gpu, "nic": nic},
         "gpu+nic+qat": {"p": gpu, "nic": nic, "qat": qat},

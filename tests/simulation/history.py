@@ -6,7 +6,7 @@ from api import kinds, labels
 from controller.operands.intel.gpus import DRA_PLUGIN
 from tests.simulation import events, fleets, kernel
 from tests.simulation.host import DEVICE_OF, fate
-from tests.simulation.mutations import UNSET, driver_image, with_value
+from tests.simulation.mutations import UNSET, container, driver_image, with_value
 from tests.simulation.operator import NAMESPACE
 from tests.simulation.terms import is_open, is_to_reload
 
@@ -34,6 +34,7 @@ def begin(seed, trace=None):
     if random.random() < 0.1:
         world.on_emptied = random.choice([events.remove_if_unpinned, events.remove_even_if_pinned])
     world.has_terms, world.any_vendor = fleet.terms is not None, fleet.any_vendor
+    world.has_whole_drivers = fleet.layout in ("whole", "container") or (fleet.any_vendor and fleet.layout == "gpu")
     world.log(f"{fleet}, {'rough' if world.rough else 'calm'}")
     for host in world.hosts.values():
         host.stirred = True
@@ -42,6 +43,8 @@ def begin(seed, trace=None):
         specs = dict(world.first_specs)
         if "kernelModule" in specs[name := random.choice(list(specs))]:
             specs[name] = with_value(specs[name], "kernelModule.image", driver_image(world, 0.7))
+        elif fleet.layout == "container":
+            specs[name] = with_value(specs[name], "operands", [container(driver_image(world, 0.7))])
         fleets.install(world, specs)
     elif fleet.layout == "gpu" and not world.has_terms and seed % _SEEDS_A_TAKEOVER == 0:
         events.take_over_a_strangers_module(world)
@@ -83,13 +86,13 @@ def _without_term(spec, name):
 def _is_good(world, wish):
     """Whether a policy with this spec can become Ready."""
     spec, hosts = wish.spec, world.hosts.values()
-    images = list(wish.operands().values())
+    images = [*wish.operands().values(), *wish.images_of_its_parts()]
     if spec.kernel_module:
         drivers = [wish.driver(host.node.kernel) for host in hosts]
         if not all(drivers) or spec.kernel_module.manual:
             return False
         images += [driver[1] for driver in drivers]
-    elif "xe" not in world.in_tree:
+    elif "xe" not in world.in_tree and not spec.has_driver:
         return False
     if spec.upgrade.verify:
         images.append(spec.upgrade.verify.image)

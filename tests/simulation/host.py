@@ -16,6 +16,10 @@ AWAITED = {"train": "yes"}
 GPU_ID = "0xe20b"
 # In place of an image, for the node's own module as a policy has loaded it.
 FROM_HOST = "host:own"
+# A Driver operand with an image from here loads the GPU driver by itself. Any other is only its userspace.
+SELF_LOADING = "r/driver:"
+# The node label on which someone else's DaemonSet selects, whose pod holds the GPU.
+THEIRS = "theirs"
 PLUGINS = (DEVICE_PLUGIN, DRA_PLUGIN)
 
 DRIVER_FATES = {
@@ -99,6 +103,8 @@ class Process:
     healthy: bool = False
     fails_at: float | None = None
     was_deleted_by_another: bool = False
+    # The boot in which it was made.
+    made_in: str = ""
 
     @property
     def container(self):
@@ -172,6 +178,8 @@ class Host:
     booted_with: set = field(default_factory=set)
     # A link lies on top of its NIC, so that the agent will not unload its driver.
     has_tunnel: bool = False
+    # Someone else's pod, which selects on THEIRS, runs on it.
+    has_their_pod: bool = False
     crashes: int = 0
     unloads: int = 0
     # Its controllers have something to look at.

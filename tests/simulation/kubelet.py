@@ -2,14 +2,20 @@
 
 from api import kinds, labels
 from controller.operands.intel.gpus import DRA_PLUGIN, MONITOR
-from controller.snapshot.pod import VERIFY
+from controller.snapshot.pod import DRIVER_OPERAND, POST_LOAD, PRE_UNLOAD, PULL, VERIFY
 from controller.snapshot.problem import Problem
-from tests.simulation import agent
-from tests.simulation.host import BYSTANDER, DEVICE_OF, FUSES, PLUGINS, Job, fate
+from tests.simulation import agent, whole_driver
+from tests.simulation.host import BYSTANDER, DEVICE_OF, FUSES, PLUGINS, THEIRS, Job, fate
 from tests.simulation.operator import AGENT_IMAGE
 
 GPUS_A_HOST = 2
 _OFFERED = (("gpu.intel.com/xe", str(GPUS_A_HOST)),)
+_BY_ROLE = {
+    PULL: whole_driver.pull,
+    POST_LOAD: whole_driver.run_hook,
+    PRE_UNLOAD: whole_driver.run_hook,
+    DRIVER_OPERAND: whole_driver.run_driver_operand,
+}
 
 
 def sync_host(world, host):
@@ -18,8 +24,9 @@ def sync_host(world, host):
         return
     for process in list(host.processes.values()):
         if process.pod.terminating:
-            if not world.dawdles(host):
-                world.remove_pod(host, process)
+            _end(world, host, process)
+        elif run := _BY_ROLE.get(process.pod.role):
+            run(world, host, process)
         elif process.operand:
             _run_operand(world, host, process)
         elif "initContainers" in process.spec:
@@ -32,10 +39,19 @@ def sync_host(world, host):
             world.edit_pod(host, process, ready=host.node.up)
         if not host.is_alive:
             return
+    if host.has_their_pod == (THEIRS in host.node.paused) and not world.dawdles(host):
+        host.has_their_pod, world.changed = not host.has_their_pod, True
     offered = _OFFERED if host.offers_gpus() == "dp" else ()
     if host.node.allocatable != offered:
         world.edit_node(host, allocatable=offered)
     _run_jobs(world, host)
+
+
+def _end(world, host, process):
+    if world.dawdles(host):
+        return
+    if process.pod.role != DRIVER_OPERAND or whole_driver.stop_driver_operand(world, host, process):
+        world.remove_pod(host, process)
 
 
 def tolerates(tolerations, taint):

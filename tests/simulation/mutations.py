@@ -5,7 +5,7 @@ from copy import deepcopy
 from pydantic import ValidationError
 
 from api.v1alpha1.spec import Spec
-from tests.simulation.host import AWAITED, DRIVER_FATES, GPU_ID, KERNELS, OPERAND_FATES
+from tests.simulation.host import AWAITED, DRIVER_FATES, GPU_ID, KERNELS, OPERAND_FATES, SELF_LOADING, THEIRS
 
 DEDICATED = {"key": "dedicated", "operator": "Equal", "value": "gpu", "effect": "NoSchedule"}
 # Removes the field.
@@ -23,6 +23,19 @@ def driver_image(world, share_bad=0.5):
 
 def operand_image(world):
     return f"r/operand:{_tag(world, OPERAND_FATES, 0.5)}"
+
+
+def _part_image(world, name):
+    """A part of a driver offers no devices, and has no fuse."""
+    return f"r/{name}:{_tag(world, ('missing', 'crashes', 'unready'), 0.4)}"
+
+
+def container(image):
+    return {"name": "driver", "role": "Driver", "template": {"spec": {"containers": [{"name": "c", "image": image}]}}}
+
+
+def _hook(world):
+    return {"image": _part_image(world, "hook"), "command": ["true"]}
 
 
 def _by_kernel(world):
@@ -78,7 +91,7 @@ MILD_TERMS = {
         {"image": "r/test:good", "args": ["-q"], "env": [{"name": "A", "value": "b"}], "runtimeClassName": "gpu"},
     ],
     "strategy": ["Reboot", "OnNextBoot"],
-    "pauseLabels": [["zone"], ["zone", "pool"]],
+    "pauseLabels": [["zone", THEIRS], ["zone", "pool"]],
 }
 _HARSH_TERMS = {
     "windows": [[{"schedule": "0 0 1 1 *", "duration": "1h"}], [{"schedule": "61 * * * *", "duration": "1h"}]],
@@ -171,6 +184,15 @@ _ANY_VENDOR = {
     "operands": [[_EXPORTER], [_EXPORTER, _OFFERS], UNSET],
     "kubeletRootDir": ["/data/kubelet", UNSET],
 }
+# What a driver has besides its modules.
+_WHOLE_DRIVER = [
+    ("kernelModule.postLoad", [_hook, _hook, _hook, UNSET]),
+    ("kernelModule.preUnload", [_hook, _hook, _hook, UNSET]),
+    ("kernelModule.hostServices", [["a.service"], ["a.service", "b.service"], UNSET]),
+    ("operands", [lambda world: [container(_part_image(world, "userspace"))]]),
+    ("operands", [lambda world: [container(driver_image(world))]]),
+    ("operands", [lambda world: [container(driver_image(world)), _EXPORTER]]),
+]
 _PATHS = list(VALUES)
 _PATH_WEIGHTS = [_WEIGHTS.get(path, 1) for path in _PATHS]
 # A policy for another device stays one, and keeps naming its consumers.
@@ -193,10 +215,12 @@ def with_value(spec, path, value):
 
 def _is_valid(spec):
     try:
-        Spec.model_validate(spec)
+        valid = Spec.model_validate(spec)
     except ValidationError:
         return False
-    return True
+    # Exactly one thing loads the driver.
+    images = (each.template["spec"]["containers"][0]["image"] for each in valid.driver_operands)
+    return all(image.startswith(SELF_LOADING) == (valid.kernel_module is None) for image in images)
 
 
 def upgrade_path(spec):
@@ -208,6 +232,8 @@ def _draw_edit(world, spec):
     if world.has_terms and world.chance(0.25):
         name = world.random.choice(list(_TERMS))
         return f"{upgrade_path(spec)}.{name}", _TERMS[name]
+    if world.has_whole_drivers and world.chance(0.35):
+        return world.random.choice(_WHOLE_DRIVER)
     if world.any_vendor and world.chance(0.25):
         return world.random.choice(list(_ANY_VENDOR.items()))
     (path,) = world.random.choices(_PATHS, _PATH_WEIGHTS)
@@ -226,5 +252,7 @@ def mutate(world, spec, *, keep_role=False):
         edited = with_value(spec, path, value(world) if callable(value) else value)
         if path == "kernelModule" and value is not UNSET:
             edited.pop("upgradePolicy", None)
+        if path == "kernelModule" and any("role" in each for each in edited.get("operands", ())):
+            del edited["operands"]
         if edited != spec and _is_valid(edited):
             return edited

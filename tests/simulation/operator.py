@@ -18,12 +18,13 @@ from controller.snapshot.snapshot import Settings, Snapshot
 from controller.snapshot.workload import Workload
 from controller.status.policy import build_status
 from controller.stored.state_format import decode
-from tests.simulation.host import AWAITED, BYSTANDER, LEASE_SECONDS
+from tests.simulation.host import AWAITED, BYSTANDER, LEASE_SECONDS, THEIRS
 
 NAMESPACE, AGENT_IMAGE = "ns", "agent"
 # The most seconds by which a cache is behind.
 LAG = 3
 _SETTINGS = Settings(NAMESPACE, AGENT_IMAGE)
+_OF_THEIR_DAEMON_SET = {"belongs_to_node": True, "selects_on": frozenset({THEIRS})}
 _CACHES = ("nodes", "pods", "kept")
 
 
@@ -334,6 +335,8 @@ def _node_of(spec):
 
 def _workloads(host):
     found = [Workload(NAMESPACE, name, "", {}, frozenset(), own=each.pod) for name, each in host.processes.items()]
+    if host.has_their_pod:
+        found.append(Workload("theirs", host.name, THEIRS, {}, frozenset(), **_OF_THEIR_DAEMON_SET))
     for device, job in host.jobs.items():
         resource = f"{GPU_DRIVER}/xe" if device == "gpu" else f"example.com/{device}"
         uses = (frozenset(), frozenset({GPU_DRIVER})) if job.mode == "dra" else (frozenset({resource}), frozenset())

@@ -1,17 +1,20 @@
 """Judges what happens to the world, as it happens. It reads no state, phase or rule of the planner's.
 
 The safety of one host, and the truth of Ready, are here. `budget.py` counts the hosts that are out, `trials.py` the
-hosts that a build reaches, `harm.py` what was done for nothing, `stacks.py` the order of dependsOn, and `terms.py` has
-the admin's terms. What it excuses is marked, with the number of the limit in docs/upgrades.md.
+hosts that a build reaches, `harm.py` what was done for nothing, `stacks.py` the order of dependsOn, `order.py` that of
+a driver's parts, and `terms.py` has the admin's terms.
+What it excuses is marked, with the number of the limit in docs/upgrades.md.
 """
 
 import math
 
 from api import labels
 from controller.operands.intel.gpus import DRA_PLUGIN, MONITOR
+from controller.snapshot.pod import DRIVER_OPERAND
 from tests.simulation.budget import Budget
 from tests.simulation.harm import Harm
 from tests.simulation.host import DEVICE_OF, PLUGINS, fate
+from tests.simulation.order import Order
 from tests.simulation.records import Record, Soak, is_tainted
 from tests.simulation.stacks import Stacks
 from tests.simulation.terms import Terms
@@ -29,6 +32,7 @@ class Oracle:
         self.world, self.wishes, self.records = world, {}, {}
         self.budget, self.terms = Budget(world, self.wishes, self.records), Terms(world, self.wishes, self.records)
         self.trials, self.harm, self.stacks = Trials(world, self.wishes), Harm(world, self.wishes), Stacks(self.wishes)
+        self.order = Order(world, self.wishes, self.records)
         # Policies whose deletion is to leave their drivers loaded, and those that are to leave their operands too.
         self.keeping, self.orphaning = set(), set()
 
@@ -126,12 +130,13 @@ class Oracle:
         devices = {*record.given, *self._devices_being_loaded(host)}
         record.starting_up |= {device: math.inf for device in devices if device in DEVICE_OF.values()}
         self.terms.booted(host)
+        self.order.booting(host)
 
     def _devices_being_loaded(self, host):
         """Those whose loader has been told to load on it, also for the first time."""
         for name, wish in self.wishes.items():
             names = self.world.names(name)
-            if names.load in host.node.labels or names.kmm_version in host.node.labels:
+            if not host.node.labels.keys().isdisjoint((names.load, names.kmm_version, names.driver_operands)):
                 yield from (device for kind, device in wish.ever_wanted if kind == DRIVER)
 
     def disowned(self, host):
@@ -168,6 +173,7 @@ class Oracle:
             self.harm.tainted(host)
             record.taken_at, record.had_gpus = self.world.now, record.had_gpus and self._has_offered_gpus(host)
         self.budget.check_pins(host)
+        self.order.node_written(host, before)
         assert not host.node.paused or host.node.has_taint(labels.UPGRADING_TAINT), f"{host.name} is open and paused"
         self.terms.unseen_boots.discard(host)
         self.look_at(host)
@@ -236,6 +242,7 @@ class Oracle:
             )
         if build.image and not is_starting_up and not is_admins:
             self._check_one_at_a_time(host, policy)
+            self.order.unloading(host, build, policy)
             if (
                 policy == build.policy
                 and policy in self.wishes
@@ -291,6 +298,7 @@ class Oracle:
         is_chosen = is_new and self._is_chosen(host, build) and (is_tainted(host) or not record.is_troubled)
         self.trials.loaded(host, build, is_new=is_new, is_chosen=is_chosen)
         record.given[DEVICE_OF[build.module]] = build.content
+        self.order.loaded(host, build)
         if is_chosen:
             record.soaks[build.policy] = Soak(self.world.now, self.wishes[build.policy].soak)
         if record.moved_by_admin:
@@ -416,10 +424,16 @@ class Oracle:
 def _difference(host, wish):
     name, module = wish.policy.name, wish.spec.kernel_module
     builds = [build for build in host.modules.values() if build.policy == name]
-    if [build.content for build in builds] != ([wish.driver(host.node.kernel)] if module else []):
+    if [build.content for build in builds] != ([wish.driver(host.node.kernel)] if wish.spec.has_driver else []):
         return f"has {[build.image for build in builds]}"
     if module and module.loader not in ("Auto", builds[0].loader):
         return f"has its driver from {builds[0].loader}"
+    asked = [each.template["spec"]["containers"][0]["image"] for each in wish.spec.driver_operands]
+    parts = [each for each in host.processes.values() if each.pod.role == DRIVER_OPERAND and each.policy == name]
+    if [each.container["image"] for each in parts] != [
+        each.replace("$KERNEL_VERSION", host.node.kernel) for each in asked
+    ]:
+        return f"has the Driver operands {[each.container['image'] for each in parts]}"
     running = {each.operand: each for each in host.processes.values() if each.operand and each.policy == name}
     for role, image in wish.operands().items():
         if role not in running or not running[role].healthy:

@@ -39,6 +39,8 @@ class Record:
     zoned_by: str = ""
     # When something on it last unloaded a driver of ours.
     lost_module_at: float = 0.0
+    # Someone else has deleted one of its pods, which the operator may have yet to see.
+    lost_a_pod: bool = False
     # It offered GPUs when a policy was last Ready, and when we last took it.
     had_gpus: bool = False
     # The admin has moved its version label. That ends once it has had its driver for a moment.

@@ -8,7 +8,8 @@ import re
 from api import labels
 from api.v1alpha1.common import seconds
 from controller.operands.intel.gpus import DEVICE_PLUGIN, DRA_PLUGIN, MONITOR
-from tests.simulation.host import DEVICE_OF, FROM_HOST
+from tests.simulation.host import DEVICE_OF, FROM_HOST, Build
+from tests.simulation.order import parts_of
 
 # A driver that a policy loaded; GPUs that pods can ask for; XPU Manager.
 DRIVER = "driver"
@@ -32,13 +33,15 @@ class Wish:
         self.policy, self.spec, self.selector = policy, spec, spec.selector
         self.services = {
             *([(DRIVER, DEVICE_OF[module.module_name])] if module else []),
+            *([(DRIVER, "gpu")] if spec.driver_operands and not module else []),
             *([GPUS] if spec.resource_registration else []),
             *([MONITORING] if spec.resource_monitoring else []),
         }
         self.ever_wanted = self.services | (before.ever_wanted if before else set())
+        self.constant_parts = parts_of(spec) & (before.constant_parts if before else parts_of(spec))
         self.is_manual = bool(module and module.manual)
         # Removing kernelModule removes its upgradePolicy, by which its nodes still leave.
-        self.upgrades = [spec.upgrade, *(before.upgrades if before and not module else ())]
+        self.upgrades = [spec.upgrade, *(before.upgrades if before and not spec.has_driver else ())]
         soaks = (soak for each in self.upgrades for soak in (each.soak, each.canary and each.canary.soak))
         self.soak = min(map(seconds, filter(None, soaks)))
         self.grace = min(seconds(upgrade.leave_grace_period) for upgrade in self.upgrades)
@@ -75,6 +78,9 @@ class Wish:
     def driver(self, kernel):
         """As Build.content. None if there is none for this kernel."""
         module = self.spec.kernel_module
+        if self.spec.driver_operands and not module:
+            image = self.spec.driver_operands[0].template["spec"]["containers"][0]["image"]
+            return Build("xe", image.replace("$KERNEL_VERSION", kernel)).content
         for mapping in module.mappings if module else ():
             if mapping.literal == kernel or (mapping.regexp and re.search(mapping.regexp, kernel)):
                 image = mapping.dkms.image if mapping.dkms else mapping.container_image or module.image or FROM_HOST
@@ -92,7 +98,14 @@ class Wish:
 
     def driver_settings(self):
         module = self.spec.kernel_module
-        return module and (module.model_copy(update={"upgrade_policy": None}), module.manual)
+        settings = module and (module.model_copy(update={"upgrade_policy": None}), module.manual)
+        return settings, self.spec.driver_operands
+
+    def images_of_its_parts(self):
+        """Those of its hooks, and of spec.operands."""
+        module = self.spec.kernel_module
+        hooks = [hook.image for hook in (module.post_load, module.pre_unload) if hook] if module else []
+        return hooks + [each.template["spec"]["containers"][0]["image"] for each in self.spec.operands if each.template]
 
     def operand_settings(self):
         spec = self.spec

@@ -12,13 +12,13 @@ from controller.snapshot.node import Node, unpaused
 from controller.snapshot.pod import trim_pod
 from controller.snapshot.policy import trim_policy
 from tests.simulation import kernel, kubelet
-from tests.simulation.host import KERNELS, Host, Process
+from tests.simulation.host import KERNELS, THEIRS, Host, Process
 from tests.simulation.kmm import KMM
 from tests.simulation.operator import NAMESPACE, Operator
 from tests.simulation.oracle import Oracle
 
 POOL = {"pool": "a"}
-_NODE_LABELS = {"kubernetes.io/os": "linux", labels.NFD_GPU: "true", **POOL}
+_NODE_LABELS = {"kubernetes.io/os": "linux", labels.NFD_GPU: "true", THEIRS: "true", **POOL}
 _DAY = 86400
 
 
@@ -40,6 +40,8 @@ class World:
         self.has_terms = False
         # Whether the admin's edits include what other vendors' drivers need.
         self.any_vendor = False
+        # Likewise hooks and Driver operands.
+        self.has_whole_drivers = False
         # The admin has put things right, and unloads no longer hang.
         self.mended = False
         # No driver brings a host down any more.
@@ -193,7 +195,7 @@ class World:
         uid = str(self.next_serial())
         stamp = {"uid": uid, "creationTimestamp": format_time(self.now)}
         pod = trim_pod({"metadata": metadata | stamp, "spec": spec | {"nodeName": host.name}}, SOURCES.recognisers)
-        host.processes[pod.name] = process = Process(pod, spec, policy, **fields)
+        host.processes[pod.name] = process = Process(pod, spec, policy, made_in=host.node.boot, **fields)
         self.changed = host.stirred = True
         return process
 

@@ -161,6 +161,15 @@ def plugin(tag):
     return edit(dp={"plugin": f"r/plugin:{tag}"})
 
 
+def hook(field, tag):
+    return edit({field: {"image": f"r/hook:{tag}"}})
+
+
+def libraries(tag):
+    container = {"name": "c", "image": f"r/libraries:{tag}", "readinessProbe": {"exec": {"command": ["true"]}}}
+    return edit(operands=[{"name": "libraries", "role": "Driver", "template": {"spec": {"containers": [container]}}}])
+
+
 def clear(admin):
     """The cause is gone, but no container runs again."""
     admin.troubles.clear()
@@ -391,6 +400,10 @@ WALKS = [
     Walk("RolloutStopped", both(edit({"upgradePolicy": {"autoRollback": False}}), once("Soaking", reboot)), *RETRY,
          (ROLLOUT,)),
     Walk("OperandFailed", plugin("crashes"), "Mend the operand's image", plugin("2"), (*CHANGES, SETTLED)),
+    Walk("PostLoadFailed", hook("postLoad", "crashes"), "Mend kernelModule.postLoad", hook("postLoad", "1"), CHANGES),
+    Walk("PreUnloadFailed", hook("preUnload", "crashes"), "mend kernelModule.preUnload", hook("preUnload", "1"),
+         (ROLLOUT,)),
+    Walk("DriverOperandFailed", libraries("crashes"), "Mend the Driver operand's image", libraries("1"), CHANGES),
     Walk("DevicesMissing", edit(dp={"denyIDs": [GPU_ID]}), "denyIDs", edit(dp=None), (ROLLOUT, SETTLED)),
     Walk("BudgetSpent", lose_the_first_once_it_has_changed, "Bring the nodes back", reboot, (ROLLOUT,)),
     Walk("RolloutHalted", lose_the_first_two, *RETRY, (ROLLOUT,)),
@@ -513,6 +526,9 @@ NOT_WALKED = {
     "ForeignModuleUnloads": "this world has no one else's Modules",
     "DependentFailed": "it is the lower policy's, and this admin has the upper; see tests/unit/test_dependencies.py",
     "TemplateRefused": "this world's API server refuses no template; see tests/integration/test_own_operands.py",
+    "ConfigMapMissing": "tests/budget/test_whole_drivers.py follows the advice",
+    "HostServiceFailed": "this world's hosts have no systemd",
+    "NoReadinessProbe": "it is a warning, and the policy is Ready; see tests/budget/test_whole_drivers.py",
     "OperandMatchesNothing": "see tests/integration/test_own_operands.py",
     "UndrainedConsumers": "it is a warning, and the policy is Ready; see tests/integration/test_own_operands.py",
     "DefaultModuleName": "it is a warning, and the policy is Ready; see tests/integration/test_own_operands.py",

@@ -62,6 +62,7 @@ OF_A_POLICY = {
     "monitor": "kmod.intel.com/arc.xpu",
     "own_plugins": "kmod.intel.com/arc.plug",
     "own_others": "kmod.intel.com/arc.aux",
+    "driver_operands": "kmod.intel.com/arc.drv",
     "old": "kmod.intel.com/arc.old",
     "passthrough": "kmod.intel.com/arc.vfio",
     "delegated": "kmod.intel.com/arc.delegated",
@@ -79,6 +80,7 @@ def test_every_name_of_a_policy_is_pinned():
     properties = [name for name, member in vars(labels.Names).items() if isinstance(member, cached_property | property)]
     assert {name: getattr(names, name) for name in properties} == OF_A_POLICY
     assert names.child("device-plugin") == "arc-device-plugin"
+    assert names.operand_gate("1a2b3c4d") == "kmod.intel.com/404fcfb3-1a2b3c4d.run"
 
 
 def test_the_labels_of_a_policy_with_dots_use_its_shortened_names():

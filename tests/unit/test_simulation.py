@@ -48,7 +48,7 @@ def fields_in(value, path=()):
 
 def test_every_field_of_the_spec_is_mutated():
     world, touched = World(), set()
-    world.has_terms = world.any_vendor = True
+    world.has_terms = world.any_vendor = world.has_whole_drivers = True
     starts = [{"resourceRegistration": "dp"}, spec("1")]
     for number in range(6000):
         touched.update(fields_in(mutations.mutate(world, starts[number % 2])))

@@ -36,8 +36,9 @@ def after(*specs, further=(), unseen=None):
         world.set_spec(unseen)
     settings, policy = Settings(NAMES.namespace, "agent"), world.policies["p"]
     stored = world.objects[kinds.REVISION] | {each["metadata"]["name"]: each for each in further}
-    found, _ = load_history(PlanContext(policy, Snapshot(settings, objects={kinds.REVISION: stored}), Clock(0)))
-    return Revisions(policy.spec.dump(), found, settings, policy)
+    snapshot = Snapshot(settings, objects={kinds.REVISION: stored})
+    found, _ = load_history(PlanContext(policy, snapshot, Clock(0)))
+    return Revisions(policy.spec.dump(), found, snapshot, policy)
 
 
 def undone(revisions):

@@ -7,7 +7,7 @@ from api import kinds
 from api.kinds import Kind
 from api.v1alpha1.kernel_module import canonical
 from controller.drivers.desired_revision import DesiredRevision, RevisionDecision, Target
-from controller.drivers.resolve import Driver, resolve, trimmed
+from controller.drivers.resolve import Driver, trimmed
 from controller.loaders import agent
 from controller.loaders.interface import Fleet
 from controller.loaders.kmm import module_plan, node_labels
@@ -24,6 +24,7 @@ from controller.node.transitions import Move, Transition, move
 from controller.objects.context import PlanContext
 from controller.objects.effects import Effect
 from controller.objects.one_shot_pods import Result
+from controller.operands.own.settings import asked_driver
 from controller.rollout.image_checks import ImageCheck
 from controller.rollout.managed_node import ManagedNode
 from controller.rollout.pulls import Pull
@@ -71,7 +72,9 @@ class KMMLoader:
         if entry is None or (entry.version and self._names.kmm_version not in node.labels):
             return None
         spec = self._context.policy.spec.kernel_module
-        asked, readings = spec and resolve(spec, node.kernel, self._names), _drivers(entry, node)
+        asked, readings = asked_driver(self._context, node.kernel), _drivers(entry, node)
+        if asked and self._names.kmm in node.labels:
+            readings += [each.with_the_set_up_of(asked) for each in readings]
         given = next((each for each in readings if asked and each.digest == asked.digest), readings[0])
         manual = bool(spec and spec.manual) or not entry.version
         # By our own word, or under another operator. It stays so until our proof gives evidence against it.
@@ -188,7 +191,9 @@ class KMMLoader:
         """The agent puts back what KMM displaced. A KMM that is gone has unloaded nothing, so it does that too."""
         module = [state.driver.module]
         left_loaded = {"order": (driver and driver.order) or module} if self.live.absent else {}
-        return agent.unload(self._context, node, state, restore=driver.remove if driver else module, **left_loaded)
+        return agent.unload(
+            self._context, node, state, driver, restore=driver.remove if driver else module, **left_loaded
+        )
 
     def check_image(self, target: Target, waiting: list[ManagedNode], opinion: int) -> ImageCheck:
         """KMM finds or builds the image, and the agent looks into it."""

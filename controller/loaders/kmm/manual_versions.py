@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from api.v1alpha1.kernel_module import KernelModule
 from controller.drivers.desired_revision import Proposal, RevisionDecision
 from controller.drivers.history import History
-from controller.drivers.revision import Revision, revision_of
+from controller.drivers.revision import Revision
 from controller.loaders.kmm.importing import kernel_module_of
 from controller.loaders.kmm.live import LiveKMM
 from controller.rollout.managed_node import FoundNode
@@ -31,7 +31,7 @@ def settings_of_version(kmm: LiveKMM, history: History, version: str, loader: st
     names = kmm.context.names
     for record in reversed(history.records):
         if record.revision.manual and record.revision.version == version:
-            return revision_of(names, record.revision.spec, loader, manual=True)
+            return record.revision.driver_on(loader, manual=True)
     if not kmm.container or kmm.version != version:
         return None
     try:

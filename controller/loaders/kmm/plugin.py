@@ -34,7 +34,7 @@ def _is_in_the_spec(kmm: LiveKMM, mode: str) -> bool:
 
 def is_asked_for(kmm: LiveKMM, mode: str) -> bool:
     """Whether the spec asks KMM to run the plugin, and this KMM could."""
-    if kmm.context.policy.spec.settings_beyond_kmm:
+    if kmm.context.policy.spec.settings_beyond_kmm or kmm.context.policy.spec.needs_setting_up:
         return False
     has_dra = "dra" in kmm.context.snapshot.spec_fields.get(kinds.MODULE, ())
     can_run_it = mode == "dp" or (has_dra and not _has_another_root(kmm))
@@ -50,6 +50,8 @@ def fallback_notes(kmm: LiveKMM, mode: str) -> list[Effect]:
         return []
     if beyond := kmm.context.policy.spec.settings_beyond_kmm:
         cause = f"KMM cannot load a driver with {beyond[0].field}"
+    elif kmm.context.policy.spec.needs_setting_up:
+        cause = "KMM would start it before postLoad and the Driver operands"
     elif is_asked_for(kmm, mode):
         return []
     elif not kmm.served:

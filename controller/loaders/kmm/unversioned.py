@@ -33,7 +33,7 @@ def as_way_back(kmm: LiveKMM, desired: DesiredRevision, nodes: list[FoundNode]) 
     revision = desired.revision
     if desired.direction != "back" or revision.loader != KMM or not kmm.is_unversioned or not _on_kmm(nodes):
         return desired
-    unversioned = revision_of(revision.names, revision.spec, KMM, manual=True)
+    unversioned = revision.driver_on(KMM, manual=True)
     return replace(desired, revision=unversioned.with_operands(revision.operands))
 
 
@@ -51,7 +51,8 @@ def decide(kmm: LiveKMM, proposal: Proposal, nodes: list[FoundNode]) -> Revision
     """The Module stays as it is, unless the spec asks for a change and the admin has agreed to what that costs."""
     wanted, nodes = proposal.wanted, _on_kmm(nodes)
     assert wanted.spec is not None
-    unversioned = revision_of(kmm.context.names, wanted.spec.model_copy(update={"version": ""}), KMM, manual=True)
+    spec = wanted.spec.model_copy(update={"version": ""})
+    unversioned = revision_of(kmm.context.names, spec, KMM, wanted.driver_operands, manual=True)
     given = settings_of_version(kmm, proposal.history, "", KMM)
     differs = difference(given, unversioned, nodes)
 

@@ -24,20 +24,21 @@ def unmanaged(state: NodeState, facts: Facts, desired: Desired, permit: Permit) 
 
 
 def serving(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -> Transition:
-    problem = (
-        facts.operands.failure or facts.operands.hindrance or facts.observation.waiting or _shortfall(state, facts)
-    )
+    problem = facts.set_up.failure or facts.set_up.hindrance or facts.operands.failure or facts.operands.hindrance
+    problem = problem or facts.observation.waiting or _shortfall(state, facts)
     if desired.driver_differs or desired.operands_differ:
         return _queue(state, problem=problem)
     if change.lacks_operands(state, desired):
         return _start_operands(state, facts, desired)
+    if not state.driver.is_set_up:
+        return Transition(state, change.IS_BEING_SET_UP, problem=problem)
     return Transition(evidence.with_devices_noted(state, facts), "nothing on it is to change", problem=problem)
 
 
 def _shortfall(state: NodeState, facts: Facts) -> Problem | None:
     """A plugin that is starting has yet to be heard by the kubelet."""
-    shortfall = evidence.shortfall_at_rest(state, facts) if facts.operands.ready else None
-    is_starting = state.last_move == Move.LOADED.name
+    shortfall = evidence.shortfall_at_rest(state, facts) if facts.operands.ready and state.driver.is_set_up else None
+    is_starting = state.last_move == Move.LOADED.name or change.has_just_been_set_up(state)
     return None if shortfall and is_starting and not facts.clock.passed(state.since + REPORT_SECONDS) else shortfall
 
 

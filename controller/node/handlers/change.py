@@ -16,6 +16,7 @@ from controller.stored.phases import Draining, Inheriting, Loading, Restoring, S
 from controller.stored.state import FOREIGN, NO_DRIVER, AssignedDriver, Change, Exemption, NodeState, Offered, Watch
 
 WAITS_FOR_LOADER = "it waits for the loader to be available"
+IS_BEING_SET_UP = "it waits for its postLoad hook to succeed, and its Driver operands to be ready"
 _SOAKS_A_WATCH = 10
 
 
@@ -167,7 +168,15 @@ def start_stopping(state: NodeState, facts: Facts, desired: Desired, why: Move) 
         state = state.with_driver(loaded=False)
     if changes_driver and not state.no_consumers:
         state = state.with_change(takes_node_out=True, evicts=True)
-    return move(disrupted(state, facts), why, Stopping(changes_driver), facts.now)
+    is_drained = changes_driver or state.change is None or state.change.evicts
+    staying = () if is_drained else tuple(sorted(unchanged_operands(state, facts, desired)))
+    return move(disrupted(state, facts), why, Stopping(changes_driver, staying), facts.now)
+
+
+def unchanged_operands(state: NodeState, facts: Facts, desired: Desired) -> frozenset[str]:
+    """The roles of those that need not restart for what the node is to have."""
+    is_the_revisions = desired.operands == facts.revision.operands and desired.delegated == state.delegated
+    return facts.operands.unchanged if is_the_revisions else frozenset()
 
 
 def disrupted(state: NodeState, facts: Facts) -> NodeState:
@@ -264,7 +273,14 @@ def suspend(state: NodeState, facts: Facts, desired: Desired, phase: Suspended) 
 
 
 def lacks_operands(state: NodeState, desired: Desired) -> bool:
-    return bool(desired.operands) and not state.operands and not _has_foreign_operands(state)
+    """Whether it is due some that it has yet to start."""
+    is_due = bool(desired.operands or state.stopped_operands) and state.driver.is_set_up
+    return is_due and not state.operands and not _has_foreign_operands(state)
+
+
+def has_just_been_set_up(state: NodeState) -> bool:
+    """Whether its last move was to start the operands that had waited for that."""
+    return state.last_move == Move.OPERANDS_STARTED.name and bool(state.driver.set_up)
 
 
 def _has_foreign_operands(state: NodeState) -> bool:
@@ -273,7 +289,7 @@ def _has_foreign_operands(state: NodeState) -> bool:
 
 
 def with_operands(state: NodeState, facts: Facts, desired: Desired) -> NodeState:
-    """Opens the node to the operands that it should have, unless some are running."""
+    """Opens the node to the operands that it should have, unless some are running or its driver is not set up."""
     if state.operands or _has_foreign_operands(state):
         return state
     # A node that has only rebooted gets back the mode that it had, and switches when its turn comes.
@@ -285,6 +301,8 @@ def with_operands(state: NodeState, facts: Facts, desired: Desired) -> NodeState
     if state.stopped_operands not in ("", mode):
         # What those offered is not missed.
         state = state._replace(offered=(), offered_by_another=not mode)
+    if not state.driver.is_set_up:
+        return state._replace(stopped_operands=mode)
     state = state._replace(operands=mode, stopped_operands="", delegated=delegated)
     return state.with_change(operand_config=facts.revision.revision.operands.config)
 

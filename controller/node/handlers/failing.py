@@ -194,7 +194,7 @@ def may_set_aside(state: NodeState, facts: Facts) -> bool:
 
 
 def set_aside(state: NodeState, facts: Facts, desired: Desired, busy: Problem) -> NodeState:
-    """The old module is in use. That is no fault of the new one, and nothing has been unloaded."""
+    """The old module is in use, or preUnload has failed. Nothing has been unloaded."""
     wanted = desired.target.driver.digest if desired.target else ""
     key = digests.set_aside_key(wanted, facts.revision.fate.attempt, facts.node.boot)
     return state._replace(set_aside=SetAside(key, *busy))

@@ -10,7 +10,7 @@ from controller.node.transitions import Action, Move, Permit, Transition, move
 from controller.snapshot.pod import CANNOT_START
 from controller.snapshot.problem import Problem
 from controller.stored.phases import Reloading, Unloading
-from controller.stored.state import NodeState
+from controller.stored.state import NodeState, SetUp
 
 _REBOOT_LIMIT = 3
 
@@ -78,6 +78,8 @@ def _await_load(state: NodeState, facts: Facts, desired: Desired, *, worth_finis
     if isinstance(desired, StepAside) and not state.change:
         return Transition(state, "it is to make way for a driver that it depends on", needs=Permit.START)
     if facts.observation.loaded:
+        if stopping := _stop_operands_of_the_last_boot(state, facts, desired):
+            return stopping
         is_overtaken = desired.driver_differs and state.is_disrupted and state.is_tainted
         if not is_overtaken or _comes_back_as_it_was(state, facts, desired):
             return change.verify(as_loaded(state), facts, desired, Move.LOADED)
@@ -100,6 +102,17 @@ def _await_load(state: NodeState, facts: Facts, desired: Desired, *, worth_finis
     )
     needs_turn = needs_drain or _is_to_be_loaded_afresh(state, facts, desired)
     return replace(waiting, needs=Permit.START) if needs_turn and not state.holds_a_place else waiting
+
+
+def _stop_operands_of_the_last_boot(state: NodeState, facts: Facts, desired: Desired) -> Transition | None:
+    """The kubelet has started them again by itself, and they belong after postLoad and the Driver operands."""
+    if state.driver.set_up is not SetUp.UNLOADED or not state.operands or _is_overdue(state, facts):
+        return None
+    stopping = stop_plugin(Transition(state, "its operands stop until its driver is set up"), facts, desired)
+    is_under_way = (
+        stopping.state != state or stopping.actions or facts.pods.running(facts.node, Stops.BEFORE_THE_PLUGIN)
+    )
+    return stopping if is_under_way else None
 
 
 def _comes_back_as_it_was(state: NodeState, facts: Facts, desired: Desired) -> bool:
@@ -140,7 +153,7 @@ def _is_to_be_loaded_afresh(state: NodeState, facts: Facts, desired: Desired) ->
 
 def as_loaded(state: NodeState) -> NodeState:
     proven = state.with_driver(loaded=True, ever_loaded=True, reboots=0, awaits_boot=False)
-    return proven._replace(no_consumers=False)
+    return proven.with_set_up(SetUp.POST_LOAD)._replace(no_consumers=False)
 
 
 def redirect(state: NodeState, facts: Facts, desired: Desired, *, worth_finishing: bool) -> Transition | None:
@@ -151,7 +164,7 @@ def redirect(state: NodeState, facts: Facts, desired: Desired, *, worth_finishin
         may_stop = state.holds_a_place
     elif not desired.driver_differs or not change.loader_can_follow(facts, desired):
         return None
-    elif facts.observation.empty and not state.operands:
+    elif facts.observation.empty and not (state.operands or state.driver.runs_operands):
         return move(change.disrupted(state, facts), Move.NOTHING_LOADED, Unloading(), facts.now)
     else:
         is_free = not _needs_a_drain(state, facts, desired) and (state.change is not None or not worth_finishing)

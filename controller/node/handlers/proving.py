@@ -27,8 +27,9 @@ def verifying(state: NodeState, facts: Facts, desired: Desired, permit: Permit) 
     if shortfall and shortfall != evidence.others_missing(state, facts):
         if facts.clock.overdue(state.since, facts.revision.load_timeout):
             return failing.time_out(state, facts, desired, shortfall)
-        waiting = _stay(state, desired, "it waits for its operands to be ready and to offer its devices")
-        return replace(waiting, problem=facts.operands.hindrance)
+        reason = "it waits for its operands to be ready and to offer its devices"
+        waiting = _stay(state, desired, reason if state.driver.is_set_up else change.IS_BEING_SET_UP)
+        return replace(waiting, problem=facts.set_up.hindrance or facts.operands.hindrance)
     if dependent := facts.stack.yet_to_serve:
         return _stay(state, desired, f"it waits for policy {dependent} to serve again")
     if shortfall:
@@ -189,4 +190,4 @@ def sure_failure(state: NodeState, facts: Facts) -> Problem | None:
     if (dependent := facts.stack.failed) and dependent.state.failure:
         message = f"Policy {dependent.policy} does not serve on top of it. {dependent.state.failure.message}"
         return Problem("DependentFailed", message)
-    return facts.operands.failure
+    return facts.set_up.failure or facts.operands.failure

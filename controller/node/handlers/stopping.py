@@ -21,23 +21,50 @@ def stopping(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -
     if state.phase.changes_driver and state.change and not (state.is_tainted or state.no_consumers):
         # It began with nothing to lose, and its loader has loaded since.
         return Transition(state, _AWAITS_A_DRAIN, needs=Permit.START)
+    if not change.unchanged_operands(state, facts, desired).issuperset(state.staying):
+        return _after_another_edit(state, facts, desired)
     if state.operands:
         plugin_stopping = Transition(change.without_operands(state), "its plugin is stopping")
         return _wait_for_pods(state, facts, desired, Stops.BEFORE_THE_PLUGIN) or plugin_stopping
     if state.phase.changes_driver:
         waiting = _wait_for_pods(state, facts, desired, Stops.WITH_THE_DRIVER)
-        return waiting or _change_driver(state, facts, desired, permit)
+        return waiting or _stop_driver_operands(state, facts, desired) or _change_driver(state, facts, desired, permit)
     if waiting := _wait_for_pods(state, facts, desired, Stops.WITH_THE_PLUGIN):
         return waiting
     if _restart_has_become_a_switch(state, facts, desired):
-        # It gets back the plugin that its consumers have their devices from, and then queues for a drain.
-        state = state._replace(operands=state.stopped_operands, stopped_operands="")
+        return _with_its_old_operands(state, facts, desired)
     return change.verify(state, facts, desired, Move.OPERANDS_SWITCHED)
+
+
+def _after_another_edit(state: NodeState, facts: Facts, desired: Desired) -> Transition:
+    """An operand that was to run on is now to change too."""
+    if _restart_has_become_a_switch(state, facts, desired):
+        return _with_its_old_operands(state, facts, desired)
+    unchanged = change.unchanged_operands(state, facts, desired)
+    phase = Stopping(changes_driver=False, staying=tuple(role for role in state.staying if role in unchanged))
+    return Transition(state._replace(phase=phase), "another of its operands is to restart")
+
+
+def _with_its_old_operands(state: NodeState, facts: Facts, desired: Desired) -> Transition:
+    """It has the plugin that its consumers have their devices from, and then queues for a drain."""
+    state = state._replace(operands=state.operands or state.stopped_operands, stopped_operands="")
+    return change.verify(state, facts, desired, Move.OPERANDS_SWITCHED)
+
+
+def _stop_driver_operands(state: NodeState, facts: Facts, desired: Desired) -> Transition | None:
+    """None once they are gone. A dependent's driver may use them, so that goes first."""
+    if not state.driver.runs_operands:
+        return _wait_for_pods(state, facts, desired, Stops.LAST) if state.driver.set_up else None
+    if dependent := facts.stack.in_the_way:
+        return Transition(state, f"it waits for policy {dependent} to step aside")
+    if not change.loader_can_follow(facts, desired):
+        return Transition(state, change.WAITS_FOR_LOADER)
+    return Transition(state.with_driver(runs_operands=False), "its Driver operands are stopping")
 
 
 def _restart_has_become_a_switch(state: NodeState, facts: Facts, desired: Desired) -> bool:
     """The plugin was stopped under its consumers in order to come straight back, and an edit has come in between."""
-    stopped = state.stopped_operands
+    stopped = state.operands or state.stopped_operands
     if not state.change or state.change.evicts or not facts.is_in_use:
         return False
     return change.switch_needs_a_drain(facts, stopped, desired.operands)
@@ -75,9 +102,7 @@ def _change_driver(state: NodeState, facts: Facts, desired: Desired, permit: Per
     awaits_its_proof = state.driver.inserted and not (seen.failure or seen.waiting or seen.lost)
     can_stay = facts.loader.swaps_in_place or seen.loaded or awaits_its_proof or desired.target is None
     if state.driver and not desired.driver_differs and can_stay:
-        return move(
-            state.with_change(reboots=False).with_driver(standby=False), Move.PUT_BACK, state.loading_phase, facts.now
-        )
+        return _put_back(state, facts)
     if not change.loader_can_follow(facts, desired):
         return Transition(state, change.WAITS_FOR_LOADER)
     if change.may_have_gained_consumers(state, facts) and facts.is_in_use:
@@ -87,6 +112,8 @@ def _change_driver(state: NodeState, facts: Facts, desired: Desired, permit: Per
     if state.driver.kept != at_boot.to_keep(state, facts, desired):
         stuck = Problem("RebootStuck", f"The agent has not readied {facts.node.name} for its reboot.")
         return change.wait(state, facts, "it waits for the agent to set what it loads at boot", stuck)
+    if preparing := _prepare_the_unload(state, facts, desired):
+        return preparing
     goes_with_a_reboot = facts.stack.is_to_be_rebooted or facts.revision.upgrade.strategy == "Reboot"
     if isinstance(desired, StepAside) and goes_with_a_reboot and state.change:
         return change.suspend(state, facts, desired, Suspended(awaits_reboot=True))
@@ -97,6 +124,25 @@ def _change_driver(state: NodeState, facts: Facts, desired: Desired, permit: Per
     if _must_probe(state, facts):
         return move(state, Move.PROBE, Probing(), facts.now)
     return move(state, Move.UNLOAD, Unloading(), facts.now)
+
+
+def _put_back(state: NodeState, facts: Facts) -> Transition:
+    kept = state.with_change(reboots=False).with_driver(standby=False)
+    return move(kept, Move.PUT_BACK, state.loading_phase, facts.now)
+
+
+def _prepare_the_unload(state: NodeState, facts: Facts, desired: Desired) -> Transition | None:
+    """None once preUnload has succeeded. Its failure is a fault, and the node is then given back with its driver."""
+    seen = facts.set_up
+    if not (seen.failure or seen.awaited):
+        return None
+    if not seen.failure or not failing.may_set_aside(state, facts):
+        reason = "it waits for its preUnload hook to succeed, and its host's services to stop"
+        return Transition(state, reason, actions=(Action.PREPARE_UNLOAD,), problem=seen.failure or seen.hindrance)
+    if not state.failure:
+        return failing.fail(state, facts, desired, seen.failure)
+    aside = change.disrupted(failing.set_aside(state, facts, desired, seen.failure), facts)
+    return replace(_put_back(aside, facts), problem=seen.failure)
 
 
 def _must_probe(state: NodeState, facts: Facts) -> bool:

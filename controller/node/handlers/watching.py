@@ -55,7 +55,7 @@ def failure(state: NodeState, facts: Facts, desired: Desired) -> Transition | No
     reopened = change.with_place(state, facts, desired, Place(Exemption.LOST))
     reopened = reopened._replace(disrupted=True, previous=previous, offered=state.offered)
     good = facts.revision.last_good
-    if watch.is_first and not (good and good.revision.spec is None):
+    if watch.is_first and not (good and not good.revision.has_driver):
         # Its operands have never run without our driver, so they do not come back if that is taken off.
         reopened = reopened._replace(offered_by="")
     return failing.fail(state._replace(change=reopened), facts, desired, problem)

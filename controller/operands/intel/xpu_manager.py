@@ -6,7 +6,7 @@ from api import Json, kinds
 from api.labels import Names
 from controller.drivers.revision import OperandSettings
 from controller.node.facts import Stops
-from controller.node.labels import NodeLabels, device_is_usable
+from controller.node.labels import NodeLabels, lineup_for
 from controller.objects.accounts import account_objects
 from controller.objects.context import PlanContext
 from controller.objects.effects import Child, Effect, Error
@@ -28,6 +28,7 @@ class XPUManager:
     role, column = gpus.MONITOR, "xpuManagerStatus"
     # It holds a claim or a device, and crashes if the driver goes first.
     stops = Stops.BEFORE_THE_PLUGIN
+    has_its_own_gate = True
 
     def __init__(self, context: PlanContext) -> None:
         self._context, self._names = context, context.names
@@ -43,10 +44,16 @@ class XPUManager:
     def mark(self, settings: OperandSettings) -> str:
         return settings.config
 
+    def part_of(self, settings: OperandSettings) -> str:
+        return settings.hash_without("dp", "dra", "kubeletRootDir", "operands") + settings.outside
+
+    def pod_spec(self, settings: OperandSettings) -> Json:
+        return {"containers": [self.pod(settings).container]}
+
     def node_labels(self, node: Node, state: NodeState) -> NodeLabels:
         lacks_driver = any(self._lacks_gpu_driver(node, names) for names in self._context.other_policies)
-        may_run = device_is_usable(state) and not lacks_driver
-        return {self._names.monitor: (mode_of(state.operands) or None) if may_run else None}
+        lineup = "" if lacks_driver else lineup_for(self.role, state, uses_the_device=True)
+        return {self._names.monitor: mode_of(lineup) or None}
 
     def _lacks_gpu_driver(self, node: Node, names: Names) -> bool:
         return gpus.lacks_gpu_driver(self._context.snapshot.policies[names.policy].spec, node.state(names))
@@ -95,7 +102,7 @@ class XPUManager:
         if settings.mode == "dra":
             template = self._names.child("monitor-claim")
             fields["resourceClaims"] = [{"name": "monitor-claim", "resourceClaimTemplateName": template}]
-        return self.pod(settings).daemon_set(self._context, settings, **fields)
+        return self.pod(settings).daemon_set(self._context, settings, self.part_of(settings), **fields)
 
     def pod(self, settings: OperandSettings) -> OperandPod:
         xpu = settings.spec.xpu

@@ -1,112 +1,101 @@
-"""One version of one of spec.operands.
+"""One version of one of spec.operands that is no part of the driver.
 
-Each version has a DaemonSet of its own, so a node that loses its pod gets back the very one that it had.
+Each version has a DaemonSet and a gate of its own, whichever lineups it is in. So it restarts only for its own change,
+and a node that loses its pod gets back the very one that it had.
 """
 
 from collections.abc import Iterator
-from functools import cached_property
 
 from api import Json, kinds, labels
 from controller.drivers.revision import OperandSettings
 from controller.node.facts import Stops
-from controller.node.labels import NodeLabels, device_is_usable
-from controller.objects.accounts import account_objects
+from controller.node.labels import NodeLabels, device_is_usable, lineup_for
 from controller.objects.context import PlanContext
 from controller.objects.effects import Child, Effect
 from controller.operands.daemon_set import LiveDaemonSet
 from controller.operands.interface import Wanted
-from controller.operands.own import template
+from controller.operands.own import config_maps, daemon_sets, template
 from controller.operands.own.placement import is_placed
 from controller.snapshot.node import Node
 from controller.snapshot.workload import Workload
-from controller.stored.lineup import Entry, describe, own_of
+from controller.stored.lineup import Entry, description, own_of
 from controller.stored.state import NodeState
 
-# With the longest policy name, this leaves room for the hash in the names of the DaemonSet's revisions.
-_NAME_LENGTH = 30
 
-
-def gates(names: labels.Names, state: NodeState) -> NodeLabels:
-    """Two labels serve all of a policy's operands, so that their names need not fit into a label's."""
+def lineup_labels(names: labels.Names, state: NodeState) -> NodeLabels:
+    """They name the node's lineup, should its state be lost. They are also the gates of format 2's DaemonSets."""
     own = own_of(state.operands) or None
     return {names.own_plugins: own, names.own_others: own if device_is_usable(state) else None}
 
 
 def may_run_on(entry: Entry, names: labels.Names, node: Node) -> bool:
-    return is_placed(entry.template.get("spec") or {}, node, but_for=(names.own_plugins, names.own_others, names.ready))
+    gates = names.own_plugins, names.own_others, names.operand_gate(entry.version), names.driver_operands
+    return is_placed(entry.template.get("spec") or {}, node, but_for=(*gates, names.ready))
+
+
+def from_format_2(context: PlanContext, own: str, entry: Entry) -> Entry | None:
+    """The entry as it runs, if format 2 made its DaemonSet. That was one for each lineup, and has no version.
+
+    It mounted the admin's own ConfigMaps, and is taken to have been tried with what those first showed us.
+    """
+    live = context.snapshot.get(kinds.DAEMON_SET, daemon_sets.name_of(context.names, entry.name, own))
+    if not (described := live and description(live)):
+        return None
+    found = described[1].config_maps or config_maps.hashes(context.snapshot, entry.template)
+    return entry._replace(config_maps=found, version="")
 
 
 class OwnOperand:
     def __init__(self, context: PlanContext, own: str, entry: Entry, settings: OperandSettings | None) -> None:
-        """With no `settings`, its DaemonSet is all that is left of it."""
+        """`own` is one of the lineups that it is in. With no `settings`, its DaemonSet is all that is left of it."""
         self._context, self._names, self._settings = context, context.names, settings
-        self.own, self.entry = own, entry
+        self.entry = entry = from_format_2(context, own, entry) or entry
+        self.lineups, self._mark, self.has_its_own_gate = {own}, entry.version or own, bool(entry.version)
         self.role = self.column = template.role_of(entry.name)
         # An exporter may hold a device or a claim.
         self.stops = Stops.WITH_THE_PLUGIN if entry.offers else Stops.BEFORE_THE_PLUGIN
-        name = f"{entry.name[:_NAME_LENGTH].rstrip('-')}-{labels.short_hash(f'{own}/{entry.name}')}"
-        self.live = LiveDaemonSet(context, self.role, self._names.child(name), owner=self._names.id)
+        name = daemon_sets.name_of(self._names, entry.name, self._mark)
+        self.live = LiveDaemonSet(context, self.role, name, owner=self._names.id)
 
     def runs_in(self, operands: str, settings: OperandSettings) -> bool:
-        return own_of(operands) == self.own
+        return own_of(operands) in self.lineups
 
     def may_run_on(self, node: Node) -> bool:
         return may_run_on(self.entry, self._names, node)
 
     def mark(self, settings: OperandSettings) -> str:
-        return self.own
+        return self._mark
+
+    def part_of(self, settings: OperandSettings) -> str:
+        return ""
+
+    def pod_spec(self, settings: OperandSettings) -> Json:
+        return self.entry.template.get("spec") or {}
 
     def node_labels(self, node: Node, state: NodeState) -> NodeLabels:
-        return gates(self._names, state)
+        is_open = own_of(lineup_for(self.role, state, uses_the_device=not self.entry.offers)) in self.lineups
+        return {self._names.operand_gate(self._mark): "true" if is_open else None} if self.has_its_own_gate else {}
 
     def owners_to_stop(self, node: Node) -> list[str]:
         return [self._names.id]
 
     def is_consumer(self, workload: Workload, state: NodeState) -> bool:
-        is_the_nodes = own_of(state.operands or state.stopped_operands) == self.own
+        is_the_nodes = own_of(state.operands or state.stopped_operands) in self.lineups
         return is_the_nodes and workload.uses_any(self.entry.offers) and not workload.drives_changes
 
     def objects(self, wanted: Wanted) -> Iterator[Effect]:
-        if self.own not in wanted.own:
-            return
-        obj = self.daemon_set if self._settings else self.live.obj
-        pod = obj["spec"]["template"].get("spec")
-        if isinstance(pod, dict) and pod.get("serviceAccountName") == self.default_account:
-            account = account_objects(
-                self._context, "operands", self.default_account, privileged=True, host_network=True, host_pid=True
-            )
-            yield from map(Child, account)
-        yield Child(obj, frozen=not self._settings)
+        if lineups := sorted(self.lineups & wanted.own):
+            child = Child(self.daemon_set(lineups)) if self._settings else Child(self.live.obj, frozen=True)
+            yield from daemon_sets.with_its_needs(self._context, child, self.entry)
+        elif self._settings and not self._context.policy.deleting:
+            # For an undo.
+            yield from config_maps.copies(self._context, self.entry.config_maps)
 
-    @property
-    def default_account(self) -> str:
-        return self._names.child("operands")
-
-    @cached_property
-    def daemon_set(self) -> Json:
+    def daemon_set(self, lineups: list[str]) -> Json:
         assert self._settings
-        context, entry = self._context, self.entry
-        selector = context.pod_labels(template.COMPONENT) | {labels.OPERAND: entry.name, labels.OPERANDS: self.own}
-        # Only a plugin is worth ending other pods for.
-        defaults: Json = {"priorityClassName": "system-node-critical"} if entry.offers else {}
-        if not names_an_account(entry.template):
-            defaults |= {"serviceAccountName": self.default_account, "automountServiceAccountToken": False}
-        pod = template.confined(
-            entry.template,
-            selector=selector,
-            gate={self._names.own_plugins if entry.offers else self._names.own_others: self.own},
-            ready_label=self._names.ready,
-            defaults=defaults,
-            pull_secret=self._settings.fields.get("pullSecret"),
-            own=self.own,
+        names, entry = self._names, self.entry
+        shared_gate = {names.own_plugins if entry.offers else names.own_others: self._mark}
+        gate = {names.operand_gate(self._mark): "true"} if self.has_its_own_gate else shared_gate
+        return daemon_sets.build(
+            self._context, entry, self._mark, gate, self._settings.fields.get("pullSecret"), lineups
         )
-        spec = {"selector": {"matchLabels": selector}, "updateStrategy": {"type": "OnDelete"}, "template": pod}
-        # A DRA plugin must outlast the policy's deletion, until its consumers have ended.
-        obj = context.make(kinds.DAEMON_SET, self.live.name, owned=not entry.dra_driver, spec=spec)
-        obj["metadata"]["annotations"] = describe(self.own, entry)
-        return obj
-
-
-def names_an_account(pod_template: Json) -> bool:
-    pod = pod_template.get("spec")
-    return isinstance(pod, dict) and bool(pod.get("serviceAccountName") or pod.get("serviceAccount"))

@@ -1,12 +1,15 @@
 """The part of a spec that decides what the admin's own operands run, and whether it may be acted on."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from api import Json
-from api.v1alpha1.spec import Spec
-from controller.drivers.revision import NO_OPERANDS, OperandSettings
+from api.v1alpha1.own_operands import Operand
+from controller.drivers.resolve import Driver, for_kernel, resolve_whole
+from controller.drivers.revision import NO_OPERANDS, OperandSettings, Revision
 from controller.objects.context import PlanContext
-from controller.operands.own.operand import OwnOperand, may_run_on
+from controller.operands.own import config_maps, driver
+from controller.operands.own.operand import OwnOperand, from_format_2, may_run_on
 from controller.rollout.managed_node import FoundNode
 from controller.snapshot.clock import Clock
 from controller.snapshot.policy import Policy
@@ -14,52 +17,95 @@ from controller.snapshot.problem import Problem
 from controller.snapshot.snapshot import Snapshot
 from controller.stored.lineup import Entry, own_of
 
-REFUSED, MATCHES_NOTHING = "TemplateRefused", "OperandMatchesNothing"
+REFUSED, MATCHES_NOTHING, CONFIG_MAP_MISSING = "TemplateRefused", "OperandMatchesNothing", "ConfigMapMissing"
+_ANY_KERNEL = "0.0.0"
 
 
-def with_own(settings: OperandSettings, spec: Spec) -> OperandSettings:
+def _with_entries(context: PlanContext, settings: OperandSettings, operands: list[Operand]) -> OperandSettings:
+    found = {each.name: config_maps.hashes(context.snapshot, each.template or {}) for each in operands}
+    fields = settings.fields | {"operands": [each.dump() for each in operands]}
+    return replace(settings, fields=fields, config_maps={name: hashes for name, hashes in found.items() if hashes})
+
+
+def with_own(context: PlanContext, settings: OperandSettings) -> OperandSettings:
     """An entry with no template runs nothing, so it is no part of a revision."""
-    if not (entries := [each.dump() for each in spec.operands if each.template is not None]):
+    spec = context.policy.spec
+    if not spec.plain_operands:
         return settings
     secret = {"pullSecret": spec.pull_secret.dump()} if spec.pull_secret else {}
     fields = {key: value for key, value in settings.fields.items() if key != "pullSecret"}
-    return replace(settings, fields=fields | secret | {"operands": entries})
+    asked = _with_entries(context, replace(settings, fields=fields | secret), spec.plain_operands)
+    return _as_format_2_has_it(context, asked) or asked
+
+
+def _as_format_2_has_it(context: PlanContext, asked: OperandSettings) -> OperandSettings | None:
+    """Its revisions hold no ConfigMaps. One that runs stays the wanted one, until any of those is edited."""
+    if not asked.config_maps:
+        return None
+    earlier = replace(asked, config_maps={})
+    running = ((from_format_2(context, earlier.own, each), each) for each in asked.entries)
+    return earlier if all(old and old.config_maps == new.config_maps for old, new in running) else None
+
+
+def of_the_driver(context: PlanContext) -> OperandSettings:
+    """Those with role: Driver."""
+    operands = context.policy.spec.driver_operands
+    return _with_entries(context, NO_OPERANDS, operands) if operands else NO_OPERANDS
+
+
+def asked_driver(context: PlanContext, kernel: str) -> Driver | None:
+    """What the spec gives that kernel."""
+    return resolve_whole(context.policy.spec.kernel_module, of_the_driver(context).entries, kernel, context.names)
 
 
 def without_own(settings: OperandSettings) -> OperandSettings:
     fields = {key: value for key, value in settings.fields.items() if key != "operands"}
-    return replace(settings, fields=fields) if settings.mode else NO_OPERANDS
+    return replace(settings, fields=fields, config_maps={}) if settings.mode else NO_OPERANDS
 
 
-def restored(spec: Json, stored: Json) -> Json:
-    """The spec that gives those settings. Entries with no template stay, unless their name is needed."""
-    present, entries = spec.get("operands", []), stored.get("operands", [])
-    if [each for each in present if "template" in each] == entries:
+def restored(spec: Json, revision: Revision) -> Json:
+    """The spec that gives the revision's. Entries with no template stay, unless their name is needed."""
+    present = spec.get("operands", [])
+    entries = [*revision.driver_operands.fields.get("operands", ()), *revision.operands.fields.get("operands", ())]
+    if sorted((each for each in present if "template" in each), key=lambda each: "role" not in each) == entries:
         return spec
     taken = {each["name"] for each in entries}
     entries = entries + [each for each in present if "template" not in each and each["name"] not in taken]
     return {key: value for key, value in spec.items() if key != "operands"} | ({"operands": entries} if entries else {})
 
 
-def operands_of(context: PlanContext, settings: OperandSettings) -> list[OwnOperand]:
-    return [OwnOperand(context, settings.own, entry, settings) for entry in settings.entries]
+def _stand_in(context: PlanContext, entry: Entry) -> Json:
+    """A Driver operand's DaemonSet, for a kernel that no node need run."""
+    return driver.daemon_set(context, for_kernel(entry, _ANY_KERNEL, context.names), entry.version)
 
 
-def unwritten(policy: Policy, snapshot: Snapshot) -> list[OwnOperand]:
-    """Those of the spec that have no DaemonSet yet."""
-    asked = NO_OPERANDS if policy.deleting else with_own(NO_OPERANDS, policy.spec)
-    return [each for each in operands_of(PlanContext(policy, snapshot, Clock(0)), asked) if not each.live.obj]
+def unwritten(policy: Policy, snapshot: Snapshot) -> Iterator[tuple[str, Json]]:
+    """The version and the DaemonSet of each operand of the spec that has none yet."""
+    if policy.deleting or not policy.spec.operands:
+        return
+    context = PlanContext(policy, snapshot, Clock(0))
+    asked = with_own(context, NO_OPERANDS)
+    for entry in asked.entries:
+        if not (operand := OwnOperand(context, asked.own, entry, asked)).live.obj:
+            yield entry.version, operand.daemon_set([asked.own])
+    written = {entry.version for made in driver.DriverOperands(context).live.values() for _, entry in made}
+    for entry in of_the_driver(context).entries:
+        if entry.version not in written:
+            yield entry.version, _stand_in(context, entry)
 
 
 def objection(
     context: PlanContext, asked: OperandSettings, latest: OperandSettings, nodes: list[FoundNode]
 ) -> Problem | None:
-    """Why the nodes must not go to the operands that the spec asks for."""
-    for operand in operands_of(context, asked):
-        name = operand.entry.name
-        if words := context.snapshot.refused_templates.get(operand.live.name):
+    """Why the nodes must not go to those operands, in place of the `latest`."""
+    for entry in asked.entries:
+        name = entry.name
+        if missing := config_maps.missing(entry.template, entry.config_maps):
+            where = f"namespace {context.names.namespace} has none of that name"
+            return Problem(CONFIG_MAP_MISSING, f"Operand {name} names ConfigMap {missing[0]}, and {where}.")
+        if words := context.snapshot.refused_templates.get(entry.version):
             return Problem(REFUSED, f"The API server refuses the template of operand {name}: {words}")
-        if asked.own != latest.own and _would_leave_every_node(context, operand.entry, nodes):
+        if asked.own != latest.own and _would_leave_every_node(context, entry, nodes):
             return Problem(MATCHES_NOTHING, f"{matches_nothing(name)} The pods that it would replace stay.")
     return None
 
@@ -73,9 +119,13 @@ def _would_leave_every_node(context: PlanContext, entry: Entry, nodes: list[Foun
     selected = [found for found in nodes if found.selected]
     if any(may_run_on(entry, context.names, found.node) for found in selected):
         return False
+    live = driver.DriverOperands(context)
     return any(
         (running.name == entry.name or not set(running.offers).isdisjoint(entry.offers))
         and may_run_on(running, context.names, found.node)
         for found in selected
-        for running in context.snapshot.own_operands.get(own_of(found.state.operands), {}).values()
+        for running in (
+            *context.snapshot.own_operands.get(own_of(found.state.operands), {}).values(),
+            *live.entries(found.state.driver.digest, None),
+        )
     )

@@ -4,7 +4,7 @@ from typing import Any
 
 from api import Json, labels
 from controller.objects.manifests import EVERY_TAINT
-from controller.snapshot.pod import Identity
+from controller.snapshot.pod import DRIVER_OPERAND, Identity
 
 COMPONENT = "operand"
 
@@ -57,4 +57,6 @@ def recognise_pod(metadata: Json, spec: Json) -> Identity | None:
         return None
     containers = tuple(metadata.get("annotations", {}).get(labels.CONTAINERS, "").split(","))
     role, policy = role_of(found[labels.OPERAND]), found.get(labels.POLICY, "")
+    if labels.DRIVER in found:
+        return Identity(DRIVER_OPERAND, policy, found[labels.DRIVER], containers)
     return Identity(role, policy, found.get(labels.OPERANDS, ""), containers)

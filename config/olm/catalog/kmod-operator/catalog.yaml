@@ -201,6 +201,15 @@ properties:
             systemd.
           x-descriptors:
           - urn:alm:descriptor:com.tectonic.ui:booleanSwitch
+        - path: kernelModule.postLoad
+          displayName: postLoad
+          description: Runs after each load and in each boot, privileged. The node serves only once it has succeeded.
+        - path: kernelModule.preUnload
+          displayName: preUnload
+          description: Runs after the drain and before each unload, privileged. If it fails the node keeps its driver.
+        - path: kernelModule.hostServices
+          displayName: hostServices
+          description: systemd units that hold the module. Those that are active stop for an unload, and start again afterwards.
         - path: kernelModule.firmwarePath
           displayName: firmwarePath
           description: Folder in the image whose contents the kernel must find as firmware.
@@ -235,7 +244,7 @@ properties:
           description: How nodes move to changed operands, in a policy with no kernelModule.
         - path: operands
           displayName: operands
-          description: Any vendor's device plugins, DRA plugins and exporters, which run beside the driver.
+          description: Any vendor's device plugins, DRA plugins, exporters and driver containers.
         - path: kubeletRootDir
           displayName: kubeletRootDir
           description: The kubelet's --root-dir, where that is not /var/lib/kubelet.

@@ -1,0 +1,83 @@
+"""What runs once, after a load or before an unload: postLoad, preUnload, and the stopping of hostServices."""
+
+from functools import partial
+
+from controller.drivers.desired_revision import DesiredRevision
+from controller.drivers.resolve import Command, Driver
+from controller.loaders import agent
+from controller.node.facts import NOTHING_TO_SET_UP, PRE_UNLOAD_FAILED, LoaderTraits, SetUpObservation
+from controller.objects import one_shot_pods
+from controller.objects.context import PlanContext
+from controller.objects.effects import CreatePod
+from controller.objects.hook_pod import hook_pod
+from controller.objects.one_shot_pods import Result
+from controller.snapshot import pod as pods
+from controller.snapshot.node import Node
+from controller.snapshot.problem import Problem
+from controller.stored.state import NodeState, SetUp
+
+# By the role of its pod: the hook's field, and the reason for its failure.
+_HOOKS = {pods.POST_LOAD: ("postLoad", "PostLoadFailed"), pods.PRE_UNLOAD: ("preUnload", PRE_UNLOAD_FAILED)}
+
+
+class Hooks:
+    def __init__(self, context: PlanContext, revision: DesiredRevision) -> None:
+        self._context, self._revision = context, revision
+
+    def _observed(self, run: Result, what: str, reason: str) -> SetUpObservation:
+        """`what` begins a sentence. A pod that cannot start is no word on the hook, and keeps its own reason."""
+        if run.done:
+            return SetUpObservation(effects=run.effects)
+        late = Problem(reason, f"{what} did not end within {self._revision.upgrade.load_timeout}.")
+        failure = None
+        if cause := run.failure or (run.waiting if run.waiting and run.waiting.reason == "ImagePullFailed" else None):
+            failure = Problem(reason, f"{what} failed. {cause.message}")
+        elif run.since and self._context.clock.overdue(run.since, self._revision.load_timeout):
+            failure = run.waiting or late
+        return SetUpObservation(late, failure, run.waiting, run.effects)
+
+    def _run(self, role: str, hook: Command, node: Node, state: NodeState) -> SetUpObservation:
+        context, (field, reason) = self._context, _HOOKS[role]
+        spec = partial(hook_pod, context, hook.image, [*hook.command], self._revision.load_timeout)
+        identity = [node.name, node.boot, state.since, hook.dump()]
+        return self._observed(one_shot_pods.run(context, role, identity, node, spec, since=state.since), field, reason)
+
+    def after_load(self, node: Node, state: NodeState, driver: Driver | None) -> SetUpObservation:
+        """A preUnload that was called off must have ended first, or it would undo this."""
+        if not driver or not driver.post_load:
+            return NOTHING_TO_SET_UP
+        if node.name in self._context.snapshot.pods_by_node(pods.PRE_UNLOAD, self._context.names.id):
+            return SetUpObservation(Problem(pods.CANNOT_START, "postLoad waits for the preUnload pod to end."))
+        return self._run(pods.POST_LOAD, driver.post_load, node, state)
+
+    def before_unload(
+        self, node: Node, state: NodeState, loader: LoaderTraits, old: Driver | None, new: Driver | None
+    ) -> SetUpObservation:
+        """For a node whose operands stop for a change from the `old` driver to the `new`, or to none."""
+        hook = self._pre_unload(node, state, old, new)
+        units = sorted({unit for driver in (old, new) if driver for unit in driver.host_services})
+        needs_help = loader.unloads_when_released and not (state.change and state.change.reboots)
+        if hook.awaited or not units or not needs_help:
+            return hook
+        run = agent.stop_services(self._context, node, state, units)
+        services = self._observed(run, "Stopping hostServices", "HostServiceFailed")
+        return services._replace(effects=hook.effects + services.effects)
+
+    def _pre_unload(self, node: Node, state: NodeState, old: Driver | None, new: Driver | None) -> SetUpObservation:
+        """That of the old driver. Where that has none, or it fails, that of the new one has the last word.
+
+        Otherwise no edit could ever mend a hook that is broken. Nor does one hold up a driver that does not work.
+        """
+        given = state.driver
+        if not given.ever_loaded or state.no_consumers or given.set_up is SetUp.UNLOADED:
+            return NOTHING_TO_SET_UP
+        hooks = [driver.pre_unload for driver in (old, new) if driver and driver.module == given.module]
+        seen, effects = NOTHING_TO_SET_UP, NOTHING_TO_SET_UP.effects
+        for hook in dict.fromkeys(hooks):
+            # One that has been overruled is not tried again.
+            effects = tuple(each for each in effects if not isinstance(each, CreatePod))
+            seen = self._run(pods.PRE_UNLOAD, hook, node, state) if hook else NOTHING_TO_SET_UP
+            effects += seen.effects
+            if hook and not seen.failure:
+                break
+        return (NOTHING_TO_SET_UP if seen.failure and not given.is_set_up else seen)._replace(effects=effects)

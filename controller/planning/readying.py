@@ -1,0 +1,52 @@
+"""What is done about a change's images before any node is touched: one check of each, and a pull on each node."""
+
+from controller.drivers.desired_revision import DesiredRevision, Target
+from controller.images.plan import Images
+from controller.loaders.registry import Loaders
+from controller.objects.context import PlanContext
+from controller.operands import pulls
+from controller.operands.observation import OperandObserver
+from controller.operands.own.operand import may_run_on
+from controller.rollout.image_checks import ImageCheck
+from controller.rollout.managed_node import ManagedNode
+from controller.rollout.pulls import Pull, together
+from controller.snapshot.pod import CHECK, PULL
+
+
+class Readying:
+    def __init__(
+        self,
+        context: PlanContext,
+        revision: DesiredRevision,
+        loaders: Loaders,
+        operands: OperandObserver,
+        images: Images,
+    ) -> None:
+        self._context, self._revision, self._loaders = context, revision, loaders
+        self._operands, self._images = operands, images
+        self.nodes_with_pods = {
+            name for role in (CHECK, PULL) for name in context.snapshot.pods_by_node(role, context.names.id)
+        }
+
+    def check(self, target: Target, waiting: list[ManagedNode], opinion: int) -> ImageCheck:
+        """A driver whose Driver operands have no image for its kernel fails as one with no modules for it does."""
+        loader = self._loaders.by_name[target.loader]
+        checked = self._images.check(target, waiting, opinion) or loader.check_image(target, waiting, opinion)
+        for entry in target.driver.operands:
+            nodes = [each.node for each in waiting if may_run_on(entry, self._context.names, each.node)]
+            if nodes and checked.passed:
+                own = pulls.check(self._context, entry.template.get("spec") or {}, nodes, self._revision)
+                checked = checked._replace(
+                    passed=own.passed, failure=own.failure, effects=checked.effects + own.effects
+                )
+        return checked
+
+    def pull(self, managed: ManagedNode) -> Pull:
+        node, desired, revision = managed.node, managed.desired, self._revision
+        is_the_same = managed.state.operands and not desired.operands_differ
+        pods, of_the_loader = [] if is_the_same else self._operands.to_pull(node, desired.operands), []
+        if target := desired.new_driver:
+            placed = (each for each in target.driver.operands if may_run_on(each, self._context.names, node))
+            pods += (each.template.get("spec") or {} for each in placed)
+            of_the_loader.append(self._loaders.by_name[target.loader].ready_node(target, node, revision))
+        return together([*of_the_loader, *(pulls.pull(self._context, pod, node, revision) for pod in pods)])
