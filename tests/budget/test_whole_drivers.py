@@ -1,0 +1,177 @@
+"""What a driver has beside its modules: Driver operands, hooks, hostServices, and the ConfigMaps of templates."""
+
+import json
+import re
+
+from api import kinds, labels
+from controller.objects.manifests import manifest
+from hack.lab.lab import NAMESPACE
+from tests.fleet import image, run
+
+FPGA, BUSY = "example.com/fpga", "target is busy"
+
+
+def operand(name, tag="v1", volumes=(), **fields):
+    """The simulated kubelet objects if a driver is unloaded under `uses: gpu`."""
+    container = {"name": "main", "image": f"r.example.com/{name}:{tag}"}
+    if "resources" in fields:
+        container["env"] = [{"name": "OFFERS", "value": FPGA}]
+    if "role" in fields:
+        container["readinessProbe"] = {"exec": {"command": ["true"]}}
+    template = {"metadata": {"labels": {"uses": "gpu"}}, "spec": {"containers": [container], "volumes": [*volumes]}}
+    return {"name": name, **fields, "template": template}
+
+
+def libraries(tag="v1"):
+    return operand("libraries", tag, role="Driver")
+
+
+def plugin(tag="v1", **fields):
+    return operand("plugin", tag, resources=[FPGA], **fields)
+
+
+def hook(name):
+    return {"image": f"r.example.com/hook:{name}"}
+
+
+def pods(fleet, node):
+    """By the last part of their image."""
+    found = (pod for pod in fleet.pods(node) if labels.OPERAND in pod["metadata"]["labels"])
+    return {pod["spec"]["containers"][0]["image"].rpartition("/")[2]: pod for pod in found}
+
+
+def uid(fleet, node, name):
+    return pods(fleet, node)[name]["metadata"]["uid"]
+
+
+def steps(node):
+    return [re.sub(r"r\.example\.com/\w+:", "", line) for line in node.journal]
+
+
+def test_a_driver_operand_gates_the_ready_label_and_the_plugin_and_restarts_only_behind_a_drain(fleet):
+    (node,) = fleet.add()
+    node.driver_operands_unready = True
+    fleet.apply({}, operands=[libraries("v1-${KERNEL_FULL_VERSION}"), plugin()])
+    fleet.wait(lambda: pods(fleet, node))
+    fleet.settle()
+    assert list(pods(fleet, node)) == [f"libraries:v1-{node.kernel}"] and node.image() and not fleet.is_ready(node)
+    node.driver_operands_unready = False
+    fleet.kubelet.touch(node.name)
+    fleet.wait_ready()
+
+    job = fleet.workload(node, resource=FPGA)
+    fleet.edit(operands=[libraries("v2"), plugin()])
+    fleet.wait_ready()
+    assert sorted(pods(fleet, node)) == ["libraries:v2", "plugin:v1"] and not fleet.client.get(job)
+    fleet.delete()
+    fleet.wait_gone()
+    fleet.assert_no_trace()
+
+
+def test_a_vendors_container_is_the_driver_and_a_bad_one_stops_at_the_canary(daemon_set_fleet):
+    fleet = daemon_set_fleet
+    first, second = fleet.add(2)
+    fleet.apply(operands=[libraries(), plugin()], upgradePolicy={"soak": "0s", "loadTimeout": "10s"})
+    fleet.wait_ready()
+    untouched = uid(fleet, second, "libraries:v1")
+    assert fleet.is_ready(first) and fleet.is_ready(second)
+
+    fleet.edit(operands=[libraries("crashes"), plugin()])
+    assert fleet.wait_stalled()["reason"] == "DriverOperandFailed"
+    fleet.wait(lambda: sorted(pods(fleet, first)) == ["libraries:v1", "plugin:v1"] and not fleet.taints(first))
+    assert uid(fleet, second, "libraries:v1") == untouched and fleet.most_tainted == 1
+
+    second.driver_operands_unready = True
+    fleet.kubelet.touch(second.name)
+    fleet.wait(lambda: not fleet.is_ready(second), "the ready label to follow the container")
+
+
+def test_an_operand_restarts_only_for_its_own_change_and_pulls_before_the_taint(daemon_set_fleet):
+    fleet = daemon_set_fleet
+    (node,) = fleet.start(1, operands=[libraries(), plugin(), operand("exporter")], resourceRegistration="dp")
+
+    def others():
+        return uid(fleet, node, "libraries:v1"), uid(fleet, node, "plugin:v1"), fleet.plugin_uids()
+
+    before, job = others(), fleet.workload(node, resource=FPGA)
+    fleet.edit(operands=[libraries(), plugin(), operand("exporter", "missing")])
+    assert fleet.wait_stalled()["reason"] == "ImagePullFailed"
+    assert fleet.most_tainted == 0 and "exporter:v1" in pods(fleet, node)
+
+    fleet.edit(operands=[libraries(), plugin(), operand("exporter", "v2")])
+    fleet.wait_ready()
+    assert "exporter:v2" in pods(fleet, node) and others() == before and fleet.client.get(job)
+
+
+def test_hooks_and_services_surround_a_swap_and_post_load_runs_in_each_boot(fleet):
+    (node,) = fleet.start(1, {"postLoad": hook("up"), "preUnload": hook("down"), "hostServices": ["holder.service"]})
+    assert steps(node) == ["load v1", "post-load up"]
+    fleet.edit({"image": image("v2")})
+    fleet.wait_in_service(node, "v2")
+    swap = [step for step in steps(node)[2:] if "service" not in step]
+    assert swap == ["pre-unload down", "unload v1", "load v2", "post-load up"]
+    if fleet.loader == "KMM":
+        assert steps(node).index("stop holder.service") < steps(node).index("unload v1") and not node.stopped_services
+
+    node.failing_hooks.add("post-load")
+    fleet.kubelet.reboot(node.name)
+    assert BUSY in fleet.wait(lambda: fleet.problem("PostLoadFailed"))["message"]
+    assert not fleet.is_ready(node)
+
+
+def test_a_failed_pre_unload_gives_the_node_back_on_its_old_driver(fleet):
+    first, second = fleet.start(2, {"preUnload": hook("down")})
+    first.failing_hooks.add("pre-unload")
+    fleet.edit({"image": image("v2")})
+    stalled = fleet.wait_stalled()
+    assert stalled["reason"] == "PreUnloadFailed" and BUSY in stalled["message"]
+    fleet.wait_in_service(first, "v1")
+    assert steps(first) == ["load v1", "pre-unload down"] and steps(second) == ["load v1"]
+
+    first.failing_hooks.clear()
+    fleet.retry()
+    fleet.wait_images("v2", "v2")
+
+
+def test_a_post_load_that_never_ends_is_rolled_back(daemon_set_fleet):
+    fleet = daemon_set_fleet
+    (node,) = fleet.start(1)
+    fleet.edit({"image": image("v2"), "postLoad": hook("hangs"), "upgradePolicy": {"loadTimeout": "5s"}})
+    assert "postLoad did not end within 5s" in fleet.wait_stalled()["message"]
+    fleet.wait_in_service(node, "v1")
+
+
+def test_an_edit_to_a_config_map_goes_out_and_back_like_any_other(daemon_set_fleet):
+    fleet = daemon_set_fleet
+    path, volume = kinds.CONFIG_MAP.path(NAMESPACE, fleet.name), {"name": "c", "configMap": {"name": fleet.name}}
+    (node,) = fleet.start(1, operands=[plugin()])
+
+    def mounted():
+        (source,) = (each["configMap"] for each in pods(fleet, node)["plugin:v1"]["spec"]["volumes"])
+        return fleet.get(kinds.CONFIG_MAP, source["name"])["data"]
+
+    fleet.edit(operands=[plugin(volumes=[volume])])
+    assert fleet.name in fleet.wait_reason("Stalled", "ConfigMapMissing")["message"]
+    policy = json.dumps(manifest(kinds.POLICY, fleet.name, spec=fleet.client.get(fleet.path)["spec"]))
+    assert "ConfigMapMissing" in run(fleet, "plan", "-f", "-", stdin=policy).stdout
+    fleet.create(manifest(kinds.CONFIG_MAP, fleet.name, NAMESPACE, data={"slices": "1"}))
+    fleet.wait_ready()
+    assert mounted() == {"slices": "1"}
+
+    def wait_mounted(slices):
+        fleet.wait(lambda: "plugin:v1" in pods(fleet, node) and mounted() == {"slices": slices})
+        fleet.wait_ready()
+
+    fleet.client.patch(path, {"data": {"slices": "2"}})
+    wait_mounted("2")
+    assert run(fleet, "undo", fleet.name).returncode == 0
+    wait_mounted("1")
+    assert fleet.client.get(path)["data"] == {"slices": "1"} and steps(node) == ["load v1"]
+
+
+def test_a_vendors_container_with_no_probe_is_warned_of(daemon_set_fleet):
+    fleet, unproved = daemon_set_fleet, libraries()
+    del unproved["template"]["spec"]["containers"][0]["readinessProbe"]
+    fleet.add()
+    fleet.apply(operands=[unproved])
+    assert [each["reason"] for each in fleet.wait_ready()["warnings"]] == ["NoReadinessProbe"]
