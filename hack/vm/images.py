@@ -155,16 +155,21 @@ def dkms_name(package: str) -> str:
     return f"localhost/{package}:test"
 
 
-def dkms(package: str) -> Path:
-    """From the Containerfile that the guide shows, on a base that has its tools already, which all then share."""
-    containerfile = ROOT / "config/samples/dkms-image/Containerfile"
+def from_sample(sample: str, name: str, **arguments: str) -> Path:
+    """From a Containerfile that the guide shows, on a base that has its tools already, which all then share."""
+    context = ROOT / "config/samples" / sample
     tools = "apt,ca-certificates,dkms,gcc,libc6-dev,make,libelf1,pahole"
     base = cached("image-compiler", [bases().stat().st_mtime, tools], lambda _: _with_packages(_COMPILER, tools))
 
     def make(folder: Path) -> None:
-        _build(dkms_name(package), containerfile, folder, folder, BASE=_COMPILER, PACKAGE=package)
+        _build(dkms_name(name), context / "Containerfile", context, folder, BASE=_COMPILER, **arguments)
 
-    return cached(f"image-{package}", [base.stat().st_mtime, containerfile.read_text()], make) / "image.tar"
+    inputs = [base.stat().st_mtime, *map(Path.read_text, sorted(context.iterdir())), arguments]
+    return cached(f"image-{name}", inputs, make) / "image.tar"
+
+
+def dkms(package: str, **arguments: str) -> Path:
+    return from_sample("dkms-image", package, PACKAGE=package, **arguments)
 
 
 def build_base() -> Path:
@@ -189,6 +194,18 @@ def build_base() -> Path:
         _buildah("rmi", _BUILD_BASE)
 
     return cached("image-build-base", [packages, unused], make) / "image.tar"
+
+
+def run_in(archive: Path, command: list[str], volumes: list[str]) -> str:
+    """On this machine and with no capabilities, for what would take hours under emulation."""
+    image = _buildah("pull", "-q", f"docker-archive:{archive}")
+    container = _buildah("from", "--pull-never", image)
+    try:
+        options = ("--isolation=chroot", "--cap-drop=all", *(f"--volume={volume}" for volume in volumes))
+        return _buildah("run", *options, container, "--", *command)
+    finally:
+        _buildah("rm", container)
+        _buildah("rmi", image)
 
 
 def push(archive: Path, name: str, credentials: str) -> None:

@@ -116,9 +116,11 @@ def _sources() -> list[str]:
 @cache
 def kernel(series: str) -> Kernel:
     """6.1 or 6.12, at the version that Debian's metapackage names today."""
-    (image,) = debian.dependencies(
-        "linux-image-amd64" if series == "6.1" else f"linux-image-{series}-amd64", "linux-image-"
-    )
+    return named_by("linux-image-amd64" if series == "6.1" else f"linux-image-{series}-amd64", f"kernel-{series}")
+
+
+def named_by(metapackage: str, cache_name: str) -> Kernel:
+    (image,) = debian.dependencies(metapackage, "linux-image-")
     release = image.removeprefix("linux-image-")
 
     def make(folder: Path) -> None:
@@ -129,4 +131,4 @@ def kernel(series: str) -> Kernel:
         makefile = folder / "usr/src" / headers / "Makefile"
         makefile.write_text(makefile.read_text().replace(" /usr/src/", f" {folder}/usr/src/"))
 
-    return Kernel(release, cached(f"kernel-{series}", release, make))
+    return Kernel(release, cached(cache_name, release, make))
