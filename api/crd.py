@@ -27,7 +27,7 @@ _COLUMNS = (
 
 
 def _structural(node: Json, definitions: Json) -> Json:
-    """Rewrites pydantic's JSON Schema as Kubernetes requires: no references, unions or titles."""
+    """Rewrites pydantic's JSON Schema as Kubernetes requires: no references, unions, constants or titles."""
     node = dict(node)
     if "anyOf" in node:
         (present,) = (option for option in node.pop("anyOf") if option != {"type": "null"})
@@ -35,6 +35,8 @@ def _structural(node: Json, definitions: Json) -> Json:
     if "$ref" in node:
         node.pop("default", None)
         node = definitions[node.pop("$ref").rpartition("/")[2]] | node
+    if "const" in node:
+        node["enum"] = [node.pop("const")]
     node.pop("title", None)
     if not node.get("default"):
         node.pop("default", None)

@@ -1352,10 +1352,11 @@ spec:
                       - message: must be lower-case letters, digits and dashes
                         rule: self.matches(r'^[a-z0-9]([-a-z0-9]*[a-z0-9])?$')
                     role:
-                      const: Driver
                       type: string
                       description: 'Driver makes it part of the driver: it starts first, stops last, and restarts only behind
                         a drain.'
+                      enum:
+                      - Driver
                     resources:
                       description: The extended resources that it offers. Pods that use one are drained before the driver
                         changes.
