@@ -42,7 +42,8 @@ def build(
         config_maps.with_copies(names, entry.template, entry.config_maps),
         selector=selector,
         gate=gate,
-        ready_label=names.ready,
+        # These go before a drain has ended, or with another operand, and would take a DRA plugin from its consumers.
+        not_on=(names.ready, names.own_plugins, names.own_others, names.driver_operands),
         defaults=defaults,
         pull_secret=pull_secret,
         own=mark,

@@ -1,5 +1,6 @@
 """From the admin's pod template to the one in our DaemonSet, and from a pod back to its operand."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from api import Json, labels
@@ -31,15 +32,24 @@ def _container_names(pod: Json) -> str:
 
 
 def confined(
-    template: Json, *, selector: Json, gate: Json, ready_label: str, defaults: Json, pull_secret: Json | None, own: str
+    template: Json,
+    *,
+    selector: Json,
+    gate: Json,
+    not_on: Sequence[str],
+    defaults: Json,
+    pull_secret: Json | None,
+    own: str,
 ) -> Json:
-    """Only the gate starts or stops its pods, and no label of the template's makes them pass for others of ours."""
+    """Only the gate starts or stops its pods, and no label of the template's makes them pass for others of ours.
+
+    `not_on` has the node labels that it may not select on.
+    """
     pod, metadata = template.get("spec") or {}, template.get("metadata") or {}
     if not isinstance(pod, dict) or not isinstance(metadata, dict):
         return template
     pod = defaults | {key: value for key, value in pod.items() if value is not None and key != "nodeName"}
-    # The ready label goes before the drain has ended, and would take a DRA plugin from its consumers.
-    pod["nodeSelector"] = _with(_without(pod.get("nodeSelector"), ready_label), gate)
+    pod["nodeSelector"] = _with(_without(pod.get("nodeSelector"), *not_on), gate)
     pod["tolerations"] = EVERY_TAINT
     if pull_secret and isinstance(secrets := pod.get("imagePullSecrets", []), list) and pull_secret not in secrets:
         pod["imagePullSecrets"] = [*secrets, pull_secret]
