@@ -15,7 +15,9 @@ from hack.vm.kernels import Kernel
 OPERATOR = "localhost/kmod-operator:test"
 PAUSE = "localhost/pause:test"
 DEVICE_PLUGIN = "localhost/kt-plugin:test"
-NVME = "nvme"
+RDMA_CORE = "localhost/rdma-core:test"
+# Builds that are Debian's own modules, restamped.
+NVME, RXE = _RESTAMPED = "nvme", "rdma_rxe"
 BUILDAH, _COMPILER = "localhost/buildah:test", "localhost/compiler:test"
 _DEBIAN, _BUILD_BASE = "localhost/debian:test", "localhost/build-base:test"
 _IMPORT_ONLY = 'version = 2\ndisabled_plugins = ["io.containerd.grpc.v1.cri", "io.containerd.internal.v1.opt"]\n'
@@ -89,13 +91,13 @@ def operator() -> Path:
 def _built(kernel: Kernel, build: str) -> Path:
     if build in nic.BUILDS:
         return nic.build(kernel, build)
-    return kernel.restamped(NVME) if build == NVME else kernel.build(build)
+    return kernel.restamped(build) if build in _RESTAMPED else kernel.build(build)
 
 
 def driver(kernel: Kernel, build: str) -> Path:
     """localhost/kt:BUILD-KERNEL, from the Containerfile that the guide shows."""
     containerfile = ROOT / "config/samples/driver-image/Containerfile"
-    needs_the_nodes_modules = build == NVME
+    needs_the_nodes_modules = build in _RESTAMPED
     modules = sorted(_built(kernel, build).glob("*.ko"))
 
     def make(folder: Path) -> None:
@@ -142,13 +144,21 @@ def _with_packages(name: str, packages: str) -> None:
         _from_folder(name, Path(folder))
 
 
-def buildah() -> Path:
+def _of_packages(name: str, packages: str, cache_name: str) -> Path:
     def make(folder: Path) -> None:
-        _with_packages(BUILDAH, "buildah,ca-certificates")
-        _export(BUILDAH, folder)
-        _buildah("rmi", BUILDAH)
+        _with_packages(name, packages)
+        _export(name, folder)
+        _buildah("rmi", name)
 
-    return cached("image-buildah", bases().stat().st_mtime, make) / "image.tar"
+    return cached(cache_name, bases().stat().st_mtime, make) / "image.tar"
+
+
+def buildah() -> Path:
+    return _of_packages(BUILDAH, "buildah,ca-certificates", "image-buildah")
+
+
+def rdma_core() -> Path:
+    return _of_packages(RDMA_CORE, "ibverbs-utils,ibverbs-providers", "image-rdma-core")
 
 
 def dkms_name(package: str) -> str:

@@ -31,6 +31,11 @@ def hosts_store() -> Path:
     )
 
 
+def roce_store() -> Path:
+    driver = images.driver(kernels.kernel("6.12"), images.RXE)
+    return images.containerd_disk([images.bases(), images.operator(), images.rdma_core(), driver], "containerd-roce")
+
+
 def build_store() -> Path:
     sources = map(images.dkms, ("acpi-call-dkms", "v4l2loopback-dkms"))
     return images.containerd_disk([images.bases(), images.operator(), images.buildah(), *sources], "containerd-build")

@@ -2,8 +2,12 @@
 
 import json
 
+from api import kinds
+from controller.objects.manifests import manifest
+from hack.lab.lab import NAMESPACE
 from hack.lab.proxy import Fault
 from hack.lab.released import FORMAT_1, FORMAT_2
+from tests.budget.test_whole_drivers import operand, plugin
 from tests.fleet import FLATCAR, LONG_SOAK, Fleet, image
 
 LOADERS = ("DaemonSet", "KMM")
@@ -70,6 +74,16 @@ class Scenario:
 class Settled(Scenario):
     def begin(self):
         self.job = self.fleet.workload(self.nodes[0])
+
+
+class OwnOperands(Settled):
+    """A plugin that mounts a ConfigMap, and an exporter."""
+
+    def install(self, spec):
+        name = self.fleet.name
+        self.fleet.create(manifest(kinds.CONFIG_MAP, name, NAMESPACE, data={"slices": "1"}))
+        mounting = plugin(volumes=[{"name": "c", "configMap": {"name": name}}])
+        self.fleet.apply(self.driver, operands=[mounting, operand("exporter")])
 
 
 class Defaults(Settled):
@@ -361,6 +375,7 @@ _OF_FORMAT_1 = {
 _PLUGIN = {"resourceRegistration": "dp"}
 _REBOOT, _VERIFY = {"strategy": "Reboot"}, {"verify": {"image": "r.example.com/test:1"}}
 _OF_FORMAT_2 = {
+    "own-operands": (OwnOperands, ("DaemonSet", {}), {}),
     **on_both_loaders("first-install", FirstInstall),
     **on_both_loaders("Inheriting", Handover),
     **on_both_loaders("WaitingForJobs", AwaitedJob),

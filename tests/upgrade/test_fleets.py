@@ -3,6 +3,7 @@
 import pytest
 
 from api import kinds, labels
+from controller.kube.client import path_of
 from hack.lab.released import COMMITS, FORMAT_1
 from tests.fleet import image
 from tests.upgrade import scenarios
@@ -206,13 +207,30 @@ def test_a_settled_fleet_is_left_as_it_is(swap, commit, name, scenario):
     assert "deletionTimestamp" not in fleet.client.get(scenario.job)["metadata"]
     assert fleet.condition("Ready")["status"] == "True"
 
-    operands = 2 if "resourceRegistration" in fleet.client.get(fleet.path)["spec"] else 0
+    operands = 2 if {"resourceRegistration", "operands"} & fleet.client.get(fleet.path)["spec"].keys() else 0
     assert len(before.pods) == len(scenario.nodes) * (operands + resident_pods(commit, fleet.loader))
     assert before.pods.items() <= after.pods.items()
     if fleet.loader == "KMM":
         assert driver_fields(before) and driver_fields(after) == driver_fields(before)
     else:
         assert NEW_AGENT_IMAGE in str(fleet.objects(kinds.DAEMON_SET)), "the next loader pod gets the new agent"
+
+
+@each_of(scenarios.OwnOperands)
+def test_an_edit_to_a_config_map_that_the_release_mounted_rolls_out(name, scenario):
+    fleet = scenario.fleet
+
+    def mounted(node):
+        volumes = (each for pod in fleet.pods(node, "-plugin-") for each in pod["spec"]["volumes"])
+        return [fleet.get(kinds.CONFIG_MAP, each["configMap"]["name"]) for each in volumes]
+
+    def has_a_copy(node):
+        return [(each.get("immutable"), each["data"]) for each in mounted(node)] == [(True, {"slices": "2"})]
+
+    fleet.client.patch(path_of(mounted(scenario.nodes[0])[0]), {"data": {"slices": "2"}})
+    fleet.wait(lambda: all(map(has_a_copy, scenario.nodes)))
+    fleet.wait_ready()
+    assert (fleet.journals(), fleet.most_tainted) == ([["load v1"]] * 2, 1)
 
 
 @each_of(scenarios.Defaults)
