@@ -4,6 +4,7 @@ Each is listed on the host before it is stopped. The agent that ends the swap st
 come, a unit of the host's own does so after a while. A reboot empties the list, and starts what is enabled.
 """
 
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -11,6 +12,8 @@ from controller.agent import kernel, system
 from controller.agent.kernel import Failure
 
 FAILED = "HostServiceFailed"
+# systemd calls most units started once their program is, though that may end as soon as it looks for its device.
+_SETTLING_SECONDS = 3
 _STOPPED, _UNIT_NAME = "/run/kmod-operator-stopped-units", "kmod-operator-start-again.service"
 _UNIT = f"""[Unit]
 Description=Start the units that kmod-operator has stopped, if it does not
@@ -28,11 +31,15 @@ def _show(unit: str, *properties: str) -> list[str]:
     return system.systemctl("show", "--value", f"--property={','.join(properties)}", "--", unit).stdout.split()
 
 
+def _is_active(unit: str) -> bool:
+    return _show(unit, "ActiveState") not in (["inactive"], ["failed"], [])
+
+
 def _active_with_their_dependents(units: Iterable[str]) -> list[str]:
     """systemd stops those that require a unit along with it, and does not start them with it."""
     found, active = list(units), []
     for unit in found:
-        if _show(unit, "ActiveState") not in (["inactive"], ["failed"], []):
+        if _is_active(unit):
             active.append(unit)
             found += [each for each in _show(unit, "RequiredBy", "BoundBy", "ConsistsOf") if each not in found]
     return active
@@ -53,11 +60,12 @@ def stop(units: Iterable[str]) -> list[str]:
 
 
 def start_again() -> dict[str, str]:
-    """Returns systemd's words on each unit that did not start. Those stay listed, for the next try."""
+    """Returns systemd's words on each unit that does not run. Those stay listed, as for the load after an unload."""
     if not (units := _listed()):
         return {}
-    results = {unit: system.systemctl("start", "--", unit) for unit in units}
-    if failed := {unit: " ".join(each.stderr.split()) for unit, each in results.items() if each.returncode}:
+    refusals = {unit: " ".join(system.systemctl("start", "--", unit).stderr.split()) for unit in units}
+    time.sleep(_SETTLING_SECONDS)
+    if failed := {unit: refusals[unit] or "It ended at once." for unit in units if not _is_active(unit)}:
         system.path(_STOPPED).write_text("".join(f"{unit}\n" for unit in failed))
     else:
         system.systemctl("stop", _UNIT_NAME)

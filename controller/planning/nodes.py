@@ -15,6 +15,7 @@ from controller.node.stack import NO_STACK
 from controller.node.transitions import Transition
 from controller.objects.context import PlanContext
 from controller.operands.observation import OperandObserver
+from controller.operands.own.settings import asked_driver
 from controller.operands.plugin import Delegation
 from controller.operands.registry import Operands
 from controller.planning.verification import observe_test
@@ -32,8 +33,9 @@ _NO_LOADER = LoaderTraits()
 def _recover(node: Node, names: labels.Names, loaders: Loaders, operands: Operands) -> NodeState:
     """For a node with no stored state: it is new, another operator set it up, or someone removed our annotation."""
     state = next(filter(None, (loader.recover(node) for loader in loaders)), EMPTY)
-    if state.driver and node.labels.get(names.driver_operands) == state.driver.digest:
-        state = state.with_driver(runs_operands=True)
+    if state.driver and (digest := node.labels.get(names.driver_operands)):
+        # A loader's own objects show the modules alone, and this names the whole driver.
+        state = state.with_driver(digest=digest, runs_operands=True)
     if not (lineup := operands.recover_lineup(node)):
         return state
     state = state._replace(operands=lineup)
@@ -147,7 +149,8 @@ def observe_nodes(
         desired = desired_for_node(state, facts, found.obstacle)
         state = catch_up.with_wanted_version(state, facts, desired)
         if state.driver and isinstance(state.phase, Stopping) and state.phase.changes_driver:
-            successor = desired.target and desired.target.driver
+            # A node that is leaving has none, so there the spec itself can mend a hook.
+            successor = desired.target.driver if desired.target else asked_driver(context, node.kernel)
             facts.set_up = set_ups.hooks.before_unload(node, state, traits, driver_of(state), successor)
         may_stand_by = state.driver.standby or state.failure or revision.upgrade.strategy == "OnNextBoot"
         if may_stand_by and not found.stack.beneath:

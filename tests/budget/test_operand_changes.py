@@ -54,15 +54,13 @@ def is_run_by_kmm(fleet, node):
     return labels.KMM_PREFIX + "role" in fleet.plugin(node)["metadata"]["labels"]
 
 
-def test_a_good_driver_with_a_plugin_that_cannot_be_pulled_takes_only_the_canary(fleet, ready_generations):
+def test_a_good_driver_with_a_plugin_that_cannot_be_pulled_takes_no_node(fleet, ready_generations):
     fleet.start(3, **with_plugin("dp", "v1"))
     before = fleet.plugin_uids()
     fleet.edit({"image": image("v2")}, **with_plugin("dp", "missing"))
-    assert plugin_image("missing") in fleet.wait_reason("Stalled", "OperandFailed")["message"]
-    fleet.wait_images("v1", "v1", "v1")
-    wait_plugins(fleet, "v1")
+    assert plugin_image("missing") in fleet.wait_reason("Stalled", "ImagePullFailed")["message"]
     fleet.settle()
-    assert (fleet.plugin_uids()[1:], fleet.journals()[1:], fleet.most_out) == (before[1:], [["load v1"]] * 2, 1)
+    assert (fleet.plugin_uids(), fleet.journals(), fleet.most_out) == (before, [["load v1"]] * 3, 0)
     assert {generation for name, generation in ready_generations if name == fleet.name} == {1}
 
 
@@ -71,7 +69,7 @@ def test_a_good_driver_with_a_plugin_that_cannot_be_pulled_takes_only_the_canary
     [
         ("dp", "crashes", "OperandFailed"),
         ("dp", "fewer", "DevicesMissing"),
-        ("dra", "missing", "OperandFailed"),
+        ("dra", "crashes", "OperandFailed"),
         ("dra", "fewer", "DevicesMissing"),
     ],
 )
@@ -162,7 +160,7 @@ def test_a_bad_plugin_that_kmm_runs_takes_only_the_canary(gpus, driver):
     gpus.add(2)
     gpus.apply(driver, operandsManagedBy="KMM", **with_plugin("dp", "v1"))
     gpus.wait(lambda: gpus.wait_ready() and all(is_run_by_kmm(gpus, node) for node in gpus.machines))
-    gpus.edit(**with_plugin("dp", "missing"))
+    gpus.edit(**with_plugin("dp", "crashes"))
     gpus.wait_reason("Stalled", "OperandFailed")
     wait_plugins(gpus, "v1")
     gpus.settle()

@@ -295,3 +295,25 @@ def test_boots_are_counted_and_another_kernel_keeps_its_own_driver_though_that_i
     host.crash()
     assert host.build == "intree" and wait_for(host.reaches_the_api_server)
     assert "as it is barred" in host.nic("nic1")["message"]
+
+
+# As most daemons do, it counts as started before it has looked for its device.
+HOLDER = "[Service]\nExecStart=/bin/sh -c 'exec sleep 1d < /dev/kt'\n"
+
+
+def test_a_daemon_that_holds_the_module_runs_again_however_the_change_goes(host):
+    def holds():
+        return host.run("systemctl is-active holder || true; cat /sys/module/kt_main/refcnt").split() == ["active", "1"]
+
+    settings = {"hostServices": ["holder.service"]}
+    assert host.load("v1")["reason"] == "Succeeded"
+    (host.shared / "holder.service").write_text(HOLDER)
+    host.run("cp /shared/holder.service /run/systemd/system; systemctl start holder")
+    wait_for(holds, "the daemon")
+    assert host.load("v2")["reason"] == "ModuleInUse"
+
+    assert host.load("v2", **settings)["reason"] == "Succeeded" and holds()
+    assert "Put back: kt_main" in host.load("nosymbol", **settings)["message"] and holds()
+    assert host.unload()["reason"] == "Succeeded" and "kt_main" not in host.modules()
+    assert host.load("v1", **settings)["reason"] == "Succeeded" and holds()
+    host.run("systemctl stop holder")

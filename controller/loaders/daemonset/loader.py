@@ -59,9 +59,13 @@ class DaemonSetLoader:
             return None
 
     def recover(self, node: Node) -> NodeState | None:
-        if not (digest := node.labels.get(self._names.load)):
+        """keep-drivers leaves no label of this loader's, but one for the driver's Driver operands if it has any."""
+        policy, names = self._context.policy, self._names
+        spec, digest, loaded = policy.spec.kernel_module, node.labels.get(names.load), names.ready in node.labels
+        if not digest and spec and not policy.deleting and names.kmm not in node.labels:
+            digest, loaded = node.labels.get(names.driver_operands), True
+        if not digest:
             return None
-        spec, loaded = self._context.policy.spec.kernel_module, self._names.ready in node.labels
         module = spec.module_name if spec else ""
         driver = AssignedDriver(
             self.name, digest, module, node.kernel, boot=node.boot, loaded=loaded, ever_loaded=loaded

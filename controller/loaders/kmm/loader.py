@@ -78,7 +78,8 @@ class KMMLoader:
         given = next((each for each in readings if asked and each.digest == asked.digest), readings[0])
         manual = bool(spec and spec.manual) or not entry.version
         # By our own word, or under another operator. It stays so until our proof gives evidence against it.
-        was_in_service = self._names.ready in node.labels or self._names.kmm not in node.labels
+        by_our_word = self._names.ready in node.labels or self._names.driver_operands in node.labels
+        was_in_service = by_our_word or self._names.kmm not in node.labels
         driver = AssignedDriver(
             KMM,
             given.digest,

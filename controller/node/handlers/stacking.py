@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from controller.node.desired import Desired, Remove, Run
-from controller.node.facts import MODULE_IN_USE, Facts
+from controller.node.facts import MODULE_IN_USE, PRE_UNLOAD_FAILED, Facts
 from controller.node.handlers import change, failing, next_boot
 from controller.node.transitions import Action, Move, Permit, Transition, move
 from controller.snapshot.clock import format_time
@@ -31,8 +31,10 @@ def wait_for_dependents(state: NodeState, facts: Facts, desired: Desired) -> Tra
 def _busy_dependent(facts: Facts) -> Problem | None:
     for each in facts.stack.aside:
         failure = each.state.failure
-        if cause := failure if failure and failure.reason == MODULE_IN_USE else each.state.returning:
-            return Problem(MODULE_IN_USE, f"Policy {each.policy} cannot step aside. {cause.message}")
+        refusal = failure if failure and failure.reason in (MODULE_IN_USE, PRE_UNLOAD_FAILED) else None
+        if cause := refusal or each.state.returning:
+            reason = refusal.reason if refusal else MODULE_IN_USE
+            return Problem(reason, f"Policy {each.policy} cannot step aside. {cause.message}")
     return None
 
 

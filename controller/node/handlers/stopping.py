@@ -136,11 +136,11 @@ def _prepare_the_unload(state: NodeState, facts: Facts, desired: Desired) -> Tra
     seen = facts.set_up
     if not (seen.failure or seen.awaited):
         return None
+    if seen.failure and not state.failure and (failing.may_set_aside(state, facts) or isinstance(desired, StepAside)):
+        return failing.fail(state, facts, desired, seen.failure)
     if not seen.failure or not failing.may_set_aside(state, facts):
         reason = "it waits for its preUnload hook to succeed, and its host's services to stop"
         return Transition(state, reason, actions=(Action.PREPARE_UNLOAD,), problem=seen.failure or seen.hindrance)
-    if not state.failure:
-        return failing.fail(state, facts, desired, seen.failure)
     aside = change.disrupted(failing.set_aside(state, facts, desired, seen.failure), facts)
     return replace(_put_back(aside, facts), problem=seen.failure)
 

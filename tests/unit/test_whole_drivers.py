@@ -1,0 +1,63 @@
+"""Hooks and Driver operands where a policy is deleted, made again, or lies on another. The world is in memory."""
+
+import pytest
+
+from api import labels
+from tests.simulation.cases import NAMES, fleet, image, run, settled, spec
+from tests.simulation.host import KERNELS, Job
+
+READY, LONG = {"Ready": "Ready"}, 3000
+
+
+def whole(tag, loader="DaemonSet", pre_unload="1", post_load="1"):
+    container = {"name": "c", "image": f"r/libraries:{tag}", "readinessProbe": {"exec": {"command": ["true"]}}}
+    libraries = {"name": "libraries", "role": "Driver", "template": {"spec": {"containers": [container]}}}
+    hooks = {"postLoad": {"image": f"r/hook:{post_load}"}, "preUnload": {"image": f"r/hook:{pre_unload}"}}
+    return spec(tag, loader, **hooks) | {"operands": [libraries]}
+
+
+def libraries_on(host):
+    return [each.container["image"] for each in host.processes.values() if each.pod.role == "driver-operand"]
+
+
+@pytest.mark.parametrize("loader", ["DaemonSet", "KMM"])
+@pytest.mark.parametrize(("tag", "post_load"), [("1", "1"), ("1", "2"), ("2", "1")])
+def test_a_driver_operand_that_keep_drivers_left_stops_only_behind_a_drain(loader, tag, post_load):
+    """The oracle objects if one stops under a job, or with no taint."""
+    world, hosts = settled(whole("1", loader), 3, kernels=KERNELS[:1])
+    for host in hosts:
+        host.jobs["gpu"], host.stirred = Job(mode="dp"), True
+    world.annotate("p", labels.KEEP_DRIVERS, "true")
+    world.delete_policy()
+    run(world, LONG)
+    remove_pod = world.remove_pod
+
+    def remove_behind_a_drain(host, process):
+        assert process.pod.role != "driver-operand" or (host.node.taints and not host.jobs)
+        remove_pod(host, process)
+
+    world.remove_pod = remove_behind_a_drain
+    world.set_spec(whole(tag, loader, post_load=post_load))
+    assert run(world, LONG) == READY
+    assert list(map(libraries_on, hosts)) == [[f"r/libraries:{tag}"]] * 3
+
+
+def test_a_deletion_that_a_broken_hook_holds_up_ends_once_the_hook_is_mended():
+    world, (host,) = settled(whole("1", pre_unload="crashes"), 1, kernels=KERNELS[:1])
+    world.delete_policy()
+    run(world, LONG)
+    assert "p" in world.policies and host.image()
+    world.set_spec(whole("1"))
+    run(world, LONG)
+    assert "p" not in world.policies and not host.image() and not host.node.taints
+
+
+def test_a_node_keeps_both_drivers_if_the_dependents_pre_unload_fails():
+    world, (host,) = fleet(1, KERNELS[:1])
+    world.set_spec(spec("1", plugin=None, moduleName="ice"), "nic")
+    world.set_spec(whole("1", pre_unload="crashes") | {"dependsOn": ["nic"]})
+    assert run(world, LONG) == READY
+    world.set_spec(spec("2", plugin=None, moduleName="ice"), "nic")
+    assert run(world, LONG, policy="nic")["Stalled"] == "PreUnloadFailed"
+    assert NAMES.ready in host.node.labels and not host.node.taints
+    assert host.image("ice").startswith(image("1").partition("$")[0])
