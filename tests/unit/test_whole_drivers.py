@@ -3,8 +3,9 @@
 import pytest
 
 from api import labels
+from tests.simulation import kubelet
 from tests.simulation.cases import NAMES, fleet, image, run, settled, spec
-from tests.simulation.host import KERNELS, Job
+from tests.simulation.host import KERNELS, PLUGINS, Job
 
 READY, LONG = {"Ready": "Ready"}, 3000
 
@@ -40,6 +41,16 @@ def test_a_driver_operand_that_keep_drivers_left_stops_only_behind_a_drain(loade
     world.set_spec(whole(tag, loader, post_load=post_load))
     assert run(world, LONG) == READY
     assert list(map(libraries_on, hosts)) == [[f"r/libraries:{tag}"]] * 3
+
+
+@pytest.mark.parametrize("loader", ["DaemonSet", "KMM"])
+def test_a_driver_operand_outlasts_a_plugin_that_is_slow_to_stop(loader, monkeypatch):
+    world, (host,) = settled(whole("1", loader), 1, kernels=KERNELS[:1])
+    end = kubelet._end
+    monkeypatch.setattr(kubelet, "_end", lambda *arguments: arguments[-1].operand in PLUGINS or end(*arguments))
+    world.set_spec(whole("2", loader))
+    assert run(world, LONG)["Stalled"] == "OperandStuck"
+    assert libraries_on(host) == ["r/libraries:1"]
 
 
 def test_a_deletion_that_a_broken_hook_holds_up_ends_once_the_hook_is_mended():
