@@ -104,6 +104,13 @@ ACCEPTED = [
 REFUSED = [
     ("kernelModule.image", {"kernelModule": {}}),
     ("operands[0].role", {"operands": [{"name": "driver", "role": "driver", "template": {"spec": {}}}]}),
+    (
+        "upgradePolicy",
+        {
+            "upgradePolicy": {"strategy": "Reboot"},
+            "operands": [{"name": "d", "role": "Driver", "template": {"spec": {}}}],
+        },
+    ),
     ("kernelModule.postLoad", driver(postLoad={})),
     ("kernelModule.preUnload.image", driver(preUnload={"image": "r/hook"})),
     *(("kernelModule.hostServices", driver(hostServices=[unit])) for unit in ("--all", "a b", "*")),

@@ -89,6 +89,13 @@ class Spec(Model):
             lambda s: s.upgrade_policy is None or s.kernel_module is None,
         ),
         Rule(
+            "upgradePolicy",
+            "must have strategy Live with a Driver operand and no kernelModule, since that unloads whenever it stops",
+            "!has(self.upgradePolicy) || !has(self.upgradePolicy.strategy) || self.upgradePolicy.strategy == 'Live' || "
+            "!has(self.operands) || !self.operands.exists(each, has(each.role))",
+            lambda s: not s.upgrade_policy or s.upgrade_policy.strategy == "Live" or not s.driver_operands,
+        ),
+        Rule(
             "resourceMonitoring",
             "needs resourceRegistration",
             "!has(self.resourceMonitoring) || !self.resourceMonitoring || has(self.resourceRegistration)",

@@ -1688,6 +1688,10 @@ spec:
             - fieldPath: .upgradePolicy
               message: belongs in kernelModule when there is one
               rule: '!has(self.upgradePolicy) || !has(self.kernelModule)'
+            - fieldPath: .upgradePolicy
+              message: must have strategy Live with a Driver operand and no kernelModule, since that unloads whenever it stops
+              rule: '!has(self.upgradePolicy) || !has(self.upgradePolicy.strategy) || self.upgradePolicy.strategy == ''Live''
+                || !has(self.operands) || !self.operands.exists(each, has(each.role))'
             - fieldPath: .resourceMonitoring
               message: needs resourceRegistration
               rule: '!has(self.resourceMonitoring) || !self.resourceMonitoring || has(self.resourceRegistration)'

@@ -65,6 +65,9 @@ def specs_of(fleet):
     """By the policy's name."""
     upgrade = {"maxUnavailable": fleet.pace[0], "soak": fleet.pace[1], "loadTimeout": "90s"} if fleet.pace else {}
     upgrade |= {name: MILD_TERMS[name][number] for name, number in fleet.terms or ()}
+    if fleet.layout == "container":
+        # The API server would refuse it.
+        upgrade.pop("strategy", None)
     common = {"nodeSelector": POOL, **({"tolerations": [DEDICATED]} if fleet.tainted else {})}
     operands = {"resourceRegistration": fleet.mode, "resourceMonitoring": fleet.monitored}
 
