@@ -260,11 +260,17 @@ def _stopgap(state: NodeState, facts: Facts, target: Target) -> Target | None:
     has_working_driver = driver.ever_loaded and driver.kernel == facts.node.kernel
     if state.change or has_working_driver or facts.handover.predecessor or facts.observation.loaded:
         return None
-    if state.at_rest and (state.operands or facts.would_lose_a_module or (facts.is_in_use and not state.no_consumers)):
-        # It is not drained for a driver that is on its way out.
+    if _would_be_drained_for_a_load(state, facts):
+        # Not for a driver that is on its way out.
         return None
     is_trusted = revision.gives_at_once(target) and not revision.fate.ledger.has_a_row_of_excuses
     return None if is_trusted else revision.good_target(target)
+
+
+def _would_be_drained_for_a_load(state: NodeState, facts: Facts) -> bool:
+    if not state.at_rest:
+        return not state.no_consumers
+    return bool(state.operands) or facts.would_lose_a_module or (facts.is_in_use and not state.no_consumers)
 
 
 def _interim(state: NodeState, facts: Facts, target: Target) -> Target | None:

@@ -318,7 +318,13 @@ class Facts:
 
     @property
     def plugin_of_another_policy(self) -> str:
-        states, own = self.node.states, self.revision.revision.names.state
-        return max(
-            (state.operands for key, state in states.items() if state and key != own), default="", key=_has_a_plugin
-        )
+        return max((state.operands for state in self._states_of_others), default="", key=_has_a_plugin)
+
+    @property
+    def is_tainted_by_another(self) -> bool:
+        return any(state.is_tainted for state in self._states_of_others)
+
+    @property
+    def _states_of_others(self) -> list[NodeState]:
+        own = self.revision.revision.names.state
+        return [state for key, state in self.node.states.items() if state and key != own]

@@ -135,6 +135,8 @@ class Soaking(Proving):
 
     # When it was first seen not to serve; 0 while it does.
     faltering_since: float = 0.0
+    # Another policy's taint keeps work away, so the soak begins again once that is gone.
+    is_closed: bool = False
 
 
 @dataclass(frozen=True)

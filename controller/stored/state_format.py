@@ -154,8 +154,8 @@ def _encode_phase(phase: Phase) -> Json:
             return {"phase": "Draining", "heading": drain_target}
         case phases.Stopping(changes_driver, staying):
             return {"phase": "Stopping", "detached": changes_driver, "staying": staying}
-        case phases.Soaking(faltering_since):
-            return {"step": "Soaking", "faltering": faltering_since}
+        case phases.Soaking(faltering_since, is_closed):
+            return {"step": "Soaking", "faltering": faltering_since, "closed": is_closed}
     name, step = (phase.stored_phase, phase.stored_step) if isinstance(phase, phases.Unknown) else _PLAIN_PHASES[phase]
     return {"phase": name, "step": step}
 
@@ -178,7 +178,7 @@ def _decode_phase(stored: Json, state: NodeState) -> Phase:
         case ("Stopping", ""):
             return phases.Stopping(_read(stored, "detached", False), tuple(_read(stored, "staying", [])))
         case ("", "Soaking"):
-            return phases.Soaking(_read(stored, "faltering", 0.0))
+            return phases.Soaking(_read(stored, "faltering", 0.0), _read(stored, "closed", False))
     return _BY_STORED_NAME.get(name) or phases.Unknown(*name)
 
 

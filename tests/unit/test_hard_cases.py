@@ -8,10 +8,10 @@ from controller.snapshot.snapshot import Refusal
 from controller.snapshot.workload import Unread
 from controller.stored.state import Change, NodeState
 from controller.stored.state_format import decode, encode
-from tests.simulation import kernel
+from tests.simulation import kernel, kubelet
 from tests.simulation.cases import NAMES, by_kernel, fleet, phases, run, run_until, settled, spec, tags
 from tests.simulation.fleets import label_versions
-from tests.simulation.host import KERNELS, Job
+from tests.simulation.host import KERNELS, PLUGINS, Job
 
 READY = {"Ready": "Ready"}
 ONE_KERNEL = KERNELS[:1]
@@ -368,3 +368,29 @@ def test_a_node_whose_module_is_in_use_keeps_the_driver_that_it_was_soaking_on()
     world.set_spec(spec("3"))
     run(world)
     assert (phases([host]), tags([host])) == (["Serving"], ["2"])
+
+
+def test_a_first_load_that_may_have_happened_unseen_is_replaced_behind_a_taint():
+    world, (host,) = fleet(1, ONE_KERNEL, in_tree=())
+    world.run(7200)
+    world.set_spec(spec("stuck"))
+    run_until(world, lambda: phases([host]) == ["Loading"])
+    assert not host.node.taints and not host.node.state(NAMES).driver.loaded
+    world.set_spec(spec("2"))
+    run_until(world, lambda: phases([host]) != ["Loading"])
+    assert host.node.taints
+
+
+def test_kmm_is_not_shown_a_rebooted_node_while_it_has_its_own_copy_of_the_version(monkeypatch):
+    """It keeps that until its plugin has stopped, and would load the old driver again."""
+    wanted = spec("1", "KMM", upgradePolicy={"strategy": "Reboot"}) | {"operandsManagedBy": "KMM"}
+    world, (host,) = settled(wanted, 1, kernels=ONE_KERNEL)
+    with monkeypatch.context() as patched:
+        end = kubelet._end
+        patched.setattr(kubelet, "_end", lambda *arguments: arguments[-1].operand in PLUGINS or end(*arguments))
+        world.relabel(host, {NAMES.reload: "true"})
+        run_until(world, lambda: phases([host]) == ["Unloading"])
+        run(world, 30)
+        assert not host.image()
+    host.stirred = True
+    assert run(world) == READY and tags([host]) == ["1"]

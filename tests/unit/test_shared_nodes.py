@@ -104,3 +104,20 @@ def test_a_reboot_that_another_policy_asks_for_is_no_loss():
     world.set_spec(spec("2", upgradePolicy={"strategy": "Reboot"}))
     assert run(world, 1500, "nic") == run(world, 0) == READY
     assert tags(hosts) == tags(hosts, "ice") == ["2"] * 2
+
+
+def test_a_soak_does_not_run_behind_another_policys_taint():
+    verify = {"upgradePolicy": {"verify": {"image": "r/test:good"}}}
+    world, (host,) = fleet(1, ONE_KERNEL)
+    world.set_spec(spec("1", plugin=None, moduleName="ice", **verify), "nic")
+    world.set_spec(spec("1") | {"dependsOn": ["nic"]})
+    run(world, 3000)
+    world.set_spec(spec("2", plugin=None, moduleName="ice", **verify), "nic")
+    run_until(world, lambda: (phase(world, host, "p"), phase(world, host, "nic")) == ("Soaking", "Testing"))
+    host.stalled = True
+    run(world, 300)
+    assert host.node.taints and phases([host]) == ["Soaking"]
+    host.stalled, host.stirred = False, True
+    run_until(world, lambda: not host.node.taints)
+    run(world, 30)
+    assert phases([host]) == ["Soaking"] and run(world) == READY

@@ -3,8 +3,8 @@
 import pytest
 
 from api import labels
-from tests.simulation import kubelet
-from tests.simulation.cases import NAMES, fleet, image, run, settled, spec
+from tests.simulation import kernel, kubelet
+from tests.simulation.cases import NAMES, fleet, image, run, settled, spec, tags
 from tests.simulation.host import KERNELS, PLUGINS, Job
 
 READY, LONG = {"Ready": "Ready"}, 3000
@@ -72,3 +72,13 @@ def test_a_node_keeps_both_drivers_if_the_dependents_pre_unload_fails():
     assert run(world, LONG, policy="nic")["Stalled"] == "PreUnloadFailed"
     assert NAMES.ready in host.node.labels and not host.node.taints
     assert host.image("ice").startswith(image("1").partition("$")[0])
+
+
+def test_a_node_is_not_drained_for_a_stopgap_that_its_change_would_then_drop():
+    """Its Driver operand has come up by itself on the new kernel, so it may have work. The oracle counts its taints."""
+    world, hosts = settled(whole("1"), 2)
+    world.set_spec(whole("stuck"))
+    world.operator.restart(after=60)
+    kernel.reboot(world, hosts[0], KERNELS[1])
+    run(world, LONG)
+    assert tags(hosts) == ["1", "1"]

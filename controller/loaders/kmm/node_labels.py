@@ -81,5 +81,10 @@ def _can_be_staged(names: labels.Names, managed: ManagedNode) -> bool:
         return names.kmm_version not in managed.node.labels
     if isinstance(state.phase, Restoring):
         return True
-    # With an admin's version label, being selected would keep it loaded.
-    return isinstance(state.phase, Unloading) and (not state.driver.manual or managed.facts.observation.released)
+    if not isinstance(state.phase, Unloading):
+        return False
+    if state.driver.manual:
+        # With an admin's version label, being selected would keep it loaded.
+        return managed.facts.observation.released
+    # KMM goes by its own copy of the version label, which outlasts ours and even a reboot.
+    return names.kmm in managed.node.labels or names.kmm_worker_version not in managed.node.labels

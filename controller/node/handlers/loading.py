@@ -85,9 +85,12 @@ def _await_load(state: NodeState, facts: Facts, desired: Desired, *, worth_finis
             return change.verify(as_loaded(state), facts, desired, Move.LOADED)
         # A node that is out already goes straight on to the wanted driver, and does not serve in between.
         state = state._replace(no_consumers=False)
+    is_in_doubt = desired.driver_differs and _may_have_loaded_unseen(state, facts)
+    if is_in_doubt and state.holds_a_place and not facts.loader.loads_by_version:
+        state = state._replace(no_consumers=False)
     if state.change and desired.new_driver and needs_a_place_first(state, facts, desired):
         return Transition(state, "it waits for its turn to be given another driver", needs=Permit.START)
-    if _must_know_the_outcome(state, facts, desired):
+    if is_in_doubt and _must_know_the_outcome(state, facts):
         return stop_plugin(wait_for_load(state, facts, desired), facts, desired)
     if redirected := redirect(state, facts, desired, worth_finishing=worth_finishing):
         return redirected
@@ -133,15 +136,17 @@ def _needs_a_drain(state: NodeState, facts: Facts, desired: Desired) -> bool:
     return not state.no_consumers or (may_reboot and change.needs_a_reboot(state, facts, desired))
 
 
-def _must_know_the_outcome(state: NodeState, facts: Facts, desired: Desired) -> bool:
-    """Of a load that is called off, if it may be in the kernel already, and then takes a reboot or a taint to undo."""
-    may_load_untainted = facts.loader.loads_by_version and not state.is_tainted
-    is_costly = facts.revision.upgrade.strategy == "Reboot" or may_load_untainted
-    if not is_costly or not desired.driver_differs or state.driver.ever_loaded:
-        return False
+def _may_have_loaded_unseen(state: NodeState, facts: Facts) -> bool:
+    """Whether a first load is under way. It can be in the kernel before any cache shows that."""
     seen = facts.observation
-    is_under_way = not (seen.loaded or seen.empty or seen.waiting or _failure(state, facts))
-    return is_under_way and facts.revision.loader_available and state.driver.kernel == facts.node.kernel
+    if state.driver.ever_loaded or seen.loaded or seen.empty or seen.waiting or _failure(state, facts):
+        return False
+    return facts.revision.loader_available and state.driver.kernel == facts.node.kernel
+
+
+def _must_know_the_outcome(state: NodeState, facts: Facts) -> bool:
+    """Of a load that is called off, if it then takes a reboot to undo, or its loader would go on with no taint."""
+    return facts.revision.upgrade.strategy == "Reboot" or (facts.loader.loads_by_version and not state.is_tainted)
 
 
 def _is_to_be_loaded_afresh(state: NodeState, facts: Facts, desired: Desired) -> bool:

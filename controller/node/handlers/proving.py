@@ -45,7 +45,10 @@ def soaking(state: NodeState, facts: Facts, desired: Desired, permit: Permit) ->
         return failing.fail(state, facts, desired, failure)
     if any(dependent.state.is_tainted for dependent in facts.stack.aside):
         return move(state, Move.RESTACKED, Verifying(), facts.now)
-    faltering_since, timeout = state.phase.faltering_since, facts.revision.load_timeout
+    faltering_since, timeout, soak = state.phase.faltering_since, facts.revision.load_timeout, _soak(state, facts)
+    if soak and facts.is_tainted_by_another:
+        closed = state._replace(phase=Soaking(is_closed=True))
+        return _stay(closed, desired, "it soaks once another policy's change has lifted its taint")
     if shortfall := evidence.why_not_serving(state, facts):
         patience = timeout if shortfall == evidence.others_missing(state, facts) else min(REPORT_SECONDS, timeout)
         if facts.clock.overdue(faltering_since or facts.now, patience):
@@ -54,9 +57,8 @@ def soaking(state: NodeState, facts: Facts, desired: Desired, permit: Permit) ->
         return _stay(faltering, desired, f"it does not serve. {shortfall.message.rstrip('.')}")
     if state.change.test == _TEST_IS_DUE and (testing := _test(state, facts, desired)):
         return testing
-    if faltering_since:
+    if faltering_since or state.phase.is_closed:
         return _stay(state._replace(phase=Soaking(), since=facts.now), desired, "it serves again, and soaks afresh")
-    soak = _soak(state, facts)
     if not facts.clock.passed(state.since + soak):
         return _stay(state, desired, "it serves, and waits for the soak to pass")
     if soak and facts.observation.is_in_doubt:
