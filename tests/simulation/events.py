@@ -236,7 +236,7 @@ def remove_if_unpinned(world, host):
 
 def remove_even_if_pinned(world, host):
     if not host.marked and not host.jobs and not world.mended:
-        world.oracle.harm.removed_once_emptied(max(world.oracle.budget.largest.values(), default=1))
+        world.oracle.harm.removed_once_emptied(host, max(world.oracle.budget.largest.values(), default=1))
         _remove(world, host)
 
 

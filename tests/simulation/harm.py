@@ -17,7 +17,7 @@ class Harm:
         self.may_roll_back = False
         # The hosts that have been given each driver since the last edit.
         self._given = {}
-        self._taints, self._removed, self._losses = Counter(), 0, 0
+        self._taints, self._removed, self._losses, self._acted_at = Counter(), 0, 0, 0.0
         # By policy and host, when the host lost its driver for not being selected.
         self._left = {}
 
@@ -26,7 +26,7 @@ class Harm:
         self.may_roll_back = any(host.lacks_gpus for host in self.world.hosts.values())
 
     def admin_acts(self):
-        self._given, self._removed = {}, 0
+        self._given, self._removed, self._acted_at = {}, 0, self.world.now
         self._taints.clear()
 
     def fault(self):
@@ -64,8 +64,10 @@ class Harm:
         is_called_for = self.may_roll_back or is_troubled
         assert not is_a_rollback or is_called_for, f"{host.name} is rolled back for no fault, and no canary's loss"
 
-    def removed_once_emptied(self, limit):
-        self._removed += 1
+    def removed_once_emptied(self, host, limit):
+        """A deletion ends with the hosts that it began with, so there only their replacements count."""
+        is_deleted = all(wish.policy.deleting for wish in self.wishes.values())
+        self._removed += not is_deleted or host.node.created > self._acted_at
         assert self._removed <= 2 * (_EXCUSES + limit) * len(self.wishes), (
             "hosts are emptied for the autoscaler without end"
         )
