@@ -53,7 +53,7 @@ def _before_kmm_loads(request: Json) -> str:
     kernel.refuse_if_modules_disabled()
     module, remove = canonical(request["note"]), _names(request, "remove")
     links.refuse_to_delete_any(remove)
-    services.stop(request.get("hostServices", ()) if any(map(kernel.is_loaded, remove)) else ())
+    services.stop(request.get("hostServices", ()) if any(map(kernel.is_loaded, remove)) else (), [module])
     saved = kmm_firmware.save(module)
     return proof.note(module, remove) + (f" Saved {saved} of the host's firmware files." if saved else "")
 

@@ -14,9 +14,9 @@ _WITH_DETAILS = {"check": check.run, "load": driver.load, "prove": proof.prove}
 _WITH_NO_DETAILS = {"keep": keep.keep, "seal": reboot.seal, "reboot": reboot.reboot}
 
 
-def _stop_or_start(units: list[str]) -> str:
-    if units:
-        return f"Stopped {', '.join(services.stop(units)) or 'nothing'}."
+def _stop_or_start(request: Json) -> str:
+    if units := request.get("stop"):
+        return f"Stopped {', '.join(services.stop(units, request['for'])) or 'nothing'}."
     return f"Still stopped: {', '.join(services.start_again()) or 'nothing'}."
 
 
@@ -28,12 +28,12 @@ def _act(action: str, request: Json) -> tuple[str, Json]:
     if action == "passthrough":
         return Passthrough(Bus(), STATE / f"passthrough-{request['owner']}.json").apply(request["devices"])
     if action == "services":
-        return _stop_or_start(request.get("stop", [])), {}
+        return _stop_or_start(request), {}
     if action in ("load", "prove"):
-        with services.started_afterwards(request.get("hostServices", ())):
+        with services.started_afterwards(request["module"], request.get("hostServices", ())):
             return _WITH_DETAILS[action](request)
     if action == "unload":
-        with services.started_afterwards():
+        with services.started_afterwards(request["module"]):
             return unloading.unload(request), {}
     if action in _WITH_DETAILS:
         return _WITH_DETAILS[action](request)

@@ -2,6 +2,8 @@
 
 Each is listed on the host before it is stopped. The agent that ends the swap starts all that are listed. Should none
 come, a unit of the host's own does so after a while. A reboot empties the list, and starts what is enabled.
+
+Where KMM makes the swap, agents of other modules can run in the middle of it. So the list then names its modules.
 """
 
 import time
@@ -15,6 +17,7 @@ FAILED = "HostServiceFailed"
 # systemd calls most units started once their program is, though that may end as soon as it looks for its device.
 _SETTLING_SECONDS = 3
 _STOPPED, _UNIT_NAME = "/run/kmod-operator-stopped-units", "kmod-operator-start-again.service"
+_HELD_FOR = "/run/kmod-operator-stopped-for"
 _UNIT = f"""[Unit]
 Description=Start the units that kmod-operator has stopped, if it does not
 
@@ -35,22 +38,27 @@ def _is_active(unit: str) -> bool:
     return _show(unit, "ActiveState") not in (["inactive"], ["failed"], [])
 
 
+def _dependents(unit: str) -> list[str]:
+    """systemd stops these along with the unit, and does not start them with it."""
+    return _show(unit, "RequiredBy", "BoundBy", "ConsistsOf")
+
+
 def _active_with_their_dependents(units: Iterable[str]) -> list[str]:
-    """systemd stops those that require a unit along with it, and does not start them with it."""
     found, active = list(units), []
     for unit in found:
         if _is_active(unit):
             active.append(unit)
-            found += [each for each in _show(unit, "RequiredBy", "BoundBy", "ConsistsOf") if each not in found]
+            found += [each for each in _dependents(unit) if each not in found]
     return active
 
 
-def stop(units: Iterable[str]) -> list[str]:
-    """Returns those that were active. A host with no systemd has none."""
+def stop(units: Iterable[str], held_for: Iterable[str] = ()) -> list[str]:
+    """Returns those that were active. `held_for` is the modules of a swap that outlasts this agent."""
     units = list(dict.fromkeys(units))
     if not units or not system.has_systemd() or not (active := _active_with_their_dependents(units)):
         return []
     system.path(_STOPPED).write_text("".join(f"{unit}\n" for unit in dict.fromkeys(_listed() + active)))
+    system.path(_HELD_FOR).write_text(" ".join(map(kernel.canonical, held_for)))
     system.path(f"/run/systemd/system/{_UNIT_NAME}").write_text(_UNIT)
     system.systemctl("restart", "--no-block", _UNIT_NAME)
     result = system.systemctl("stop", "--", *(unit for unit in units if unit in active))
@@ -69,17 +77,33 @@ def start_again() -> dict[str, str]:
         system.path(_STOPPED).write_text("".join(f"{unit}\n" for unit in failed))
     else:
         system.systemctl("stop", _UNIT_NAME)
-        system.path(_STOPPED).unlink(missing_ok=True)
-        system.path(f"/run/systemd/system/{_UNIT_NAME}").unlink(missing_ok=True)
+        for name in (_STOPPED, _HELD_FOR, f"/run/systemd/system/{_UNIT_NAME}"):
+            system.path(name).unlink(missing_ok=True)
     return failed
 
 
+def _is_held_for_another(module: str) -> bool:
+    held_for = kernel.read(system.path(_HELD_FOR)).split()
+    return bool(held_for) and kernel.canonical(module) not in held_for
+
+
+def _first_to_have_failed(needed: Iterable[str], stopped: dict[str, str]) -> str:
+    """One of the `needed`, or a dependent of one. A dependent may be meant to end, so systemd must call it failed."""
+    for unit in needed if stopped else ():
+        if unit in stopped:
+            return unit
+        for each in _dependents(unit):
+            if each in stopped and _show(each, "ActiveState") == ["failed"]:
+                return each
+    return ""
+
+
 @contextmanager
-def started_afterwards(needed: Iterable[str] = ()) -> Iterator[None]:
+def started_afterwards(module: str, needed: Iterable[str] = ()) -> Iterator[None]:
     """A driver with which one of the `needed` does not start has failed."""
     try:
         yield
     finally:
-        failed = start_again()
-    if unit := next((unit for unit in needed if unit in failed), ""):
-        raise Failure(FAILED, f"{unit} did not start again: {failed[unit]}")
+        stopped = {} if _is_held_for_another(module) else start_again()
+    if unit := _first_to_have_failed(needed, stopped):
+        raise Failure(FAILED, f"{unit} did not start again: {stopped[unit]}")

@@ -177,9 +177,9 @@ def _services_of(driver: Driver | None) -> Json:
     return {"hostServices": driver.host_services} if driver and driver.host_services else {}
 
 
-def stop_services(context: PlanContext, node: Node, state: NodeState, units: list[str]) -> Result:
-    """For another loader's unload. The next agent that proves or unloads a driver starts them again."""
-    return _run_apart(context, node, state, "services", {"stop": units})
+def stop_services(context: PlanContext, node: Node, state: NodeState, units: list[str], modules: list[str]) -> Result:
+    """For another loader's unload. The next agent that proves or unloads one of the modules starts them again."""
+    return _run_apart(context, node, state, "services", {"stop": units, "for": modules})
 
 
 def start_services(context: PlanContext, node: Node, state: NodeState) -> Result:

@@ -307,8 +307,7 @@ def test_a_daemon_that_holds_the_module_runs_again_however_the_change_goes(host)
 
     settings = {"hostServices": ["holder.service"]}
     assert host.load("v1")["reason"] == "Succeeded"
-    (host.shared / "holder.service").write_text(HOLDER)
-    host.run("cp /shared/holder.service /run/systemd/system; systemctl start holder")
+    start_units(host, holder=HOLDER)
     wait_for(holds, "the daemon")
     assert host.load("v2")["reason"] == "ModuleInUse"
 
@@ -316,4 +315,37 @@ def test_a_daemon_that_holds_the_module_runs_again_however_the_change_goes(host)
     assert "Put back: kt_main" in host.load("nosymbol", **settings)["message"] and holds()
     assert host.unload()["reason"] == "Succeeded" and "kt_main" not in host.modules()
     assert host.load("v1", **settings)["reason"] == "Succeeded" and holds()
+    host.run("systemctl stop holder")
+
+
+# It starts once, and fails from then on.
+USER = "[Unit]\nRequires=holder.service\n[Service]\nExecStart=/bin/sh -c 'mkdir /run/used && exec sleep 1d'\n"
+
+
+def start_units(host, **units):
+    for name, text in units.items():
+        (host.shared / f"{name}.service").write_text(text)
+        host.run(f"cp /shared/{name}.service /run/systemd/system; systemctl daemon-reload; systemctl start {name}")
+
+
+def test_a_unit_that_requires_a_listed_one_and_does_not_start_again_fails_the_change(host):
+    assert host.load("v1")["reason"] == "Succeeded"
+    start_units(host, holder=HOLDER, user=USER)
+    report = host.load("v2", hostServices=["holder.service"])
+    assert report["reason"] == "HostServiceFailed" and "user.service" in report["message"]
+    host.run("rmdir /run/used")
+    assert host.load("v2", hostServices=["holder.service"])["reason"] == "Succeeded"
+    host.run("systemctl stop holder")
+
+
+def test_units_stay_stopped_through_kmms_swap_of_another_module_until_the_host_gives_up_waiting(host):
+    def is_active():
+        return host.attempt("systemctl is-active holder")[0] == 0
+
+    assert host.load("v1")["reason"] == "Succeeded"
+    start_units(host, holder=HOLDER)
+    assert host.agent("services", {"stop": ["holder.service"], "for": ["another"]})["reason"] == "Succeeded"
+    assert host.load("v1")["reason"] == "Succeeded" and not is_active()
+    wait_for(lambda: host.attempt("pkill --exact --full 'sleep 900'")[0] == 0, "the host's own unit")
+    wait_for(is_active, "the daemon")
     host.run("systemctl stop holder")
