@@ -8,7 +8,7 @@ from controller.loaders import agent
 from controller.node.facts import NOTHING_TO_SET_UP, PRE_UNLOAD_FAILED, LoaderTraits, SetUpObservation
 from controller.objects import one_shot_pods
 from controller.objects.context import PlanContext
-from controller.objects.effects import CreatePod
+from controller.objects.effects import CreatePod, Warn
 from controller.objects.hook_pod import hook_pod
 from controller.objects.one_shot_pods import Result
 from controller.snapshot import pod as pods
@@ -59,7 +59,8 @@ class Hooks:
         needs_help = loader.unloads_when_released and not (state.change and state.change.reboots)
         if hook.awaited or not units or not needs_help:
             return hook
-        run = agent.stop_services(self._context, node, state, units)
+        modules = sorted({state.driver.module, *([new.module] if new else [])})
+        run = agent.stop_services(self._context, node, state, units, modules)
         services = self._observed(run, "Stopping hostServices", "HostServiceFailed")
         return services._replace(effects=hook.effects + services.effects)
 
@@ -72,12 +73,17 @@ class Hooks:
         if not given.ever_loaded or state.no_consumers or given.set_up is SetUp.UNLOADED:
             return NOTHING_TO_SET_UP
         hooks = [driver.pre_unload for driver in (old, new) if driver and driver.module == given.module]
-        seen, effects = NOTHING_TO_SET_UP, NOTHING_TO_SET_UP.effects
+        seen, effects, failure = NOTHING_TO_SET_UP, NOTHING_TO_SET_UP.effects, None
         for hook in dict.fromkeys(hooks):
             # One that has been overruled is not tried again.
             effects = tuple(each for each in effects if not isinstance(each, CreatePod))
             seen = self._run(pods.PRE_UNLOAD, hook, node, state) if hook else NOTHING_TO_SET_UP
-            effects += seen.effects
+            effects, failure = effects + seen.effects, failure or seen.failure
             if hook and not seen.failure:
                 break
-        return (NOTHING_TO_SET_UP if seen.failure and not given.is_set_up else seen)._replace(effects=effects)
+        seen = NOTHING_TO_SET_UP if seen.failure and not given.is_set_up else seen
+        if failure and not seen.awaited:
+            effects += (
+                Warn("PreUnloadOverruled", f"The unload on {node.name} goes ahead. {failure.message}", node.name),
+            )
+        return seen._replace(effects=effects)

@@ -14,7 +14,7 @@ from controller.operands.interface import Wanted
 from controller.operands.plugin import PluginOperand
 from controller.rollout.image_checks import ImageCheck
 from controller.rollout.managed_node import ManagedNode
-from controller.rollout.pulls import Pull
+from controller.rollout.pulls import NOTHING_TO_PULL, Pull
 from controller.snapshot.node import Node
 from controller.snapshot.pod import Pod
 from controller.stored.state import AssignedDriver, NodeState
@@ -33,20 +33,24 @@ class Fleet(NamedTuple):
 
 
 class Loader(Protocol):
+    """The defaults are for one that has no objects, labels or pods of its own."""
+
     # As in spec.kernelModule.loader, in status and in stored states.
     name: str
     traits: LoaderTraits
     # The kinds of its objects, which are never pruned while it cannot be read.
-    own_kinds: tuple[Kind, ...]
+    own_kinds: tuple[Kind, ...] = ()
     # Its node labels, and those of them whose removal would unload the driver.
-    own_labels: tuple[str, ...]
-    holding_labels: tuple[str, ...]
+    own_labels: tuple[str, ...] = ()
+    holding_labels: tuple[str, ...] = ()
 
     def is_readable(self) -> bool:
         """If not, nothing is known of its nodes."""
+        return True
 
     def is_available(self, version: str) -> bool:
         """Whether it could load that version of the policy's driver on a node now."""
+        return True
 
     def running_driver(self, node: Node, assigned: AssignedDriver) -> Driver | None:
         """The settings behind a node's digest, from its own objects. None if they no longer tell."""
@@ -56,6 +60,7 @@ class Loader(Protocol):
 
     def catch_up(self, node: Node, state: NodeState, decision: RevisionDecision) -> list[Transition]:
         """What it has done to one of its nodes without being told by us."""
+        return []
 
     def observe(self, node: Node, state: NodeState, driver: Driver | None) -> LoaderObservation:
         """What it shows of one of its nodes. `driver` is None if no revision has the node's settings any more."""
@@ -65,15 +70,20 @@ class Loader(Protocol):
 
     def ready_node(self, target: Target, node: Node, revision: DesiredRevision) -> Pull:
         """For a node that is next, and still works: it pulls the image, and may refuse the change."""
+        return NOTHING_TO_PULL
 
     def prepare(self, nodes: list[ManagedNode], revision: DesiredRevision) -> list[ManagedNode]:
         """The nodes, with anything noted in their states that it needs ahead of their turn."""
+        return nodes
 
     def node_labels(self, state: NodeState, before: NodeState) -> NodeLabels:
         """Its labels for any node of the policy, also one that is on another loader."""
+        return {}
 
     def objects(self, fleet: Fleet) -> Iterable[Effect]:
         """The objects that, with those labels, give each of its nodes its driver."""
+        return ()
 
     def pods_on(self, node: Node) -> list[Pod]:
         """For explaining a node."""
+        return []

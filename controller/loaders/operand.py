@@ -3,42 +3,25 @@
 It has nothing to do, so it says yes at once. `set_up.py` then runs the operands, as it does after any load.
 """
 
-from collections.abc import Iterable
-
-from api.kinds import Kind
-from controller.drivers.desired_revision import DesiredRevision, RevisionDecision, Target
+from controller.drivers.desired_revision import Target
 from controller.drivers.resolve import Driver, name_of_container
 from controller.loaders import agent
-from controller.loaders.interface import Fleet
+from controller.loaders.interface import Loader
 from controller.node.facts import LOADED, NOTHING_KNOWN, LoaderObservation, LoaderTraits
-from controller.node.labels import NodeLabels
-from controller.node.transitions import Transition
 from controller.objects.context import PlanContext
-from controller.objects.effects import Effect
 from controller.operands.own.driver import DriverOperands
 from controller.rollout.image_checks import ImageCheck
 from controller.rollout.managed_node import ManagedNode
-from controller.rollout.pulls import NOTHING_TO_PULL, Pull
 from controller.snapshot.node import Node
-from controller.snapshot.pod import Pod
 from controller.stored.phases import LettingGo, Probing, Rebooting, Serving
 from controller.stored.state import BY_OPERAND, AssignedDriver, NodeState
 
 
-class OperandLoader:
+class OperandLoader(Loader):
     name, traits = BY_OPERAND, LoaderTraits()
-    own_kinds: tuple[Kind, ...] = ()
-    own_labels: tuple[str, ...] = ()
-    holding_labels: tuple[str, ...] = ()
 
     def __init__(self, context: PlanContext) -> None:
         self._context = context
-
-    def is_readable(self) -> bool:
-        return True
-
-    def is_available(self, version: str) -> bool:
-        return True
 
     def running_driver(self, node: Node, assigned: AssignedDriver) -> Driver | None:
         return None
@@ -54,9 +37,6 @@ class OperandLoader:
         driver = AssignedDriver(self.name, digest, name, node.kernel, boot=node.boot, loaded=True, ever_loaded=True)
         return NodeState(Serving(), context.clock.now, driver=driver)
 
-    def catch_up(self, node: Node, state: NodeState, decision: RevisionDecision) -> list[Transition]:
-        return []
-
     def observe(self, node: Node, state: NodeState, driver: Driver | None) -> LoaderObservation:
         if isinstance(state.phase, Rebooting):
             return agent.reboot(self._context, node, state)
@@ -67,18 +47,3 @@ class OperandLoader:
     def check_image(self, target: Target, waiting: list[ManagedNode], opinion: int) -> ImageCheck:
         """Nothing tells what a vendor's container unloads, so a node that was there before is drained for it."""
         return ImageCheck(passed=True, displaces=True)
-
-    def ready_node(self, target: Target, node: Node, revision: DesiredRevision) -> Pull:
-        return NOTHING_TO_PULL
-
-    def prepare(self, nodes: list[ManagedNode], revision: DesiredRevision) -> list[ManagedNode]:
-        return nodes
-
-    def node_labels(self, state: NodeState, before: NodeState) -> NodeLabels:
-        return {}
-
-    def objects(self, fleet: Fleet) -> Iterable[Effect]:
-        return ()
-
-    def pods_on(self, node: Node) -> list[Pod]:
-        return []

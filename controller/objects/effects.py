@@ -56,7 +56,7 @@ class Error:
 
 @dataclass(frozen=True)
 class Note:
-    """Worth an Event, but not wrong."""
+    """Not wrong, but worth a line in status, and an Event after an edit."""
 
     problem: Problem
 

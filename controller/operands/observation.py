@@ -103,12 +103,12 @@ class OperandObserver:
                 found.add(operand.role)
         return frozenset(found)
 
-    def to_pull(self, node: Node, lineup: str) -> list[Json]:
+    def to_pull(self, node: Node, lineup: str, *, delegated: bool) -> list[Json]:
         """The pods of the revision's operands with an image that would be new to the node, given that lineup."""
         is_the_revisions = lineup == self._settings.lineup
         wanted = (
             (operand.pod_spec(self._settings), _live_pod(pods, node))
-            for operand, pods, _ in (self.expected(lineup, False) if is_the_revisions else ())
+            for operand, pods, _ in (self.expected(lineup, delegated) if is_the_revisions else ())
             if operand.may_run_on(node)
         )
         return [spec for spec, pod in wanted if not pod or set(images_of(spec)) - set(pod.images.split())]

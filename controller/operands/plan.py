@@ -124,8 +124,8 @@ def plan_operands(
                 pending[operand.role] = None
     own = _driver_rows(context, decision, nodes)
     for name in (entry.name for entry in decision.desired.revision.operands.entries):
-        (ready, desired), kept_off = counts.pop(role_of(name)), excluded[role_of(name)]
-        own.append(_row(name, ready, desired, kept_off))
-        if kept_off and not desired and not any(each.state.change or each.desired.differs for each in nodes):
-            effects.append(Warn(MATCHES_NOTHING, matches_nothing(name), name))
+        own.append(_row(name, *counts.pop(role_of(name)), excluded[role_of(name)]))
+    if unplaced := [row["name"] for row in own if "excluded" in row and not row["desired"]]:
+        is_settled = not any(each.state.change or each.desired.differs for each in nodes)
+        effects += [Warn(MATCHES_NOTHING, matches_nothing(name), name) for name in unplaced if is_settled]
     return OperandPlan(effects, counts, list(pending), wanted, own)

@@ -14,7 +14,7 @@ from controller.rollout.image_checks import ImageCheck
 from controller.rollout.pulls import Pull
 from controller.snapshot.mirror import at
 from controller.snapshot.node import Node
-from controller.snapshot.pod import PULL
+from controller.snapshot.pod import PULL, containers_of
 from controller.snapshot.problem import Problem
 
 # An image may have no program but its own, which must not run. So it is lent a static one, that does nothing here.
@@ -28,8 +28,7 @@ def _container(name: str, image: str, command: list[str], pull_policy: str = "If
 
 def pull_pod(context: PlanContext, pod: Json) -> Json:
     """For an operand with that pod. Its account and its own secrets may be what lets it pull."""
-    containers = (*at(pod, "initContainers"), *at(pod, "containers"))
-    images = {str(each.get("image")): each.get("imagePullPolicy") == "Never" for each in containers}
+    images = {str(each.get("image")): each.get("imagePullPolicy") == "Never" for each in containers_of(pod)}
     secrets = [*at(pod, "imagePullSecrets"), *context.pull_secrets.get("imagePullSecrets", ())]
     account = pod.get("serviceAccountName") or pod.get("serviceAccount")
     return {

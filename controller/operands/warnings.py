@@ -37,12 +37,15 @@ def unproved(policy: Policy) -> Iterator[Warn]:
         yield Warn("NoReadinessProbe", message, operands[0].name)
 
 
-def unpaused(context: PlanContext) -> Iterator[Warn]:
+def unpaused(context: PlanContext, nodes: Iterable[Node]) -> Iterator[Warn]:
     asked = context.policy.spec.upgrade.pause_labels
-    for key in sorted(set(asked) - context.pausable(asked)):
-        yield Warn(
-            "LabelNotPaused", f"The label {key} is not paused, since a policy's own pods or driver go by it.", key
-        )
+    pausable = context.pausable(asked)
+    causes = dict.fromkeys(set(asked) - pausable, "a policy's own pods or driver go by it")
+    for node in nodes if pausable else ():
+        too_long = (pausable & node.labels.keys()) - node.as_paused(pausable).keys()
+        causes = dict.fromkeys(too_long, f"its value on {node.name} has no room for a suffix") | causes
+    for key, cause in sorted(causes.items()):
+        yield Warn("LabelNotPaused", f"The label {key} is not paused, since {cause}.", key)
 
 
 def undrained(context: PlanContext, pods: PolicyPods, changing: Iterable[Node]) -> Iterator[Warn]:

@@ -138,7 +138,7 @@ def plan_policy(context: PlanContext, seen: Observed, neighbours: list[Neighbour
         *virtualization.effects,
         *_reading_errors(context, unread),
         *warnings.default_module(policy),
-        *warnings.unpaused(context),
+        *warnings.unpaused(context, (managed.node for managed in nodes)),
         *warnings.unproved(policy),
         *warnings.undrained(context, pods, _read_for_a_new_driver(context, nodes)),
         # Before its DaemonSet has gone, a pod would only be made again.

@@ -42,9 +42,11 @@ class Readying:
         return checked
 
     def pull(self, managed: ManagedNode) -> Pull:
-        node, desired, revision = managed.node, managed.desired, self._revision
-        is_the_same = managed.state.operands and not desired.operands_differ
-        pods, of_the_loader = [] if is_the_same else self._operands.to_pull(node, desired.operands), []
+        node, state, desired, revision = managed.node, managed.state, managed.desired, self._revision
+        # A plugin that the loader runs changes with the driver.
+        is_the_same = state.operands and not (desired.operands_differ or state.delegated)
+        pods = [] if is_the_same else self._operands.to_pull(node, desired.operands, delegated=state.delegated)
+        of_the_loader = []
         if target := desired.new_driver:
             placed = (each for each in target.driver.operands if may_run_on(each, self._context.names, node))
             pods += (each.template.get("spec") or {} for each in placed)

@@ -157,8 +157,12 @@ def _waiting(role: str, status: Json, containers: Containers) -> Problem | None:
     return None
 
 
+def containers_of(spec: Json) -> list[Json]:
+    return [*at(spec, "initContainers"), *at(spec, "containers")]
+
+
 def images_of(spec: Json) -> list[str]:
-    return [str(each.get("image")) for each in (*at(spec, "initContainers"), *at(spec, "containers"))]
+    return [str(each.get("image")) for each in containers_of(spec)]
 
 
 def trim_pod(obj: Json, recognisers: Sequence[Recogniser] = ()) -> Pod:

@@ -94,12 +94,14 @@ def test_a_pod_that_does_not_leave_is_named(fleet):
     hold(fleet, pod)
 
 
-def test_a_label_by_which_a_policy_chooses_its_nodes_is_never_paused(fleet):
+def test_a_label_that_chooses_a_policys_nodes_or_has_no_room_is_not_paused_and_is_named(fleet):
     (node,) = fleet.start(1)
-    fleet.edit({"image": image("v2"), "upgradePolicy": {"pauseLabels": ["pool", fleet.names.ready]}})
+    fleet.patch_node(node, {"long": "x" * 49})
+    keys = ["pool", fleet.names.ready, "long"]
+    fleet.edit({"image": image("v2"), "upgradePolicy": {"pauseLabels": keys}})
     fleet.wait_in_service(node, "v2")
     warnings = fleet.wait_ready()["warnings"]
-    assert {each["subject"] for each in warnings if each["reason"] == "LabelNotPaused"} == {"pool", fleet.names.ready}
+    assert {each["subject"] for each in warnings if each["reason"] == "LabelNotPaused"} == set(keys)
     assert fleet.journals() == [["load v1", "unload v1", "load v2"]]
 
 

@@ -7,31 +7,9 @@ from api import kinds, labels
 from controller.objects.manifests import manifest
 from hack.lab.lab import NAMESPACE
 from tests.fleet import image, run
+from tests.whole_drivers import FPGA, hook, libraries, operand, plugin
 
-FPGA, BUSY = "example.com/fpga", "target is busy"
-
-
-def operand(name, tag="v1", volumes=(), **fields):
-    """The simulated kubelet objects if a driver is unloaded under `uses: gpu`."""
-    container = {"name": "main", "image": f"r.example.com/{name}:{tag}"}
-    if "resources" in fields:
-        container["env"] = [{"name": "OFFERS", "value": FPGA}]
-    if "role" in fields:
-        container["readinessProbe"] = {"exec": {"command": ["true"]}}
-    template = {"metadata": {"labels": {"uses": "gpu"}}, "spec": {"containers": [container], "volumes": [*volumes]}}
-    return {"name": name, **fields, "template": template}
-
-
-def libraries(tag="v1"):
-    return operand("libraries", tag, role="Driver")
-
-
-def plugin(tag="v1", **fields):
-    return operand("plugin", tag, resources=[FPGA], **fields)
-
-
-def hook(name):
-    return {"image": f"r.example.com/hook:{name}"}
+BUSY = "target is busy"
 
 
 def pods(fleet, node):
@@ -133,6 +111,14 @@ def test_a_failed_pre_unload_gives_the_node_back_on_its_old_driver(fleet):
     fleet.wait_images("v2", "v2")
 
 
+def test_a_revision_with_no_hook_overrules_one_that_fails_and_says_so(daemon_set_fleet):
+    fleet = daemon_set_fleet
+    (node,) = fleet.start(1, {"preUnload": hook("crashes")})
+    fleet.edit({"image": image("v2"), "preUnload": None})
+    fleet.wait_in_service(node, "v2")
+    assert node.name in fleet.events("PreUnloadOverruled")[0]
+
+
 def test_a_post_load_that_never_ends_is_rolled_back(daemon_set_fleet):
     fleet = daemon_set_fleet
     (node,) = fleet.start(1)
@@ -175,3 +161,35 @@ def test_a_vendors_container_with_no_probe_is_warned_of(daemon_set_fleet):
     fleet.add()
     fleet.apply(operands=[unproved])
     assert [each["reason"] for each in fleet.wait_ready()["warnings"]] == ["NoReadinessProbe"]
+
+
+def test_a_driver_operand_that_matches_no_node_is_warned_of(daemon_set_fleet):
+    fleet, elsewhere = daemon_set_fleet, libraries()
+    elsewhere["template"]["spec"]["nodeSelector"] = {"switch": "typo"}
+    fleet.start(1, operands=[elsewhere])
+    found = (each for each in fleet.wait_ready()["warnings"] if each["reason"] == "OperandMatchesNothing")
+    assert [each["subject"] for each in found] == ["libraries"]
+
+
+def test_the_image_of_a_plugin_that_kmm_runs_is_pulled_before_the_taint(lab, fleets):
+    fleet = fleets(lab, "KMM")
+    fleet.start(1, resourceRegistration="dp", operandsManagedBy="KMM")
+    before = fleet.plugin_uids()
+    fleet.edit(dp={"plugin": "r.example.com/plugin:missing"})
+    assert fleet.wait_stalled()["reason"] == "ImagePullFailed"
+    assert fleet.most_tainted == 0 and fleet.plugin_uids() == before
+
+
+def test_a_rollback_gives_xpu_manager_the_configuration_that_it_had(daemon_set_fleet):
+    fleet = daemon_set_fleet
+    fleet.create(manifest(kinds.CONFIG_MAP, fleet.name, NAMESPACE, data={"config.yaml": "a: 1"}))
+    monitored = {"resourceRegistration": "dp", "resourceMonitoring": True, "xpu": {"configMapOverride": fleet.name}}
+    (node,) = fleet.start(1, **monitored)
+    fleet.set_upgrade(paused=True)
+    fleet.client.patch(fleet.cleanup[-1], {"data": {"config.yaml": "a: 2"}})
+    fleet.edit({"upgradePolicy": {"paused": False}}, xpu={"image": "r.example.com/xpu:crashes"})
+    assert fleet.wait_stalled()["reason"] == "OperandFailed"
+    fleet.wait(lambda: not fleet.taints(node))
+    (pod,) = fleet.pods(node, "xpu")
+    (source,) = (each["configMap"] for each in pod["spec"]["volumes"] if "configMap" in each)
+    assert fleet.get(kinds.CONFIG_MAP, source["name"])["data"] == {"config.yaml": "a: 1"}

@@ -527,6 +527,7 @@ NOT_WALKED = {
     "DependentFailed": "it is the lower policy's, and this admin has the upper; see tests/unit/test_dependencies.py",
     "TemplateRefused": "this world's API server refuses no template; see tests/integration/test_own_operands.py",
     "ConfigMapMissing": "tests/budget/test_whole_drivers.py follows the advice",
+    "PreUnloadOverruled": "it is an Event; see tests/budget/test_whole_drivers.py",
     "HostServiceFailed": "this world's hosts have no systemd",
     "NoReadinessProbe": "it is a warning, and the policy is Ready; see tests/budget/test_whole_drivers.py",
     "OperandMatchesNothing": "see tests/integration/test_own_operands.py",

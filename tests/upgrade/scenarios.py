@@ -7,8 +7,8 @@ from controller.objects.manifests import manifest
 from hack.lab.lab import NAMESPACE
 from hack.lab.proxy import Fault
 from hack.lab.released import FORMAT_1, FORMAT_2
-from tests.budget.test_whole_drivers import operand, plugin
 from tests.fleet import FLATCAR, LONG_SOAK, Fleet, image
+from tests.whole_drivers import operand, plugin
 
 LOADERS = ("DaemonSet", "KMM")
 DP = {"resourceRegistration": "dp", "resourceMonitoring": True}

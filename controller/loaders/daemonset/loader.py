@@ -4,15 +4,14 @@ from collections.abc import Iterator
 
 from api import kinds
 from api.kinds import Kind
-from controller.drivers.desired_revision import DesiredRevision, RevisionDecision, Target
+from controller.drivers.desired_revision import DesiredRevision, Target
 from controller.drivers.resolve import Driver
 from controller.loaders import agent
 from controller.loaders.daemonset import keeping
-from controller.loaders.interface import Fleet
+from controller.loaders.interface import Fleet, Loader
 from controller.loaders.resident import Duty, ResidentPods, is_evidence_of_loss, proof_pods
 from controller.node.facts import NOTHING_KNOWN, LoaderObservation, LoaderTraits
 from controller.node.labels import NodeLabels, driver_is_changing
-from controller.node.transitions import Transition
 from controller.objects.context import PlanContext
 from controller.objects.effects import Effect
 from controller.rollout.image_checks import ImageCheck
@@ -32,23 +31,16 @@ def loader_pods(context: PlanContext) -> ResidentPods:
     return ResidentPods(context, Duty(pods.LOADER, "load", "driver", context.names.load))
 
 
-class DaemonSetLoader:
+class DaemonSetLoader(Loader):
     name = DAEMON_SET
     traits = LoaderTraits(swaps_in_place=True, cancels_unloads=True, can_stand_by=True, keeps_for_boot=True)
     own_kinds: tuple[Kind, ...] = (kinds.DAEMON_SET,)
-    holding_labels: tuple[str, ...] = ()
 
     def __init__(self, context: PlanContext) -> None:
         self._context, self._names, self._clock = context, context.names, context.clock
         self.own_labels: tuple[str, ...] = (context.names.load,)
         self._resident, self._watching = loader_pods(context), proof_pods(context)
         self._unloading = context.snapshot.pods_by_node(pods.UNLOAD, context.names.id)
-
-    def is_readable(self) -> bool:
-        return True
-
-    def is_available(self, version: str) -> bool:
-        return True
 
     def running_driver(self, node: Node, assigned: AssignedDriver) -> Driver | None:
         live = self._resident.live(assigned.digest)
@@ -71,9 +63,6 @@ class DaemonSetLoader:
             self.name, digest, module, node.kernel, boot=node.boot, loaded=loaded, ever_loaded=loaded
         )
         return NodeState(Serving() if loaded else Loading(), self._clock.now, driver=driver)
-
-    def catch_up(self, node: Node, state: NodeState, decision: RevisionDecision) -> list[Transition]:
-        return []
 
     def observe(self, node: Node, state: NodeState, driver: Driver | None) -> LoaderObservation:
         if isinstance(state.phase, Unloading):

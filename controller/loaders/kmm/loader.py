@@ -9,7 +9,7 @@ from api.v1alpha1.kernel_module import canonical
 from controller.drivers.desired_revision import DesiredRevision, RevisionDecision, Target
 from controller.drivers.resolve import Driver, trimmed
 from controller.loaders import agent
-from controller.loaders.interface import Fleet
+from controller.loaders.interface import Fleet, Loader
 from controller.loaders.kmm import module_plan, node_labels
 from controller.loaders.kmm.images import Images
 from controller.loaders.kmm.live import LiveKMM
@@ -45,7 +45,7 @@ from controller.stored.phases import (
 from controller.stored.state import AssignedDriver, NodeState
 
 
-class KMMLoader:
+class KMMLoader(Loader):
     name = KMM
     traits = LoaderTraits(restores_in_tree_driver=False, loads_by_version=True, unloads_when_released=True)
 

@@ -8,39 +8,32 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 
-from api.kinds import Kind
 from api.v1alpha1.common import seconds
-from controller.drivers.desired_revision import DesiredRevision, RevisionDecision, Target
+from controller.drivers.desired_revision import RevisionDecision, Target
 from controller.drivers.recovery import settings_for
 from controller.drivers.resolve import Driver
 from controller.drivers.revision import Revision, revision_of
 from controller.loaders import agent
-from controller.loaders.interface import Fleet
+from controller.loaders.interface import Fleet, Loader
 from controller.loaders.kmm.foreign import ForeignModules
 from controller.loaders.kmm.narrowing import AWAITS_NARROWING, Narrowing
 from controller.loaders.kmm.reading import NodeModule
 from controller.node.facts import LOADED, NOTHING_KNOWN, LoaderObservation, LoaderTraits
-from controller.node.labels import NodeLabels
 from controller.node.transitions import Transition
 from controller.objects.context import PlanContext
 from controller.objects.effects import Effect
 from controller.rollout.image_checks import ImageCheck
 from controller.rollout.managed_node import FoundNode, ManagedNode
-from controller.rollout.pulls import NOTHING_TO_PULL, Pull
 from controller.snapshot.node import Node
-from controller.snapshot.pod import Pod
 from controller.snapshot.problem import Problem
 from controller.stored.phases import LettingGo, Probing, Rebooting, Sealing, Unloading
 from controller.stored.state import FOREIGN, AssignedDriver, NodeState
 
 
-class ForeignLoader:
+class ForeignLoader(Loader):
     name = FOREIGN
     # The in-tree driver is not restored, since another driver always comes next.
     traits = LoaderTraits(unloads_when_released=True, is_foreign=True)
-    own_kinds: tuple[Kind, ...] = ()
-    own_labels: tuple[str, ...] = ()
-    holding_labels: tuple[str, ...] = ()
 
     def __init__(self, context: PlanContext) -> None:
         self._context, self._modules = context, ForeignModules(context)
@@ -166,27 +159,14 @@ class ForeignLoader:
         return Problem(reason, f"The Module that is being taken over {what}. Look at KMM's worker pod beside it.")
 
     def check_image(self, target: Target, waiting: list[ManagedNode], opinion: int) -> ImageCheck:
+        """Its pull secret is in another's namespace, so nothing of its is checked or pulled."""
         return ImageCheck(passed=True)
-
-    def ready_node(self, target: Target, node: Node, revision: DesiredRevision) -> Pull:
-        """Its pull secret is in another's namespace."""
-        return NOTHING_TO_PULL
-
-    def prepare(self, nodes: list[ManagedNode], revision: DesiredRevision) -> list[ManagedNode]:
-        return nodes
-
-    def node_labels(self, state: NodeState, before: NodeState) -> NodeLabels:
-        """Its label is also for nodes that the policy does not select, so `narrowing` gives it."""
-        return {}
 
     def objects(self, fleet: Fleet) -> Iterable[Effect]:
         if not self._modules.all or not self.is_readable():
             return ()
         changing = [each.node for each in fleet.nodes if each.state.change or each.desired.differs]
         return *self.narrowing.patches(fleet.nodes), *self._modules.notes(changing)
-
-    def pods_on(self, node: Node) -> list[Pod]:
-        return []
 
 
 def _is_loaded(node: Node, found: NodeModule) -> bool:

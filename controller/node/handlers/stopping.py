@@ -55,11 +55,16 @@ def _stop_driver_operands(state: NodeState, facts: Facts, desired: Desired) -> T
     """None once they are gone. A dependent's driver may use them, so that goes first."""
     if not state.driver.runs_operands:
         return _wait_for_pods(state, facts, desired, Stops.LAST) if state.driver.set_up else None
-    if dependent := facts.stack.in_the_way:
-        return Transition(state, f"it waits for policy {dependent} to step aside")
+    stopping = Transition(state.with_driver(runs_operands=False), "its Driver operands are stopping")
+    return _wait_to_let_go(state, facts, desired) or stopping
+
+
+def _wait_to_let_go(state: NodeState, facts: Facts, desired: Desired) -> Transition | None:
+    """None once the driver's successor could be loaded, and no other driver lies on it."""
     if not change.loader_can_follow(facts, desired):
         return Transition(state, change.WAITS_FOR_LOADER)
-    return Transition(state.with_driver(runs_operands=False), "its Driver operands are stopping")
+    dependent = facts.stack.in_the_way
+    return Transition(state, f"it waits for policy {dependent} to step aside") if dependent else None
 
 
 def _restart_has_become_a_switch(state: NodeState, facts: Facts, desired: Desired) -> bool:
@@ -103,12 +108,10 @@ def _change_driver(state: NodeState, facts: Facts, desired: Desired, permit: Per
     can_stay = facts.loader.swaps_in_place or seen.loaded or awaits_its_proof or desired.target is None
     if state.driver and not desired.driver_differs and can_stay:
         return _put_back(state, facts)
-    if not change.loader_can_follow(facts, desired):
-        return Transition(state, change.WAITS_FOR_LOADER)
-    if change.may_have_gained_consumers(state, facts) and facts.is_in_use:
+    if change.may_have_gained_consumers(state, facts) and facts.is_in_use and change.loader_can_follow(facts, desired):
         return Transition(state, _AWAITS_A_DRAIN, None, (Action.READ_PODS,), Permit.START)
-    if dependent := facts.stack.in_the_way:
-        return Transition(state, f"it waits for policy {dependent} to step aside")
+    if waiting := _wait_to_let_go(state, facts, desired):
+        return waiting
     if state.driver.kept != at_boot.to_keep(state, facts, desired):
         stuck = Problem("RebootStuck", f"The agent has not readied {facts.node.name} for its reboot.")
         return change.wait(state, facts, "it waits for the agent to set what it loads at boot", stuck)

@@ -13,11 +13,13 @@ from controller.objects.effects import Child, Effect, Error
 from controller.operands.daemon_set import LiveDaemonSet, OperandPod, node_affinity
 from controller.operands.intel import collector, gpus, images
 from controller.operands.intel.gpus import GPU_DRIVER, XPUMD_SOCKETS
-from controller.operands.intel.settings import CONFIG_KEY
+from controller.operands.intel.settings import CONFIG_KEY, read_override
 from controller.operands.interface import Wanted
+from controller.operands.own.config_maps import content_of
 from controller.snapshot.node import Node
 from controller.snapshot.problem import Problem
 from controller.snapshot.workload import Workload
+from controller.stored.digests import content_hash
 from controller.stored.lineup import mode_of
 from controller.stored.state import NodeState
 
@@ -83,7 +85,32 @@ class XPUManager:
         if "dra" in (settings.mode, *modes):
             support.append(self._claim_template())
         yield from (Child(obj, frozen=frozen) for obj in support)
+        yield from self._copies_of_overrides(known)
         yield Child(self._daemon_set(settings, in_both_modes=bool(modes - {settings.mode})), frozen=frozen)
+
+    def _is_as_it_was(self, settings: OperandSettings) -> bool:
+        """Whether the admin's ConfigMap still has the content that those settings were made with."""
+        return content_hash(read_override(self._context, settings.spec.xpu.config_map_override)) == settings.outside
+
+    def _name_of_copy(self, settings: OperandSettings) -> str:
+        return self._names.child(f"xpumanager-config-{settings.outside}")
+
+    def _copies_of_overrides(self, known: list[OperandSettings]) -> Iterator[Child]:
+        """One for each content that a revision has had, made while the original has it. A rollback mounts that."""
+        snapshot = self._context.snapshot
+        by_name = {self._name_of_copy(each): each for each in known if each.spec.xpu.config_map_override}
+        for name, settings in by_name.items():
+            if copy := snapshot.get(kinds.CONFIG_MAP, name):
+                yield Child(copy, frozen=True)
+            elif self._is_as_it_was(settings):
+                content = content_of(snapshot.objects[kinds.CONFIG_MAP][settings.spec.xpu.config_map_override])
+                yield Child(self._context.make(kinds.CONFIG_MAP, name, immutable=True, **content), frozen=True)
+
+    def _config_map(self, settings: OperandSettings) -> str:
+        if not (override := settings.spec.xpu.config_map_override):
+            return self._own_map
+        has_a_copy = self._context.snapshot.get(kinds.CONFIG_MAP, copy := self._name_of_copy(settings))
+        return copy if has_a_copy and not self._is_as_it_was(settings) else override
 
     def _claim_template(self) -> Json:
         """Its spec is immutable, and the server drops the tolerations where their feature gate is off."""
@@ -93,7 +120,7 @@ class XPUManager:
         return self._context.make(kinds.CLAIM_TEMPLATE, self._names.child("monitor-claim"), spec=claim)
 
     def _daemon_set(self, settings: OperandSettings, *, in_both_modes: bool) -> Json:
-        gate, name = self._names.monitor, settings.spec.xpu.config_map_override or self._own_map
+        gate, name = self._names.monitor, self._config_map(settings)
         fields: Json = {"volumes": [XPUMD_SOCKETS.volume(), {"name": "config", "configMap": {"name": name}}]}
         # While the mode is being switched, nodes that are still in the other one keep their pods.
         fields |= (
