@@ -39,8 +39,8 @@ def to_yaml(objects: Iterable[object]) -> str:
     return yaml.dump_all(objects, Dumper=_Dumper, sort_keys=False, width=120)
 
 
-def read_objects(file: BinaryIO, *wanted: Kind) -> list[Json]:
-    """Objects of other kinds are passed over, and a List is opened."""
+def _objects_in(file: BinaryIO) -> list[Json]:
+    """A List is opened."""
     data = file.read(_LARGEST_FILE + 1)
     if len(data) > _LARGEST_FILE:
         raise BadInput(f"{file.name}: larger than the limit of 4 MiB")
@@ -53,7 +53,15 @@ def read_objects(file: BinaryIO, *wanted: Kind) -> list[Json]:
     except (yaml.YAMLError, RecursionError, UnicodeError) as error:
         raise BadInput(f"{file.name}: not readable as YAML: {str(error).splitlines()[0]}") from None
     listed = [d["items"] if isinstance(d, dict) and isinstance(d.get("items"), list) else [d] for d in documents]
-    objects = [obj for items in listed for obj in items if isinstance(obj, dict)]
+    return [obj for items in listed for obj in items if isinstance(obj, dict)]
+
+
+def read_objects(file: BinaryIO, *wanted: Kind) -> list[Json]:
+    """Objects of other kinds are passed over."""
+    return _of_kinds(file, _objects_in(file), *wanted)
+
+
+def _of_kinds(file: BinaryIO, objects: list[Json], *wanted: Kind) -> list[Json]:
     found = [(obj, kind) for obj in objects for kind in wanted if obj.get("kind") == kind.name]
     if not found:
         others = sorted({ascii(obj.get("kind")) for obj in objects})
@@ -81,8 +89,23 @@ def checked(obj: Json, source: str) -> Policy:
 
 
 def read_policies(file: BinaryIO) -> list[Policy]:
-    policies = [checked(obj, file.name) for obj in read_objects(file, kinds.POLICY)]
+    return read_policies_and_config_maps(file)[0]
+
+
+def _is_a_config_map(obj: Json) -> bool:
+    """One that the API server would refuse changes nothing."""
+    try:
+        content = {**(obj.get("data") or {}), **(obj.get("binaryData") or {})}
+        texts = [obj["metadata"]["name"], *content, *content.values()]
+    except (LookupError, TypeError):
+        return False
+    return obj.get("kind") == kinds.CONFIG_MAP.name and all(isinstance(text, str) for text in texts)
+
+
+def read_policies_and_config_maps(file: BinaryIO) -> tuple[list[Policy], list[Json]]:
+    objects = _objects_in(file)
+    policies = [checked(obj, file.name) for obj in _of_kinds(file, objects, kinds.POLICY)]
     names = Counter(policy.name for policy in policies)
     if repeated := next((name for name, count in names.items() if count > 1), None):
         raise BadInput(f"{file.name}: policy {repeated} is given twice")
-    return policies
+    return policies, list(filter(_is_a_config_map, objects))

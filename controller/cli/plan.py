@@ -8,7 +8,7 @@ import click
 
 from api import Json, kinds, labels
 from controller.cli import options, plan_registry
-from controller.cli.files import BadInput, read_policies
+from controller.cli.files import BadInput, read_policies_and_config_maps
 from controller.cli.plan_nodes import dependents_changes, node_changes
 from controller.cli.waves import Kind
 from controller.drivers.resolve import takes_no_modules, unmapped
@@ -89,8 +89,15 @@ def _refused_templates(client: Client, snapshot: Snapshot) -> dict[str, str]:
     return {name: why for name, why in refused_templates(client, snapshot).items() if "is forbidden: User " not in why}
 
 
-def _against_cluster(client: Client, cluster: Cluster, policies: list[Policy], kernels: tuple[str, ...]) -> Json:
+def _against_cluster(
+    client: Client, cluster: Cluster, policies: list[Policy], config_maps: list[Json], kernels: tuple[str, ...]
+) -> Json:
     snapshot = cluster.snapshot()
+    namespace = snapshot.settings.namespace
+    ours = {
+        each["metadata"]["name"]: each for each in config_maps if each["metadata"].get("namespace") in (None, namespace)
+    }
+    snapshot.objects[kinds.CONFIG_MAP] = {**snapshot.objects[kinds.CONFIG_MAP], **ours}
     for policy in policies:
         if live := snapshot.policies.get(policy.name):
             edits = {"spec": policy.spec, "faults": [], "annotations": live.annotations | policy.annotations}
@@ -210,7 +217,7 @@ def plan(
     With --kernel it needs no cluster, unless --kubeconfig or --context is given.
     Exits 1 if a kernel has no mapping, an image that was asked for is not to be had, or the policy would stall.
     """
-    policies = read_policies(file)
+    policies, config_maps = read_policies_and_config_maps(file)
     for policy in policies:
         if fault := opening(policy.spec.upgrade.windows, now()).fault:
             raise BadInput(f"{file.name}: {policy.name}: {fault.message}")
@@ -227,7 +234,7 @@ def plan(
         client = options.connect(kubeconfig, context)
         cluster = options.read_cluster(client, namespace)
         policies = [with_mirror(policy, cluster.settings.mirror) for policy in policies]
-        result = _against_cluster(client, cluster, policies, kernels)
+        result = _against_cluster(client, cluster, policies, config_maps, kernels)
     result["loaders"] = [
         {"policy": policy.name, "loader": DAEMON_SET, "message": why.message}
         for policy in policies

@@ -15,9 +15,11 @@ from controller.planning.revisions import load_history
 from controller.snapshot.clock import Clock
 from controller.snapshot.policy import Policy, trim_policy, with_mirror
 from controller.snapshot.snapshot import Snapshot
+from controller.stored.revisions import OF_THE_POLICY
 from controller.stored.state import FOREIGN
 
 _AUTO, _OPERATOR, _KMM = "Auto", "Operator", "KMM"
+_ONE_APPLY_SECONDS = 10
 
 
 def knows_its_operands(record: Record) -> bool:
@@ -66,7 +68,7 @@ class Revisions:
         if not revision.spec:
             return _with_field(_with_field(spec, "kernelModule", None), "upgradePolicy", upgrade)
         module = _with_field(revision.settings, "loader", self._loader(record), _AUTO)
-        for name in ("serviceAccountName", "upcomingKernels"):
+        for name in OF_THE_POLICY:
             module = _with_field(module, name, present.get(name))
         module = _with_field(module, "upgradePolicy", upgrade)
         return _with_field(spec, "upgradePolicy", None) | {"kernelModule": module}
@@ -110,8 +112,18 @@ class Revisions:
         latest, good = self.history.latest, self.history.last_good
         if latest and latest.failure and good and is_restorable(good) and not self.is_in_spec(good):
             return good
-        earlier = filter(is_restorable, reversed(self.history.records))
-        return next((record for record in earlier if not record.failure and not self.is_in_spec(record)), None)
+        earlier = (each for each in reversed(self.history.records) if is_restorable(each) and not each.failure)
+        return next((each for each in earlier if not self.is_in_spec(each) and not self._is_half_an_edit(each)), None)
+
+    def _is_half_an_edit(self, record: Record) -> bool:
+        """Whether it stood only between the writes of a policy and its ConfigMaps, as one `kubectl apply` makes."""
+        records = self.history.records
+        around = records[max((at := records.index(record)) - 1, 0) : at + 2]
+        if len(around) < 3 or record.fate.good or record.fate.is_complete:
+            return False
+        before, _, after = around
+        was_brief = after.fate.since - record.fate.since < _ONE_APPLY_SECONDS
+        return was_brief and before.revision.config_maps != after.revision.config_maps
 
 
 def read_revisions(client: Client, name: str, namespace: str | None) -> tuple[Revisions, list[str]]:
@@ -120,7 +132,8 @@ def read_revisions(client: Client, name: str, namespace: str | None) -> tuple[Re
         raise BadInput(f"there is no ClusterPolicy {name}")
     settings = options.find_settings(client, namespace)
     policy = with_mirror(trim_policy(obj), settings.mirror)
-    selector = f"{labels.POLICY}={labels.Names(name, settings.namespace).id}"
+    # The DaemonSet controller's own revisions have the policy's label too.
+    selector = f"{labels.POLICY}={labels.Names(name, settings.namespace).id},{labels.MANAGED_BY}={labels.OPERATOR}"
     stored = client.items(kinds.REVISION.path(settings.namespace), labelSelector=selector)
     snapshot = Snapshot(settings, objects={kinds.REVISION: {each["metadata"]["name"]: each for each in stored}})
     history, _ = load_history(PlanContext(policy, snapshot, Clock(0)))

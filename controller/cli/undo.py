@@ -1,6 +1,6 @@
 """The undo command."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import click
 from pydantic import ValidationError
@@ -16,9 +16,10 @@ from controller.drivers.history import Record
 from controller.drivers.windows import opening
 from controller.kube.client import Client
 from controller.objects.manifests import manifest
-from controller.operands.own.config_maps import content_of
+from controller.operands.own.config_maps import content_of, names_in
 from controller.rollout.terms import AWAITING_WINDOW
 from controller.snapshot.clock import format_time, now
+from controller.snapshot.policy import trim_policy
 
 
 def choose(revisions: Revisions, asked: str | None) -> Record:
@@ -58,12 +59,19 @@ def _caveats(revisions: Revisions, record: Record, restored: Spec) -> Iterator[s
         yield "the rollout is paused, and stays so"
 
 
-def _the_wait(name: str, number: int, restored: Spec) -> Iterator[str]:
+def _others_that_follow(client: Client, name: str, config_maps: Collection[str]) -> Iterator[str]:
+    for other in map(trim_policy, client.items(kinds.POLICY.path()) if config_maps else ()):
+        named = {each for operand in other.spec.operands for each in names_in(operand.template or {})}
+        for shared in sorted(named.intersection(config_maps)) if other.name != name else ():
+            yield f"policy {other.name} also names ConfigMap {shared}, so its nodes change too"
+
+
+def _the_wait(name: str, revision: object, restored: Spec) -> Iterator[str]:
     window = opening(restored.upgrade.windows, now())
     if not window.is_open:
         when = window.fault.message if window.fault else f"the next opens at {format_time(window.until)}."
         yield f"any node that is to change waits for a window: {when}"
-        yield f"to start now: kmod-operator undo {name} --to-revision {number} --now"
+        yield f"to start now: kmod-operator undo {name} --to-revision {revision} --now"
 
 
 def _refuse_to_undo_an_undo(revisions: Revisions, record: Record) -> None:
@@ -123,12 +131,15 @@ def undo(
         _refuse_to_undo_an_undo(revisions, record)
     spec = revisions.spec_with(record)
     restored, number = _validated(spec, record), revisions.history.number_as_latest(record.revision)
-    wait = () if is_urgent or dry_run else _the_wait(name, number, restored)
-    for caveat in (*_caveats(revisions, record, restored), *wait):
-        click.echo(f"note: {caveat}", err=True)
-    urgency = {"metadata": {"annotations": {labels.URGENT: revisions.policy.urgency(number)}}} if is_urgent else {}
-    patch: Json = {"spec": merge_patch(revisions.spec, spec), **urgency}
     copies = {each: copy for each, copy in revisions.edited_config_maps(record).items() if copy}
+    # The operator may make a revision after each ConfigMap that is written, so then only the name is certain.
+    by_name = record.revision.name if copies else ""
+    wait = () if is_urgent or dry_run else _the_wait(name, by_name or number, restored)
+    for caveat in (*_caveats(revisions, record, restored), *_others_that_follow(client, name, copies), *wait):
+        click.echo(f"note: {caveat}", err=True)
+    urgency = {labels.URGENT: revisions.policy.urgency(number + len(copies), by_name)}
+    patch: Json = {"spec": merge_patch(revisions.spec, spec)}
+    patch |= {"metadata": {"annotations": urgency}} if is_urgent else {}
     for each, copy in copies.items():
         if dry_run:
             click.echo(f"note: ConfigMap {each} would get the data of {copy['metadata']['name']}", err=True)

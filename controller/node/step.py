@@ -84,6 +84,19 @@ def _cannot_be_called_off(state: NodeState, facts: Facts) -> bool:
     return not facts.clock.overdue(state.since, facts.revision.load_timeout)
 
 
+def _is_being_set_up_again(state: NodeState, facts: Facts) -> bool:
+    """A change has taken down what makes its driver whole, and that is put back before the policy lets go."""
+    driver = state.driver
+    if not (driver.set_up and state.is_disrupted and facts.node.up) or driver.is_up or state.failure:
+        return False
+    return not facts.clock.overdue(state.since, facts.revision.load_timeout)
+
+
+def _may_be_released(state: NodeState, facts: Facts) -> bool:
+    checks = (_has_operands_to_stop, _cannot_be_called_off, _is_being_set_up_again)
+    return not any(check(state, facts) for check in checks)
+
+
 def step(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -> Transition:
     """Pure. A node that wants more than `permit` allows says so in `needs`, and may be stepped again with it."""
     taken = _step(state, facts, desired, permit)
@@ -111,7 +124,7 @@ def _tidied(taken: Transition, facts: Facts, desired: Desired) -> Transition:
 
 def _step(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -> Transition:
     node, revision = facts.node, facts.revision
-    if revision.keep_drivers and not (_has_operands_to_stop(state, facts) or _cannot_be_called_off(state, facts)):
+    if revision.keep_drivers and _may_be_released(state, facts):
         return move(EMPTY, Move.RELEASED, EMPTY.phase, 0.0)
     if isinstance(state.phase, phases.Unknown):
         return _unknown(state, state.phase)

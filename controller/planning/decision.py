@@ -84,7 +84,7 @@ def decide_revision(
 
 
 def _is_urgent(policy: Policy, history: History) -> bool:
-    return history.latest is not None and policy.annotations.get(labels.URGENT) == policy.urgency(history.latest.number)
+    return history.latest is not None and policy.is_urgent(history.latest.number, history.latest.revision.name)
 
 
 def _asked(policy: Policy) -> Asked:

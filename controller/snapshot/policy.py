@@ -65,12 +65,18 @@ class Policy:
         asked = re.fullmatch(rf"{self.generation}@([0-9]{{1,18}})", self.annotations.get(labels.REBUILD, ""))
         return int(asked[1]) if asked else 0
 
-    def urgency(self, revision_number: int) -> str:
-        """The value of the annotation that lets this revision go out with no window.
+    def urgency(self, revision_number: int, revision_name: str = "") -> str:
+        """The value of the annotation that lets a revision go out with no window.
 
-        It lapses with the next revision, and means nothing to a policy that is made again from a copy.
+        With a name, the number is the highest that it may get. So the request lapses with the next revision, and it
+        means nothing to a policy that is made again from a copy.
         """
-        return f"{revision_number}@{self.uid}"
+        return "@".join(filter(None, (str(revision_number), self.uid, revision_name)))
+
+    def is_urgent(self, revision_number: int, revision_name: str) -> bool:
+        asked = self.annotations.get(labels.URGENT, "")
+        highest = re.fullmatch(rf"([0-9]{{1,18}})@{re.escape(f'{self.uid}@{revision_name}')}", asked)
+        return revision_number <= int(highest[1]) if highest else asked == self.urgency(revision_number)
 
     @property
     def owner(self) -> Json:

@@ -12,7 +12,9 @@ from controller.stored import ledger
 from controller.stored.ledger import Ledger
 
 _FORMAT = 1
-_NOT_PART_OF_A_REVISION = ("loader", "upgradePolicy", "serviceAccountName", "upcomingKernels")
+# Fields of a kernelModule that apply to every revision as the policy has them now.
+OF_THE_POLICY = ("serviceAccountName", "upcomingKernels", "pushSecret", "buildNodeSelector", "buildLimits")
+_NOT_PART_OF_A_REVISION = ("loader", "upgradePolicy", *OF_THE_POLICY)
 # What decoding raises for an object that is damaged.
 DAMAGED = (ValueError, LookupError, TypeError, AttributeError)
 

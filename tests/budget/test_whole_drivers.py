@@ -193,3 +193,57 @@ def test_a_rollback_gives_xpu_manager_the_configuration_that_it_had(daemon_set_f
     (pod,) = fleet.pods(node, "xpu")
     (source,) = (each["configMap"] for each in pod["spec"]["volumes"] if "configMap" in each)
     assert fleet.get(kinds.CONFIG_MAP, source["name"])["data"] == {"config.yaml": "a: 1"}
+
+
+def mounting(fleet, tag):
+    return [plugin(tag, volumes=[{"name": "c", "configMap": {"name": fleet.name}}])]
+
+
+def with_two_edits_at_once(fleet):
+    """As one `kubectl apply` makes them, with a revision between the two."""
+    fleet.create(manifest(kinds.CONFIG_MAP, fleet.name, NAMESPACE, data={"slices": "1"}))
+    (node,), path = fleet.start(1, operands=mounting(fleet, "v1")), fleet.cleanup[-1]
+    fleet.set_upgrade(paused=True)
+    fleet.client.patch(path, {"data": {"slices": "2"}})
+    fleet.wait(lambda: len(fleet.objects(kinds.REVISION)) == 2)
+    fleet.edit({"upgradePolicy": {"paused": False}}, operands=mounting(fleet, "v2"))
+    fleet.wait(lambda: "plugin:v2" in pods(fleet, node))
+    fleet.wait_ready()
+    return node, path
+
+
+def test_undo_goes_back_over_both_halves_of_an_edit_at_once_and_names_who_else_follows(lab, fleets):
+    fleet, other = fleets(lab, "DaemonSet"), fleets(lab, "DaemonSet")
+    node, path = with_two_edits_at_once(fleet)
+    other.apply(operands=mounting(fleet, "v1"))
+    fleet.set_upgrade(windows=[{"schedule": "0 0 29 2 *", "duration": "1m"}])
+    result = run(fleet, "undo", fleet.name, "--now")
+    assert "revision 1 is back" in result.stdout and f"policy {other.name} also names" in result.stderr
+    fleet.wait(lambda: "plugin:v1" in pods(fleet, node))
+    assert fleet.client.get(path)["data"] == {"slices": "1"}
+
+
+def test_the_command_that_undo_offers_for_starting_now_goes_to_the_same_revision(daemon_set_fleet):
+    fleet = daemon_set_fleet
+    node, _ = with_two_edits_at_once(fleet)
+    fleet.set_upgrade(windows=[{"schedule": "0 0 29 2 *", "duration": "1m"}])
+    offered = run(fleet, "undo", fleet.name).stderr.partition("to start now: kmod-operator ")[2].split()
+    fleet.wait_reason("Reconciling", "AwaitingWindow")
+    assert run(fleet, *offered).returncode == 0
+    fleet.wait(lambda: "plugin:v1" in pods(fleet, node))
+    assert "unreadable" not in run(fleet, "history", fleet.name).stderr
+
+
+def test_plan_takes_the_config_maps_of_its_file(daemon_set_fleet):
+    fleet = daemon_set_fleet
+    config = manifest(kinds.CONFIG_MAP, fleet.name, NAMESPACE, data={"slices": "1"})
+    fleet.create(config)
+    (node,) = fleet.start(1, operands=mounting(fleet, "v1"))
+    policy = manifest(kinds.POLICY, fleet.name, spec=fleet.client.get(fleet.path)["spec"])
+
+    def plan(slices):
+        return run(
+            fleet, "plan", "-f", "-", stdin=json.dumps({"items": [config | {"data": {"slices": slices}}, policy]})
+        )
+
+    assert node.name not in plan("1").stdout and node.name in plan("2").stdout

@@ -4,8 +4,9 @@ import pytest
 
 from api import labels
 from tests.simulation import kernel, kubelet
-from tests.simulation.cases import NAMES, fleet, image, run, settled, spec, tags
+from tests.simulation.cases import NAMES, fleet, image, run, run_until, settled, spec, tags
 from tests.simulation.host import KERNELS, PLUGINS, Job
+from tests.simulation.mutations import container
 
 READY, LONG = {"Ready": "Ready"}, 3000
 
@@ -82,3 +83,18 @@ def test_a_node_is_not_drained_for_a_stopgap_that_its_change_would_then_drop():
     kernel.reboot(world, hosts[0], KERNELS[1])
     run(world, LONG)
     assert tags(hosts) == ["1", "1"]
+
+
+@pytest.mark.parametrize("loader", ["DaemonSet", "KMM", "Operand"])
+def test_keep_drivers_sets_up_again_what_a_change_has_taken_down(loader):
+    def driver(tag):
+        return {"operands": [container(image(tag))]} if loader == "Operand" else whole(tag, loader)
+
+    world, (host,) = settled(driver("1"), 1, kernels=KERNELS[:1])
+    before = libraries_on(host), host.image()
+    world.set_spec(driver("2"))
+    run_until(world, lambda: not libraries_on(host))
+    world.annotate("p", labels.KEEP_DRIVERS, "true")
+    world.delete_policy()
+    run(world, LONG)
+    assert "p" not in world.policies and (libraries_on(host), host.image()) == before and not host.node.taints

@@ -28,6 +28,10 @@ def _references(template: Json) -> Iterator[Json]:
     return (each for each in found if isinstance(each.get("name"), str) and each["name"] not in _OF_THE_CLUSTER)
 
 
+def names_in(template: Json) -> set[str]:
+    return {each["name"] for each in _references(template)}
+
+
 def content_of(config_map: Json) -> Json:
     return {key: config_map[key] for key in ("data", "binaryData") if config_map.get(key)}
 
@@ -40,7 +44,7 @@ def present_hash(snapshot: Snapshot, name: str) -> str:
 
 def hashes(snapshot: Snapshot, template: Json) -> dict[str, str]:
     """By name, as they are now. With no cluster to read they are not known, and the template stays as it is."""
-    names = {each["name"] for each in _references(template)} if snapshot.served.get(kinds.CONFIG_MAP) else ()
+    names = names_in(template) if snapshot.served.get(kinds.CONFIG_MAP) else ()
     return {name: present_hash(snapshot, name) for name in sorted(names)}
 
 
