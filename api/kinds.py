@@ -32,6 +32,7 @@ DEPLOYMENT = Kind("apps/v1", "Deployment", "deployments")
 REVISION = Kind("apps/v1", "ControllerRevision", "controllerrevisions")
 JOB = Kind("batch/v1", "Job", "jobs")
 LEASE = Kind("coordination.k8s.io/v1", "Lease", "leases")
+PRIORITY_CLASS = Kind("scheduling.k8s.io/v1", "PriorityClass", "priorityclasses", False)
 CRD = Kind("apiextensions.k8s.io/v1", "CustomResourceDefinition", "customresourcedefinitions", False)
 
 _RBAC = "rbac.authorization.k8s.io/v1"
@@ -73,7 +74,7 @@ BY_NAME = {(kind.api_version, kind.name): kind for kind in list(globals().values
 
 # The kinds of a policy's children, which the operator applies, repairs and prunes.
 CHILDREN = (
-    *(SERVICE_ACCOUNT, CONFIG_MAP, SERVICE, DAEMON_SET, JOB, REVISION),
+    *(SERVICE_ACCOUNT, CONFIG_MAP, SERVICE, DAEMON_SET, JOB, REVISION, PRIORITY_CLASS),
     *(ROLE, ROLE_BINDING, CLUSTER_ROLE, CLUSTER_ROLE_BINDING),
     *(ADMISSION_POLICY, ADMISSION_BINDING, DEVICE_CLASS, CLAIM_TEMPLATE, MODULE, NFD_RULE),
     *(SERVICE_MONITOR, PROMETHEUS_RULE, FLAVOR, CLUSTER_QUEUE, LOCAL_QUEUE, SCC),

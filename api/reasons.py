@@ -41,12 +41,17 @@ ADVICE = {
         "BuildFailed": "Mend the cause, then run `kmod-operator retry POLICY`. The log of the build pod, in the "
         "operator's namespace, has more. Our own Job also tries again by itself, and KMM's does not.",
         "BuildInputMissing": "Create or give what the message names. The build then starts by itself.",
-        "RegistryDenied": "Give spec.pullSecret credentials that can pull and push there. Some registries answer so "
-        f"until the repository is created. {_BUILDS_AGAIN}",
+        "RegistryDenied": "Give kernelModule.pushSecret credentials that can pull and push the image, and "
+        f"spec.pullSecret ones for its base images. Some registries want the repository created first. {_BUILDS_AGAIN}",
+        "NoPushSecret": "Set kernelModule.pushSecret, and take the right to push from spec.pullSecret.",
+        "NoUserNamespaces": "Raise user.max_user_namespaces on the nodes that build, or name others in "
+        f"kernelModule.buildNodeSelector. {_BUILDS_AGAIN}",
+        "Starved": "Raise kernelModule.buildLimits, or make room on the node. It is tried again by itself.",
+        "IgnoredByKMM": "Set kernelModule.pushSecret, with which the operator's own Jobs build.",
         "RegistryUntrusted": "Put the registry's CA into ConfigMap kmod-operator-ca, under a key that ends in .crt, or "
         f"set registryTLS. {_BUILDS_AGAIN}",
         "RegistryUnreachable": f"Check the registry, its name, and the operator's proxy variables. {_BUILDS_AGAIN}",
-        "BadSigningKey": f"Mend the Secret that the message names. {_BUILDS_AGAIN}",
+        "BadSigningKey": f"Mend the Secret, or the node's own key, that the message names. {_BUILDS_AGAIN}",
         "NothingToSign": "Mend sign.filesToSign, or the Dockerfile.",
         "ImageOutdated": "Give the image a new tag, which builds it and rolls it out. Or run "
         "`kmod-operator rebuild POLICY`, which replaces it in the registry and reloads no node.",
@@ -83,7 +88,7 @@ ADVICE = {
         "MissingFirmware": "Put the file under firmwarePath in the image, by the name that the kernel asks for. "
         f"{_NEW_TAG}",
         "KeyRejected": "Sign the modules with a key that the node trusts, under a new tag. Or enrol their key on the "
-        f"node. {_RETRY}",
+        f"node; for dkms, that is the node's own DKMS key. {_RETRY}",
         "ChainMemberFailed": "Mend the module that the message names; its own reason follows there.",
         "ModuleInUse": "List a holder in inTreeModulesToRemove, or a pod in upgradePolicy.podSelector, or stop what "
         "uses the module, and then run `kmod-operator retry POLICY`. For a NIC with links on top, set "

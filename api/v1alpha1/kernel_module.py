@@ -7,7 +7,7 @@ import re2
 from pydantic import AfterValidator, Field
 
 from api.v1alpha1.base import Model, Rule, Text, compile_re2, distinct, is_set, not_defaulted_by_the_server
-from api.v1alpha1.common import LabelValue, OptionalName, Reference
+from api.v1alpha1.common import Labels, LabelValue, OptionalName, Reference
 from api.v1alpha1.upgrade import UpgradePolicy
 
 _KERNEL_VARIABLES = "KERNEL_(FULL_VERSION|VERSION|XYZ|X|Y|Z)"
@@ -49,6 +49,7 @@ KernelVersion = Annotated[str, Text(128, (("^[0-9][-A-Za-z0-9_.+~]*$", "is not a
 Unit = Annotated[
     str, Text(255, ((r"^[A-Za-z0-9_][-A-Za-z0-9:_.@\\]*$", "is not the name of a systemd unit"),), cel=False)
 ]
+Size = Annotated[str, Text(8, (("^[1-9][0-9]{0,5}[MG]i$", "must be a size such as 512Mi or 8Gi"),), cel=False)]
 ModuleNames = Annotated[list[ModuleName], Field(max_length=64)]
 # The kernel has no escape for a quote, and ends a parameter at a space outside quotes. So a value must be one word as
 # it is written, or become one when quotes are put around it.
@@ -98,6 +99,15 @@ class Sign(Model):
     """Module files in the image, under /opt."""
     unsigned_image: Annotated[str, _image(_KERNEL_VARIABLES, _KERNEL_VARIABLE_NAMES)] = ""
     """Image to sign, where the mapping has no build."""
+
+
+class BuildLimits(Model):
+    memory: Size = Field("4Gi", json_schema_extra=not_defaulted_by_the_server)
+    """The most memory that one build or compile may use. By default 4Gi."""
+    storage: Size = Field("50Gi", json_schema_extra=not_defaulted_by_the_server)
+    """The most of its node's disk that it may use. By default 50Gi."""
+    jobs: Annotated[int, Field(ge=1, le=1024)] = Field(4, json_schema_extra=not_defaulted_by_the_server)
+    """How many compilers make runs at once, and how many CPUs they may use. By default 4."""
 
 
 class Dkms(Model):
@@ -225,6 +235,12 @@ class KernelModule(Model):
     """The same as registryTLS.insecureSkipTLSVerify."""
     registry_tls: RegistryTLS | None = Field(None, alias="registryTLS")
     """TLS settings for builds and signing. Nodes pull with their container runtime's own settings."""
+    push_secret: Reference | None = None
+    """Credentials with which the operator's Jobs push. With it they build for KMM too, which then only loads."""
+    build_node_selector: Labels = Field(default={}, json_schema_extra=not_defaulted_by_the_server)
+    """Labels of the nodes on which images are built, and so which are trusted with pushSecret and the signing key."""
+    build_limits: BuildLimits | None = None
+    """What a build Job, or a node's DKMS compile, may use."""
     service_account_name: OptionalName = ""
     """ServiceAccount of the loading pods. By default the operator makes one, with no rights."""
     version: LabelValue = ""
@@ -287,6 +303,10 @@ class KernelModule(Model):
     @property
     def mappings(self) -> list[KernelMapping]:
         return self.kernel_mappings or [_for_every_kernel(self.image)]
+
+    @property
+    def makes_images(self) -> bool:
+        return any(mapping.build or mapping.sign for mapping in self.kernel_mappings)
 
     @property
     def tls(self) -> RegistryTLS:

@@ -6,8 +6,9 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from controller.agent import compiler
+from controller.agent import compiler, signatures
 from controller.agent.kernel import STATE, WORK, Failure, Json, canonical, read
+from controller.agent.module_file import ModuleFile, decompress
 
 _BUILDS = STATE / "dkms"
 # A driver and its way back; and beside those, builds for kernels to come and for drivers that wait.
@@ -15,26 +16,49 @@ _LOADED_KEPT, _OTHERS_KEPT = 2, 6
 
 
 def collect(request: Json) -> None:
+    """Puts the build's modules into /work: those that the node has kept, or else what has just been compiled."""
     if not (key := request.get("build")):
         return
-    if reason := read(WORK / "failed"):
-        words = compiler.errors_in((WORK / "log").read_text(errors="replace"))
-        reason = reason if reason in ("HeadersMissing", "ImageUnusable") else "CompileFailed"
-        raise Failure(reason, f"{request['module']} does not build for kernel {request['kernel']}: {words}")
-    kept = _BUILDS / canonical(request["module"]) / key
+    kept, modules = _BUILDS / canonical(request["module"]) / key, WORK / "modules"
     if not kept.exists():
-        draft = kept.with_suffix(".new")
-        shutil.rmtree(draft, ignore_errors=True)
-        draft.mkdir(parents=True)
-        for path in (WORK / "modules").glob("*.ko*"):
-            # A link would be followed with this container's privileges.
-            if not path.is_symlink():
-                shutil.copyfile(path, draft / path.name)
-        # A crash must not leave empty files under the final name.
-        os.sync()
-        draft.rename(kept)
+        _refuse_a_failed_compile(request)
+        _keep(modules, kept, request["kernel"])
+    elif signatures.are_enforced() and not all(ModuleFile("", path).is_signed for path in kept.iterdir()):
+        # It cannot be running, so no driver reloads for the change to its files.
+        _keep(kept, kept, request["kernel"])
+    shutil.rmtree(modules, ignore_errors=True)
+    shutil.copytree(kept, modules, copy_function=shutil.copyfile)
     kept.touch()
     _prune(kept.parent)
+
+
+def _refuse_a_failed_compile(request: Json) -> None:
+    if not (reason := read(WORK / "failed")):
+        return
+    log = (WORK / "log").read_text(errors="replace")
+    if reason not in ("HeadersMissing", "ImageUnusable"):
+        reason = compiler.STARVED if compiler.was_starved(log) else "CompileFailed"
+    raise Failure(
+        reason, f"{request['module']} does not build for kernel {request['kernel']}: {compiler.errors_in(log)}"
+    )
+
+
+def _keep(source: Path, kept: Path, release: str) -> None:
+    """Uncompressed, since a signature goes inside the compression."""
+    draft = kept.with_suffix(".new")
+    shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir(parents=True)
+    # A link would be followed with this container's privileges.
+    for path in (path for path in source.glob("*.ko*") if not path.is_symlink()):
+        with (draft / f"{path.name.rpartition('.ko')[0]}.ko").open("wb") as plain:
+            decompress(path, plain)
+    if not any(draft.iterdir()):
+        raise Failure("CompileFailed", "The compile has left no module.")
+    signatures.sign(sorted(draft.iterdir()), release)
+    # A crash must not leave empty files under the final name.
+    os.sync()
+    shutil.rmtree(kept, ignore_errors=True)
+    draft.rename(kept)
 
 
 def note_loaded(request: Json) -> None:

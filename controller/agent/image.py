@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from controller.agent import dkms, elf, kernel, wanted
+from controller.agent import dkms, elf, kernel, signatures, wanted
 from controller.agent.kernel import WORK, Failure, Json, canonical
 from controller.agent.module_file import ModuleFile
 
@@ -119,9 +119,7 @@ def _check_built_for(file: ModuleFile, release: str) -> None:
 
 
 def _check_signature(file: ModuleFile) -> None:
-    enforced = kernel.read(kernel.MODULES / "module/parameters/sig_enforce") == "Y"
-    locked_down = re.search(r"\[(integrity|confidentiality)\]", kernel.read(Path("/sys/kernel/security/lockdown")))
-    if (enforced or locked_down) and not file.is_signed:
+    if signatures.are_enforced() and not file.is_signed:
         raise Failure("KeyRejected", f"{file.name} is not signed, and this kernel loads only signed modules.")
 
 

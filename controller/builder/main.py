@@ -1,6 +1,7 @@
 """kmod-builder STEP REQUEST. A Job's containers run in turn: look, buildah's build, sign, buildah's push, report.
 
-They share /work. None before the last one fails, so that the last can say what happened.
+A Job that only looks has the first and the last. They share /work. None before the last one fails, so that the last
+can say what happened.
 """
 
 import argparse
@@ -10,10 +11,13 @@ from pathlib import Path
 
 from controller.agent import compiler, report
 from controller.agent.kernel import WORK, Failure, Json, read
-from controller.builder import registry
+from controller.builder import credentials, registry
 
-DOCKERFILE, AUTH, AUTHORITIES, KEY, CERTIFICATE = "/dockerfile", "/auth", "/ca", "/key", "/cert"
-AUTH_FILE = f"{AUTH}/.dockerconfigjson"
+DOCKERFILE, AUTHORITIES, KEY, CERTIFICATE = "/dockerfile", "/ca", "/key", "/cert"
+PULL_SECRET, PUSH_SECRET = "/pull-secret", "/push-secret"
+# Where the look writes those for buildah. A Dockerfile's commands can reach /work and the first, but not the second.
+PULL_AUTH, PUSH_AUTH, AUTH_FILE = "/pull-auth", "/push-auth", "auth.json"
+_USER_NAMESPACES = Path("/proc/sys/user/max_user_namespaces")
 # An image's labels.
 INPUTS, REBUILD = "kmod.intel.com/inputs", "kmod.intel.com/rebuild"
 # Whether there is an image to make, and which step could not. The Job's scripts use these too.
@@ -27,8 +31,10 @@ _REGISTRY_ERRORS = {
 
 
 def _look(request: Json) -> None:
-    auths = json.loads(read(Path(AUTH_FILE)) or "{}").get("auths", {})
-    access = registry.Access(auths, request["insecure"], request["verify"], sorted(Path(AUTHORITIES).glob("*.crt")))
+    to_pull = credentials.in_secret(Path(PULL_SECRET), "pullSecret")
+    to_push = credentials.in_secret(Path(PUSH_SECRET), "kernelModule.pushSecret")
+    authorities = sorted(Path(AUTHORITIES).glob("*.crt"))
+    access = registry.Access(to_push or to_pull, request["insecure"], request["verify"], authorities, bool(to_push))
     found = registry.Repository(request["image"], access).labels()
     if found is None:
         _ABSENT.touch()
@@ -39,9 +45,21 @@ def _look(request: Json) -> None:
     if found is None or request["rebuild"] > int(found.get(REBUILD) or 0):
         if request["lacks"]:
             raise Failure("BuildInputMissing", request["lacks"])
-        _TODO.touch()
+        _prepare_a_build(request, to_pull, to_push)
     elif found[INPUTS] != request["inputs"] and not request["lacks"]:
         _OUTDATED.touch()
+
+
+def _prepare_a_build(request: Json, to_pull: Json, to_push: Json) -> None:
+    if not request["builds"]:
+        raise Failure("BuildPending", "It is to be built or signed.")
+    if read(_USER_NAMESPACES) == "0":
+        raise Failure(
+            "NoUserNamespaces", "buildah needs a user namespace, and its node has user.max_user_namespaces=0."
+        )
+    for folder, auths in ((PULL_AUTH, to_pull), (PUSH_AUTH, to_push)):
+        Path(folder, AUTH_FILE).write_text(json.dumps({"auths": credentials.for_hosts(auths, request["hosts"])}))
+    _TODO.touch()
 
 
 def _sign(request: Json) -> None:
@@ -62,10 +80,12 @@ def _sign(request: Json) -> None:
 def failure_in(log: str, step: str) -> Failure:
     """buildah's last line tells a registry's refusal from a command's, whose output could say anything."""
     last = log.rpartition("\n")[2]
-    for reason, pattern in _REGISTRY_ERRORS.items() if "while running runtime" not in last else ():
+    is_of_a_command = "while running runtime" in last or 'at STEP "RUN ' in last
+    for reason, pattern in () if is_of_a_command else _REGISTRY_ERRORS.items():
         if re.search(pattern, last):
             return Failure(reason, f"The {step} fails: {last}")
-    return Failure("BuildFailed", f"The {step} fails: {compiler.errors_in(log)}")
+    reason = compiler.STARVED if compiler.was_starved(log) else "BuildFailed"
+    return Failure(reason, f"The {step} fails: {compiler.errors_in(log)}")
 
 
 def _report(request: Json) -> tuple[str, Json]:
@@ -73,7 +93,8 @@ def _report(request: Json) -> tuple[str, Json]:
         raise Failure(*json.loads(_FAILURE.read_text()))
     if _FAILED.exists():
         failure = failure_in((WORK / "log").read_text(errors="replace").strip(), read(_FAILED))
-        raise Failure(failure.reason, str(failure), details={"absent": _ABSENT.exists()})
+        advice = f"{request['ifDenied']} " if failure.reason == registry.DENIED and request.get("ifDenied") else ""
+        raise Failure(failure.reason, f"{advice}{failure}", details={"absent": _ABSENT.exists()})
     message = f"Pushed {request['image']}." if _TODO.exists() else f"The registry has {request['image']}."
     return message, {"pushed": _TODO.exists(), "outdated": _OUTDATED.exists()}
 

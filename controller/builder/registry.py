@@ -3,7 +3,6 @@
 import json
 import re
 import ssl
-from base64 import b64encode
 from collections.abc import Iterable
 from http.client import HTTPException
 from pathlib import Path
@@ -13,9 +12,11 @@ from urllib.parse import urlencode
 from urllib.request import Request, urlopen
 
 from controller.agent.kernel import Failure, Json
+from controller.builder import credentials
+from controller.builder.credentials import DOCKER_HUB
 
 DENIED, UNTRUSTED, UNREACHABLE = "RegistryDenied", "RegistryUntrusted", "RegistryUnreachable"
-_DOCKER_HUB, _DOCKER_HUB_API = "docker.io", "registry-1.docker.io"
+_DOCKER_HUB_API = "registry-1.docker.io"
 # Without its type here, an image that exists gets a 404.
 _ACCEPT = ", ".join(
     [
@@ -39,9 +40,9 @@ class Reference(NamedTuple):
         name, _, digest = image.partition("@")
         host, slash, path = name.partition("/")
         if not slash or not (re.search("[.:]", host) or host == "localhost"):
-            host, path = _DOCKER_HUB, name
+            host, path = DOCKER_HUB, name
         repository, _, tag = path.partition(":")
-        if host == _DOCKER_HUB and "/" not in repository:
+        if host == DOCKER_HUB and "/" not in repository:
             repository = f"library/{repository}"
         return cls(host, repository, digest or tag or "latest")
 
@@ -53,24 +54,18 @@ class Access(NamedTuple):
     verifies: bool = True
     # Trusted beside the system's.
     authorities: Iterable[Path] = ()
-
-
-def credentials_for(image: Reference, auths: Json) -> Json:
-    """The entry with the longest matching path, as the kubelet and buildah choose."""
-
-    def scope(key: str) -> str:
-        bare = re.sub(r"^https?://|/v[12]/?$|/$", "", key)
-        return re.sub(r"^(index|registry-1)\.docker\.io", _DOCKER_HUB, bare) + "/"
-
-    matching = [key for key in auths if f"{image.host}/{image.repository}/".startswith(scope(key))]
-    return auths[max(matching, key=lambda key: len(scope(key)))] if matching else {}
+    # Quay says 404 of a repository that does not exist yet only to one who could make it.
+    may_push: bool = False
 
 
 class Repository:
     def __init__(self, image: str, access: Access) -> None:
         self._image, self._access = Reference.parse(image), access
         self._scheme, self._authorization = "https", ""
+        self._credentials = credentials.for_repository(self._image.host, self._image.repository, access.auths)
         self._tls = ssl.create_default_context()
+        # From Python 3.13 that refuses a CA from plain `openssl req -x509`, which buildah and the nodes accept.
+        self._tls.verify_flags &= ~ssl.VERIFY_X509_STRICT
         for path in access.authorities:
             try:
                 self._tls.load_verify_locations(path)
@@ -89,7 +84,7 @@ class Repository:
             return (config.get("config") or {}).get("Labels") or {}
         except HTTPError as error:
             if error.code in (401, 403):
-                given = "the credentials" if credentials_for(self._image, self._access.auths) else "a request with none"
+                given = "the credentials" if self._credentials else "a request with none"
                 raise Failure(DENIED, f"{host} wants other credentials: it answers {error.code} to {given}.") from None
             raise Failure(UNREACHABLE, f"{host} answers {error.code} {error.reason}.") from None
         except (OSError, HTTPException, ValueError) as error:
@@ -108,7 +103,7 @@ class Repository:
             raise
 
     def _get(self, path: str) -> Json:
-        host = _DOCKER_HUB_API if self._image.host == _DOCKER_HUB else self._image.host
+        host = _DOCKER_HUB_API if self._image.host == DOCKER_HUB else self._image.host
         try:
             return self._open(f"{self._scheme}://{host}/v2/{self._image.repository}/{path}", self._authorization)
         except HTTPError as error:
@@ -123,27 +118,26 @@ class Repository:
 
     def _answer(self, refusal: HTTPError) -> str:
         scheme, _, fields = refusal.headers.get("WWW-Authenticate", "").partition(" ")
-        basic = _basic(credentials_for(self._image, self._access.auths))
+        basic = f"Basic {self._credentials['auth']}" if self._credentials else ""
         if scheme.lower() != "bearer":
             return basic
         challenge = dict(re.findall(r'(\w+)="([^"]*)"', fields))
         if not challenge.get("realm", "").startswith(("https://", f"{self._scheme}://")):
             return ""
-        query = {"service": challenge.get("service", ""), "scope": f"repository:{self._image.repository}:pull"}
-        granted = self._open(f"{challenge['realm']}?{urlencode(query)}", basic)
+        actions = "pull,push" if self._access.may_push else "pull"
+        query = {"service": challenge.get("service", ""), "scope": f"repository:{self._image.repository}:{actions}"}
+        if token := self._credentials.get("identitytoken"):
+            form = query | {"grant_type": "refresh_token", "refresh_token": token, "client_id": "kmod-operator"}
+            granted = self._open(challenge["realm"], "", urlencode(form).encode())
+        else:
+            granted = self._open(f"{challenge['realm']}?{urlencode(query)}", basic)
         return f"Bearer {granted.get('token') or granted.get('access_token')}"
 
-    def _open(self, url: str, authorization: str) -> Json:
-        request = Request(url, headers={"Accept": _ACCEPT})
+    def _open(self, url: str, authorization: str, form: bytes | None = None) -> Json:
+        request = Request(url, form, headers={"Accept": _ACCEPT})
         if authorization:
             # Blobs are often served by another host.
             request.add_unredirected_header("Authorization", authorization)
         with urlopen(request, timeout=_TIMEOUT_SECONDS, context=self._tls) as response:
             content: Json = json.load(response)
         return content
-
-
-def _basic(entry: Json) -> str:
-    if "username" in entry:
-        return "Basic " + b64encode(f"{entry['username']}:{entry.get('password', '')}".encode()).decode()
-    return f"Basic {entry['auth']}" if entry.get("auth") else ""

@@ -22,7 +22,7 @@ def rebuild(name: str, kubeconfig: str | None, context: str | None) -> None:
     if not (policy := client.get(path)):
         raise BadInput(f"there is no ClusterPolicy {name}")
     module = trim_policy(policy).spec.kernel_module
-    if not module or not any(mapping.build or mapping.sign for mapping in module.mappings):
+    if not module or not module.makes_images:
         raise BadInput(f"{name} has no mapping with build or sign")
     stamp = f"{policy['metadata']['generation']}@{clock.now() * 1000:.0f}"
     # The old image may have failed the revision.

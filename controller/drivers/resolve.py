@@ -136,6 +136,8 @@ def resolve(spec: KernelModule, kernel: str, names: labels.Names) -> Driver | No
     mapping = find_mapping(spec, kernel)
     if mapping is None or not is_whole(kernel):
         return None
+    if (mapping.build or mapping.sign or mapping.dkms) and not is_plain(kernel):
+        return None
     tls = mapping.registry_tls or spec.tls
     return Driver(
         kernel=kernel,
@@ -200,6 +202,11 @@ def is_whole(kernel: str) -> bool:
     return len(re.split(r"[.-]", kernel)) >= 3
 
 
+def is_plain(kernel: str) -> bool:
+    """A node may report any text as its kernel, and a build hands that to make and to a Dockerfile's shell."""
+    return re.fullmatch(r"[0-9][-A-Za-z0-9_.+~]{0,63}", kernel) is not None
+
+
 def takes_no_modules(kernel: str) -> bool:
     """Talos gives no pod the right to load a module."""
     return kernel.endswith("-talos")
@@ -211,4 +218,6 @@ def unmapped(kernel: str) -> Problem:
         return Problem("ModulesDisabled", f"Kernel {kernel} is Talos's, where drivers come only as system extensions.")
     if kernel and not is_whole(kernel):
         return Problem("NoKernelMapping", f"{kernel} is not a whole kernel release, as uname -r prints it.")
+    if kernel and not is_plain(kernel):
+        return Problem("NoKernelMapping", f"{kernel[:80]!a} is not a kernel release for which anything is built.")
     return Problem("NoKernelMapping", f"No kernel mapping matches {kernel}.")

@@ -1,9 +1,13 @@
-"""The pod of a build Job. The key is mounted in one container only, which runs nothing of the Dockerfile's."""
+"""The pod of a build Job. Neither the key nor pushSecret is mounted where the Dockerfile's commands run."""
+
+from collections.abc import Sequence
 
 from api import Json
 from api.v1alpha1.kernel_module import RegistryTLS
 from controller.builder import main as builder
 from controller.images.recipe import Recipe
+from controller.loaders.build_jobs import AUTHORITIES, PROXY_VARIABLES, Task
+from controller.objects import build_limits
 from controller.objects.accounts import account_objects
 from controller.objects.agent_pod import INIT_RESOURCES, UNPRIVILEGED, WORK_MOUNT, as_argument
 from controller.objects.context import PlanContext
@@ -14,9 +18,6 @@ IMAGE_VARIABLE = "RELATED_IMAGE_BUILDAH"
 DEFAULT_IMAGE = (
     "quay.io/buildah/stable:v1.43.5-immutable@sha256:7c2b605262748ace2c5c57c5550942d0adad57aec82ede3070927722306c0ffb"
 )
-PROXY_VARIABLES = ("HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
-# A ConfigMap, which need not exist.
-_AUTHORITIES = "kmod-operator-ca"
 # buildah needs these to own an image's files, and to map the IDs of the user namespace in which it mounts.
 _CAPABILITIES = (
     *("CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "NET_BIND_SERVICE"),
@@ -30,12 +31,15 @@ _BUILDAH = {
     "appArmorProfile": {"type": "Unconfined"},
 }
 _SIGNER = {**LOCKED_DOWN, "runAsUser": 0, "capabilities": {"drop": ["ALL"], "add": ["DAC_OVERRIDE"]}}
+_BUILDAH_REQUESTS = {"cpu": "100m", "memory": "128Mi"}
+_TOOLKIT_DENIED = "The Driver Toolkit needs pullSecret to have the entries of Secret openshift-config/pull-secret."
 _HOST_MODULES = HostPath("host-modules", "/lib/modules", "/host/lib/modules", read_only=True)
 
 # The step's name is $0. All of the admin's text arrives as arguments.
-_STEP = """[ -e /work/todo ] && [ ! -e /work/failed ] || exit 0
-buildah() { command buildah --storage-driver=vfs --root=/work/storage --runroot=/work/run "$@"; }
-{ (set -e; %s); echo $? > /work/status; } 2>&1 | tee /work/log
+_STEP = f"""[ -e /work/todo ] && [ ! -e /work/failed ] || exit 0
+{build_limits.GIVE_WAY}
+buildah() {{ command buildah --storage-driver=vfs --root=/work/storage --runroot=/work/run "$@"; }}
+{{ (set -e; %s); echo $? > /work/status; }} 2>&1 | tee /work/log
 [ "$(cat /work/status)" = 0 ] || echo "$0" > /work/failed
 """
 _BUILD = """mkdir -p /work/context /etc/containers/registries.conf.d
@@ -69,39 +73,53 @@ def _registry_options(tls: RegistryTLS | None) -> list[str]:
 
 
 class BuildPod:
-    def __init__(self, context: PlanContext, recipe: Recipe, rebuild: int = 0) -> None:
+    def __init__(self, context: PlanContext, recipe: Recipe, task: Task, rebuild: int = 0) -> None:
         self._context, self._recipe, self._settings = context, recipe, context.snapshot.settings
-        self._rebuild = rebuild
-        self._pull_secret = context.policy.spec.pull_secret
+        self._builds, self._rebuild, self._limits = task is Task.BUILD, rebuild, build_limits.limits_of(context)
+        pull_secret = context.policy.spec.pull_secret
+        secrets = {
+            builder.PULL_SECRET: pull_secret.name if pull_secret else "",
+            builder.PUSH_SECRET: "" if task is Task.LOOK_AGAIN else context.push_secret,
+        }
+        # By the path at which the look has each.
+        self._credentials = {path: name for path, name in secrets.items() if name}
 
     def spec(self) -> Json:
         recipe, context = self._recipe, self._context
-        look = {
+        making = [self._make(), *([self._sign()] if recipe.sign else []), self._push()] if self._builds else []
+        asked = {"image": recipe.image} | ({"ifDenied": _TOOLKIT_DENIED} if recipe.uses_the_toolkit else {})
+        report = self._own(pods.AGENT_CONTAINER, "report", asked, UNPRIVILEGED)
+        return {
+            "serviceAccountName": account(context),
+            "automountServiceAccountToken": False,
+            "enableServiceLinks": False,
+            "restartPolicy": "Never",
+            "priorityClassName": build_limits.PRIORITY_CLASS,
+            **context.pull_secrets,
+            "initContainers": [self._look(), *making, report],
+            "containers": [report | {"name": pods.MAIN_CONTAINER, "command": ["/bin/true"]}],
+            "volumes": self._volumes(),
+        }
+
+    def _look(self) -> Json:
+        recipe = self._recipe
+        request = {
             "image": recipe.image,
             "insecure": recipe.tls.insecure,
             "verify": not recipe.tls.insecure_skip_tls_verify,
             "inputs": recipe.inputs,
             "rebuild": self._rebuild,
             "lacks": recipe.lacks,
+            "builds": self._builds,
+            "hosts": recipe.hosts,
         }
-        steps = [
-            self._with_registry_access(self._own(pods.LOOK_CONTAINER, "look", look, UNPRIVILEGED)),
-            self._make(),
-            *([self._sign()] if recipe.sign else []),
-            self._push(),
-            self._own(pods.AGENT_CONTAINER, "report", {"image": recipe.image}, UNPRIVILEGED),
-        ]
-        end = {"name": pods.MAIN_CONTAINER, "command": ["/bin/true"]}
-        return {
-            "serviceAccountName": account(context),
-            "automountServiceAccountToken": False,
-            "enableServiceLinks": False,
-            "restartPolicy": "Never",
-            **context.pull_secrets,
-            "initContainers": steps,
-            "containers": [steps[-1] | end],
-            "volumes": self._volumes(),
-        }
+        mounts = [_mount(path[1:], path) for path in self._credentials]
+        mounts += [{"name": path[1:], "mountPath": path} for path in self._auth_folders]
+        return self._with_registry_access(self._own(pods.LOOK_CONTAINER, "look", request, UNPRIVILEGED), mounts)
+
+    @property
+    def _auth_folders(self) -> tuple[str, ...]:
+        return (builder.PULL_AUTH, builder.PUSH_AUTH) if self._builds else ()
 
     def _own(self, name: str, step: str, request: Json, security: Json) -> Json:
         return {
@@ -109,32 +127,31 @@ class BuildPod:
             "image": self._settings.agent_image,
             "imagePullPolicy": "IfNotPresent",
             "command": ["kmod-builder", step, as_argument(request)],
-            "resources": INIT_RESOURCES,
+            "resources": build_limits.resources(self._limits, INIT_RESOURCES["requests"]),
             "securityContext": security,
             "terminationMessagePolicy": "FallbackToLogsOnError",
             "volumeMounts": [WORK_MOUNT],
         }
 
-    def _buildah(self, name: str, script: str, arguments: list[str], mounts: list[Json]) -> Json:
+    def _buildah(self, name: str, script: str, arguments: list[str], auth: str, mounts: Sequence[Json] = ()) -> Json:
+        """`auth` is the folder with its credentials."""
         container = {
             "name": name,
             "image": self._settings.build_variables.get(IMAGE_VARIABLE) or DEFAULT_IMAGE,
             "imagePullPolicy": "IfNotPresent",
             "command": literal(["/bin/sh", "-c", _STEP % script, name, *arguments]),
-            "resources": {"requests": {"cpu": "100m", "memory": "128Mi"}},
+            "resources": build_limits.resources(self._limits, _BUILDAH_REQUESTS),
             "securityContext": _BUILDAH,
             "terminationMessagePolicy": "FallbackToLogsOnError",
             "volumeMounts": [WORK_MOUNT, *mounts],
         }
-        return self._with_registry_access(container)
+        auth_file = f"{auth}/{builder.AUTH_FILE}"
+        return self._with_registry_access(container, [_mount(auth[1:], auth)], REGISTRY_AUTH_FILE=auth_file)
 
-    def _with_registry_access(self, container: Json) -> Json:
+    def _with_registry_access(self, container: Json, mounts: list[Json], **variables: str) -> Json:
         given = {name: value for name in PROXY_VARIABLES if (value := self._settings.build_variables.get(name))}
-        variables = given | {name.lower(): value for name, value in given.items()}
-        mounts = [_mount("ca", builder.AUTHORITIES)]
-        if self._pull_secret:
-            variables["REGISTRY_AUTH_FILE"] = builder.AUTH_FILE
-            mounts.append(_mount("auth", builder.AUTH))
+        variables |= given | {name.lower(): value for name, value in given.items()}
+        mounts = [_mount("ca", builder.AUTHORITIES), *mounts]
         environment = [{"name": name, "value": literal([value])[0]} for name, value in variables.items()]
         return container | {"env": environment, "volumeMounts": container["volumeMounts"] + mounts}
 
@@ -142,17 +159,19 @@ class BuildPod:
         recipe = self._recipe
         if not (build := recipe.build):
             arguments = [*_registry_options(recipe.tls), f"docker://{recipe.unsigned_image}"]
-            return self._buildah(pods.BUILD_CONTAINER, _PULL, arguments, [])
+            return self._buildah(pods.BUILD_CONTAINER, _PULL, arguments, builder.PULL_AUTH)
         shown = [_mount(f"secret-{n}", f"/secrets/{name}") for n, name in enumerate(self._build_secrets)]
         arguments = [
             f"--file={builder.DOCKERFILE}/dockerfile",
             *_registry_options(build.base_image_registry_tls),
+            # It is what nproc prints, and so sets `make -j$(nproc)`. The image does not keep it.
+            *(f"--env=OMP_NUM_THREADS={self._limits.jobs}", "--unsetenv=OMP_NUM_THREADS"),
             *(f"--build-arg={name}={value}" for name, value in recipe.arguments.items()),
             *(f"--volume=/secrets/{name}:/run/secrets/{name}:ro" for name in self._build_secrets),
             f"--volume={_HOST_MODULES.mount}:{_HOST_MODULES.mount}:ro",
         ]
         mounts = [_mount("dockerfile", builder.DOCKERFILE), _HOST_MODULES.volume_mount(), *shown]
-        return self._buildah(pods.BUILD_CONTAINER, _BUILD, arguments, mounts)
+        return self._buildah(pods.BUILD_CONTAINER, _BUILD, arguments, builder.PULL_AUTH, mounts)
 
     @property
     def _build_secrets(self) -> list[str]:
@@ -171,16 +190,16 @@ class BuildPod:
             f"--label={builder.REBUILD}={self._rebuild}",
         ]
         arguments = [*marks, *_registry_options(recipe.tls), "driver", f"docker://{recipe.image}"]
-        return self._buildah(pods.PUSH_CONTAINER, _PUSH, arguments, [])
+        return self._buildah(pods.PUSH_CONTAINER, _PUSH, arguments, builder.PUSH_AUTH)
 
     def _volumes(self) -> list[Json]:
-        build, sign = self._recipe.build, self._recipe.sign
+        build, sign = (self._recipe.build, self._recipe.sign) if self._builds else (None, None)
         volumes = [
             {"name": "work", "emptyDir": {}},
-            {"name": "ca", "configMap": {"name": _AUTHORITIES, "optional": True}},
+            {"name": "ca", "configMap": {"name": AUTHORITIES, "optional": True}},
         ]
-        if self._pull_secret:
-            volumes.append(_secret("auth", self._pull_secret.name))
+        volumes += (_secret(path[1:], name) for path, name in self._credentials.items())
+        volumes += ({"name": path[1:], "emptyDir": {"medium": "Memory"}} for path in self._auth_folders)
         if build:
             dockerfile = {"name": build.dockerfile_config_map.name, "optional": True}
             volumes += [{"name": "dockerfile", "configMap": dockerfile}, _HOST_MODULES.volume()]

@@ -1,6 +1,6 @@
-"""One Job for each image that is to be built or signed. It asks the registry first, and makes only what is absent.
+"""The Jobs for each image that is to be built or signed. One asks the registry, and the next makes what is absent.
 
-The last Job to have ended is the record of an image, so it stays until the next has an answer.
+The last Job to have had an answer is the record of an image, so it stays until another has one.
 """
 
 from collections.abc import Callable, Iterable
@@ -10,9 +10,11 @@ from api import Json, kinds, labels
 from api.v1alpha1.kernel_module import KernelModule
 from controller.drivers.desired_revision import DesiredRevision
 from controller.drivers.resolve import Driver, find_mapping
-from controller.images import build_pod
-from controller.images.build_jobs import LIMIT_SECONDS, Answer, BuildJob, Handoff, jobs_named, pending
-from controller.images.recipe import recipe_for
+from controller.images import build_pod, placement
+from controller.images.recipe import NO_PUSH_SECRET, recipe_for
+from controller.loaders.build_jobs import IMAGE, LIMIT_SECONDS, Answer, BuildJob, Handoff, Task, jobs_named, pending
+from controller.node.facts import BUILD_PENDING
+from controller.objects import build_limits
 from controller.objects.context import PlanContext
 from controller.objects.effects import Child, Effect, Warn
 from controller.rollout.image_checks import ImageCheck
@@ -23,6 +25,7 @@ from controller.stored.digests import content_hash
 
 AT_ONCE = 2
 _FIRST_RETRY_SECONDS, _LOOK_AGAIN_SECONDS = 30, 3600
+_UNPULLED = ("ImagePullFailed", BUILD_PENDING)
 _NO_JOBS = Problem("APIUnavailable", "Jobs are not served.")
 
 
@@ -50,7 +53,9 @@ class _Build(NamedTuple):
     order: Order
     # Has a hash of what the policy asks for, and not of the operator's own images, so that its upgrade stops no build.
     prefix: str
-    pod: Json
+    pod: Callable[[Task], Json]
+    # Or why no Job may run.
+    affinity: Json | Problem
     latest: BuildJob | None
     answered: BuildJob | None
 
@@ -63,13 +68,16 @@ class _Build(NamedTuple):
         """As when the admin has since named a buildah image that can be pulled."""
         if not (job := self.running) or not job.is_stuck:
             return False
-        return bool(job.obj["metadata"].get("annotations", {}).get(labels.CONFIG_HASH) != content_hash(self.pod))
+        return bool(
+            job.obj["metadata"].get("annotations", {}).get(labels.CONFIG_HASH)
+            != content_hash(self.pod(job.handoff.task))
+        )
 
 
 class Builds:
-    def __init__(self, context: PlanContext, revision: DesiredRevision, orders: list[Order]) -> None:
-        """The orders come most urgent first."""
-        self._context = context
+    def __init__(self, context: PlanContext, revision: DesiredRevision, orders: list[Order], nodes: list[Node]) -> None:
+        """The orders come most urgent first. `nodes` is the policy's."""
+        self._context, self._nodes = context, nodes
         self._attempt = content_hash([revision.fate.attempt, context.policy.retry])
         first_orders: dict[str, Order] = {}
         for order in orders:
@@ -89,7 +97,7 @@ class Builds:
         if answer.rules_out_a_pull:
             return ImageCheck(waiting=answer.problem)
         result = check(build.answered.edition if build.answered else "")
-        is_unpulled = any(each and each.reason == "ImagePullFailed" for each in (result.failure, result.waiting))
+        is_unpulled = any(each and each.reason in _UNPULLED for each in (result.failure, result.waiting))
         if is_unpulled and (answer.problem or build.running or self._is_due(build)):
             return ImageCheck(waiting=answer.problem or pending(driver.image).problem, effects=result.effects)
         return result
@@ -102,24 +110,20 @@ class Builds:
     def _build(self, order: Order) -> _Build:
         context, driver = self._context, order.driver
         recipe = recipe_for(context, order.spec, driver.kernel, driver.image, order.example)
-        mapping, placement = find_mapping(order.spec, driver.kernel), self._placement(order)
+        mapping, pool = find_mapping(order.spec, driver.kernel), placement.pool(context, order.architecture)
         asked = driver.image, recipe.inputs, recipe.lacks, mapping and mapping.dump(), recipe.tls.dump()
-        key = content_hash([asked, context.pull_secrets, order.rebuild, placement])
+        further = filter(None, (context.push_secret, build_limits.limits_of(context).dump()))
+        key = content_hash([asked, context.pull_secrets, order.rebuild, pool, *further])
         prefix = f"{context.names.module}-build-{key[:8]}-"
         jobs = jobs_named(context, prefix, driver.image)
         return _Build(
             order,
             prefix,
-            pod=build_pod.BuildPod(context, recipe, order.rebuild).spec() | placement,
+            pod=lambda task: build_pod.BuildPod(context, recipe, task, order.rebuild).spec() | pool,
+            affinity=placement.within_the_pool(context, self._nodes, driver.kernel, order.architecture),
             latest=jobs[-1] if jobs else None,
-            answered=next((job for job in reversed(jobs) if job.ended), None),
+            answered=next((job for job in reversed(jobs) if job.ended and not job.next_task), None),
         )
-
-    def _placement(self, order: Order) -> Json:
-        """Among the policy's nodes, as under KMM, since a build may use their files."""
-        architecture = {"kubernetes.io/arch": order.architecture} if order.architecture else {}
-        selector = self._context.policy.spec.selector | architecture
-        return {"nodeSelector": selector, "tolerations": self._context.tolerations}
 
     def _answer(self, build: _Build) -> Answer:
         """A success stands until another Job ends. Otherwise a Job that cannot start is the newest news."""
@@ -127,6 +131,8 @@ class Builds:
             return Answer(self._fault)
         if build.answered and not build.answered.answer.problem:
             return build.answered.answer
+        if isinstance(build.affinity, Problem):
+            return Answer(build.affinity)
         if build.running and build.running.is_stuck:
             return build.running.answer
         if job := build.answered or build.running:
@@ -160,7 +166,9 @@ class Builds:
         return starting
 
     def _is_due(self, build: _Build) -> bool:
-        if (latest := build.latest) is None or build.is_stuck_with_an_old_pod:
+        if isinstance(build.affinity, Problem):
+            return False
+        if (latest := build.latest) is None or latest.next_task or build.is_stuck_with_an_old_pod:
             return True
         if not latest.ended:
             return False
@@ -172,22 +180,29 @@ class Builds:
         context, latest = self._context, build.latest
         name = f"{build.prefix}{latest.number + 1 if latest else 1}"
         handoff = latest.handoff_for(self._attempt) if latest else Handoff(attempt=self._attempt)
-        template = {
-            "metadata": {"labels": context.pod_labels(pods.BUILD, name)},
-            "spec": build.pod | _near(build.order.example),
-        }
+        pod = build.pod(handoff.task)
+        assert not isinstance(build.affinity, Problem)
+        template = {"metadata": {"labels": context.pod_labels(pods.BUILD, name)}, "spec": pod | build.affinity}
         job = context.make(
             kinds.JOB, name, spec={"backoffLimit": 0, "activeDeadlineSeconds": LIMIT_SECONDS, "template": template}
         )
         job["metadata"]["labels"][labels.COMPONENT] = pods.BUILD
-        job["metadata"]["annotations"] = {labels.RECORD: handoff.encode(), labels.CONFIG_HASH: content_hash(build.pod)}
+        job["metadata"]["annotations"] = {
+            labels.RECORD: handoff.encode(),
+            labels.CONFIG_HASH: content_hash(pod),
+            IMAGE: build.order.driver.image,
+        }
         return job
 
     def _warnings(self, orders: list[Order]) -> Iterable[Warn]:
         """Since there may be no node that waits for the image, and so none to have the problem."""
+        if self._context.pull_secrets and not self._context.push_secret:
+            yield Warn("NoPushSecret", NO_PUSH_SECRET, "kernelModule.pushSecret")
         for image, build in self._builds.items():
             job = build.running if build.running and build.running.is_stuck else build.answered
-            if job and job.answer.problem:
+            if isinstance(build.affinity, Problem):
+                yield Warn(*build.affinity, image)
+            elif job and job.answer.problem:
                 yield Warn(*job.answer.problem, image)
             elif job and job.answer.is_outdated:
                 message = f"{image} was made from another Dockerfile, other arguments or other signing settings."
@@ -203,12 +218,3 @@ def _has_room(build: _Build, others: list[_Build]) -> bool:
     """Upcoming kernels leave one place free, since a node may boot another at any time."""
     upcoming = sum(each.order.is_upcoming for each in others)
     return len(others) < AT_ONCE and not (build.order.is_upcoming and upcoming >= AT_ONCE - 1)
-
-
-def _near(node: Node | None) -> Json:
-    """A Dockerfile may read the headers of its kernel from the node."""
-    if node is None:
-        return {}
-    term = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node.name]}]}
-    preferred = {"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "preference": term}]}
-    return {"affinity": {"nodeAffinity": preferred}}

@@ -14,12 +14,15 @@ from controller.objects.effects import CreatePod, Effect
 from controller.objects.one_shot_pods import Result
 from controller.rollout.image_checks import ImageCheck
 from controller.snapshot.node import Node
-from controller.snapshot.pod import CHECK
+from controller.snapshot.pod import CHECK, STARVED
 from controller.snapshot.problem import Problem
 
 # Until it has compiled on one node, and afterwards.
 _ON_TRIAL, _NODES_AT_ONCE = 2, 50
-_FAULTS_OF_THE_NODE = ("HeadersMissing", "ModulesDisabled", "KernelMismatch", "BlacklistFailed", "AgentError")
+_FAULTS_OF_THE_NODE = (
+    *("HeadersMissing", "ModulesDisabled", "KernelMismatch", "BlacklistFailed", "AgentError"),
+    *("KeyRejected", "BadSigningKey", STARVED),
+)
 
 
 class Compiles(NamedTuple):

@@ -13,9 +13,12 @@ from controller.images.builds import Builds, Order
 from controller.images.compiles import Compiles, compile_on
 from controller.loaders import agent
 from controller.loaders.daemonset.loader import DAEMON_SET
+from controller.loaders.interface import Loader
+from controller.loaders.kmm.own_builds import ignored_by_kmm
 from controller.node.facts import BUILD_PENDING
+from controller.objects import build_limits
 from controller.objects.context import PlanContext
-from controller.objects.effects import Effect
+from controller.objects.effects import Child, Effect
 from controller.rollout.image_checks import ImageCheck
 from controller.rollout.managed_node import ManagedNode
 from controller.snapshot.node import Node
@@ -31,7 +34,8 @@ class Images:
         self._context, self._revision, spec = context, revision, context.policy.spec.kernel_module
         self._coming = list(dict.fromkeys(spec.upcoming_kernels)) if spec and not revision.deleting else []
         good = revision.last_good.revision if revision.last_good else None
-        has_work = self._coming or _makes_drivers(revision.revision) or _makes_drivers(good)
+        makes_drivers = _makes_drivers(revision.revision) or _makes_drivers(good)
+        has_work = self._coming or makes_drivers
         managed = [each for each in nodes if each.selected and each.node.kernel] if has_work else []
         managed.sort(key=lambda each: (not each.node.up, each.node.name))
         self._nodes = [each.node for each in managed]
@@ -39,9 +43,10 @@ class Images:
         orders = self._orders()
         ordered = {each.driver.image for each in orders}
         stopgaps = [each for each in self._stopgap_orders(managed) if each.driver.image not in ordered]
-        self._builds = Builds(context, revision, stopgaps + orders)
+        self._builds = Builds(context, revision, stopgaps + orders, self._nodes)
         self._compiles = self._compile_for(managed)
-        self.effects: list[Effect] = [*self._builds.effects]
+        self.effects: list[Effect] = [Child(build_limits.priority_class(context))] if makes_drivers else []
+        self.effects += [*self._builds.effects, *ignored_by_kmm(context, revision.revision)]
         self.effects += (effect for each in self._compiles.values() for effect in each.effects)
         # By node, why it may not yet be given its new driver.
         self.unready = {name: why for each in self._compiles.values() for name, why in each.unready.items()}
@@ -49,17 +54,16 @@ class Images:
         # By kernel. None for one that is ready.
         self.upcoming = {kernel: self._check_ahead(kernel) for kernel in self._coming}
 
-    def check(self, target: Target, waiting: list[ManagedNode], opinion: int) -> ImageCheck | None:
-        """None for an image that the loader is to check by itself."""
+    def check(self, target: Target, waiting: list[ManagedNode], opinion: int, loader: Loader) -> ImageCheck:
+        """The loader's own check, once whatever we make of the image has been made."""
         driver = target.driver
         if driver.dkms:
             compiles = self._compiles.get(target.key)
             return compiles.verdict if compiles else ImageCheck(passed=True)
         if not driver.built or target.loader != DAEMON_SET:
-            return None
-        return self._builds.checked(
-            driver, partial(self._check_on, [each.node for each in waiting], driver, opinion, {})
-        )
+            return self._builds.checked(driver, lambda _: loader.check_image(target, waiting, opinion))
+        nodes = [each.node for each in waiting]
+        return self._builds.checked(driver, partial(self._check_on, nodes, driver, opinion, {}))
 
     def _check_on(
         self, nodes: list[Node], driver: Driver, opinion: int, extra: dict[str, object], edition: str
@@ -70,11 +74,11 @@ class Images:
         return agent.check_image(self._context, driver, nodes, self._revision, [opinion, edition], **extra)
 
     def _orders(self) -> list[Order]:
-        """KMM builds for the kernels that its nodes run, and for no others."""
+        """With no pushSecret KMM builds for the kernels that its nodes run, and for no others."""
         revision = self._revision.revision
         running = {(node.kernel, node.architecture): node for node in reversed(self._nodes)}
         platforms: dict[tuple[str, str], Node | None] = dict(sorted(running.items()))
-        platforms = platforms if revision.loader == DAEMON_SET else {}
+        platforms = platforms if revision.loader == DAEMON_SET or self._context.push_secret else {}
         for kernel in self._coming:
             if not any(kernel == each for each, _ in running):
                 platforms |= {(kernel, node.architecture): None for node in self._examples(kernel)}

@@ -12,6 +12,8 @@ from controller.snapshot.sources import Sources, Watch
 from controller.stored.digests import content_hash
 
 _DTK_AUTO = "DTK_AUTO"
+NO_PUSH_SECRET = "No image is pushed with pullSecret, which every node holds. Name another in kernelModule.pushSecret."
+_HOST = re.compile(r"(?<![-\w./])([-\w]{1,63}(?:\.[-\w]{1,63}){1,9}(?::\d+)?)/")
 
 
 def _images_by_tag(stream: Json) -> dict[str, str]:
@@ -36,6 +38,12 @@ class Recipe(NamedTuple):
     inputs: str
     # Why it could not be made now, which matters only if the registry does not have it.
     lacks: str
+    # The registries that it may pull from or push to.
+    hosts: list[str]
+
+    @property
+    def uses_the_toolkit(self) -> bool:
+        return _DTK_AUTO in self.arguments
 
 
 def recipe_for(context: PlanContext, spec: KernelModule, kernel: str, image: str, example: Node | None) -> Recipe:
@@ -54,6 +62,8 @@ def recipe_for(context: PlanContext, spec: KernelModule, kernel: str, image: str
             lacks = f"The key needs a Secret of its own: build.secrets gives {sign.key_secret.name} to the Dockerfile."
     elif sign and not sign.unsigned_image:
         lacks = "The mapping has sign, and neither build nor sign.unsignedImage."
+    if context.pull_secrets and not context.push_secret:
+        lacks = lacks or NO_PUSH_SECRET
     inputs = content_hash([dockerfile, arguments, sign and sign.dump()])
     if _DTK_AUTO in dockerfile and _DTK_AUTO not in arguments:
         arguments[_DTK_AUTO] = _driver_toolkit(context, example)
@@ -66,7 +76,9 @@ def recipe_for(context: PlanContext, spec: KernelModule, kernel: str, image: str
         for pattern in (sign.files_to_sign if sign else ())
     ]
     unsigned = expand(sign.unsigned_image, kernel, names) if sign else ""
-    return Recipe(image, mapping.registry_tls or spec.tls, build, sign, arguments, unsigned, files, inputs, lacks)
+    hosts = sorted(set(_HOST.findall(" ".join([image, unsigned, dockerfile, *arguments.values()]))))
+    tls = mapping.registry_tls or spec.tls
+    return Recipe(image, tls, build, sign, arguments, unsigned, files, inputs, lacks, hosts)
 
 
 def _driver_toolkit(context: PlanContext, node: Node | None) -> str:

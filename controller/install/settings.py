@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from controller.images import build_pod
+from controller.loaders.build_jobs import PROXY_VARIABLES
 from controller.operands.intel import images
 from controller.snapshot.mirror import mirrored
 from controller.snapshot.snapshot import Settings
@@ -15,7 +16,7 @@ PINNED_IMAGES = {**images.DEFAULTS, build_pod.IMAGE_VARIABLE: build_pod.DEFAULT_
 def settings_from(namespace: str, agent_image: str, variables: Mapping[str, str]) -> Settings:
     mirror = variables.get(MIRROR_VARIABLE, "").rstrip("/")
     found = {name: mirrored(variables.get(name) or default, mirror) for name, default in PINNED_IMAGES.items()}
-    proxies = {name: variables.get(name, "") for name in build_pod.PROXY_VARIABLES}
+    proxies = {name: variables.get(name, "") for name in PROXY_VARIABLES}
     return Settings(
         namespace,
         mirrored(agent_image, mirror),

@@ -10,7 +10,7 @@ from controller.drivers.resolve import Command, Driver
 from controller.loaders import dkms
 from controller.node import at_boot
 from controller.node.facts import MODULE_IN_USE, LoaderObservation
-from controller.objects import one_shot_pods
+from controller.objects import build_limits, one_shot_pods
 from controller.objects.agent_pod import INIT_RESOURCES, WORK_MOUNT, agent_pod
 from controller.objects.context import PlanContext
 from controller.objects.effects import Effect, Warn
@@ -72,9 +72,12 @@ def driver_pod(context: PlanContext, action: str, driver: Driver, **extra: objec
         **({"build": dkms.build_key(driver)} if driver.dkms else {}),
         **extra,
     }
-    copy = dkms.container(driver) if driver.dkms else _copy_container(driver) if driver.image else None
-    pod = agent_pod(context, action, request, before=copy, stays=action in ("load", "prove")) | _network(driver)
-    return pod | {"volumes": [*pod["volumes"], dkms.HOST_USR.volume()]} if driver.dkms else pod
+    pod = partial(agent_pod, context, action, request, stays=action in ("load", "prove"))
+    if not driver.dkms:
+        return pod(before=_copy_container(driver) if driver.image else None) | _network(driver)
+    compiling = pod(before=dkms.container(driver, build_limits.limits_of(context))) | _network(driver)
+    priority = {"priorityClassName": build_limits.PRIORITY_CLASS} if action == "check" else {}
+    return compiling | priority | {"volumes": [*compiling["volumes"], dkms.HOST_USR.volume()]}
 
 
 def retry_of(context: PlanContext) -> Json:

@@ -1,5 +1,6 @@
 """What a build Job says of its image, and what it passes on to the next Job for that image."""
 
+from enum import StrEnum
 from typing import NamedTuple
 
 from api import Json, kinds, labels
@@ -10,6 +11,21 @@ from controller.snapshot.clock import parse_time
 from controller.snapshot.problem import Problem
 
 LIMIT_SECONDS = 2 * 3600
+# What a Job reaches its registry by: the operator's variables, and a ConfigMap that need not exist.
+PROXY_VARIABLES, AUTHORITIES = ("HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY"), "kmod-operator-ca"
+# A Job's annotation.
+IMAGE = f"{labels.PREFIX}image"
+
+
+class Task(StrEnum):
+    """What a Job is for. Each holds no more secrets than that takes."""
+
+    # The hourly look at an image that was there. It has pullSecret.
+    LOOK_AGAIN = "again"
+    # It has pushSecret too, with which a registry tells an absent image from a forbidden one.
+    LOOK = "look"
+    # It has the signing key and the Dockerfile's secrets too.
+    BUILD = "build"
 
 
 class Answer(NamedTuple):
@@ -38,14 +54,16 @@ class Handoff(NamedTuple):
     failures: int = 0
     attempt: str = ""
     edition: str = ""
+    task: Task = Task.LOOK
 
     def encode(self) -> str:
         return "/".join(map(str, self))
 
     @classmethod
     def decode(cls, text: str) -> "Handoff":
-        failures, *rest = text.split("/")
-        return cls(int(failures), *rest)
+        """Format 2 had no task, and each of its Jobs could build."""
+        failures, attempt, edition, task = [*text.split("/"), "", "", ""][:4]
+        return cls(int(failures), attempt, edition, Task(task or Task.BUILD))
 
 
 class BuildJob(NamedTuple):
@@ -63,14 +81,26 @@ class BuildJob(NamedTuple):
         return not self.ended and not self.answer.is_pending
 
     @property
+    def next_task(self) -> Task | None:
+        """For one that has ended with no last word, since that takes secrets which it had not."""
+        if not self.ended or not self.answer.problem:
+            return None
+        if self.answer.is_pending:
+            return Task.BUILD
+        is_denied = self.handoff.task is Task.LOOK_AGAIN and self.answer.problem.reason == "RegistryDenied"
+        return Task.LOOK if is_denied else None
+
+    @property
     def edition(self) -> str:
         """Nodes check the image afresh for each edition: after a push or a recovery, and not after a routine look."""
         is_news = self.answer.has_pushed or self.handoff.failures or not self.handoff.edition
         return str(self.obj["metadata"]["name"]) if is_news and not self.answer.problem else self.handoff.edition
 
     def handoff_for(self, attempt: str) -> Handoff:
+        if self.next_task:
+            return self.handoff._replace(attempt=attempt, task=self.next_task)
         if not self.answer.problem:
-            return Handoff(0, attempt, self.edition)
+            return Handoff(0, attempt, self.edition, Task.LOOK_AGAIN)
         return Handoff(self.handoff.failures + 1 if attempt == self.handoff.attempt else 1, attempt, self.edition)
 
 
@@ -78,12 +108,21 @@ def pending(image: str) -> Answer:
     return Answer(Problem(BUILD_PENDING, f"{image} is being looked for, and built or signed if it is absent."))
 
 
+def _live(context: PlanContext, prefix: str) -> list[Json]:
+    jobs = context.snapshot.objects.get(kinds.JOB, {})
+    return [job for name, job in jobs.items() if name.startswith(prefix) and "deletionTimestamp" not in job["metadata"]]
+
+
 def jobs_named(context: PlanContext, prefix: str, image: str) -> list[BuildJob]:
     """Oldest first."""
-    live = context.snapshot.objects.get(kinds.JOB, {}).values()
-    ours = (each for each in live if each["metadata"]["name"].startswith(prefix))
-    jobs = (_read(context, image, each) for each in ours if "deletionTimestamp" not in each["metadata"])
-    return sorted(jobs, key=lambda job: job.number)
+    return sorted((_read(context, image, each) for each in _live(context, prefix)), key=lambda job: job.number)
+
+
+def last_word_on(context: PlanContext, image: str) -> BuildJob | None:
+    """The policy's last Job to have said whether the registry has the image."""
+    live = _live(context, f"{context.names.module}-build-")
+    jobs = (_read(context, image, each) for each in live if each["metadata"].get("annotations", {}).get(IMAGE) == image)
+    return max((job for job in jobs if job.ended and not job.next_task), key=lambda job: job.ended, default=None)
 
 
 def _read(context: PlanContext, image: str, obj: Json) -> BuildJob:
@@ -108,9 +147,12 @@ def _answer(context: PlanContext, image: str, job: str, end: Json | None) -> Ans
         return Answer(obstacle) if obstacle else pending(image)
     if end["type"] == "Complete":
         return Answer(is_outdated=bool(details.get("outdated")), has_pushed=bool(details.get("pushed")))
-    if report and report.reason != pods.SUCCEEDED:
+    if report and report.reason not in (pods.SUCCEEDED, pods.UNREADABLE):
         return Answer(Problem(report.reason, f"For {image}: {report.message}"), bool(details.get("absent")))
     if end.get("reason") == "DeadlineExceeded":
         return Answer(Problem("BuildFailed", f"The build of {image} was stopped after {LIMIT_SECONDS // 60} minutes."))
-    cause = (pod and (pod.crash or (pod.waiting and pod.waiting.message))) or "Its pod was stopped."
+    if pod is None or pod.starvation:
+        cause = pod.starvation.message if pod and pod.starvation else "Its pod was removed."
+        return Answer(Problem(pods.STARVED, f"The build of {image} did not end. {cause}"))
+    cause = pod.crash or (report and report.message) or (pod.waiting and pod.waiting.message) or "Its pod was stopped."
     return Answer(Problem("BuildFailed", f"The build of {image} did not end. {cause}"))

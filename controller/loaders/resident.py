@@ -140,7 +140,8 @@ class ResidentPods:
         if pod.skipped_agent(node.boot):
             effects = (DeletePod(pod),)
         if pod.crash and not pod.report:
-            return LoaderObservation(failure=copy_failure(pod.crash), effects=effects)
+            failure = None if pod.starvation else copy_failure(pod.crash)
+            return LoaderObservation(failure=failure, waiting=pod.starvation, effects=effects)
         return LoaderObservation(has_not_started=pod.being_set_up, waiting=pod.waiting, effects=effects)
 
     def _renew(self, stuck: Pod) -> tuple[Effect, ...]:

@@ -67,6 +67,17 @@ class PlanContext:
         return {"imagePullSecrets": [secret.dump()]} if secret else {}
 
     @property
+    def push_secret(self) -> str:
+        """Empty if there is none."""
+        module = self.policy.spec.kernel_module
+        return module.push_secret.name if module and module.push_secret else ""
+
+    @property
+    def build_node_selector(self) -> dict[str, str]:
+        module = self.policy.spec.kernel_module
+        return module.build_node_selector if module else {}
+
+    @property
     def tolerations(self) -> list[Json]:
         ours = [{"key": key, "operator": "Exists"} for key in (labels.UPGRADING_TAINT, *labels.STARTUP_TAINTS)]
         return [*(toleration.dump() for toleration in self.policy.spec.tolerations), *ours]

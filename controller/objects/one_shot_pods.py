@@ -51,6 +51,8 @@ def _result(pod: Pod) -> Result:
     if pod.role in _WITH_NO_AGENT:
         return _result_by_exit_code(pod)
     report = pod.report
+    if (report is None or report.reason == UNREADABLE) and pod.starvation:
+        return Result(waiting=pod.starvation, since=pod.created)
     if report is None:
         return Result(failure=copy_failure(pod.crash)) if pod.crash else Result(waiting=pod.waiting, since=pod.created)
     if report.reason == UNREADABLE:

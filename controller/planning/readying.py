@@ -30,8 +30,7 @@ class Readying:
 
     def check(self, target: Target, waiting: list[ManagedNode], opinion: int) -> ImageCheck:
         """A driver whose Driver operands have no image for its kernel fails as one with no modules for it does."""
-        loader = self._loaders.by_name[target.loader]
-        checked = self._images.check(target, waiting, opinion) or loader.check_image(target, waiting, opinion)
+        checked = self._images.check(target, waiting, opinion, self._loaders.by_name[target.loader])
         for entry in target.driver.operands:
             nodes = [each.node for each in waiting if may_run_on(entry, self._context.names, each.node)]
             if nodes and checked.passed:

@@ -1,6 +1,7 @@
 """Writes Events, and finds those of a policy. Like log lines, they tell of a change and not of every pass."""
 
 import logging
+import re
 import time
 from collections.abc import Iterable, Sequence
 
@@ -16,6 +17,7 @@ from controller.snapshot.problem import Problem
 log = logging.getLogger(__name__)
 _NAMED_NODES = 5
 _LONGEST_MESSAGE = 1024
+_LOG = re.compile(r"(The (?:build|push) fails|does not build for kernel \S+?|exited with code \d+)[:.] .*", re.DOTALL)
 
 
 def record(client: Client, policy: Policy, problem: Problem, *, warning: bool = True) -> None:
@@ -30,6 +32,11 @@ def record_on_node(client: Client, event: NodeEvent) -> None:
     _create(client, node, Problem(event.reason, event.message), warning=event.is_warning)
 
 
+def without_a_log(message: str) -> str:
+    """Anyone who can read the namespace default sees an Event, and a build's or a hook's log may hold a secret."""
+    return _LOG.sub(r"\1; the policy's status has its last words.", message)
+
+
 def _create(client: Client, subject: Json, problem: Problem, *, warning: bool) -> None:
     now = format_time(server_time.now())
     event = {
@@ -40,7 +47,7 @@ def _create(client: Client, subject: Json, problem: Problem, *, warning: bool) -
         "involvedObject": subject,
         "type": "Warning" if warning else "Normal",
         "reason": problem.reason,
-        "message": problem.message[:_LONGEST_MESSAGE],
+        "message": without_a_log(problem.message)[:_LONGEST_MESSAGE],
         "source": {"component": labels.OPERATOR},
         "firstTimestamp": now,
         "lastTimestamp": now,
@@ -54,6 +61,7 @@ def _create(client: Client, subject: Json, problem: Problem, *, warning: bool) -
 
 def _with_names(message: str, lead: str, nodes: list[str]) -> str:
     """A long message gives way to the names."""
+    message = without_a_log(message)
     names = f" {lead} {', '.join(nodes[:_NAMED_NODES])}{' and others' * (len(nodes) > _NAMED_NODES)}."
     return message[: max(_LONGEST_MESSAGE - len(names), 0)] + names
 

@@ -7,6 +7,8 @@ from controller.snapshot.clock import first_seen, parse_time
 
 _PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
 _STARTING, _CRASH_LOOP = ("", "ContainerCreating", "PodInitializing"), "CrashLoopBackOff"
+# SIGKILL and SIGTERM.
+_BY_A_SIGNAL = (137, 143)
 # On a busy node a container can run for this long before its first probe has an answer.
 _FIRST_PROBE_SECONDS = 60
 
@@ -81,6 +83,12 @@ class Containers:
 
     def crash(self, *, but_for: str) -> str:
         return next(filter(None, (_crash(each) for each in self._ours if each["name"] != but_for)), "")
+
+    @property
+    def one_was_killed(self) -> bool:
+        """For lack of memory, or as its pod was evicted."""
+        ends = (last_exit(each) for each in self._ours if not each.get("ready"))
+        return any(end.get("reason") == "OOMKilled" or end.get("exitCode") in _BY_A_SIGNAL for end in ends)
 
     @property
     def crash_looping(self) -> bool:

@@ -32,7 +32,7 @@ _BUILD_CONTAINERS = LOOK_CONTAINER, BUILD_CONTAINER, SIGN_CONTAINER, PUSH_CONTAI
 
 SUCCEEDED = "Succeeded"
 UNREADABLE, CANNOT_START, OUT_OF_TURN = "UnreadableReport", "PodCannotStart", "OutOfTurn"
-API_SERVER_AWAY = "APIServerAway"
+API_SERVER_AWAY, STARVED = "APIServerAway", "Starved"
 # The scheduler counts the nodes that a DaemonSet's pod was never meant for, and what it could not preempt on them.
 _OTHER_NODES = re.compile(
     r"^0/\d+ nodes are available: |,? ?\d+ node\(s\) didn't \w+ [^,.]*[aA]ffinity[^,.]*| preemption:.*"
@@ -86,6 +86,7 @@ class Pod(NamedTuple):
     being_set_up: bool = False  # none of its containers has started
     waiting: Problem | None = None
     crash: str = ""
+    was_killed: bool = False  # the kernel or the kubelet has ended one of its containers
     crash_looping: bool = False
     unready_since: float | None = None
     restarted: bool = False  # its main container runs, and not for the first time
@@ -99,6 +100,12 @@ class Pod(NamedTuple):
         if self.crash_looping and self.crash and not self.waiting:
             return Problem(CANNOT_START, f"The {self.role} pod keeps crashing. {self.crash}")
         return self.waiting
+
+    @property
+    def starvation(self) -> Problem | None:
+        """Such an end says nothing of what it ran."""
+        cause = self.crash or "It was evicted."
+        return Problem(STARVED, f"The {self.role} pod was stopped by its node. {cause}") if self.was_killed else None
 
     def skipped_agent(self, boot: str) -> bool:
         """After a reboot the kubelet can start a pod again without running its later init containers."""
@@ -197,6 +204,7 @@ def trim_pod(obj: Json, recognisers: Sequence[Recogniser] = ()) -> Pod:
         being_set_up=status.get("phase") == "Pending" and containers.none_has_started,
         waiting=waiting,
         crash=containers.crash(but_for=AGENT_CONTAINER),
+        was_killed=containers.one_was_killed or status.get("reason") == "Evicted",
         crash_looping=containers.crash_looping,
         unready_since=containers.unready_since(metadata["uid"], readiness.get("lastTransitionTime")),
         restarted=containers.restarted,

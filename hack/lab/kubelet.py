@@ -254,6 +254,8 @@ class Kubelet(Loop):
         command, arguments = container.get("command", []), container.get("args", [])
         if _label(pod, labels.COMPONENT) == "build":
             return self.builds.run(pod, container, machine)
+        if machine.is_short_of_memory and "dkms" in command:
+            return 137, ""
         if command[:1] == ["kmod-agent"]:
             if command[1] == "load" and "hangs" in image:
                 return None

@@ -58,6 +58,8 @@ class Machine:
     kvm: bool = True
     has_headers: bool = True
     can_compile: bool = True
+    # A compile is killed there.
+    is_short_of_memory: bool = False
     has_systemd: bool = True
     # Those in its modprobe.d.
     options: tuple[str, ...] = ()

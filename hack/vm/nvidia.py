@@ -4,6 +4,7 @@ import re
 import shutil
 from pathlib import Path
 
+from api.v1alpha1.kernel_module import BuildLimits
 from controller.agent.compiler import errors_in
 from controller.drivers.resolve import Driver
 from controller.loaders import dkms
@@ -31,7 +32,7 @@ def userspace_image() -> Path:
     return images.from_sample("nvidia-userspace", "nvidia-userspace", VERSION=version)
 
 
-def _install_headers(kernel: Kernel, usr: Path) -> None:
+def install_headers(kernel: Kernel, usr: Path) -> None:
     """As a node has them, where they name each other by absolute paths."""
     for part, pattern in {"src": "linux-headers-*", "lib": "linux-kbuild-*"}.items():
         (usr / part).mkdir(parents=True)
@@ -43,11 +44,12 @@ def _install_headers(kernel: Kernel, usr: Path) -> None:
 def compiled(kernel: Kernel, driver: Driver) -> Path:
     """/work, as the DKMS container of this driver's pod leaves it."""
     archive = source_image()
+    limits = BuildLimits.model_construct(jobs=2)
     # The kubelet halves $$.
-    command = [word.replace("$$", "$") for word in dkms.container(driver)["command"]]
+    command = [word.replace("$$", "$") for word in dkms.container(driver, limits)["command"]]
 
     def make(folder: Path) -> None:
-        _install_headers(kernel, usr := folder / "usr")
+        install_headers(kernel, usr := folder / "usr")
         (work := folder / "work").mkdir()
         images.run_in(archive, command, [f"{work}:/work", f"{usr}:/host/usr:ro", f"{kernel.modules}:/lib/modules:ro"])
         shutil.rmtree(usr)

@@ -12,6 +12,7 @@ from tests.fleet import FLATCAR, LONG_SOAK, RHEL, UBUNTU, cli, image
 
 NEXT = "6.8.0-60-generic"
 SIGN = {"keySecret": {"name": "key"}, "certSecret": {"name": "cert"}, "filesToSign": ["/opt/*.ko"]}
+PUSH = {"pushSecret": {"name": "push"}}
 
 
 @pytest.fixture
@@ -47,7 +48,7 @@ def test_each_kernel_is_built_once_a_few_at_a_time_and_all_before_any_drain(own)
     own.edit(built(own, "slow"))
     own.wait(lambda: own.problem("BuildPending") and len(running_jobs(own)) == builds.AT_ONCE)
     own.settle()
-    assert len(own.objects(kinds.JOB)) == builds.AT_ONCE
+    assert len(running_jobs(own)) == builds.AT_ONCE
     for kernel in kernels[:2]:
         own.kubelet.push(name(own, "slow", kernel))
     own.wait(lambda: own.kubelet.builds.built[name(own, "slow")])
@@ -96,8 +97,8 @@ def test_an_image_that_nodes_can_pull_is_used_though_the_registry_cannot_be_aske
 
 
 def test_a_new_dockerfile_or_a_rebuild_makes_a_new_job_and_reloads_nothing(own):
-    own.start(1, built(own, sign=SIGN), pullSecret={"name": "pull"})
-    (job,) = own.objects(kinds.JOB)
+    own.start(1, built(own, sign=SIGN) | PUSH, pullSecret={"name": "pull"})
+    (job,) = own.wait(lambda: len(jobs := own.objects(kinds.JOB)) == 1 and jobs)
     pod = job["spec"]["template"]["spec"]
     with_key = [each["name"] for each in pod["initContainers"] if "key" in [m["name"] for m in each["volumeMounts"]]]
     assert (with_key, pod["automountServiceAccountToken"]) == (["sign"], False)
@@ -140,7 +141,7 @@ def test_jobs_that_cannot_start_are_named_and_keep_no_node_from_an_image_that_ex
     own.kubelet.builds.unpullable.add(own.names.id)
     own.apply(built(own))
     warnings = own.wait_ready()["warnings"]
-    assert "buildah" in next(each["message"] for each in warnings if each["reason"] == "ImagePullFailed")
+    assert "cannot be pulled" in next(each["message"] for each in warnings if each["reason"] == "ImagePullFailed")
     assert len(own.objects(kinds.JOB)) == builds.AT_ONCE
 
 

@@ -34,6 +34,7 @@ FAILING_DOCKERFILE = f"""FROM {ADDRESS}/base:1
 ARG KERNEL_FULL_VERSION
 ARG WORDS
 RUN read token < /run/secrets/token/value; [ "$token" = t ] && [ "$WORDS" = 'a $(b) $$' ] && [ ! -e /key ] && \\
+    read score < /proc/self/oom_score_adj && [ "$score" = 1000 ] && [ "$OMP_NUM_THREADS" = 4 ] && \\
     [ -d "/host/lib/modules/$KERNEL_FULL_VERSION" ] && echo 'kt.c:1:2: error: no such luck'; exit 2
 """
 BUILD = {
@@ -87,10 +88,11 @@ def fleet(tmp_path_factory, registry, keys):
         put_headers_beside_the_modules(fleet.guest)
         shutil.copy(registry.certificate, fleet.guest.shared / "registry.crt")
         fleet.guest.run("cp /shared/registry.crt /etc/ssl/certs")
-        auths = {"auths": {ADDRESS: {"auth": b64encode(f"{USER}:{PASSWORD}".encode()).decode()}}}
-        put_secret(
-            fleet, "pull", ".dockerconfigjson", json.dumps(auths).encode(), type="kubernetes.io/dockerconfigjson"
-        )
+        # Neither is in a form that buildah reads by itself.
+        auths = {ADDRESS: {"username": USER, "password": PASSWORD}}
+        config = json.dumps({"auths": auths}).encode()
+        put_secret(fleet, "pull", ".dockerconfigjson", config, type="kubernetes.io/dockerconfigjson")
+        put_secret(fleet, "push", ".dockercfg", json.dumps(auths).encode(), type="kubernetes.io/dockercfg")
         put_secret(fleet, "token", "value", b"t")
         for name in ("key", "cert"):
             put_secret(fleet, name, name, (keys / name).read_bytes())
@@ -108,7 +110,8 @@ def problem(fleet, reason):
 def test_a_build_gets_its_arguments_and_secrets_and_if_it_fails_pushes_nothing_and_says_why(fleet, registry):
     put_config(fleet, "dockerfile", {"dockerfile": FAILING_DOCKERFILE})
     mapping = {"regexp": ".", "containerImage": f"{ADDRESS}/kt:${{KERNEL_FULL_VERSION}}", "build": BUILD, "sign": SIGN}
-    fleet.apply({"moduleName": "acpi_call", "image": "", "kernelMappings": [mapping]}, pullSecret={"name": "pull"})
+    driver = {"moduleName": "acpi_call", "image": "", "kernelMappings": [mapping], "pushSecret": {"name": "push"}}
+    fleet.apply(driver, pullSecret={"name": "pull"})
     assert problem(fleet, "BuildFailed").endswith("The build fails: kt.c:1:2: error: no such luck")
     assert not registry.has(f"kt:{TAG}")
 

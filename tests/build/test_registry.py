@@ -2,6 +2,7 @@
 
 import json
 import lzma
+import shutil
 
 import pytest
 
@@ -52,19 +53,59 @@ def test_plan_asks_the_registry_only_when_told_to(registry, present, tmp_path):
     assert plan("2.0.0", "--check-registry", "--registry-auth", auth) == (1, "Absent")
 
 
-def test_under_secure_boot_only_what_we_have_signed_loads(keys, tmp_path):
-    guest = AgentGuest(tmp_path, kernel("6.12"), hardware=secure_boot(keys / "cert", tmp_path))
-    try:
-        unsigned, signed = guest.kernel.build("v1") / "kt_main.ko", tmp_path / "kt_main.ko.xz"
-        assert guest.load("v1", files=[unsigned])["reason"] == "KeyRejected"
-        signed.write_bytes(lzma.compress(unsigned.read_bytes()))
-        signer = Signer((keys / "key").read_bytes(), (keys / "cert").read_bytes())
-        signer.sign_file(signed)
-        signer.sign_file(signed)
-        assert guest.load("v1", files=[signed])["reason"] == "Succeeded" and guest.parameter("build") == "v1"
-        assert "E" not in guest.run("cat /sys/module/kt_main/taint")
-    finally:
-        guest.stop()
+@pytest.fixture(scope="module")
+def secure(keys, tmp_path_factory):
+    """A guest with Secure Boot, which trusts the keys."""
+    folder = tmp_path_factory.mktemp("secure")
+    guest = AgentGuest(folder, kernel("6.12"), hardware=secure_boot(keys / "cert", folder))
+    yield guest
+    guest.stop()
+
+
+def test_under_secure_boot_only_what_we_have_signed_loads(secure, keys, tmp_path):
+    unsigned, signed = secure.kernel.build("v1") / "kt_main.ko", tmp_path / "kt_main.ko.xz"
+    assert secure.load("v1", files=[unsigned])["reason"] == "KeyRejected"
+    signed.write_bytes(lzma.compress(unsigned.read_bytes()))
+    signer = Signer((keys / "key").read_bytes(), (keys / "cert").read_bytes())
+    signer.sign_file(signed)
+    signer.sign_file(signed)
+    assert secure.load("v1", files=[signed])["reason"] == "Succeeded" and secure.parameter("build") == "v1"
+    assert "E" not in secure.run("cat /sys/module/kt_main/taint")
+
+
+DKMS_KEYS = {
+    "dkms": ("/var/lib/dkms/mok.key", "/var/lib/dkms/mok.pub", ""),
+    "ubuntu": ("/var/lib/shim-signed/mok/MOK.priv", "/var/lib/shim-signed/mok/MOK.der", ""),
+    "configured": ("/root/k", "/root/c", "mok_signing_key=/root/k; mok_certificate=/root/c"),
+}
+
+
+@pytest.mark.parametrize("place", DKMS_KEYS)
+def test_a_compiled_module_is_signed_with_the_nodes_own_dkms_key(secure, keys, tmp_path, place):
+    (key, certificate, settings), build = DKMS_KEYS[place], f"/lib/modules/{secure.kernel.release}/build"
+    (compiled := tmp_path / "kt_main.ko.xz").write_bytes(
+        lzma.compress((secure.kernel.build("v2") / "kt_main.ko").read_bytes())
+    )
+    headers = secure.kernel.headers
+    for path in (keys / "key", keys / "cert", headers / "scripts/sign-file", headers / ".config"):
+        shutil.copy(path, secure.shared)
+    secure.run(f"rm -rf {build}; install -D /shared/sign-file {build}/scripts/sign-file; cp /shared/.config {build}")
+
+    def load():
+        return secure.load("v2", files=[compiled], then="mv /work/modules/extra/* /work/modules", build=place)
+
+    assert secure.unload()["reason"] == "Succeeded"
+    assert (report := load())["reason"] == "KeyRejected" and "/var/lib/dkms/mok.pub" in report["message"]
+    secure.run(
+        f"mkdir -p /etc/dkms; echo '{settings}' > /etc/dkms/framework.conf; install -D /shared/cert {certificate}"
+    )
+    assert load()["reason"] == "BadSigningKey"
+    secure.run(f"install -D /shared/key {key}")
+    assert load()["reason"] == "Succeeded" and secure.parameter("build") == "v2"
+    assert "E" not in secure.run("cat /sys/module/kt_main/taint")
+
+    secure.run(f"rm -rf {key} {certificate} /etc/dkms {build}")
+    assert secure.unload()["reason"] == load()["reason"] == "Succeeded", "the kept build is signed"
 
 
 def test_an_upcoming_kernel_is_checked_on_a_node_that_runs_another(tmp_path):

@@ -43,7 +43,7 @@ class AgentGuest(Guest):
             (work / "firmware" / name).write_text(content)
         self.run(f"rm -rf /work{'/modules' * self.same_pod}; cp -rT /shared/{work.name} /work")
 
-    def load(self, build, *, action="load", files=None, with_firmware=None, prelude="", then="", **request):
+    def load(self, build, /, *, action="load", files=None, with_firmware=None, prelude="", then="", **request):
         """`then` is a script that runs once the image's files are in /work."""
         self.give_image(sorted(self.kernel.build(build).glob("*.ko")) if files is None else files, with_firmware)
         if then:

@@ -520,6 +520,10 @@ NOT_WALKED = {
         ("BuildInputMissing", "BadSigningKey", "NothingToSign", "ImageOutdated", "ImageShared"),
         "this world's Jobs run no container; see tests/unit/test_builder.py",
     ),
+    **dict.fromkeys(
+        ("NoPushSecret", "NoUserNamespaces", "Starved", "IgnoredByKMM"),
+        "this world's Jobs run no container; see tests/budget/test_build_secrets.py and tests/unit/test_builder.py",
+    ),
     "KernelNotInstalled": "it does not affect Ready; see tests/build",
     "Checking": "it asks for nothing, and does not affect Ready",
     "ModuleNameTaken": "this world has no one else's Modules; see tests/budget/test_foreign_modules.py",

@@ -5,6 +5,7 @@ import os
 import threading
 from datetime import UTC, datetime
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from urllib.parse import parse_qs, unquote
 
 import pytest
 from cryptography import x509
@@ -15,12 +16,12 @@ from api import kinds
 from api.v1alpha1.kernel_module import KernelModule
 from controller.agent import dkms
 from controller.agent.kernel import Failure
-from controller.builder import main, registry
-from controller.builder.registry import Access, Reference, Repository, credentials_for
+from controller.builder import credentials, main, registry
+from controller.builder.registry import Access, Reference, Repository
 from controller.builder.signing import Signer, files_to_sign
-from controller.images.build_jobs import Answer, BuildJob, Handoff
 from controller.images.build_pod import BuildPod
 from controller.images.recipe import recipe_for
+from controller.loaders.build_jobs import Answer, BuildJob, Handoff, Task
 from controller.objects.context import PlanContext
 from controller.snapshot.clock import Clock
 from controller.snapshot.node import Node
@@ -49,24 +50,50 @@ def test_references(image, parts):
 
 
 def test_the_most_specific_credentials_are_used_and_never_another_hosts():
-    auths = {"https://index.docker.io/v1/": "hub", "r.example.com": "host", "r.example.com/team": "team"}
-    wanted = {"xe:1": "hub", "r.example.com/team/xe:1": "team", "r.example.com/teams:1": "host", "r.example.co/x:1": {}}
-    assert {image: credentials_for(Reference.parse(image), auths) for image in wanted} == wanted
+    scopes = {"https://index.docker.io/v1/": "hub", "r.example.com": "host", "r.example.com/team": "team"}
+    auths = {scope: {"auth": name} for scope, name in (scopes | {"*.example.com": "any"}).items()}
+    wanted = {
+        "xe:1": "hub",
+        "r.example.com/team/xe:1": "team",
+        "r.example.com/teams:1": "host",
+        "s.example.com/x:1": "any",
+    }
+    wanted |= dict.fromkeys(("r.example.co/x:1", "a.b.example.com/x:1", "s.example.com:5000/x:1", "example.com/x:1"))
+    found = {image: credentials.for_repository(*Reference.parse(image)[:2], auths).get("auth") for image in wanted}
+    assert found == wanted
+
+
+@pytest.mark.parametrize(
+    ("key", "content"),
+    [(".dockerconfigjson", "{"), (".dockerconfigjson", '{"auths": {"r": 1}}'), (".dockercfg", "[]"), ("token", "t")],
+)
+def test_a_secret_that_is_not_a_registrys_is_named(tmp_path, key, content):
+    (tmp_path / key).write_text(content)
+    with pytest.raises(Failure, match="The Secret of pullSecret"):
+        credentials.in_secret(tmp_path, "pullSecret")
 
 
 @pytest.fixture
 def token_registry():
-    """As the public ones answer. Its images are named for their status."""
+    """As the public ones answer. Its images are named for their status. Like Quay, it hides the repository "new"."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             given, name = self.headers["Authorization"], self.path.rpartition("/")[2]
             if self.path.startswith("/token"):
-                code, body = {"Basic dTpw": 200, "Basic dTpx": 404}.get(given, 401), {"token": "t"}
-            elif given != "Bearer t":
-                code, body = 401, {}
+                code = {"Basic dTpw": 200, "Basic dTpx": 404}.get(given, 401)
+                self.answer(code, {"token": "t" if "/new" not in unquote(self.path).replace(":", "/") else self.path})
+            elif given == "Bearer t" or "push" in (given or ""):
+                self.answer(int(name), {"config": {"digest": "200", "Labels": {"a": "b"}}})
             else:
-                code, body = int(name), {"config": {"digest": "200", "Labels": {"a": "b"}}}
+                self.answer(401, {})
+
+        def do_POST(self):
+            form = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())
+            is_right = (form["grant_type"], form["refresh_token"]) == (["refresh_token"], ["identity"])
+            self.answer(200 if is_right else 401, {"access_token": "t"})
+
+        def answer(self, code, body):
             self.send_response(code)
             self.send_header("WWW-Authenticate", f'Bearer realm="http://{self.headers["Host"]}/token",service="s"')
             self.end_headers()
@@ -97,10 +124,22 @@ def test_a_registry_with_tokens(token_registry):
     assert reason_of(lambda: ask(404, allows_http=False)) in ("RegistryUntrusted", "RegistryUnreachable")
 
 
+def test_an_identity_token_is_exchanged_and_a_new_repository_is_absent_to_one_who_may_push(token_registry):
+    def ask(name, entry, **access):
+        return Repository(f"{token_registry}/{name}", Access({token_registry: entry}, True, **access)).labels()
+
+    assert ask("a:200", {"identitytoken": "identity"}) == {"a": "b"}
+    assert reason_of(lambda: ask("a:200", {"identitytoken": "stale"})) == "RegistryDenied"
+    assert reason_of(lambda: ask("new:404", {"auth": "dTpw"})) == "RegistryDenied"
+    assert ask("new:404", {"auth": "dTpw"}, may_push=True) is None
+
+
 @pytest.mark.parametrize(
     ("found", "asked", "outcome"),
     [
         (None, {}, "todo"),
+        (None, {"builds": False}, "BuildPending"),
+        (None, {"namespaces": 0}, "NoUserNamespaces"),
         (None, {"lacks": "a Dockerfile"}, "BuildInputMissing"),
         ({}, {"rebuild": 5}, None),
         ({main.INPUTS: "i"}, {}, None),
@@ -118,7 +157,12 @@ def test_what_is_built(found, asked, outcome, tmp_path, monkeypatch):
         monkeypatch.setattr(main, name, tmp_path / getattr(main, name).name)
     (elsewhere := tmp_path.with_suffix(".work")).mkdir()
     monkeypatch.setattr(main, "_ABSENT", elsewhere / "absent")
-    request = {"image": "a:1", "insecure": False, "verify": True, "inputs": "i", "rebuild": 0, "lacks": ""} | asked
+    for name in ("PULL_AUTH", "PUSH_AUTH"):
+        monkeypatch.setattr(main, name, elsewhere)
+    monkeypatch.setattr(main, "_USER_NAMESPACES", elsewhere / "namespaces")
+    (elsewhere / "namespaces").write_text(f"{asked.get('namespaces', 100)}\n")
+    request = {"image": "a:1", "insecure": False, "verify": True, "inputs": "i", "rebuild": 0, "lacks": ""}
+    request |= {"builds": True, "hosts": [], **asked}
     try:
         main._look(request)
     except Failure as failure:
@@ -137,6 +181,10 @@ def test_what_is_built(found, asked, outcome, tmp_path, monkeypatch):
             "BuildFailed",
             "fails: a.c:1: error: no",
         ),
+        ('Error: building at STEP "RUN curl || echo unauthorized": exit status 1', "BuildFailed", "status 1"),
+        ("gcc-12: fatal error: Killed signal terminated program cc1\nError: exit status 2", "Starved", "status 2"),
+        ("Error: committing container: write /work/a: no space left on device", "Starved", "device"),
+        ('Error: building at STEP "RUN echo No space left on device": exit status 1', "BuildFailed", "status 1"),
         ("checking whether a blob exists: authentication required", "RegistryDenied", "required"),
         ("pinging container registry r: x509: unknown authority", "RegistryUntrusted", "authority"),
         ("pinging container registry r: dial tcp: refused", "RegistryUnreachable", "refused"),
@@ -187,7 +235,7 @@ def test_a_recipe_has_kmms_arguments_the_toolkit_and_the_proxies():
     recipe = recipe_for(context, spec, "6.1.0+a-b+", "r/a:1", node)
     assert (recipe.arguments["KERNEL_VERSION"], recipe.arguments["DTK_AUTO"]) == ("6.1.0+a-b", "r/dtk:1")
     assert not recipe.lacks and "DTK_AUTO" in recipe_for(context, spec, "6.1.0", "r/a:1", None).lacks
-    buildah = BuildPod(context, recipe).spec()["initContainers"][1]
+    buildah = BuildPod(context, recipe, Task.BUILD).spec()["initContainers"][1]
     assert "--build-arg=A=$$(B) --c" in buildah["command"]
     assert {"name": "https_proxy", "value": "http://proxy"} in buildah["env"]
 
@@ -209,7 +257,7 @@ def test_an_edition_changes_with_a_push_or_a_recovery_and_not_with_a_routine_loo
     handoff, editions = Handoff(attempt="a"), []
     for number, answer in enumerate((denied, found, found, pushed, found, denied, found, found)):
         job = BuildJob({"metadata": {"name": str(number)}}, number, Handoff.decode(handoff.encode()), 1, answer)
-        handoff = job.handoff_for("a")
+        handoff = job.handoff_for("a")._replace(task=Task.LOOK)
         editions.append(job.edition)
     assert editions == ["", "1", "1", "3", "3", "3", "6", "6"]
 
@@ -218,8 +266,12 @@ def test_no_number_of_other_builds_costs_a_node_those_of_its_driver_and_its_way_
     monkeypatch.setattr(dkms, "_BUILDS", tmp_path / "dkms")
     monkeypatch.setattr(dkms, "WORK", tmp_path)
     monkeypatch.setattr(os, "sync", lambda: None)
+    monkeypatch.setattr(dkms.signatures, "sign", lambda *_: None)
+    monkeypatch.setattr(dkms.signatures, "are_enforced", lambda: False)
+    (tmp_path / "modules").mkdir()
+    (tmp_path / "modules/m.ko").touch()
     for number in range(20):
-        request = {"module": "m", "build": str(number)}
+        request = {"module": "m", "build": str(number), "kernel": "6.1.0"}
         dkms.collect(request)
         if number < 3:
             dkms.note_loaded(request)

@@ -3,6 +3,7 @@
 from api import kinds
 from controller.drivers.desired_revision import DesiredRevision
 from controller.drivers.resolve import Driver
+from controller.loaders.build_jobs import last_word_on, pending
 from controller.loaders.kmm.live import LiveKMM
 from controller.loaders.kmm.reading import BUILD_POD, PULL_POD
 from controller.node.facts import BUILD_PENDING
@@ -29,17 +30,25 @@ class Images:
         """Whether KMM is neither pulling nor building, though it has had the time to start."""
         return not (self._pulls or self._builds) and self._kmm.context.clock.overdue(since, _POD_SECONDS)
 
+    def builds(self, driver: Driver) -> bool:
+        """Whether KMM makes the image if it is absent. With pushSecret, our Job does."""
+        return driver.built and not self._kmm.context.push_secret
+
     def problem(self, driver: Driver, attempt_began: float = 0.0) -> Problem | None:
         status, pull = self._states.get(driver.image), self._pulls.get(driver.image)
-        if status == "DoesNotExist" and (not driver.built or self._build_has_failed(attempt_began)):
+        if driver.built and not self.builds(driver) and status != "Exists":
+            job = last_word_on(self._kmm.context, driver.image)
+            if (answer := job.answer if job else pending(driver.image)).rules_out_a_pull:
+                return answer.problem
+        elif status == "DoesNotExist" and (not driver.built or self._build_has_failed(attempt_began)):
             return Problem("BuildFailed", f"KMM could not build or sign {driver.image}; see its build pod.")
-        if status in ("NeedsBuilding", "NeedsSigning", "DoesNotExist"):
+        elif status in ("NeedsBuilding", "NeedsSigning", "DoesNotExist"):
             hindrance = next((pod.waiting for pod in self._builds if pod.waiting), None)
             if hindrance:
                 return Problem(CANNOT_START, f"KMM cannot build or sign {driver.image}. {hindrance.message}")
             return Problem(BUILD_PENDING, f"KMM is building or signing {driver.image}.")
         # For an image that is to be built, a pull that fails is only how KMM finds out that it must.
-        if pull is None or status == "Exists" or driver.built or self._is_outdated(pull, attempt_began):
+        if pull is None or status == "Exists" or self.builds(driver) or self._is_outdated(pull, attempt_began):
             return None
         return pull.waiting
 
@@ -50,7 +59,13 @@ class Images:
         return any(pod.crash and not pod.terminating and not _is_older(pod, attempt_began) for pod in self._builds)
 
     def _is_outdated(self, pod: Pod, attempt_began: float) -> bool:
-        """KMM replaces neither a pod that has failed, nor one that waits with an earlier pull secret."""
+        """KMM replaces neither a pod that has failed, nor one that waits with an earlier pull secret.
+
+        And one that could not pull an image before our Job pushed it would back off for minutes.
+        """
+        job = last_word_on(self._kmm.context, pod.driver) if pod.role == PULL_POD and pod.waiting else None
+        if job and not job.answer.problem and pod.created <= job.ended:
+            return True
         if pod.role == PULL_POD and self._kmm.lacks_its_pull_secret(pod):
             return True
         return bool(pod.crash or pod.waiting) and _is_older(pod, attempt_began)
@@ -65,8 +80,10 @@ class Images:
         problem, pull = self.problem(driver, revision.fate.since), self._pulls.get(driver.image)
         if problem and problem.reason in ("ImagePullFailed", "BuildFailed"):
             return ImageCheck(failure=problem)
-        allowed = revision.load_timeout + (_BUILD_SECONDS if driver.built else 0)
-        if self._kmm.context.clock.overdue(max(revision.fate.since, shown, pull.created if pull else 0), allowed):
+        allowed = revision.load_timeout + (_BUILD_SECONDS if self.builds(driver) else 0)
+        job = last_word_on(self._kmm.context, driver.image) if driver.built else None
+        began = max(revision.fate.since, shown, pull.created if pull else 0, job.ended if job else 0)
+        if self._kmm.context.clock.overdue(began, allowed):
             return ImageCheck(failure=problem or Problem("CheckTimeout", f"KMM did not find {driver.image} in time."))
         return ImageCheck(waiting=problem)
 

@@ -17,16 +17,19 @@ def present(**fields: object) -> Json:
     return {name: value for name, value in fields.items() if value}
 
 
-def _mapping(spec: KernelModule, mapping: KernelMapping, build_on: dict[str, str]) -> Json:
+def _mapping(context: PlanContext, spec: KernelModule, mapping: KernelMapping) -> Json:
     # KMM's CRD requires the key; empty means the fallback image.
     result = {**mapping.dump(), "containerImage": mapping.container_image}
     if mapping.in_tree_modules_to_remove is not None:
         result[REMOVE] = spec.removal_order(mapping)
     else:
         result.pop(REMOVE, None)
+    if context.push_secret:
+        # KMM would hand the secret that pushes to every node.
+        return {key: value for key, value in result.items() if key not in ("build", "sign")}
     if mapping.build:
         # A build may need the headers and architecture of the nodes that it is for.
-        result["build"]["selector"] = build_on
+        result["build"]["selector"] = context.build_node_selector or context.policy.spec.selector
     return result
 
 
@@ -41,7 +44,7 @@ def module_loader(
         firmwarePath=spec.firmware_path,
         modulesLoadingOrder=spec.modules_loading_order,
     )
-    mappings = [_mapping(spec, mapping, context.policy.spec.selector) for mapping in spec.mappings]
+    mappings = [_mapping(context, spec, mapping) for mapping in spec.mappings]
     container = present(
         version=version,
         containerImage=spec.kernel_mappings and spec.image,

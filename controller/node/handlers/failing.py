@@ -9,7 +9,7 @@ from controller.node.facts import MODULE_IN_USE, REPORT_SECONDS, VERIFY_FAILED, 
 from controller.node.handlers import change
 from controller.node.transitions import Action, Move, Transition, move
 from controller.snapshot.node import Node
-from controller.snapshot.pod import CANNOT_START
+from controller.snapshot.pod import CANNOT_START, STARVED
 from controller.snapshot.problem import Problem
 from controller.stored import digests
 from controller.stored.ledger import LOSSES, NODE_LOST, NODE_REBOOTED
@@ -153,7 +153,7 @@ def fail(state: NodeState, facts: Facts, desired: Desired, problem: Problem) -> 
     has_outlasted = begun.has_own_fault or (begun.had_fault and desired.is_safe)
     is_own = is_fault and has_outlasted and problem.reason != MODULE_IN_USE
     is_of_old_operands = problem.reason in OPERAND_REASONS and desired.operands_differ
-    is_blameless = is_own or is_of_old_operands or problem.reason == CANNOT_START
+    is_blameless = is_own or is_of_old_operands or problem.reason in (CANNOT_START, STARVED)
     counts = is_at_stake(state, facts, desired) and not is_blameless
     if counts and _must_be_taken_off(state, facts, desired, problem):
         state = quarantine(state, facts)

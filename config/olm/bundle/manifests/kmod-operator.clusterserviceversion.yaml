@@ -232,6 +232,16 @@ spec:
       - path: kernelModule.registryTLS
         displayName: registryTLS
         description: TLS settings for builds and signing. Nodes pull with their container runtime's own settings.
+      - path: kernelModule.pushSecret
+        displayName: pushSecret
+        description: Credentials with which the operator's Jobs push. With it they build for KMM too, which then only loads.
+      - path: kernelModule.buildNodeSelector
+        displayName: buildNodeSelector
+        description: Labels of the nodes on which images are built, and so which are trusted with pushSecret and the signing
+          key.
+      - path: kernelModule.buildLimits
+        displayName: buildLimits
+        description: What a build Job, or a node's DKMS compile, may use.
       - path: kernelModule.serviceAccountName
         displayName: serviceAccountName
         description: ServiceAccount of the loading pods. By default the operator makes one, with no rights.
@@ -470,6 +480,17 @@ spec:
           - list
           - watch
           - patch
+        - apiGroups:
+          - scheduling.k8s.io
+          resources:
+          - priorityclasses
+          verbs:
+          - get
+          - list
+          - watch
+          - create
+          - patch
+          - delete
         - apiGroups:
           - rbac.authorization.k8s.io
           resources:

@@ -546,6 +546,46 @@ spec:
                         type: boolean
                     type: object
                     description: TLS settings for builds and signing. Nodes pull with their container runtime's own settings.
+                  pushSecret:
+                    properties:
+                      name:
+                        description: Name of an object in the operator's namespace.
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                        type: string
+                    required:
+                    - name
+                    type: object
+                    description: Credentials with which the operator's Jobs push. With it they build for KMM too, which then
+                      only loads.
+                  buildNodeSelector:
+                    additionalProperties:
+                      maxLength: 63
+                      pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?$
+                      type: string
+                    description: Labels of the nodes on which images are built, and so which are trusted with pushSecret and
+                      the signing key.
+                    maxProperties: 64
+                    type: object
+                  buildLimits:
+                    properties:
+                      memory:
+                        description: The most memory that one build or compile may use. By default 4Gi.
+                        maxLength: 8
+                        pattern: ^[1-9][0-9]{0,5}[MG]i$
+                        type: string
+                      storage:
+                        description: The most of its node's disk that it may use. By default 50Gi.
+                        maxLength: 8
+                        pattern: ^[1-9][0-9]{0,5}[MG]i$
+                        type: string
+                      jobs:
+                        description: How many compilers make runs at once, and how many CPUs they may use. By default 4.
+                        maximum: 1024
+                        minimum: 1
+                        type: integer
+                    type: object
+                    description: What a build Job, or a node's DKMS compile, may use.
                   serviceAccountName:
                     description: ServiceAccount of the loading pods. By default the operator makes one, with no rights.
                     maxLength: 253

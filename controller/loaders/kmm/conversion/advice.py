@@ -28,12 +28,14 @@ def has_reference(value: object) -> bool:
 
 
 def _makes_images(spec: Spec) -> bool:
-    return bool(spec.kernel_module and any(each.build or each.sign for each in spec.kernel_module.mappings))
+    return spec.kernel_module is not None and spec.kernel_module.makes_images
 
 
 def _on_the_loader(source: Source, spec: Spec) -> None:
     if fields := " and ".join(setting.field for setting in spec.settings_beyond_kmm):
         source.say(f"KMM cannot express its {fields}, so the operator's DaemonSets load the driver")
+    if spec.pull_secret and _makes_images(spec):
+        source.say("only KMM pushes with its imageRepoSecret; for the operator's Jobs, add kernelModule.pushSecret")
 
 
 def _on_references(source: Source, spec: Spec) -> None:

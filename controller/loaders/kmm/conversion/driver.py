@@ -59,12 +59,22 @@ def _removes_its_namesake(driver: Json) -> bool:
     return all(canonical(driver["moduleName"]) in map(canonical, names) for names in lists)
 
 
+def _build_selector(container: Json) -> Json:
+    """A policy has one for all of its builds. Empty unless the Module's agree."""
+    shared = container.get("build") or {}
+    builds = [shared | (each.get("build") or {}) for each in container.get("kernelMappings", ())]
+    first, *others = [build.get("selector") or {} for build in builds if build] or [{}]
+    return first if all(each == first for each in others) else {}
+
+
 def driver_of(source: Source) -> Json:
     loader = source.spec["moduleLoader"]
     source.lose_all_but(("container", "serviceAccountName"), loader, "spec.moduleLoader")
     modprobe, from_host = plain_modprobe(source)
     driver, dropped = kernel_module_of(source.container | {"modprobe": modprobe})
-    for path in dropped:
+    build_on = _build_selector(source.container)
+    driver |= present(buildNodeSelector=build_on)
+    for path in (path for path in dropped if not (build_on and path.endswith(".build.selector"))):
         source.lose(path)
     account = present(serviceAccountName=loader.get("serviceAccountName"))
     if from_host:
