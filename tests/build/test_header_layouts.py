@@ -34,7 +34,7 @@ def as_rhel(usr):
     whole.mkdir(parents=True)
     (as_debian(usr) / "Makefile").unlink()
     for part in (common, as_debian(usr)):
-        shutil.copytree(part, whole, dirs_exist_ok=True, ignore_dangling_symlinks=True)
+        run("cp", "--recursive", "--dereference", f"{part}/.", whole)
     for part in (common, as_debian(usr), usr / "lib"):
         shutil.rmtree(part)
     return whole

@@ -34,7 +34,7 @@ FAILING_DOCKERFILE = f"""FROM {ADDRESS}/base:1
 ARG KERNEL_FULL_VERSION
 ARG WORDS
 RUN read token < /run/secrets/token/value; [ "$token" = t ] && [ "$WORDS" = 'a $(b) $$' ] && [ ! -e /key ] && \\
-    read score < /proc/self/oom_score_adj && [ "$score" = 1000 ] && [ "$OMP_NUM_THREADS" = 4 ] && \\
+    read score < /proc/self/oom_score_adj && [ "$score" = 1000 ] && \\
     [ -d "/host/lib/modules/$KERNEL_FULL_VERSION" ] && echo 'kt.c:1:2: error: no such luck'; exit 2
 """
 BUILD = {

@@ -82,14 +82,14 @@ DKMS_KEYS = {
 
 @pytest.mark.parametrize("place", DKMS_KEYS)
 def test_a_compiled_module_is_signed_with_the_nodes_own_dkms_key(secure, keys, tmp_path, place):
-    (key, certificate, settings), build = DKMS_KEYS[place], f"/lib/modules/{secure.kernel.release}/build"
+    (key, certificate, settings), build = DKMS_KEYS[place], f"/usr/src/{secure.kernel.headers.name}"
     (compiled := tmp_path / "kt_main.ko.xz").write_bytes(
         lzma.compress((secure.kernel.build("v2") / "kt_main.ko").read_bytes())
     )
     headers = secure.kernel.headers
     for path in (keys / "key", keys / "cert", headers / "scripts/sign-file", headers / ".config"):
         shutil.copy(path, secure.shared)
-    secure.run(f"rm -rf {build}; install -D /shared/sign-file {build}/scripts/sign-file; cp /shared/.config {build}")
+    secure.run(f"install -D /shared/sign-file {build}/scripts/sign-file; cp /shared/.config {build}")
 
     def load():
         return secure.load("v2", files=[compiled], then="mv /work/modules/extra/* /work/modules", build=place)
