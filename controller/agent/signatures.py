@@ -10,7 +10,7 @@ _NO_KEY = 3
 # It runs on the host. DKMS's settings are shell, and may use $kernelver. Ubuntu has a place of its own for the key.
 _SIGN = f"""kernelver=$1; shift
 for file in /etc/dkms/framework.conf /etc/dkms/framework.conf.d/*.conf; do [ ! -f "$file" ] || . "$file"; done
-if [ -z "$mok_signing_key" ] && [ -f /var/lib/shim-signed/mok/MOK.priv ]; then
+if [ -z "$mok_signing_key" ] && [ -f /var/lib/shim-signed/mok/MOK.der ]; then
   mok_signing_key=/var/lib/shim-signed/mok/MOK.priv mok_certificate=/var/lib/shim-signed/mok/MOK.der
 fi
 key=${{mok_signing_key:-/var/lib/dkms/mok.key}} certificate=${{mok_certificate:-/var/lib/dkms/mok.pub}}

@@ -42,8 +42,12 @@ buildah() {{ command buildah --storage-driver=vfs --root=/work/storage --runroot
 {{ (set -e; %s); echo $? > /work/status; }} 2>&1 | tee /work/log
 [ "$(cat /work/status)" = 0 ] || echo "$0" > /work/failed
 """
+# buildah would raise a command's limits above the container's own, which it may not.
 _BUILD = """mkdir -p /work/context /etc/containers/registries.conf.d
 echo 'unqualified-search-registries = ["docker.io"]' > /etc/containers/registries.conf.d/00-kmod-operator.conf
+files=$(ulimit -Hn) processes=$(ulimit -Hu 2>/dev/null || ulimit -Hp)
+[ "$processes" -le 32768 ] 2>/dev/null || processes=32768
+set -- "--ulimit=nofile=$files:$files" "--ulimit=nproc=$processes:$processes" "$@"
 buildah bud --isolation=chroot --format=docker --tag=localhost/unsigned "$@" /work/context
 buildah from --pull-never --format=docker --name=driver localhost/unsigned
 buildah mount driver > /work/root"""
