@@ -72,7 +72,10 @@ class Hooks:
         given = state.driver
         if not given.ever_loaded or state.no_consumers or given.set_up is SetUp.UNLOADED:
             return NOTHING_TO_SET_UP
-        hooks = [driver.pre_unload for driver in (old, new) if driver and driver.module == given.module]
+        hooks = [old.pre_unload] if old else []
+        if new:
+            # One that was written for another module is not run on this one.
+            hooks.append(new.pre_unload if new.module == given.module or new.pre_unload in hooks else None)
         seen, effects, failure = NOTHING_TO_SET_UP, NOTHING_TO_SET_UP.effects, None
         for hook in dict.fromkeys(hooks):
             # One that has been overruled is not tried again.

@@ -90,6 +90,12 @@ def _stacked(found: FoundNode, stacks: Stacks) -> FoundNode:
     return replace(found, state=stacks.noted(found.state), stack=stack, obstacle=obstacle)
 
 
+def _asked_for(context: PlanContext, leaving: FoundNode) -> Driver | None:
+    """By the policy that is to have the node next, or else by its own. An edit to that can mend a hook."""
+    policy = context.snapshot.policies.get(leaving.handover.successor, context.policy)
+    return asked_driver(replace(context, policy=policy), leaving.node.kernel)
+
+
 def observe_nodes(
     context: PlanContext,
     nodes: list[FoundNode],
@@ -149,8 +155,7 @@ def observe_nodes(
         desired = desired_for_node(state, facts, found.obstacle)
         state = catch_up.with_wanted_version(state, facts, desired)
         if state.driver and isinstance(state.phase, Stopping) and state.phase.changes_driver:
-            # A node that is leaving has none, so there the spec itself can mend a hook.
-            successor = desired.target.driver if desired.target else asked_driver(context, node.kernel)
+            successor = desired.target.driver if desired.target else _asked_for(context, found)
             facts.set_up = set_ups.hooks.before_unload(node, state, traits, driver_of(state), successor)
         may_stand_by = state.driver.standby or state.failure or revision.upgrade.strategy == "OnNextBoot"
         if may_stand_by and not found.stack.beneath:

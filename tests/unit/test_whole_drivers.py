@@ -98,3 +98,15 @@ def test_keep_drivers_sets_up_again_what_a_change_has_taken_down(loader):
     world.delete_policy()
     run(world, LONG)
     assert "p" not in world.policies and (libraries_on(host), host.image()) == before and not host.node.taints
+
+
+@pytest.mark.parametrize("successor", ["another module", "another policy"])
+def test_a_broken_hook_holds_up_no_successor_that_has_dropped_it(successor):
+    world, (host,) = settled(whole("1", pre_unload="crashes"), 1, kernels=KERNELS[:1])
+    name = "q" if successor == "another policy" else "p"
+    if name == "p":
+        world.set_spec({"operands": [container(image("2"))]})
+    else:
+        world.set_spec(whole("2"), name)
+        world.delete_policy()
+    assert run(world, LONG, name) == READY and tags([host]) == ["2"]
