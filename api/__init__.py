@@ -2,6 +2,8 @@
 
 from typing import Any
 
-VERSION = "0.2.0"
+VERSION = "0.3.0"
+# Releases that share this have the same CRD and stored formats, so each can replace another.
+SERIES = VERSION.rpartition(".")[0]
 
 Json = dict[str, Any]

@@ -1,6 +1,6 @@
 """The CustomResourceDefinition, generated from the models."""
 
-from api import Json, kinds
+from api import SERIES, Json, kinds, labels
 from api.v1alpha1.base import Model
 from api.v1alpha1.spec import Spec
 from api.v1alpha1.status import Status
@@ -8,6 +8,8 @@ from api.v1alpha1.status import Status
 NAME = f"{kinds.POLICY.plural}.{kinds.POLICY.group}"
 SHORT_NAME = "kmodpolicy"
 DESCRIPTION = "Puts a kernel driver, GPU plugins and virtualization support on a set of nodes."
+# Which release an installed object is from. OLM v1 compares schemas, so the CRD has it in a column's description.
+STAMP = f"{labels.OPERATOR}.v{SERIES}"
 
 _READY = '.status.conditions[?(@.type=="Ready")]'
 _COLUMNS = (
@@ -91,7 +93,9 @@ def definition() -> Json:
                     "storage": True,
                     "subresources": {"status": {}},
                     "additionalPrinterColumns": [
-                        {"name": name, "type": kind, "jsonPath": path, **({"priority": wide} if wide else {})}
+                        {"name": name, "type": kind, "jsonPath": path}
+                        | ({"priority": wide} if wide else {})
+                        | ({"description": f"As judged by {STAMP}"} if name == "Ready" else {})
                         for name, kind, path, wide in _COLUMNS
                     ],
                     "schema": {"openAPIV3Schema": root},

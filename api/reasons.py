@@ -216,6 +216,7 @@ ADVICE = {
         "UnclearAnnotation": "Set the annotation to true or false.",
         "NoEffect": "Remove the field, or set what it needs.",
         "InternalError": "Report it as a bug, with the trace from the operator's log.",
+        "NewerRelease": "Install the newer operator again. Until then the policy changes nothing, even if deleted.",
     },
     "Virtualization": {
         "NoCPUSupport": "Turn on nested virtualization and restart the node, or accept emulation on it.",

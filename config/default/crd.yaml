@@ -38,6 +38,7 @@ spec:
     - name: Ready
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].status
+      description: As judged by kmod-operator.v0.3
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp
@@ -1944,3 +1945,102 @@ spec:
                 type: object
                 description: KVM and passthrough across the fleet.
             type: object
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: kmod-operator-no-downgrade
+  labels:
+    app.kubernetes.io/name: kmod-operator
+spec:
+  failurePolicy: Fail
+  paramKind:
+    apiVersion: apiextensions.k8s.io/v1
+    kind: CustomResourceDefinition
+  matchConstraints:
+    resourceRules:
+    - apiGroups:
+      - apiextensions.k8s.io
+      apiVersions:
+      - '*'
+      resources:
+      - customresourcedefinitions
+      resourceNames:
+      - clusterpolicies.intel.com
+      operations:
+      - UPDATE
+    - apiGroups:
+      - rbac.authorization.k8s.io
+      apiVersions:
+      - '*'
+      resources:
+      - clusterroles
+      resourceNames:
+      - kmod-operator
+      operations:
+      - CREATE
+      - UPDATE
+    - apiGroups:
+      - rbac.authorization.k8s.io
+      apiVersions:
+      - '*'
+      resources:
+      - roles
+      resourceNames:
+      - kmod-operator
+      operations:
+      - CREATE
+      - UPDATE
+    - apiGroups:
+      - apps
+      apiVersions:
+      - '*'
+      resources:
+      - deployments
+      resourceNames:
+      - kmod-operator
+      operations:
+      - CREATE
+      - UPDATE
+  matchConditions:
+  - name: ours
+    expression: request.name == 'clusterpolicies.intel.com' || object.metadata.?labels[?'app.kubernetes.io/name'].orValue('')
+      == 'kmod-operator'
+  variables:
+  - name: new
+    expression: ((dyn(object).?spec.?versions.orValue([]).map(v, v.?additionalPrinterColumns.orValue([]).map(c, c.?description.orValue('')))
+      + dyn(object).?rules.orValue([]).map(r, r.?resourceNames.orValue([])) + dyn(object).?spec.?template.?spec.?containers.orValue([]).map(c,
+      c.?command.orValue([]))).map(each, each.join(' ')).join(' ').find('(kmod-operator[.]v|--release=)[0-9]+[.][0-9]+') +
+      ' 0.0').find('[0-9]+[.][0-9]+').split('.').map(number, int(number))
+  - name: old
+    expression: ((dyn(oldObject).?spec.?versions.orValue([]).map(v, v.?additionalPrinterColumns.orValue([]).map(c, c.?description.orValue('')))
+      + dyn(oldObject).?rules.orValue([]).map(r, r.?resourceNames.orValue([])) + dyn(oldObject).?spec.?template.?spec.?containers.orValue([]).map(c,
+      c.?command.orValue([]))).map(each, each.join(' ')).join(' ').find('(kmod-operator[.]v|--release=)[0-9]+[.][0-9]+') +
+      ' 0.0').find('[0-9]+[.][0-9]+').split('.').map(number, int(number))
+  - name: installed
+    expression: ((dyn(params).?spec.?versions.orValue([]).map(v, v.?additionalPrinterColumns.orValue([]).map(c, c.?description.orValue('')))
+      + dyn(params).?rules.orValue([]).map(r, r.?resourceNames.orValue([])) + dyn(params).?spec.?template.?spec.?containers.orValue([]).map(c,
+      c.?command.orValue([]))).map(each, each.join(' ')).join(' ').find('(kmod-operator[.]v|--release=)[0-9]+[.][0-9]+') +
+      ' 0.0').find('[0-9]+[.][0-9]+').split('.').map(number, int(number))
+  validations:
+  - expression: (variables.new[0] > variables.installed[0] || (variables.new[0] == variables.installed[0] && variables.new[1]
+      >= variables.installed[1])) || (oldObject != null && (variables.new[0] > variables.old[0] || (variables.new[0] == variables.old[0]
+      && variables.new[1] >= variables.old[1])))
+    messageExpression: '''This is from a release before kmod-operator '' + variables.installed.map(number, string(number)).join(''.'')
+      + '', which is installed, and going back would drop fields from every ClusterPolicy. Install that release or a later
+      one. To go back all the same, uninstall first and delete the CRD: see Going back, in docs/install.md.'''
+    reason: Forbidden
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: kmod-operator-no-downgrade
+  labels:
+    app.kubernetes.io/name: kmod-operator
+spec:
+  policyName: kmod-operator-no-downgrade
+  paramRef:
+    name: clusterpolicies.intel.com
+    parameterNotFoundAction: Allow
+  validationActions:
+  - Deny

@@ -144,31 +144,8 @@ rules:
   - patch
   - delete
 - apiGroups:
-  - resource.k8s.io
-  resources:
-  - deviceclasses
-  verbs:
-  - get
-  - list
-  - watch
-  - create
-  - patch
-  - delete
-- apiGroups:
-  - nfd.k8s-sigs.io
-  resources:
-  - nodefeaturerules
-  verbs:
-  - get
-  - list
-  - watch
-  - create
-  - patch
-  - delete
-- apiGroups:
   - kueue.x-k8s.io
   resources:
-  - resourceflavors
   - clusterqueues
   - localqueues
   verbs:
@@ -192,6 +169,61 @@ rules:
 - apiGroups:
   - resource.k8s.io
   resources:
+  - deviceclasses
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - nfd.k8s-sigs.io
+  resources:
+  - nodefeaturerules
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - kueue.x-k8s.io
+  resources:
+  - resourceflavors
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - resource.k8s.io
+  resources:
+  - deviceclasses
+  verbs:
+  - create
+  - patch
+  - delete
+  resourceNames:
+  - gpu.intel.com
+  - gpu-vfio.intel.com
+- apiGroups:
+  - nfd.k8s-sigs.io
+  resources:
+  - nodefeaturerules
+  verbs:
+  - create
+  - patch
+  - delete
+  resourceNames:
+  - intel-gpu-devices
+- apiGroups:
+  - kueue.x-k8s.io
+  resources:
+  - resourceflavors
+  verbs:
+  - create
+  - patch
+  - delete
+  resourceNames:
+  - gpu.intel.com-kueue-flavor
+- apiGroups:
+  - resource.k8s.io
+  resources:
   - resourceslices
   verbs:
   - get
@@ -207,6 +239,14 @@ rules:
   - securitycontextconstraints
   verbs:
   - use
+- apiGroups:
+  - apiextensions.k8s.io
+  resources:
+  - customresourcedefinitions
+  verbs:
+  - get
+  resourceNames:
+  - kmod-operator.v0.3
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -222,6 +262,65 @@ subjects:
 - kind: ServiceAccount
   name: kmod-operator
   namespace: kmod-operator
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: kmod-operator-own-names
+  labels:
+    app.kubernetes.io/name: kmod-operator
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+    - apiGroups:
+      - rbac.authorization.k8s.io
+      resources:
+      - clusterroles
+      apiVersions:
+      - '*'
+      operations:
+      - CREATE
+      - UPDATE
+      - DELETE
+    - apiGroups:
+      - rbac.authorization.k8s.io
+      resources:
+      - clusterrolebindings
+      apiVersions:
+      - '*'
+      operations:
+      - CREATE
+      - UPDATE
+      - DELETE
+    - apiGroups:
+      - security.openshift.io
+      resources:
+      - securitycontextconstraints
+      apiVersions:
+      - '*'
+      operations:
+      - CREATE
+      - UPDATE
+      - DELETE
+  matchConditions:
+  - name: the-operator
+    expression: request.userInfo.username.matches('^system:serviceaccount:[^:]+:kmod-operator$')
+  validations:
+  - expression: '(object == null ? oldObject : object).metadata.name.matches(''-((module-loader|builder|operands|gpu-dp|gpu-dra|xpu-manager)-scc(-role|-binding)?|gpu-dra)$'')'
+    message: kmod-operator may write only those whose names match -((module-loader|builder|operands|gpu-dp|gpu-dra|xpu-manager)-scc(-role|-binding)?|gpu-dra)$
+    reason: Forbidden
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: kmod-operator-own-names
+  labels:
+    app.kubernetes.io/name: kmod-operator
+spec:
+  policyName: kmod-operator-own-names
+  validationActions:
+  - Deny
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
@@ -364,6 +463,14 @@ rules:
   - get
   - list
   - watch
+- apiGroups:
+  - coordination.k8s.io
+  resources:
+  - leases
+  verbs:
+  - get
+  resourceNames:
+  - kmod-operator.v0.3
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
@@ -438,18 +545,19 @@ spec:
           type: RuntimeDefault
       containers:
       - name: manager
-        image: registry.example.com/kmod-operator:0.2.0
+        image: registry.example.com/kmod-operator:0.3.0
         command:
         - kmod-operator
         - run
         - --leader-elect
+        - --release=0.3
         env:
         - name: KMOD_NAMESPACE
           valueFrom:
             fieldRef:
               fieldPath: metadata.namespace
         - name: RELATED_IMAGE_AGENT
-          value: registry.example.com/kmod-operator:0.2.0
+          value: registry.example.com/kmod-operator:0.3.0
         - name: RELATED_IMAGE_DEVICE_PLUGIN
           value: docker.io/intel/intel-gpu-plugin:0.36.0@sha256:2db679be62b52ac985169084ca711cab6e6c59fe543ab2ddee58163d6f8d29e0
         - name: RELATED_IMAGE_DRA

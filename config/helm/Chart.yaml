@@ -2,5 +2,5 @@
 apiVersion: v2
 name: kmod-operator
 description: Puts a kernel driver, GPU plugins and virtualization support on a set of nodes.
-version: 0.2.0
-appVersion: 0.2.0
+version: 0.3.0
+appVersion: 0.3.0

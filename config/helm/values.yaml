@@ -1,6 +1,6 @@
-# No image is published. Build one with `make image-push`, and name it here,
+# The chart that `make release` pushes names its image. In any other, name yours here,
 # whole or as {registry, repository, tag, digest}.
-image: registry.example.com/kmod-operator:0.2.0
+image: registry.example.com/kmod-operator:0.3.0
 # The registry to pull every image from.
 mirror: ''
 # Made and labelled by the chart, when the release itself is in the default namespace.

@@ -211,31 +211,8 @@ rules:
   - patch
   - delete
 - apiGroups:
-  - resource.k8s.io
-  resources:
-  - deviceclasses
-  verbs:
-  - get
-  - list
-  - watch
-  - create
-  - patch
-  - delete
-- apiGroups:
-  - nfd.k8s-sigs.io
-  resources:
-  - nodefeaturerules
-  verbs:
-  - get
-  - list
-  - watch
-  - create
-  - patch
-  - delete
-- apiGroups:
   - kueue.x-k8s.io
   resources:
-  - resourceflavors
   - clusterqueues
   - localqueues
   verbs:
@@ -259,6 +236,61 @@ rules:
 - apiGroups:
   - resource.k8s.io
   resources:
+  - deviceclasses
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - nfd.k8s-sigs.io
+  resources:
+  - nodefeaturerules
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - kueue.x-k8s.io
+  resources:
+  - resourceflavors
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - resource.k8s.io
+  resources:
+  - deviceclasses
+  verbs:
+  - create
+  - patch
+  - delete
+  resourceNames:
+  - gpu.intel.com
+  - gpu-vfio.intel.com
+- apiGroups:
+  - nfd.k8s-sigs.io
+  resources:
+  - nodefeaturerules
+  verbs:
+  - create
+  - patch
+  - delete
+  resourceNames:
+  - intel-gpu-devices
+- apiGroups:
+  - kueue.x-k8s.io
+  resources:
+  - resourceflavors
+  verbs:
+  - create
+  - patch
+  - delete
+  resourceNames:
+  - gpu.intel.com-kueue-flavor
+- apiGroups:
+  - resource.k8s.io
+  resources:
   - resourceslices
   verbs:
   - get
@@ -274,6 +306,14 @@ rules:
   - securitycontextconstraints
   verbs:
   - use
+- apiGroups:
+  - apiextensions.k8s.io
+  resources:
+  - customresourcedefinitions
+  verbs:
+  - get
+  resourceNames:
+  - kmod-operator.v0.3
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -477,6 +517,14 @@ rules:
   - get
   - list
   - watch
+- apiGroups:
+  - coordination.k8s.io
+  resources:
+  - leases
+  verbs:
+  - get
+  resourceNames:
+  - kmod-operator.v0.3
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
@@ -500,7 +548,7 @@ spec:
   source:
     type: Image
     image:
-      ref: registry.example.com/kmod-operator-catalog:0.2.0
+      ref: registry.example.com/kmod-operator-catalog:0.3.0
 ---
 apiVersion: olm.operatorframework.io/v1
 metadata:
@@ -516,7 +564,3 @@ spec:
       packageName: kmod-operator
       channels:
       - stable
-  install:
-    preflight:
-      crdUpgradeSafety:
-        enforcement: None

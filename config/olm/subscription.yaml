@@ -15,7 +15,7 @@ metadata:
   namespace: kmod-operator
 spec:
   sourceType: grpc
-  image: registry.example.com/kmod-operator-catalog:0.2.0
+  image: registry.example.com/kmod-operator-catalog:0.3.0
   displayName: kmod-operator
 ---
 apiVersion: operators.coreos.com/v1

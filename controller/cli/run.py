@@ -1,12 +1,15 @@
 """The run and manifests commands."""
 
 import os
+import re
 
 import click
 from kubernetes.config import ConfigException
 
+from api import SERIES, VERSION
 from controller.cli import options
 from controller.cli.files import BadInput, to_yaml
+from controller.install import downgrades
 from controller.install import manifests as install
 from controller.install.settings import AGENT_IMAGE_VARIABLE, MIRROR_VARIABLE, settings_from
 from controller.kube.client import Client
@@ -21,6 +24,14 @@ def _address(context: click.Context, parameter: click.Parameter, value: str) -> 
     if not colon or not port.isdecimal() or int(port) > 65535:
         raise click.BadParameter(f"{value!r} is not host:port, :port or 0")
     return host.strip("[]") or "0.0.0.0", int(port)
+
+
+def _not_newer(context: click.Context, parameter: click.Parameter, value: str | None) -> None:
+    """An older image under newer manifests never becomes ready, so the pods that it was to replace go on."""
+    if value and not re.fullmatch(r"[0-9]+\.[0-9]+", value):
+        raise click.BadParameter(f"{value!r} is not MAJOR.MINOR")
+    if value and [*map(int, value.split("."))] > [*map(int, SERIES.split("."))]:
+        raise click.BadParameter(f"this image is {VERSION}; give the Deployment an image of release {value}")
 
 
 def _flag(name: str, text: str, **settings: object) -> click.Option:
@@ -38,6 +49,7 @@ def _flag(name: str, text: str, **settings: object) -> click.Option:
         _flag("image-mirror", "The registry to pull every image from.", callback=options.valid_mirror),
         _flag("kubeconfig", "Defaults to $KUBECONFIG, then to the pod's ServiceAccount."),
         _flag("leader-elect", "Act only while holding the Lease.", is_flag=True),
+        _flag(downgrades.OPTION, "Exit if older than this MAJOR.MINOR.", callback=_not_newer, expose_value=False),
         _flag("lease-seconds", "Duration of the Lease.", default=15, type=click.IntRange(2, 3600)),
         _flag("watch-seconds", "How long a watch may be silent.", default=60, type=click.IntRange(1, 3600)),
         _flag("metrics-bind-address", "0 turns metrics off.", default=":8080", callback=_address),

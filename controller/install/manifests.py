@@ -1,7 +1,7 @@
 """The objects that install the operator."""
 
 from api import VERSION, Json, crd, kinds, labels
-from controller.install import rbac
+from controller.install import downgrades, own_names, rbac
 from controller.install.settings import AGENT_IMAGE_VARIABLE, MIRROR_VARIABLE, PINNED_IMAGES
 from controller.objects.manifests import LOCKED_DOWN, binding, field_env, manifest
 from controller.snapshot.mirror import mirrored
@@ -35,7 +35,7 @@ def deployment_spec(image: str, mirror: str = "") -> Json:
     container = {
         "name": "manager",
         "image": related[AGENT_IMAGE_VARIABLE],
-        "command": [NAME, "run", "--leader-elect"],
+        "command": [NAME, "run", "--leader-elect", downgrades.COMMAND_STAMP],
         "env": [
             field_env("KMOD_NAMESPACE", "metadata.namespace"),
             *({"name": name, "value": value} for name, value in variables.items()),
@@ -88,15 +88,21 @@ def namespaced_extras(namespace: str = "") -> list[Json]:
     return [_labelled(obj) for obj in objects]
 
 
+def lasting_objects() -> list[Json]:
+    """What must stay for as long as there is a policy."""
+    return [crd.definition(), *map(_labelled, downgrades.objects())]
+
+
 def operator_objects(namespace: str, image: str, mirror: str = "") -> list[Json]:
     return [
         _labelled(manifest(kinds.SERVICE_ACCOUNT, NAME, namespace)),
         _labelled(manifest(kinds.CLUSTER_ROLE, NAME, rules=rbac.CLUSTER_RULES)),
         _labelled(manifest(kinds.CLUSTER_ROLE_BINDING, NAME, **binding(kinds.CLUSTER_ROLE, NAME, NAME, namespace))),
+        *map(_labelled, own_names.objects()),
         *namespaced_extras(namespace),
         _labelled(manifest(kinds.DEPLOYMENT, NAME, namespace, spec=deployment_spec(image, mirror))),
     ]
 
 
 def everything(namespace: str, image: str, mirror: str = "") -> list[Json]:
-    return [namespace_object(namespace), crd.definition(), *operator_objects(namespace, image, mirror)]
+    return [namespace_object(namespace), *lasting_objects(), *operator_objects(namespace, image, mirror)]

@@ -37,9 +37,7 @@ def installer() -> list[Json]:
 def extension(catalog_image: str) -> list[Json]:
     head = {"apiVersion": f"{_GROUP}/v1", "metadata": {"name": NAME}}
     source = {"sourceType": "Catalog", "catalog": {"packageName": NAME, "channels": [CHANNEL]}}
-    # That check cannot judge a changed CEL rule or pattern, so it refuses the upgrade, even for a field that is new.
-    install = {"preflight": {"crdUpgradeSafety": {"enforcement": "None"}}}
-    spec = {"namespace": DEFAULT_NAMESPACE, "serviceAccount": {"name": INSTALLER}, "source": source, "install": install}
+    spec = {"namespace": DEFAULT_NAMESPACE, "serviceAccount": {"name": INSTALLER}, "source": source}
     return [
         manifests.namespace_object(DEFAULT_NAMESPACE),
         *installer(),

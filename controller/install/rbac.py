@@ -3,17 +3,24 @@
 from collections import defaultdict
 
 from api import Json, kinds
+from controller.install import downgrades
 from controller.objects.manifests import rule
 
-_READ = "get list watch"
-_MANAGE = f"{_READ} create patch delete"
+_READ, _WRITE = "get list watch", "create patch delete"
+_MANAGE = f"{_READ} {_WRITE}"
+# The children whose names are known beforehand. They are made by an apply, so the names limit `create` too.
+_FIXED_NAMES = {
+    kinds.DEVICE_CLASS: ["gpu.intel.com", "gpu-vfio.intel.com"],
+    kinds.NFD_RULE: ["intel-gpu-devices"],
+    kinds.FLAVOR: ["gpu.intel.com-kueue-flavor"],
+}
 
 
 def _for_children(*, namespaced: bool) -> list[Json]:
     plurals = defaultdict(list)
     for kind in kinds.CHILDREN:
         # LocalQueues are made in their users' namespaces.
-        if (kind.namespaced and kind != kinds.LOCAL_QUEUE) == namespaced:
+        if (kind.namespaced and kind != kinds.LOCAL_QUEUE) == namespaced and kind not in _FIXED_NAMES:
             plurals[kind.group].append(kind.plural)
     return [rule(group, " ".join(names), _MANAGE) for group, names in plurals.items()]
 
@@ -36,9 +43,12 @@ CLUSTER_RULES = [
     rule(kinds.KUBEVIRT.group, kinds.KUBEVIRT.plural, "list watch patch"),
     rule(kinds.HYPERCONVERGED.group, kinds.HYPERCONVERGED.plural, "list watch patch"),
     *_for_children(namespaced=False),
+    *(rule(kind.group, kind.plural, _READ) for kind in _FIXED_NAMES),
+    *(rule(kind.group, kind.plural, _WRITE, resourceNames=names) for kind, names in _FIXED_NAMES.items()),
     # Kubernetes lets the operator grant its operands only what it holds itself.
     rule(kinds.CLAIM.group, kinds.RESOURCE_SLICE.plural, f"{_MANAGE} update"),
     rule(kinds.SCC.group, kinds.SCC.plural, "use"),
+    downgrades.rule_stamp(kinds.CRD),
 ]
 
 # What Prometheus needs in order to find its targets in our namespace.
@@ -52,4 +62,5 @@ NAMESPACE_RULES = [
     *_for_children(namespaced=True),
     # Held only so that they can be granted.
     *DISCOVERY_RULES,
+    downgrades.rule_stamp(kinds.LEASE),
 ]

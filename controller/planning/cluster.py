@@ -15,6 +15,7 @@ from controller.planning.neighbours import Neighbour
 from controller.planning.pausing import plan_pauses
 from controller.planning.policy import Observed, PolicyPlan, observe_policy, plan_policy
 from controller.planning.pruning import find_unwanted
+from controller.planning.revisions import written_by_a_newer_release
 from controller.planning.taints import plan_pins, plan_taints
 from controller.rollout.dependencies import lowest_first
 from controller.rollout.managed_node import ManagedNode
@@ -63,6 +64,10 @@ def _plan_each(snapshot: Snapshot, clock: Clock) -> list[PolicyPlan]:
     contexts = {policy.name: PlanContext(policy, snapshot, clock) for policy in lowest_first(oldest_first)}
     plans, observed, by_node = dict[str, PolicyPlan](), dict[str, Observed](), dict[str, dict[str, ManagedNode]]()
     for name, context in contexts.items():
+        # Also if it is being deleted: what this release cannot read may say how to unload.
+        if newer := written_by_a_newer_release(context):
+            plans[name] = PolicyPlan.on_hold(context, newer)
+            continue
         if context.policy.faults and not context.policy.deleting:
             plans[name] = PolicyPlan.on_hold(
                 context, [Problem("InvalidPolicy", each) for each in context.policy.faults]

@@ -11,6 +11,7 @@ from api import Json, kinds, labels
 from api.v1alpha1.kernel_module import KernelModule
 from api.v1alpha1.spec import Spec, describe_errors
 from controller.snapshot.mirror import move_images
+from controller.stored.newer import unknown_in
 
 _ON = ("true", "t", "yes", "y", "on", "1")
 _OFF = ("false", "f", "no", "n", "off", "0", "")
@@ -35,6 +36,8 @@ class Policy:
     orphaning: bool = False
     # kernelModule.moduleName has its default, and nothing shows that anyone wrote it.
     module_is_defaulted: bool = False
+    # The fields and values that this release does not know. The API server stored them, so its CRD is newer.
+    unknown: tuple[str, ...] = ()
 
     def is_on(self, annotation: str) -> bool:
         """Reads a switch as people write it. A value that is unclear means whatever unloads nothing."""
@@ -78,11 +81,11 @@ class Policy:
 
 
 @lru_cache(maxsize=64)
-def _parse(spec: bytes) -> tuple[Spec, list[str]]:
+def _parse(spec: bytes) -> tuple[Spec, list[str], tuple[str, ...]]:
     try:
-        return Spec.model_validate(orjson.loads(spec)), []
+        return Spec.model_validate(orjson.loads(spec)), [], ()
     except ValidationError as error:
-        return Spec.model_validate({}), describe_errors(error)[:10]
+        return Spec.model_validate({}), describe_errors(error)[:10], unknown_in(error)
 
 
 def _has_the_default_module(spec: Spec) -> bool:
@@ -103,7 +106,7 @@ def _names_its_module(obj: Json) -> bool:
 
 def trim_policy(obj: Json) -> Policy:
     metadata = obj["metadata"]
-    spec, faults = _parse(orjson.dumps({} if obj.get("spec") is None else obj["spec"]))
+    spec, faults, unknown = _parse(orjson.dumps({} if obj.get("spec") is None else obj["spec"]))
     return Policy(
         name=metadata["name"],
         spec=spec,
@@ -116,6 +119,7 @@ def trim_policy(obj: Json) -> Policy:
         status=obj.get("status", {}),
         faults=faults,
         module_is_defaulted=_has_the_default_module(spec) and not _names_its_module(obj),
+        unknown=unknown,
     )
 
 
@@ -125,5 +129,5 @@ def with_mirror(policy: Policy, mirror: str) -> Policy:
         return policy
     fields = policy.spec.model_dump(by_alias=True, exclude_unset=True)
     move_images(fields, mirror)
-    spec, faults = _parse(orjson.dumps(fields))
+    spec, faults, _ = _parse(orjson.dumps(fields))
     return replace(policy, spec=spec, faults=faults)

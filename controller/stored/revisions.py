@@ -10,8 +10,16 @@ from api.v1alpha1.kernel_module import KernelModule
 from api.v1alpha1.upgrade import UpgradePolicy
 from controller.stored import ledger
 from controller.stored.ledger import Ledger
+from controller.stored.newer import NewerError, require_known
 
+# A release that changes what a key means raises this. One that only adds keys need not.
 _FORMAT = 1
+_DATA_KEYS = {"format", "kernelModule", "loader", "manual", "operands", "driverOperands"}
+_OPERAND_KEYS = {"spec", "outside", "delegated", "configMaps"}
+_FATE_KEYS = {
+    *("good", "attempt", "since", "failure", "upgradePolicy", "builds", "complete", "halt", "failedBuilds", "letGo"),
+    *("culprits", "untried", "surveyed", "ledger", "failedOn", "asked", "displaces", "adoptedOperands"),
+}
 _NOT_PART_OF_A_REVISION = ("loader", "upgradePolicy", "serviceAccountName", "upcomingKernels")
 # What decoding raises for an object that is damaged.
 DAMAGED = (ValueError, LookupError, TypeError, AttributeError)
@@ -79,6 +87,9 @@ def encode_data(driver_settings: Json, loader: str, manual: bool, operands: Json
 
 
 def decode_data(data: Json) -> tuple[KernelModule | None, str, bool, Json, Json]:
+    if data.get("format", _FORMAT) > _FORMAT:
+        raise NewerError(f"format {data['format']}")
+    require_known(data, _DATA_KEYS)
     spec = KernelModule.model_validate(data["kernelModule"]) if data["kernelModule"] else None
     return spec, data["loader"], data["manual"], data.get("operands", {}), data.get("driverOperands", {})
 
@@ -89,6 +100,7 @@ def encode_operands(spec_fields: Json, outside_config: str, delegated: bool, con
 
 
 def decode_operands(data: Json) -> tuple[Json, str, bool, Json]:
+    require_known(data, _OPERAND_KEYS)
     return data.get("spec", {}), data.get("outside", ""), data.get("delegated", False), data.get("configMaps", {})
 
 
@@ -131,6 +143,7 @@ def decode_fate(annotations: dict[str, str]) -> Fate:
 @lru_cache(maxsize=32)
 def _decode_fate(text: str) -> Fate:
     record = orjson.loads(text)
+    require_known(record, _FATE_KEYS)
     reason, message = record["failure"] or ("", "")
     builds = record.get("builds", None if record["good"] else ())
     return Fate(

@@ -54,6 +54,13 @@ _HELPERS = """{{- define "kmod-operator.mirrored" }}
 {{- else }}{{ $mirror }}/library/{{ $image }}
 {{- end }}
 {{- end }}
+
+{{- define "kmod-operator.leftByAnother" }}
+{{- $found := dig "metadata" "annotations" dict (first .) }}{{ $release := last . }}
+{{- $owner := print (get $found "meta.helm.sh/release-namespace") "/" (get $found "meta.helm.sh/release-name") }}
+{{- $isAnothers := not (has $owner (list "/" (print $release.Namespace "/" $release.Name))) }}
+{{- if and $isAnothers (eq (get $found "DIGEST") (index . 1)) }}true{{ end }}
+{{- end }}
 """
 _NOTES = """{{{{- if ne .Release.Namespace "default" }}}}
 Helm cannot label its own namespace, and the driver pods need this:
@@ -86,7 +93,7 @@ def _values(image: str) -> dict[str, _Value]:
         "image": _Value(
             image,
             {"anyOf": [name, parts]},
-            "No image is published. Build one with `make image-push`, and name it here,\n"
+            "The chart that `make release` pushes names its image. In any other, name yours here,\n"
             "whole or as {registry, repository, tag, digest}.",
         ),
         "mirror": _Value("", _TEXT | {"pattern": mirror.MIRROR}, "The registry to pull every image from."),
@@ -171,11 +178,11 @@ def _operator() -> str:
     pod["tolerations"] = expression(f"toJson (concat ({_as_template(pod['tolerations'])}) .Values.tolerations)")
     container["image"], container["env"] = expression("quote $image"), expression("toJson (concat $kept $given)")
     container["resources"] = expression("toJson .Values.resources")
-    own_namespace = expression.filled_in(_kept(manifests.namespace_object(namespace)))
+    own_namespace = _kept(manifests.namespace_object(namespace), expression, "$namespace")
     return (
         variables
         + '{{- $annotations := dict "annotations" .Values.podAnnotations }}\n'
-        + f'{{{{- if eq .Release.Namespace "default" }}}}\n{own_namespace}---\n{{{{- end }}}}\n'
+        + f'{{{{- if eq .Release.Namespace "default" }}}}\n{own_namespace}{{{{- end }}}}\n'
         + expression.filled_in(*objects)
     )
 
@@ -198,10 +205,16 @@ def _monitoring(kind: Kind, value: str) -> str:
     return f"{{{{- if .Values.{value}.enabled }}}}\n{expression.filled_in(obj)}{{{{- end }}}}\n"
 
 
-def _kept(obj: Json) -> Json:
-    """Removing it would take every policy, or every driver pod, with it."""
-    obj["metadata"]["annotations"] = {"helm.sh/resource-policy": "keep"}
-    return obj
+def _kept(obj: Json, expression: _Expressions, name: str = "") -> str:
+    """The template of an object that an uninstall leaves, since policies or driver pods need it.
+
+    Helm refuses an object that a release of another name has left. So one that is already as it should be is left out.
+    """
+    digest = labels.short_hash(json.dumps(obj | {"metadata": obj["metadata"] | {"name": ""}}), 16)
+    obj["metadata"]["annotations"] = {"helm.sh/resource-policy": "keep", labels.CONFIG_HASH: digest}
+    live = f'(lookup "{obj["apiVersion"]}" "{obj["kind"]}" "" {name or json.dumps(obj["metadata"]["name"])})'
+    is_left = f'include "kmod-operator.leftByAnother" (list {live} "{digest}" .Release)'
+    return f"{{{{- if not ({is_left}) }}}}\n{expression.filled_in(obj)}---\n{{{{- end }}}}\n"
 
 
 def chart(image: str) -> dict[str, str]:
@@ -227,12 +240,12 @@ def chart(image: str) -> dict[str, str]:
         "values.schema.json": json.dumps(schema, indent=2) + "\n",
         "dashboard.json": json.dumps(dashboard.dashboard()) + "\n",
         # Under templates/ and not crds/, which Helm never upgrades.
-        "templates/crd.yaml": HEADER + to_yaml([_kept(crd.definition())]),
+        "templates/crd.yaml": HEADER + "".join(_kept(obj, _Expressions()) for obj in manifests.lasting_objects()),
         "templates/operator.yaml": preamble + _operator(),
         "templates/dashboard.yaml": preamble + _dashboard(),
         "templates/service-monitor.yaml": preamble + _monitoring(kinds.SERVICE_MONITOR, "serviceMonitor"),
         "templates/prometheus-rule.yaml": preamble + _monitoring(kinds.PROMETHEUS_RULE, "prometheusRule"),
-        "templates/_helpers.tpl": _HELPERS.replace("REGISTRY", mirror.REGISTRY),
+        "templates/_helpers.tpl": _HELPERS.replace("REGISTRY", mirror.REGISTRY).replace("DIGEST", labels.CONFIG_HASH),
         "templates/NOTES.txt": _NOTES.format(labels=namespace_labels),
     }
     return {f"config/helm/{name}": text for name, text in files.items()}

@@ -15,6 +15,8 @@ CACHE = ROOT / ".cache"
 
 CONTROL_PLANE = ("etcd", "kubernetes-server 1.34.*", "kubernetes-client 1.34.*", "openssl")
 PACKAGING = ("kubernetes-helm", "kustomize")
+HELM_3 = ("kubernetes-helm 3.*",)
+PUBLISHING = ("oras", "syft")
 KUBELET = ("kubernetes-node 1.34.*",)
 
 

@@ -38,6 +38,10 @@ def by_kind(objects):
     return {obj["kind"]: obj for obj in objects}
 
 
+def by_name(text):
+    return {(obj["kind"], obj["metadata"]["name"]): obj for obj in load(text)}
+
+
 @pytest.fixture(scope="module")
 def shipped():
     return by_kind(load(file.read_text())[0] for file in (BUNDLE / "manifests").iterdir())
@@ -61,14 +65,15 @@ def as_olm_installs(shipped):
 
 
 def test_every_method_grants_the_same_rights_and_runs_the_same_deployment(shipped):
-    plain = by_kind(load(cli("manifests", "--image", manifests.PLACEHOLDER_IMAGE).stdout))
-    helm = by_kind(load(tool("helm", "template", ROOT / "config/helm")))
-    assert helm["Deployment"]["spec"]["template"]["spec"].pop("imagePullSecrets") == []
-    assert helm["Deployment"]["spec"]["template"]["spec"].pop("priorityClassName") == ""
-    for kept in ("Namespace", "CustomResourceDefinition"):
-        assert helm[kept]["metadata"].pop("annotations") == {"helm.sh/resource-policy": "keep"}
-    assert plain == helm == by_kind(load(tool("kustomize", "build", ROOT / "config/default")))
-    olm = by_kind(as_olm_installs(shipped))
+    printed = by_name(cli("manifests", "--image", manifests.PLACEHOLDER_IMAGE).stdout)
+    helm = by_name(tool("helm", "template", ROOT / "config/helm"))
+    pod = helm["Deployment", labels.OPERATOR]["spec"]["template"]["spec"]
+    assert (pod.pop("imagePullSecrets"), pod.pop("priorityClassName")) == ([], "")
+    for kept in (manifests.namespace_object(NAMESPACE), *manifests.lasting_objects()):
+        annotations = helm[kept["kind"], kept["metadata"]["name"]]["metadata"].pop("annotations")
+        assert annotations.pop(labels.CONFIG_HASH) and annotations == {"helm.sh/resource-policy": "keep"}
+    assert printed == helm == by_name(tool("kustomize", "build", ROOT / "config/default"))
+    plain, olm = by_kind(printed.values()), by_kind(as_olm_installs(shipped))
     for kind, part in (("ClusterRole", "rules"), ("Role", "rules"), ("Deployment", "spec")):
         assert olm[kind][part] == plain[kind][part]
     assert olm["Deployment"]["metadata"]["name"] == plain["Deployment"]["metadata"]["name"]
@@ -179,6 +184,30 @@ def test_kubectl_takes_the_manifests_and_the_pod_is_restricted(shared_lab):
     assert shared_lab.try_request("POST", kinds.POD.path("restricted"), pod, dryRun="All") == ""
 
 
+def test_the_operator_may_write_only_cluster_objects_with_its_own_names(shared_lab):
+    lab, fields = shared_lab, {kinds.CLUSTER_ROLE_BINDING: binding(kinds.CLUSTER_ROLE, "view", "a", "default")}
+    config = lab.write_kubeconfig("confined", lab.token(NAMESPACE, labels.OPERATOR))
+
+    def refusal(*arguments, stdin=""):
+        return lab.kubectl(f"--kubeconfig={config}", *arguments, "--dry-run=server", stdin=stdin).stderr
+
+    for kind, own, why in (
+        (kinds.CLUSTER_ROLE, "any-builder-scc-role", "may write only"),
+        (kinds.CLUSTER_ROLE_BINDING, "any-gpu-dra", "may write only"),
+        (kinds.DEVICE_CLASS, "gpu-vfio.intel.com", "cannot"),
+    ):
+        theirs, ours = (manifest(kind, name, **fields.get(kind, {})) for name in ("someone-elses", own))
+        lab.install([theirs, ours])
+        try:
+            assert why in refusal("delete", kind.plural, "someone-elses")
+            assert why in refusal("label", kind.plural, "someone-elses", "a=b")
+            assert refusal("delete", kind.plural, own) == refusal("label", kind.plural, own, "a=b") == ""
+        finally:
+            lab.remove([theirs, ours])
+    for kind, why in ((kinds.CLUSTER_ROLE, "may write only"), (kinds.DEVICE_CLASS, "cannot")):
+        assert why in refusal("create", "-f-", stdin=json.dumps(manifest(kind, "new")))
+
+
 def test_the_bundle_follows_olms_rules(shipped):
     files = list((BUNDLE / "manifests").iterdir())
     assert (
@@ -229,7 +258,7 @@ def test_the_csv_passes_olms_crd(shared_lab, shipped):
 
 
 def test_the_main_job_runs_with_only_the_bundles_rights(idle_lab, fleets, shipped):
-    usual = [obj for obj in manifests.operator_objects(NAMESPACE, "") if obj["kind"].endswith("Binding")]
+    usual = [obj for obj in manifests.operator_objects(NAMESPACE, "") if obj["kind"].endswith("RoleBinding")]
     from_bundle = as_olm_installs(shipped)[:-1]
     idle_lab.remove(usual)
     idle_lab.install(from_bundle)

@@ -509,6 +509,7 @@ NOT_WALKED = {
     "AwaitingZone": "it asks for nothing, and only `nodes` shows it",
     "BadRevision": "it asks for nothing",
     "DriftRepaired": "it is an Event, about what has been mended already",
+    "NewerRelease": "only a newer operator mends it; see tests/integration/test_newer_release.py",
     "InternalError": "only a new release mends it",
     "ConsumerReturns": "this world has no one else's DaemonSets; tests/budget/test_drains.py follows the advice",
     "RecreateRequired": "this world has no earlier operator's Module; see tests/integration/test_takeover.py",

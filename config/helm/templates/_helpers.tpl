@@ -5,3 +5,10 @@
 {{- else }}{{ $mirror }}/library/{{ $image }}
 {{- end }}
 {{- end }}
+
+{{- define "kmod-operator.leftByAnother" }}
+{{- $found := dig "metadata" "annotations" dict (first .) }}{{ $release := last . }}
+{{- $owner := print (get $found "meta.helm.sh/release-namespace") "/" (get $found "meta.helm.sh/release-name") }}
+{{- $isAnothers := not (has $owner (list "/" (print $release.Namespace "/" $release.Name))) }}
+{{- if and $isAnothers (eq (get $found "kmod.intel.com/config-hash") (index . 1)) }}true{{ end }}
+{{- end }}

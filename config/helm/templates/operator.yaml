@@ -29,6 +29,7 @@
 {{- end }}
 {{- $annotations := dict "annotations" .Values.podAnnotations }}
 {{- if eq .Release.Namespace "default" }}
+{{- if not (include "kmod-operator.leftByAnother" (list (lookup "v1" "Namespace" "" $namespace) "377b228dc93466ac" .Release)) }}
 apiVersion: v1
 kind: Namespace
 metadata:
@@ -39,7 +40,9 @@ metadata:
     security.openshift.io/scc.podSecurityLabelSync: 'false'
   annotations:
     helm.sh/resource-policy: keep
+    kmod.intel.com/config-hash: 377b228dc93466ac
 ---
+{{- end }}
 {{- end }}
 apiVersion: v1
 kind: ServiceAccount
@@ -177,31 +180,8 @@ rules:
   - patch
   - delete
 - apiGroups:
-  - resource.k8s.io
-  resources:
-  - deviceclasses
-  verbs:
-  - get
-  - list
-  - watch
-  - create
-  - patch
-  - delete
-- apiGroups:
-  - nfd.k8s-sigs.io
-  resources:
-  - nodefeaturerules
-  verbs:
-  - get
-  - list
-  - watch
-  - create
-  - patch
-  - delete
-- apiGroups:
   - kueue.x-k8s.io
   resources:
-  - resourceflavors
   - clusterqueues
   - localqueues
   verbs:
@@ -225,6 +205,61 @@ rules:
 - apiGroups:
   - resource.k8s.io
   resources:
+  - deviceclasses
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - nfd.k8s-sigs.io
+  resources:
+  - nodefeaturerules
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - kueue.x-k8s.io
+  resources:
+  - resourceflavors
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - resource.k8s.io
+  resources:
+  - deviceclasses
+  verbs:
+  - create
+  - patch
+  - delete
+  resourceNames:
+  - gpu.intel.com
+  - gpu-vfio.intel.com
+- apiGroups:
+  - nfd.k8s-sigs.io
+  resources:
+  - nodefeaturerules
+  verbs:
+  - create
+  - patch
+  - delete
+  resourceNames:
+  - intel-gpu-devices
+- apiGroups:
+  - kueue.x-k8s.io
+  resources:
+  - resourceflavors
+  verbs:
+  - create
+  - patch
+  - delete
+  resourceNames:
+  - gpu.intel.com-kueue-flavor
+- apiGroups:
+  - resource.k8s.io
+  resources:
   - resourceslices
   verbs:
   - get
@@ -240,6 +275,14 @@ rules:
   - securitycontextconstraints
   verbs:
   - use
+- apiGroups:
+  - apiextensions.k8s.io
+  resources:
+  - customresourcedefinitions
+  verbs:
+  - get
+  resourceNames:
+  - kmod-operator.v0.3
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -255,6 +298,65 @@ subjects:
 - kind: ServiceAccount
   name: kmod-operator
   namespace: {{ quote $namespace }}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: kmod-operator-own-names
+  labels:
+    app.kubernetes.io/name: kmod-operator
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+    - apiGroups:
+      - rbac.authorization.k8s.io
+      resources:
+      - clusterroles
+      apiVersions:
+      - '*'
+      operations:
+      - CREATE
+      - UPDATE
+      - DELETE
+    - apiGroups:
+      - rbac.authorization.k8s.io
+      resources:
+      - clusterrolebindings
+      apiVersions:
+      - '*'
+      operations:
+      - CREATE
+      - UPDATE
+      - DELETE
+    - apiGroups:
+      - security.openshift.io
+      resources:
+      - securitycontextconstraints
+      apiVersions:
+      - '*'
+      operations:
+      - CREATE
+      - UPDATE
+      - DELETE
+  matchConditions:
+  - name: the-operator
+    expression: request.userInfo.username.matches('^system:serviceaccount:[^:]+:kmod-operator$')
+  validations:
+  - expression: '(object == null ? oldObject : object).metadata.name.matches(''-((module-loader|builder|operands|gpu-dp|gpu-dra|xpu-manager)-scc(-role|-binding)?|gpu-dra)$'')'
+    message: kmod-operator may write only those whose names match -((module-loader|builder|operands|gpu-dp|gpu-dra|xpu-manager)-scc(-role|-binding)?|gpu-dra)$
+    reason: Forbidden
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: kmod-operator-own-names
+  labels:
+    app.kubernetes.io/name: kmod-operator
+spec:
+  policyName: kmod-operator-own-names
+  validationActions:
+  - Deny
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
@@ -397,6 +499,14 @@ rules:
   - get
   - list
   - watch
+- apiGroups:
+  - coordination.k8s.io
+  resources:
+  - leases
+  verbs:
+  - get
+  resourceNames:
+  - kmod-operator.v0.3
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
@@ -459,6 +569,7 @@ spec:
         - kmod-operator
         - run
         - --leader-elect
+        - --release=0.3
         env: {{ toJson (concat $kept $given) }}
         ports:
         - name: metrics

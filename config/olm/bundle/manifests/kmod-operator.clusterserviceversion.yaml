@@ -2,7 +2,7 @@
 apiVersion: operators.coreos.com/v1alpha1
 kind: ClusterServiceVersion
 metadata:
-  name: kmod-operator.v0.2.0
+  name: kmod-operator.v0.3.0
   labels:
     operatorframework.io/arch.amd64: supported
     operatorframework.io/arch.arm64: supported
@@ -77,9 +77,9 @@ metadata:
       ]
     capabilities: Deep Insights
     categories: AI/Machine Learning
-    containerImage: registry.example.com/kmod-operator:0.2.0
+    containerImage: registry.example.com/kmod-operator:0.3.0
     description: Puts a kernel driver, GPU plugins and virtualization support on a set of nodes.
-    olm.skipRange: <0.2.0
+    olm.skipRange: <0.3.0
     operatorframework.io/suggested-namespace: kmod-operator
     operatorframework.io/suggested-namespace-template: '{"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "kmod-operator",
       "labels": {"pod-security.kubernetes.io/enforce": "privileged", "resource.kubernetes.io/admin-access": "true", "security.openshift.io/scc.podSecurityLabelSync":
@@ -102,7 +102,7 @@ spec:
 
     It serves the ClusterPolicy of Intel's GPU base operator and replaces that operator; it is independent of Intel.
     Delete every ClusterPolicy before uninstalling.
-  version: 0.2.0
+  version: 0.3.0
   maturity: alpha
   minKubeVersion: 1.32.0
   provider:
@@ -495,31 +495,8 @@ spec:
           - patch
           - delete
         - apiGroups:
-          - resource.k8s.io
-          resources:
-          - deviceclasses
-          verbs:
-          - get
-          - list
-          - watch
-          - create
-          - patch
-          - delete
-        - apiGroups:
-          - nfd.k8s-sigs.io
-          resources:
-          - nodefeaturerules
-          verbs:
-          - get
-          - list
-          - watch
-          - create
-          - patch
-          - delete
-        - apiGroups:
           - kueue.x-k8s.io
           resources:
-          - resourceflavors
           - clusterqueues
           - localqueues
           verbs:
@@ -543,6 +520,61 @@ spec:
         - apiGroups:
           - resource.k8s.io
           resources:
+          - deviceclasses
+          verbs:
+          - get
+          - list
+          - watch
+        - apiGroups:
+          - nfd.k8s-sigs.io
+          resources:
+          - nodefeaturerules
+          verbs:
+          - get
+          - list
+          - watch
+        - apiGroups:
+          - kueue.x-k8s.io
+          resources:
+          - resourceflavors
+          verbs:
+          - get
+          - list
+          - watch
+        - apiGroups:
+          - resource.k8s.io
+          resources:
+          - deviceclasses
+          verbs:
+          - create
+          - patch
+          - delete
+          resourceNames:
+          - gpu.intel.com
+          - gpu-vfio.intel.com
+        - apiGroups:
+          - nfd.k8s-sigs.io
+          resources:
+          - nodefeaturerules
+          verbs:
+          - create
+          - patch
+          - delete
+          resourceNames:
+          - intel-gpu-devices
+        - apiGroups:
+          - kueue.x-k8s.io
+          resources:
+          - resourceflavors
+          verbs:
+          - create
+          - patch
+          - delete
+          resourceNames:
+          - gpu.intel.com-kueue-flavor
+        - apiGroups:
+          - resource.k8s.io
+          resources:
           - resourceslices
           verbs:
           - get
@@ -558,6 +590,14 @@ spec:
           - securitycontextconstraints
           verbs:
           - use
+        - apiGroups:
+          - apiextensions.k8s.io
+          resources:
+          - customresourcedefinitions
+          verbs:
+          - get
+          resourceNames:
+          - kmod-operator.v0.3
       deployments:
       - name: kmod-operator
         label:
@@ -597,18 +637,19 @@ spec:
                   type: RuntimeDefault
               containers:
               - name: manager
-                image: registry.example.com/kmod-operator:0.2.0
+                image: registry.example.com/kmod-operator:0.3.0
                 command:
                 - kmod-operator
                 - run
                 - --leader-elect
+                - --release=0.3
                 env:
                 - name: KMOD_NAMESPACE
                   valueFrom:
                     fieldRef:
                       fieldPath: metadata.namespace
                 - name: RELATED_IMAGE_AGENT
-                  value: registry.example.com/kmod-operator:0.2.0
+                  value: registry.example.com/kmod-operator:0.3.0
                 - name: RELATED_IMAGE_DEVICE_PLUGIN
                   value: docker.io/intel/intel-gpu-plugin:0.36.0@sha256:2db679be62b52ac985169084ca711cab6e6c59fe543ab2ddee58163d6f8d29e0
                 - name: RELATED_IMAGE_DRA
@@ -652,7 +693,7 @@ spec:
                     - ALL
   relatedImages:
   - name: agent
-    image: registry.example.com/kmod-operator:0.2.0
+    image: registry.example.com/kmod-operator:0.3.0
   - name: device-plugin
     image: docker.io/intel/intel-gpu-plugin:0.36.0@sha256:2db679be62b52ac985169084ca711cab6e6c59fe543ab2ddee58163d6f8d29e0
   - name: dra

@@ -38,6 +38,7 @@ spec:
     - name: Ready
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].status
+      description: As judged by kmod-operator.v0.3
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp

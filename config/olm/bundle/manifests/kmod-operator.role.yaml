@@ -139,3 +139,11 @@ rules:
   - get
   - list
   - watch
+- apiGroups:
+  - coordination.k8s.io
+  resources:
+  - leases
+  verbs:
+  - get
+  resourceNames:
+  - kmod-operator.v0.3

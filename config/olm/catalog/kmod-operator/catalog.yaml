@@ -10,18 +10,18 @@ schema: olm.channel
 package: kmod-operator
 name: stable
 entries:
-- name: kmod-operator.v0.2.0
-  skipRange: <0.2.0
+- name: kmod-operator.v0.3.0
+  skipRange: <0.3.0
 ---
 schema: olm.bundle
 package: kmod-operator
-name: kmod-operator.v0.2.0
-image: registry.example.com/kmod-operator-bundle:0.2.0
+name: kmod-operator.v0.3.0
+image: registry.example.com/kmod-operator-bundle:0.3.0
 properties:
 - type: olm.package
   value:
     packageName: kmod-operator
-    version: 0.2.0
+    version: 0.3.0
 - type: olm.gvk
   value:
     group: intel.com
@@ -99,9 +99,9 @@ properties:
         ]
       capabilities: Deep Insights
       categories: AI/Machine Learning
-      containerImage: registry.example.com/kmod-operator:0.2.0
+      containerImage: registry.example.com/kmod-operator:0.3.0
       description: Puts a kernel driver, GPU plugins and virtualization support on a set of nodes.
-      olm.skipRange: <0.2.0
+      olm.skipRange: <0.3.0
       operatorframework.io/suggested-namespace: kmod-operator
       operatorframework.io/suggested-namespace-template: '{"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "kmod-operator",
         "labels": {"pod-security.kubernetes.io/enforce": "privileged", "resource.kubernetes.io/admin-access": "true", "security.openshift.io/scc.podSecurityLabelSync":
@@ -392,7 +392,7 @@ properties:
       name: The kmod-operator project
 relatedImages:
 - name: agent
-  image: registry.example.com/kmod-operator:0.2.0
+  image: registry.example.com/kmod-operator:0.3.0
 - name: device-plugin
   image: docker.io/intel/intel-gpu-plugin:0.36.0@sha256:2db679be62b52ac985169084ca711cab6e6c59fe543ab2ddee58163d6f8d29e0
 - name: dra

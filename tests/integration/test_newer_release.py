@@ -1,0 +1,46 @@
+"""The operator meets what a later release has stored. It is simulated by editing the CRD and the revisions."""
+
+from api import crd, kinds
+from controller.kube.client import path_of
+from tests.fleet import image
+
+
+def assert_held(fleet, unknown):
+    assert unknown in fleet.wait_reason("Stalled", "NewerRelease")["message"]
+    (machine,) = fleet.machines
+    before = fleet.node(machine)["metadata"], fleet.objects(kinds.REVISION), fleet.objects(kinds.DAEMON_SET)
+    fleet.edit({"image": image("v2")})
+    fleet.delete()
+    fleet.settle()
+    assert (fleet.node(machine)["metadata"], fleet.objects(kinds.REVISION), fleet.objects(kinds.DAEMON_SET)) == before
+    assert fleet.journals() == [["load v1"]] and fleet.condition("Stalled")["reason"] == "NewerRelease"
+
+
+def test_a_policy_with_a_newer_field_keeps_its_nodes_even_when_deleted(daemon_set_fleet):
+    fleet, newer = daemon_set_fleet, crd.definition()
+    spec = newer["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"]
+    spec["properties"]["kernelModule"]["properties"]["novelty"] = {"type": "string"}
+    fleet.start(1)
+    fleet.lab.install([newer])
+    try:
+        patch = {"spec": {"kernelModule": {"novelty": "a"}}}
+        fleet.wait(lambda: fleet.client.patch(f"{fleet.path}?fieldValidation=Strict", patch))
+        assert_held(fleet, "kernelModule.novelty")
+        fleet.edit({"novelty": None})
+    finally:
+        fleet.lab.install([crd.definition()])
+    fleet.wait_gone()
+    fleet.wait_images(None)
+
+
+def test_a_newer_revision_is_kept_and_so_are_the_policys_nodes(daemon_set_fleet):
+    fleet = daemon_set_fleet
+    fleet.start(1)
+    (ours,) = fleet.objects(kinds.REVISION)
+    metadata = {key: ours["metadata"][key] for key in ("namespace", "labels", "annotations")}
+    newer = ours | {"metadata": metadata | {"name": f"{fleet.name}-newer"}, "data": ours["data"] | {"format": 2}}
+    fleet.create(newer)
+    assert_held(fleet, "format 2")
+    fleet.client.delete(path_of(newer))
+    fleet.wait_gone()
+    fleet.wait_images(None)
