@@ -8,13 +8,17 @@ REGISTRY ?= registry.example.com
 IMAGE ?= $(REGISTRY)/kmod-operator:$(VERSION)
 BUNDLE_IMAGE ?= $(REGISTRY)/kmod-operator-bundle:$(VERSION)
 CATALOG_IMAGE ?= $(REGISTRY)/kmod-operator-catalog:$(VERSION)
+# For make release, which needs podman or buildah.
+PLATFORMS ?= linux/amd64,linux/arm64
+BUILD_FLAGS ?=
+DIST ?= dist
 
 .PHONY: help setup demo test test-all test-budget test-promise test-simulation test-faults test-upgrade guests test-kernel test-node test-agent \
-	test-hosts test-build test-quick-guests bench lint generate dist \
+	test-hosts test-build test-quick-guests test-release test-image-python test-quick-image-python bench lint generate lock dist release \
 	image-build image-push image-push-all bundle-build bundle-push catalog-build catalog-push
 
 help:
-	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 20
 
 .venv/installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed")'
@@ -32,7 +36,7 @@ test: setup ## unit tests, and integration tests on a real API server
 	@$(BIN)/python -m hack.lab.tools
 	$(BIN)/pytest -q -n 3 --dist worksteal $(ARGS)
 
-test-all: test test-budget test-promise test-simulation test-faults test-upgrade test-build test-kernel test-hosts ## every suite
+test-all: test test-budget test-promise test-simulation test-faults test-upgrade test-build test-kernel test-hosts test-image-python test-release ## every suite
 
 test-budget: setup ## rollouts, their builds and drains, and the budget's promise, on a real API server
 	@$(BIN)/python -m hack.lab.tools
@@ -77,6 +81,23 @@ test-build: guests ## building, signing and DKMS, with a real registry, buildah 
 test-quick-guests: guests
 	$(BIN)/pytest -q tests/build/test_registry.py tests/hosts/test_power_cuts.py $(ARGS)
 
+test-release: guests ## make release into a registry on loopback, from which a real node installs it
+	$(BIN)/pytest -q tests/release $(ARGS)
+
+# The image's Python and the image's packages, with what the tests need beside them.
+.venv-image/installed: Containerfile requirements.lock .venv/installed
+	rm -rf .venv-image
+	$(BIN)/python -m hack.image_python .venv-image
+	@touch $@
+
+test-image-python: .venv-image/installed guests ## the unit and registry tests, on the image's Python and packages
+	.venv-image/bin/pytest -q -n 2 --dist loadfile tests/unit tests/build/test_registry.py $(ARGS)
+
+# What CI has time for: the programs that run in pods on the nodes, with no guest.
+test-quick-image-python: .venv-image/installed guests
+	.venv-image/bin/pytest -q tests/unit/test_agent_rules.py tests/unit/test_builder.py tests/build/test_registry.py \
+	  --deselect tests/build/test_registry.py::test_under_secure_boot --deselect tests/build/test_registry.py::test_an_upcoming $(ARGS)
+
 bench: setup ## speed and memory, beside their baselines
 	@$(BIN)/python -m hack.bench $(ARGS)
 
@@ -89,6 +110,14 @@ lint: setup ## style, types, import layers, and that generated files are current
 
 generate: setup ## rewrite config/ and the generated docs
 	$(BIN)/python -m hack.generate
+
+lock: setup ## rewrite requirements.lock; ARGS=--upgrade takes newer versions
+	$(BIN)/uv pip compile --quiet --no-config pyproject.toml --group build --universal --python-version 3.11 --only-binary :all: \
+	  --generate-hashes --no-annotate --custom-compile-command 'make lock' --output-file requirements.lock $(ARGS)
+
+release: setup ## push the image, its SBOM, the chart, the bundle and the catalog to REGISTRY
+	@$(BIN)/python -m hack.release --registry '$(REGISTRY)' --builder '$(BUILDER)' --platforms '$(PLATFORMS)' \
+	  --build-flags='$(BUILD_FLAGS)' --into '$(DIST)'
 
 dist: setup ## write config/ with your image names to dist/
 	$(BIN)/python -m hack.generate --into dist --image '$(IMAGE)' --bundle-image '$(BUNDLE_IMAGE)' --catalog-image '$(CATALOG_IMAGE)'

@@ -75,6 +75,7 @@ def operator() -> Path:
     sources = [
         ROOT / "Containerfile",
         ROOT / "pyproject.toml",
+        ROOT / "requirements.lock",
         *ROOT.glob("api/**/*.py"),
         *ROOT.glob("controller/**/*.py"),
         *ROOT.glob("controller/**/*.sh"),
@@ -227,6 +228,12 @@ def push(archive: Path, name: str, credentials: str) -> None:
         _buildah("pull", "-q", f"docker-archive:{archive}"),
         name,
     )
+
+
+def push_base(name: str, credentials: str) -> None:
+    """The Debian that stands in for the operator's base, to a registry on loopback."""
+    bases()
+    _buildah("push", "--tls-verify=false", f"--creds={credentials}", _DEBIAN, name)
 
 
 def containerd_disk(archives: list[Path], name: str = "containerd") -> Path:
