@@ -34,13 +34,15 @@ def installer() -> list[Json]:
     ]
 
 
-def extension(catalog_image: str) -> list[Json]:
+def extension(catalog_image: str, *, checked: bool = True) -> list[Json]:
+    """OLM's check of the CRD refuses a CEL rule on a field that had none such, and so the upgrade from before 0.3."""
     head = {"apiVersion": f"{_GROUP}/v1", "metadata": {"name": NAME}}
     source = {"sourceType": "Catalog", "catalog": {"packageName": NAME, "channels": [CHANNEL]}}
     spec = {"namespace": DEFAULT_NAMESPACE, "serviceAccount": {"name": INSTALLER}, "source": source}
+    unchecked = {} if checked else {"install": {"preflight": {"crdUpgradeSafety": {"enforcement": "None"}}}}
     return [
         manifests.namespace_object(DEFAULT_NAMESPACE),
         *installer(),
         {**head, "kind": "ClusterCatalog", "spec": {"source": {"type": "Image", "image": {"ref": catalog_image}}}},
-        {**head, "kind": "ClusterExtension", "spec": spec},
+        {**head, "kind": "ClusterExtension", "spec": spec | unchecked},
     ]

@@ -58,6 +58,7 @@ def olm(image: str, bundle_image: str, catalog_image: str) -> dict[str, str]:
         "config/olm/catalog.Dockerfile": HEADER + _CATALOG_DOCKERFILE,
         "config/olm/subscription.yaml": _yaml(*bundle.subscription(catalog_image)),
         "config/olm/cluster-extension.yaml": _yaml(*olm_v1.extension(catalog_image)),
+        "config/olm/cluster-extension-unchecked.yaml": _yaml(*olm_v1.extension(catalog_image, checked=False)),
     }
 
 

@@ -48,7 +48,7 @@ def test_each_part_names_the_next_by_digest(pushed):
     assert bundle["image"] == pushed.parts["bundle-image"] and bundle["relatedImages"] == csv["spec"]["relatedImages"]
     # So OLM upgrades to it from every earlier release.
     assert channel["entries"] == [{"name": csv["metadata"]["name"], "skipRange": f"<{VERSION}"}]
-    for file in ("subscription.yaml", "cluster-extension.yaml"):
+    for file in ("subscription.yaml", "cluster-extension.yaml", "cluster-extension-unchecked.yaml"):
         assert pushed.parts["catalog-image"] in (pushed.folder / "dist/config/olm" / file).read_text()
 
 

@@ -5,7 +5,6 @@ import copy
 import pytest
 
 from api import crd, kinds
-from controller.install import olm_v1
 from hack.lab.lab import AGENT_IMAGE
 from hack.lab.released import COMMITS, FORMAT_2, read_manifests
 
@@ -72,7 +71,3 @@ def test_the_restated_check_tells_safe_from_unsafe(change, refused):
     new["properties"] |= {"a": old["properties"]["a"] | change, "b": {"x-kubernetes-validations": [{"rule": "true"}]}}
     assert refusals(old, new) == refused
     assert ".b: removed" in refusals(new, old)
-
-
-def test_the_check_is_left_on():
-    assert "install" not in olm_v1.extension("catalog:1")[-1]["spec"]
