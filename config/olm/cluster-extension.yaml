@@ -222,31 +222,8 @@ rules:
   - patch
   - delete
 - apiGroups:
-  - resource.k8s.io
-  resources:
-  - deviceclasses
-  verbs:
-  - get
-  - list
-  - watch
-  - create
-  - patch
-  - delete
-- apiGroups:
-  - nfd.k8s-sigs.io
-  resources:
-  - nodefeaturerules
-  verbs:
-  - get
-  - list
-  - watch
-  - create
-  - patch
-  - delete
-- apiGroups:
   - kueue.x-k8s.io
   resources:
-  - resourceflavors
   - clusterqueues
   - localqueues
   verbs:
@@ -270,6 +247,61 @@ rules:
 - apiGroups:
   - resource.k8s.io
   resources:
+  - deviceclasses
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - nfd.k8s-sigs.io
+  resources:
+  - nodefeaturerules
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - kueue.x-k8s.io
+  resources:
+  - resourceflavors
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - resource.k8s.io
+  resources:
+  - deviceclasses
+  verbs:
+  - create
+  - patch
+  - delete
+  resourceNames:
+  - gpu.intel.com
+  - gpu-vfio.intel.com
+- apiGroups:
+  - nfd.k8s-sigs.io
+  resources:
+  - nodefeaturerules
+  verbs:
+  - create
+  - patch
+  - delete
+  resourceNames:
+  - intel-gpu-devices
+- apiGroups:
+  - kueue.x-k8s.io
+  resources:
+  - resourceflavors
+  verbs:
+  - create
+  - patch
+  - delete
+  resourceNames:
+  - gpu.intel.com-kueue-flavor
+- apiGroups:
+  - resource.k8s.io
+  resources:
   - resourceslices
   verbs:
   - get
@@ -285,6 +317,14 @@ rules:
   - securitycontextconstraints
   verbs:
   - use
+- apiGroups:
+  - apiextensions.k8s.io
+  resources:
+  - customresourcedefinitions
+  verbs:
+  - get
+  resourceNames:
+  - kmod-operator.v0.3
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -488,6 +528,14 @@ rules:
   - get
   - list
   - watch
+- apiGroups:
+  - coordination.k8s.io
+  resources:
+  - leases
+  verbs:
+  - get
+  resourceNames:
+  - kmod-operator.v0.3
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
@@ -511,7 +559,7 @@ spec:
   source:
     type: Image
     image:
-      ref: registry.example.com/kmod-operator-catalog:0.2.0
+      ref: registry.example.com/kmod-operator-catalog:0.3.0
 ---
 apiVersion: olm.operatorframework.io/v1
 metadata:
@@ -527,7 +575,3 @@ spec:
       packageName: kmod-operator
       channels:
       - stable
-  install:
-    preflight:
-      crdUpgradeSafety:
-        enforcement: None
