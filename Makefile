@@ -96,7 +96,7 @@ test-image-python: .venv-image/installed guests ## the unit and registry tests, 
 # What CI has time for: the programs that run in pods on the nodes, with no guest.
 test-quick-image-python: .venv-image/installed guests
 	.venv-image/bin/pytest -q tests/unit/test_agent_rules.py tests/unit/test_builder.py tests/build/test_registry.py \
-	  --deselect tests/build/test_registry.py::test_under_secure_boot --deselect tests/build/test_registry.py::test_an_upcoming $(ARGS)
+	  $(addprefix --deselect=tests/build/test_registry.py::,test_under_secure_boot test_a_compiled_module test_an_upcoming) $(ARGS)
 
 bench: setup ## speed and memory, beside their baselines
 	@$(BIN)/python -m hack.bench $(ARGS)

@@ -187,17 +187,6 @@ rules:
   - watch
   - patch
 - apiGroups:
-  - scheduling.k8s.io
-  resources:
-  - priorityclasses
-  verbs:
-  - get
-  - list
-  - watch
-  - create
-  - patch
-  - delete
-- apiGroups:
   - rbac.authorization.k8s.io
   resources:
   - clusterroles
@@ -253,6 +242,14 @@ rules:
   - list
   - watch
 - apiGroups:
+  - scheduling.k8s.io
+  resources:
+  - priorityclasses
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
   - nfd.k8s-sigs.io
   resources:
   - nodefeaturerules
@@ -279,6 +276,16 @@ rules:
   resourceNames:
   - gpu.intel.com
   - gpu-vfio.intel.com
+- apiGroups:
+  - scheduling.k8s.io
+  resources:
+  - priorityclasses
+  verbs:
+  - create
+  - patch
+  - delete
+  resourceNames:
+  - kmod-operator-build
 - apiGroups:
   - nfd.k8s-sigs.io
   resources:

@@ -33,10 +33,11 @@ spec:
     feature.node.kubernetes.io/amd-gpu: "true"
   tolerations:
   - {key: amd.com/gpu, operator: Exists, effect: NoSchedule}
-  # It must be able to push.
-  pullSecret: {name: registry}
+  # Every node gets it, so it should only pull.
+  pullSecret: {name: pull}
   kernelModule:
     moduleName: amdgpu
+    pushSecret: {name: push}
     kernelMappings:
     - regexp: -generic$
       containerImage: registry.example.com/amdgpu:30.20.1-${KERNEL_FULL_VERSION}

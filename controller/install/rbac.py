@@ -4,6 +4,7 @@ from collections import defaultdict
 
 from api import Json, kinds
 from controller.install import downgrades
+from controller.objects.build_limits import PRIORITY_CLASS
 from controller.objects.manifests import rule
 
 _READ, _WRITE = "get list watch", "create patch delete"
@@ -11,6 +12,7 @@ _MANAGE = f"{_READ} {_WRITE}"
 # The children whose names are known beforehand. They are made by an apply, so the names limit `create` too.
 _FIXED_NAMES = {
     kinds.DEVICE_CLASS: ["gpu.intel.com", "gpu-vfio.intel.com"],
+    kinds.PRIORITY_CLASS: [PRIORITY_CLASS],
     kinds.NFD_RULE: ["intel-gpu-devices"],
     kinds.FLAVOR: ["gpu.intel.com-kueue-flavor"],
 }

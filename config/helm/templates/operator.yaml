@@ -156,17 +156,6 @@ rules:
   - watch
   - patch
 - apiGroups:
-  - scheduling.k8s.io
-  resources:
-  - priorityclasses
-  verbs:
-  - get
-  - list
-  - watch
-  - create
-  - patch
-  - delete
-- apiGroups:
   - rbac.authorization.k8s.io
   resources:
   - clusterroles
@@ -222,6 +211,14 @@ rules:
   - list
   - watch
 - apiGroups:
+  - scheduling.k8s.io
+  resources:
+  - priorityclasses
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
   - nfd.k8s-sigs.io
   resources:
   - nodefeaturerules
@@ -248,6 +245,16 @@ rules:
   resourceNames:
   - gpu.intel.com
   - gpu-vfio.intel.com
+- apiGroups:
+  - scheduling.k8s.io
+  resources:
+  - priorityclasses
+  verbs:
+  - create
+  - patch
+  - delete
+  resourceNames:
+  - kmod-operator-build
 - apiGroups:
   - nfd.k8s-sigs.io
   resources:

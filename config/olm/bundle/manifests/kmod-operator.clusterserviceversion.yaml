@@ -481,17 +481,6 @@ spec:
           - watch
           - patch
         - apiGroups:
-          - scheduling.k8s.io
-          resources:
-          - priorityclasses
-          verbs:
-          - get
-          - list
-          - watch
-          - create
-          - patch
-          - delete
-        - apiGroups:
           - rbac.authorization.k8s.io
           resources:
           - clusterroles
@@ -547,6 +536,14 @@ spec:
           - list
           - watch
         - apiGroups:
+          - scheduling.k8s.io
+          resources:
+          - priorityclasses
+          verbs:
+          - get
+          - list
+          - watch
+        - apiGroups:
           - nfd.k8s-sigs.io
           resources:
           - nodefeaturerules
@@ -573,6 +570,16 @@ spec:
           resourceNames:
           - gpu.intel.com
           - gpu-vfio.intel.com
+        - apiGroups:
+          - scheduling.k8s.io
+          resources:
+          - priorityclasses
+          verbs:
+          - create
+          - patch
+          - delete
+          resourceNames:
+          - kmod-operator-build
         - apiGroups:
           - nfd.k8s-sigs.io
           resources:
