@@ -166,13 +166,10 @@ def test_import_gives_back_the_policy_that_made_a_module():
     spec = {"kernelModule": policies.EVERY_DRIVER_FIELD, "pullSecret": {"name": "s"}}
     module = rendered(spec)["Module", "p-gpu"]
     result = run("import", text=json.dumps(module))
-    assert "not carried: spec.moduleLoader.container.kernelMappings[0].build.selector" in result.stderr
-    assert (
-        rendered(yaml.safe_load(result.stdout)["spec"])["Module", "p-gpu"]["spec"]["moduleLoader"]["container"][
-            "modprobe"
-        ]
-        == module["spec"]["moduleLoader"]["container"]["modprobe"]
-    )
+    again = rendered(yaml.safe_load(result.stdout)["spec"])["Module", "p-gpu"]
+    before, after = (each["spec"]["moduleLoader"]["container"] for each in (module, again))
+    assert result.exit_code == 0 and after["modprobe"] == before["modprobe"]
+    assert after["kernelMappings"][0]["build"] == before["kernelMappings"][0]["build"]
 
 
 def test_import_merges_the_containers_build_and_names_what_it_cannot_carry():
