@@ -54,8 +54,8 @@ class _Build(NamedTuple):
     # Has a hash of what the policy asks for, and not of the operator's own images, so that its upgrade stops no build.
     prefix: str
     pod: Callable[[Task], Json]
-    # Or why no Job may run.
-    affinity: Json | Problem
+    # Why no Job may run.
+    obstacle: Problem | None
     latest: BuildJob | None
     answered: BuildJob | None
 
@@ -65,13 +65,11 @@ class _Build(NamedTuple):
 
     @property
     def is_stuck_with_an_old_pod(self) -> bool:
-        """As when the admin has since named a buildah image that can be pulled."""
+        """As when the admin has since named a buildah image that can be pulled, or its nodes have gone."""
         if not (job := self.running) or not job.is_stuck:
             return False
-        return bool(
-            job.obj["metadata"].get("annotations", {}).get(labels.CONFIG_HASH)
-            != content_hash(self.pod(job.handoff.task))
-        )
+        made_with = job.obj["metadata"].get("annotations", {}).get(labels.CONFIG_HASH)
+        return bool(made_with != content_hash(self.pod(job.handoff.task)))
 
 
 class Builds:
@@ -116,11 +114,12 @@ class Builds:
         key = content_hash([asked, context.pull_secrets, order.rebuild, pool, *further])
         prefix = f"{context.names.module}-build-{key[:8]}-"
         jobs = jobs_named(context, prefix, driver.image)
+        affinity, obstacle = placement.within_the_pool(context, self._nodes, driver.kernel, order.architecture)
         return _Build(
             order,
             prefix,
-            pod=lambda task: build_pod.BuildPod(context, recipe, task, order.rebuild).spec() | pool,
-            affinity=placement.within_the_pool(context, self._nodes, driver.kernel, order.architecture),
+            pod=lambda task: build_pod.BuildPod(context, recipe, task, order.rebuild).spec() | pool | affinity,
+            obstacle=obstacle,
             latest=jobs[-1] if jobs else None,
             answered=next((job for job in reversed(jobs) if job.ended and not job.next_task), None),
         )
@@ -131,8 +130,8 @@ class Builds:
             return Answer(self._fault)
         if build.answered and not build.answered.answer.problem:
             return build.answered.answer
-        if isinstance(build.affinity, Problem):
-            return Answer(build.affinity)
+        if build.obstacle:
+            return Answer(build.obstacle)
         if build.running and build.running.is_stuck:
             return build.running.answer
         if job := build.answered or build.running:
@@ -166,7 +165,7 @@ class Builds:
         return starting
 
     def _is_due(self, build: _Build) -> bool:
-        if isinstance(build.affinity, Problem):
+        if build.obstacle:
             return False
         if (latest := build.latest) is None or latest.next_task or build.is_stuck_with_an_old_pod:
             return True
@@ -181,8 +180,7 @@ class Builds:
         name = f"{build.prefix}{latest.number + 1 if latest else 1}"
         handoff = latest.handoff_for(self._attempt) if latest else Handoff(attempt=self._attempt)
         pod = build.pod(handoff.task)
-        assert not isinstance(build.affinity, Problem)
-        template = {"metadata": {"labels": context.pod_labels(pods.BUILD, name)}, "spec": pod | build.affinity}
+        template = {"metadata": {"labels": context.pod_labels(pods.BUILD, name)}, "spec": pod}
         job = context.make(
             kinds.JOB, name, spec={"backoffLimit": 0, "activeDeadlineSeconds": LIMIT_SECONDS, "template": template}
         )
@@ -200,8 +198,8 @@ class Builds:
             yield Warn("NoPushSecret", NO_PUSH_SECRET, "kernelModule.pushSecret")
         for image, build in self._builds.items():
             job = build.running if build.running and build.running.is_stuck else build.answered
-            if isinstance(build.affinity, Problem):
-                yield Warn(*build.affinity, image)
+            if build.obstacle:
+                yield Warn(*build.obstacle, image)
             elif job and job.answer.problem:
                 yield Warn(*job.answer.problem, image)
             elif job and job.answer.is_outdated:

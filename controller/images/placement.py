@@ -25,24 +25,24 @@ def _named(node: Node) -> Json:
     return {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node.name]}]}
 
 
-def within_the_pool(context: PlanContext, nodes: list[Node], kernel: str, architecture: str) -> Json | Problem:
-    """A pod's affinity, or why no node will do. `nodes` is the policy's."""
+def within_the_pool(
+    context: PlanContext, nodes: list[Node], kernel: str, architecture: str
+) -> tuple[Json, Problem | None]:
+    """A pod's affinity, and why no node will do, if none will. `nodes` is the policy's."""
     alike = [node for node in nodes if node.architecture == architecture]
     asking = [node for node in alike if node.kernel == kernel]
     if selector := context.build_node_selector.items():
         # A Dockerfile may read the headers of its kernel from the node.
         near = [node for node in asking if selector <= node.labels.items()][:_NAMED_NODES]
         preferred = [{"weight": 100, "preference": _named(node)} for node in near]
-        return _affinity(preferredDuringSchedulingIgnoredDuringExecution=preferred) if near else {}
+        return _affinity(preferredDuringSchedulingIgnoredDuringExecution=preferred) if near else {}, None
     if len(asking or alike) != 1 or len(nodes) == 1:
-        return {}
+        return {}, None
     (alone,) = asking or alike
-    if others := [node for node in alike if node is not alone][:_NAMED_NODES]:
-        return _affinity(
-            requiredDuringSchedulingIgnoredDuringExecution={"nodeSelectorTerms": list(map(_named, others))}
-        )
+    if others := [_named(node) for node in alike if node is not alone][:_NAMED_NODES]:
+        return _affinity(requiredDuringSchedulingIgnoredDuringExecution={"nodeSelectorTerms": others}), None
     message = f"Only {alone.name} says that it is {architecture}, so no Job takes secrets there"
-    return Problem(CANNOT_START, f"{message} unless kernelModule.buildNodeSelector selects it.")
+    return {}, Problem(CANNOT_START, f"{message} unless kernelModule.buildNodeSelector selects it.")
 
 
 def _affinity(**terms: object) -> Json:

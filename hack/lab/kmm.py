@@ -14,6 +14,7 @@ from hack.lab.loop import Loop
 
 _KMM = labels.KMM_PREFIX
 _MAY_LOAD_MODULES = {"capabilities": {"add": ["SYS_MODULE"]}}
+_TRIGGER = "imageRebuildTriggerGeneration"
 
 
 def _tolerated(node: Json, tolerations: list[Json]) -> bool:
@@ -160,7 +161,9 @@ class StandInKMM(Loop):
             self._images, manifest(kinds.MODULE_IMAGES, name, namespace, spec={"pushBuiltImage": True}), module
         )
         before = {state["image"]: state["status"] for state in found.get("status", {}).get("imagesStates") or ()}
-        states, wanted = dict(before), set()
+        trigger = module["spec"].get(_TRIGGER)
+        is_triggered = trigger != found.get("status", {}).get(_TRIGGER)
+        states, wanted = {} if is_triggered else dict(before), set()
         for config in configs:
             image, container = config["containerImage"], module["spec"]["moduleLoader"]["container"]
             if states.get(image) == "Exists":
@@ -186,9 +189,9 @@ class StandInKMM(Loop):
                 states[image] = "Exists"
             elif pod and builds and "ImagePullBackOff" in json.dumps(pod["status"]):
                 states[image] = "NeedsBuilding"
-        if states != before:
+        if states != before or is_triggered:
             listed = [{"image": image, "status": status} for image, status in states.items()]
-            self._patch(self._images, found, {"status": {"imagesStates": listed}}, "/status")
+            self._patch(self._images, found, {"status": {"imagesStates": listed, _TRIGGER: trigger}}, "/status")
         for pod in self._pods.snapshot().values():
             if (
                 pod["metadata"].get("labels", {}).get(_KMM + "image-owner") == name

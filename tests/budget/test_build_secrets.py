@@ -172,3 +172,13 @@ def test_what_kmms_own_builds_ignore_is_named(lab, fleets):
     assert ignored == {"kernelModule.buildLimits", "ConfigMap kmod-operator-ca"}
     (mapping,) = fleet.module()["spec"]["moduleLoader"]["container"]["kernelMappings"]
     assert mapping["build"]["selector"] == {"pool": fleet.pool}
+
+
+def test_a_push_secret_takes_over_an_image_that_kmm_has_set_out_to_build(lab, fleets):
+    fleet = fleets(lab, "KMM")
+    (node,) = fleet.start(1)
+    fleet.edit(built(fleet))
+    fleet.wait(lambda: "KMM is building" in fleet.problem("BuildPending")["message"])
+    fleet.edit(PUSH)
+    fleet.wait(lambda: node.image() == name(fleet))
+    assert fleet.journals() == [["load v1", "unload v1", f"load {name(fleet).partition(':')[2]}"]]

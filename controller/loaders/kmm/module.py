@@ -67,6 +67,8 @@ def module(context: PlanContext, sections: Json) -> Json:
         else {names.plugin: mode, names.delegated: "true"},
         "tolerations": EVERY_TAINT,
         **present(imageRepoSecret=secret and secret.dump()),
+        # KMM never looks again for an image that it has set out to build, unless this changes.
+        **present(imageRebuildTriggerGeneration=int(bool(context.push_secret))),
         **sections,
     }
     return context.make(kinds.MODULE, context.names.module, spec=spec)
