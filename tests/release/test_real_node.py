@@ -14,7 +14,7 @@ from hack.lab.lab import NAMESPACE
 from hack.vm import images
 from hack.vm.kernels import kernel
 from hack.vm.node import RealNode
-from hack.vm.registry import ADDRESS
+from hack.vm.registry import ADDRESS, PASSWORD, USER
 from tests.kernel.real_node import CONTROLLERS, driver, fleet_on, until
 from tests.release.conftest import login
 
@@ -28,7 +28,9 @@ def test_the_node_pulls_the_pushed_image_and_loads_a_driver(pushed, registry, re
     plane.start_controllers(CONTROLLERS)
     # Nothing of ours is in this cluster, and no simulated kubelet.
     plane.kubelet = None
-    store = images.containerd_disk([images.bases(), images.driver(kernel("6.12"), "v1")], "containerd-release")
+    store = images.containerd_disk([images.bases()], "containerd-release")
+    tag = f"v1-{kernel('6.12').release.replace('+', '_')}"
+    images.push(images.driver(kernel("6.12"), "v1"), f"{registry.host}/kt:{tag}", f"{USER}:{PASSWORD}")
     guest = RealNode(tmp_path / "node", plane, kernel("6.12"), store, {ADDRESS: registry.port})
     request.addfinalizer(guest.stop)
     shutil.copy(registry.certificate, guest.shared / "registry.crt")
