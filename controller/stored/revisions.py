@@ -20,7 +20,9 @@ _FATE_KEYS = {
     *("good", "attempt", "since", "failure", "upgradePolicy", "builds", "complete", "halt", "failedBuilds", "letGo"),
     *("culprits", "untried", "surveyed", "ledger", "failedOn", "asked", "displaces", "adoptedOperands"),
 }
-_NOT_PART_OF_A_REVISION = ("loader", "upgradePolicy", "serviceAccountName", "upcomingKernels")
+# Fields of a kernelModule that apply to every revision as the policy has them now.
+OF_THE_POLICY = ("serviceAccountName", "upcomingKernels", "pushSecret", "buildNodeSelector", "buildLimits")
+_NOT_PART_OF_A_REVISION = ("loader", "upgradePolicy", *OF_THE_POLICY)
 # What decoding raises for an object that is damaged.
 DAMAGED = (ValueError, LookupError, TypeError, AttributeError)
 

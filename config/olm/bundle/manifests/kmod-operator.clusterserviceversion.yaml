@@ -232,6 +232,16 @@ spec:
       - path: kernelModule.registryTLS
         displayName: registryTLS
         description: TLS settings for builds and signing. Nodes pull with their container runtime's own settings.
+      - path: kernelModule.pushSecret
+        displayName: pushSecret
+        description: Credentials with which the operator's Jobs push. With it they build for KMM too, which then only loads.
+      - path: kernelModule.buildNodeSelector
+        displayName: buildNodeSelector
+        description: Labels of the nodes on which images are built, and so which are trusted with pushSecret and the signing
+          key.
+      - path: kernelModule.buildLimits
+        displayName: buildLimits
+        description: What a build Job, or a node's DKMS compile, may use.
       - path: kernelModule.serviceAccountName
         displayName: serviceAccountName
         description: ServiceAccount of the loading pods. By default the operator makes one, with no rights.
@@ -526,6 +536,14 @@ spec:
           - list
           - watch
         - apiGroups:
+          - scheduling.k8s.io
+          resources:
+          - priorityclasses
+          verbs:
+          - get
+          - list
+          - watch
+        - apiGroups:
           - nfd.k8s-sigs.io
           resources:
           - nodefeaturerules
@@ -552,6 +570,16 @@ spec:
           resourceNames:
           - gpu.intel.com
           - gpu-vfio.intel.com
+        - apiGroups:
+          - scheduling.k8s.io
+          resources:
+          - priorityclasses
+          verbs:
+          - create
+          - patch
+          - delete
+          resourceNames:
+          - kmod-operator-build
         - apiGroups:
           - nfd.k8s-sigs.io
           resources:
