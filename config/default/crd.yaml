@@ -1994,10 +1994,10 @@ metadata:
     app.kubernetes.io/name: kmod-operator
 spec:
   failurePolicy: Fail
-  paramKind:
-    apiVersion: apiextensions.k8s.io/v1
-    kind: CustomResourceDefinition
   matchConstraints:
+    matchPolicy: Equivalent
+    namespaceSelector: {}
+    objectSelector: {}
     resourceRules:
     - apiGroups:
       - apiextensions.k8s.io
@@ -2005,43 +2005,50 @@ spec:
       - '*'
       resources:
       - customresourcedefinitions
-      resourceNames:
-      - clusterpolicies.intel.com
+      scope: '*'
       operations:
       - UPDATE
+      resourceNames:
+      - clusterpolicies.intel.com
     - apiGroups:
       - rbac.authorization.k8s.io
       apiVersions:
       - '*'
       resources:
       - clusterroles
-      resourceNames:
-      - kmod-operator
+      scope: '*'
       operations:
       - CREATE
       - UPDATE
+      resourceNames:
+      - kmod-operator
     - apiGroups:
       - rbac.authorization.k8s.io
       apiVersions:
       - '*'
       resources:
       - roles
-      resourceNames:
-      - kmod-operator
+      scope: '*'
       operations:
       - CREATE
       - UPDATE
+      resourceNames:
+      - kmod-operator
     - apiGroups:
       - apps
       apiVersions:
       - '*'
       resources:
       - deployments
-      resourceNames:
-      - kmod-operator
+      scope: '*'
       operations:
       - CREATE
       - UPDATE
+      resourceNames:
+      - kmod-operator
+  paramKind:
+    apiVersion: apiextensions.k8s.io/v1
+    kind: CustomResourceDefinition
   matchConditions:
   - name: ours
     expression: request.name == 'clusterpolicies.intel.com' || object.metadata.?labels[?'app.kubernetes.io/name'].orValue('')
@@ -2079,8 +2086,8 @@ metadata:
     app.kubernetes.io/name: kmod-operator
 spec:
   policyName: kmod-operator-no-downgrade
+  validationActions:
+  - Deny
   paramRef:
     name: clusterpolicies.intel.com
     parameterNotFoundAction: Allow
-  validationActions:
-  - Deny

@@ -10,7 +10,8 @@ an apply leaves one that it does not own.
 
 from api import SERIES, Json, crd, kinds, labels
 from api.kinds import Kind
-from controller.objects.manifests import manifest, rule
+from controller.install import admission
+from controller.objects.manifests import rule
 
 NAME = f"{labels.OPERATOR}-no-downgrade"
 OPTION = "release"
@@ -40,11 +41,6 @@ def _is_at_least(other: str) -> str:
     return f"({new}[0] > {old}[0] || ({new}[0] == {old}[0] && {new}[1] >= {old}[1]))"
 
 
-def _match(kind: Kind, name: str, *operations: str) -> Json:
-    scope = {"apiGroups": [kind.group], "apiVersions": ["*"], "resources": [kind.plural]}
-    return scope | {"resourceNames": [name], "operations": [*operations]}
-
-
 def objects() -> list[Json]:
     """It compares with the CRD that is installed, so it is the same in every release, and idle once the CRD is gone."""
     stamped = (kinds.CLUSTER_ROLE, kinds.ROLE, kinds.DEPLOYMENT)
@@ -55,14 +51,7 @@ def objects() -> list[Json]:
     )
     series = {"new": "dyn(object)", "old": "dyn(oldObject)", "installed": "dyn(params)"}
     policy = {
-        "failurePolicy": "Fail",
         "paramKind": {"apiVersion": kinds.CRD.api_version, "kind": kinds.CRD.name},
-        "matchConstraints": {
-            "resourceRules": [
-                _match(kinds.CRD, crd.NAME, "UPDATE"),
-                *(_match(kind, labels.OPERATOR, "CREATE", "UPDATE") for kind in stamped),
-            ]
-        },
         "matchConditions": [{"name": "ours", "expression": f"request.name == '{crd.NAME}' || {is_ours}"}],
         "variables": [{"name": name, "expression": _series(obj)} for name, obj in series.items()],
         "validations": [
@@ -76,9 +65,8 @@ def objects() -> list[Json]:
             }
         ],
     }
-    bound = {
-        "policyName": NAME,
-        "paramRef": {"name": crd.NAME, "parameterNotFoundAction": "Allow"},
-        "validationActions": ["Deny"],
-    }
-    return [manifest(kinds.ADMISSION_POLICY, NAME, spec=policy), manifest(kinds.ADMISSION_BINDING, NAME, spec=bound)]
+    matches = [
+        admission.match(kinds.CRD, "UPDATE", resourceNames=[crd.NAME]),
+        *(admission.match(kind, "CREATE UPDATE", resourceNames=[labels.OPERATOR]) for kind in stamped),
+    ]
+    return admission.denying(NAME, matches, policy, paramRef={"name": crd.NAME, "parameterNotFoundAction": "Allow"})

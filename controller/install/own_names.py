@@ -5,7 +5,7 @@ admission policies, since Kubernetes lets no admission policy judge another.
 """
 
 from api import Json, kinds, labels
-from controller.objects.manifests import manifest
+from controller.install import admission
 
 NAME = f"{labels.OPERATOR}-own-names"
 # Those whose pods have a ServiceAccount, and so an SCC.
@@ -14,15 +14,10 @@ _PATTERN = f"-(({_COMPONENTS})-scc(-role|-binding)?|gpu-dra)$"
 
 
 def objects() -> list[Json]:
-    writes = {"apiVersions": ["*"], "operations": ["CREATE", "UPDATE", "DELETE"]}
     confined = (kinds.CLUSTER_ROLE, kinds.CLUSTER_ROLE_BINDING, kinds.SCC)
     # In any namespace, since kustomize would not rewrite one here.
     is_the_operator = f"request.userInfo.username.matches('^system:serviceaccount:[^:]+:{labels.OPERATOR}$')"
     policy = {
-        "failurePolicy": "Fail",
-        "matchConstraints": {
-            "resourceRules": [{"apiGroups": [kind.group], "resources": [kind.plural], **writes} for kind in confined]
-        },
         "matchConditions": [{"name": "the-operator", "expression": is_the_operator}],
         "validations": [
             {
@@ -32,5 +27,4 @@ def objects() -> list[Json]:
             }
         ],
     }
-    bound = {"policyName": NAME, "validationActions": ["Deny"]}
-    return [manifest(kinds.ADMISSION_POLICY, NAME, spec=policy), manifest(kinds.ADMISSION_BINDING, NAME, spec=bound)]
+    return admission.denying(NAME, [admission.match(kind, "CREATE UPDATE DELETE") for kind in confined], policy)

@@ -40,6 +40,8 @@ class Cache(Generic[T]):
         self.steady_since = 0.0
         self.error = ""
         self.answered = threading.Event()
+        # A watch that is open when its CRD changes drops the new fields until the server ends it, a moment later.
+        self.lists_after_a_cut = False
         self._client, self._trim, self._query = client, trim, query
         self._path = kind.path(namespace)
         self._accept = METADATA_LIST if metadata_only else "application/json"
@@ -159,12 +161,14 @@ class Cache(Generic[T]):
             try:
                 self.list()
                 while not stop.is_set():
-                    started = time.monotonic()
-                    self._watch(max(1, round(watch_seconds * random.uniform(0.75, 1.25))))
-                    if time.monotonic() - started < 0.9:
+                    started, seconds = time.monotonic(), max(1, round(watch_seconds * random.uniform(0.75, 1.25)))
+                    self._watch(seconds)
+                    if (lasted := time.monotonic() - started) < 0.9:
                         time.sleep(backoff.next())
                     else:
                         backoff.reset()
+                    if self.lists_after_a_cut and lasted < seconds:
+                        self.list()
             except ApiError as error:
                 # An expired version is routine on a quiet kind, and says nothing against the copy so far.
                 if error.status == 410:

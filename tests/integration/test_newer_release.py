@@ -2,6 +2,7 @@
 
 from api import crd, kinds
 from controller.kube.client import path_of
+from controller.objects.manifests import manifest
 from tests.fleet import image
 
 
@@ -38,7 +39,8 @@ def test_a_newer_revision_is_kept_and_so_are_the_policys_nodes(daemon_set_fleet)
     fleet.start(1)
     (ours,) = fleet.objects(kinds.REVISION)
     metadata = {key: ours["metadata"][key] for key in ("namespace", "labels", "annotations")}
-    newer = ours | {"metadata": metadata | {"name": f"{fleet.name}-newer"}, "data": ours["data"] | {"format": 2}}
+    newer = manifest(kinds.REVISION, f"{fleet.name}-newer", revision=2, data=ours["data"] | {"format": 2})
+    newer["metadata"] |= metadata
     fleet.create(newer)
     assert_held(fleet, "format 2")
     fleet.client.delete(path_of(newer))

@@ -1991,7 +1991,7 @@ spec:
             type: object
 ---
 {{- end }}
-{{- if not (include "kmod-operator.leftByAnother" (list (lookup "admissionregistration.k8s.io/v1" "ValidatingAdmissionPolicy" "" "kmod-operator-no-downgrade") "f631e18fe588249a" .Release)) }}
+{{- if not (include "kmod-operator.leftByAnother" (list (lookup "admissionregistration.k8s.io/v1" "ValidatingAdmissionPolicy" "" "kmod-operator-no-downgrade") "51e4a6d2787eb812" .Release)) }}
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
@@ -2000,13 +2000,13 @@ metadata:
     app.kubernetes.io/name: kmod-operator
   annotations:
     helm.sh/resource-policy: keep
-    kmod.intel.com/config-hash: f631e18fe588249a
+    kmod.intel.com/config-hash: 51e4a6d2787eb812
 spec:
   failurePolicy: Fail
-  paramKind:
-    apiVersion: apiextensions.k8s.io/v1
-    kind: CustomResourceDefinition
   matchConstraints:
+    matchPolicy: Equivalent
+    namespaceSelector: {}
+    objectSelector: {}
     resourceRules:
     - apiGroups:
       - apiextensions.k8s.io
@@ -2014,43 +2014,50 @@ spec:
       - '*'
       resources:
       - customresourcedefinitions
-      resourceNames:
-      - clusterpolicies.intel.com
+      scope: '*'
       operations:
       - UPDATE
+      resourceNames:
+      - clusterpolicies.intel.com
     - apiGroups:
       - rbac.authorization.k8s.io
       apiVersions:
       - '*'
       resources:
       - clusterroles
-      resourceNames:
-      - kmod-operator
+      scope: '*'
       operations:
       - CREATE
       - UPDATE
+      resourceNames:
+      - kmod-operator
     - apiGroups:
       - rbac.authorization.k8s.io
       apiVersions:
       - '*'
       resources:
       - roles
-      resourceNames:
-      - kmod-operator
+      scope: '*'
       operations:
       - CREATE
       - UPDATE
+      resourceNames:
+      - kmod-operator
     - apiGroups:
       - apps
       apiVersions:
       - '*'
       resources:
       - deployments
-      resourceNames:
-      - kmod-operator
+      scope: '*'
       operations:
       - CREATE
       - UPDATE
+      resourceNames:
+      - kmod-operator
+  paramKind:
+    apiVersion: apiextensions.k8s.io/v1
+    kind: CustomResourceDefinition
   matchConditions:
   - name: ours
     expression: request.name == 'clusterpolicies.intel.com' || object.metadata.?labels[?'app.kubernetes.io/name'].orValue('')
@@ -2081,7 +2088,7 @@ spec:
     reason: Forbidden
 ---
 {{- end }}
-{{- if not (include "kmod-operator.leftByAnother" (list (lookup "admissionregistration.k8s.io/v1" "ValidatingAdmissionPolicyBinding" "" "kmod-operator-no-downgrade") "09a8e0ccaf2531e1" .Release)) }}
+{{- if not (include "kmod-operator.leftByAnother" (list (lookup "admissionregistration.k8s.io/v1" "ValidatingAdmissionPolicyBinding" "" "kmod-operator-no-downgrade") "efb55dcca56d530e" .Release)) }}
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata:
@@ -2090,13 +2097,13 @@ metadata:
     app.kubernetes.io/name: kmod-operator
   annotations:
     helm.sh/resource-policy: keep
-    kmod.intel.com/config-hash: 09a8e0ccaf2531e1
+    kmod.intel.com/config-hash: efb55dcca56d530e
 spec:
   policyName: kmod-operator-no-downgrade
+  validationActions:
+  - Deny
   paramRef:
     name: clusterpolicies.intel.com
     parameterNotFoundAction: Allow
-  validationActions:
-  - Deny
 ---
 {{- end }}

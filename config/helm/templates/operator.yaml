@@ -326,33 +326,39 @@ metadata:
 spec:
   failurePolicy: Fail
   matchConstraints:
+    matchPolicy: Equivalent
+    namespaceSelector: {}
+    objectSelector: {}
     resourceRules:
     - apiGroups:
       - rbac.authorization.k8s.io
-      resources:
-      - clusterroles
       apiVersions:
       - '*'
+      resources:
+      - clusterroles
+      scope: '*'
       operations:
       - CREATE
       - UPDATE
       - DELETE
     - apiGroups:
       - rbac.authorization.k8s.io
-      resources:
-      - clusterrolebindings
       apiVersions:
       - '*'
+      resources:
+      - clusterrolebindings
+      scope: '*'
       operations:
       - CREATE
       - UPDATE
       - DELETE
     - apiGroups:
       - security.openshift.io
-      resources:
-      - securitycontextconstraints
       apiVersions:
       - '*'
+      resources:
+      - securitycontextconstraints
+      scope: '*'
       operations:
       - CREATE
       - UPDATE
