@@ -43,7 +43,7 @@ ADVICE = {
         "BuildInputMissing": "Create or give what the message names. The build then starts by itself.",
         "RegistryDenied": "Give kernelModule.pushSecret credentials that can pull and push the image, and "
         f"spec.pullSecret ones for its base images. Some registries want the repository created first. {_BUILDS_AGAIN}",
-        "NoPushSecret": "Set kernelModule.pushSecret, and take the right to push from spec.pullSecret.",
+        "NoPushSecret": "Give kernelModule.pushSecret a Secret of its own, and let spec.pullSecret only pull.",
         "NoUserNamespaces": "Raise user.max_user_namespaces on the nodes that build, or name others in "
         f"kernelModule.buildNodeSelector. {_BUILDS_AGAIN}",
         "Starved": "Raise kernelModule.buildLimits, or make room on the node. It is tried again by itself.",

@@ -49,7 +49,9 @@ KernelVersion = Annotated[str, Text(128, (("^[0-9][-A-Za-z0-9_.+~]*$", "is not a
 Unit = Annotated[
     str, Text(255, ((r"^[A-Za-z0-9_][-A-Za-z0-9:_.@\\]*$", "is not the name of a systemd unit"),), cel=False)
 ]
-Size = Annotated[str, Text(8, (("^[1-9][0-9]{0,5}[MG]i$", "must be a size such as 512Mi or 8Gi"),), cel=False)]
+Size = Annotated[
+    str, Text(8, (("^[1-9]([0-9]{2,5}M|[0-9]{0,5}G)i$", "must be 100Mi or more, as in 512Mi or 8Gi"),), cel=False)
+]
 ModuleNames = Annotated[list[ModuleName], Field(max_length=64)]
 # The kernel has no escape for a quote, and ends a parameter at a space outside quotes. So a value must be one word as
 # it is written, or become one when quotes are put around it.

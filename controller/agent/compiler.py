@@ -7,8 +7,8 @@ _ERROR = re.compile(r"\S+:\d+(:\d+)?: (fatal )?error: .*|ERROR: modpost: .*")
 _QUOTES_A_COMMAND = re.compile(r'^.*\bSTEP [\d"].*$', re.MULTILINE)
 STARVED = "Starved"
 _STARVATION = re.compile(
-    r"Killed signal terminated program|\] (Killed|Error 137)$|virtual memory exhausted|out of memory allocating"
-    r"|Cannot allocate memory|[Nn]o space left on device|^It was stopped after",
+    r"Killed signal terminated|terminated with signal 9|(^|\] )Killed$|\] Error 137$|virtual memory exhausted"
+    r"|out of memory allocating|Cannot allocate memory|[Nn]o space left on device|^It was stopped after",
     re.MULTILINE,
 )
 _ERRORS, _LAST_LINES = 3, 5
@@ -22,4 +22,4 @@ def errors_in(log: str) -> str:
 
 def was_starved(log: str) -> bool:
     """Whether it ran out of memory, disk or time. That is no word against the source."""
-    return _STARVATION.search(_QUOTES_A_COMMAND.sub("", log)) is not None
+    return log.rstrip().endswith("exit status 137") or bool(_STARVATION.search(_QUOTES_A_COMMAND.sub("", log)))

@@ -25,7 +25,9 @@ _TODO, _FAILED = WORK / "todo", WORK / "failed"
 _FAILURE, _ABSENT, _OUTDATED = WORK / "failure.json", WORK / "absent", WORK / "outdated"
 _REGISTRY_ERRORS = {
     registry.UNTRUSTED: r"x509:|tls: |HTTP response to HTTPS client",
-    registry.DENIED: r"unauthorized|authentication required|denied: |invalid username/password",
+    registry.DENIED: (
+        r"unauthorized|authentication required|(?<!permission )denied\b|403 Forbidden|invalid username/password"
+    ),
     registry.UNREACHABLE: r"pinging container registry|dial tcp",
 }
 

@@ -73,6 +73,8 @@ class DesiredRevision:
     window: Opening = field(default_factory=Opening)
     # The admin has asked for it with `undo --now`.
     is_urgent: bool = False
+    # Those that our Jobs have failed to make. They try again, so that fails no revision.
+    unbuilt_images: frozenset[str] = frozenset()
     # The admin has agreed that any number of nodes may leave.
     allows_leaving: bool = False
     # Nodes that are no longer selected must stay, since the selector may have a typo.
@@ -238,8 +240,9 @@ class DesiredRevision:
         return None
 
     def interim_target(self, in_place_of: Target, node: Node) -> Target | None:
-        """The last good revision's untried build, for a new kernel, while a pause or canary group holds the trial."""
-        is_held = self.is_paused or (self.awaits_its_canary_group and not self.is_in_canary_group(node))
+        """The last good revision's untried build, for a new kernel, while the trial is held up."""
+        awaits_the_group = self.awaits_its_canary_group and not self.is_in_canary_group(node)
+        is_held = self.is_paused or awaits_the_group or in_place_of.driver.image in self.unbuilt_images
         if not self.last_good or not self.on_trial or not is_held or self.good_target(in_place_of):
             return None
         target = _target(self.last_good.revision, in_place_of.driver.kernel, in_place_of.architecture, "")

@@ -31,7 +31,7 @@ _BUILDAH = {
     "appArmorProfile": {"type": "Unconfined"},
 }
 _SIGNER = {**LOCKED_DOWN, "runAsUser": 0, "capabilities": {"drop": ["ALL"], "add": ["DAC_OVERRIDE"]}}
-_BUILDAH_REQUESTS = {"cpu": "100m", "memory": "128Mi"}
+_BUILDAH_REQUESTS = {"cpu": "100m", "memory": "64Mi"}
 _TOOLKIT_DENIED = "The Driver Toolkit needs pullSecret to have the entries of Secret openshift-config/pull-secret."
 _HOST_MODULES = HostPath("host-modules", "/lib/modules", "/host/lib/modules", read_only=True)
 

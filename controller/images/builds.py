@@ -194,8 +194,12 @@ class Builds:
 
     def _warnings(self, orders: list[Order]) -> Iterable[Warn]:
         """Since there may be no node that waits for the image, and so none to have the problem."""
-        if self._context.pull_secrets and not self._context.push_secret:
-            yield Warn("NoPushSecret", NO_PUSH_SECRET, "kernelModule.pushSecret")
+        pulls, pushes = self._context.policy.spec.pull_secret, self._context.push_secret
+        if pulls and pushes in ("", pulls.name):
+            message = (
+                "pushSecret is the same Secret as pullSecret, so every node can push." if pushes else NO_PUSH_SECRET
+            )
+            yield Warn("NoPushSecret", message, "kernelModule.pushSecret")
         for image, build in self._builds.items():
             job = build.running if build.running and build.running.is_stuck else build.answered
             if build.obstacle:

@@ -8,7 +8,7 @@ from controller.drivers.desired_revision import DesiredRevision
 from controller.drivers.resolve import Driver
 from controller.loaders import agent
 from controller.node.facts import BUILD_PENDING
-from controller.objects import one_shot_pods
+from controller.objects import build_limits, one_shot_pods
 from controller.objects.context import PlanContext
 from controller.objects.effects import CreatePod, Effect
 from controller.objects.one_shot_pods import Result
@@ -53,7 +53,7 @@ class Compiles(NamedTuple):
         if any(each.done for each in results):
             return ImageCheck(passed=True, displaces=any(each.details.get("displaces") for each in results))
         against = self._against_the_source
-        undecided = len(self.nodes) - sum(bool(each.failure) or each in against for each in results)
+        undecided = len(self.nodes) - sum(_has_failed(each) or each in against for each in results)
         if len(against) >= _ON_TRIAL or (against and not undecided):
             return ImageCheck(failure=_cause(against[0]))
         return ImageCheck(is_moot=not undecided)
@@ -83,9 +83,10 @@ def compile_on(
 ) -> Compiles:
     """`extra` is added to the agent's request."""
     spec = partial(agent.check_pod, context, driver, **extra)
+    limits = build_limits.limits_of(context).dump()
 
     def run(node: Node) -> Result:
-        identity = [driver.digest, node.name, revision.fate.attempt, context.image_access, extra]
+        identity = [driver.digest, node.name, revision.fate.attempt, context.image_access, extra, limits]
         return one_shot_pods.run(context, CHECK, identity, node, spec, since=revision.fate.since)
 
     nodes = sorted(nodes, key=lambda node: node.name)
@@ -99,6 +100,10 @@ def compile_on(
 
 def _cause(result: Result) -> Problem | None:
     return result.failure or result.waiting
+
+
+def _has_failed(result: Result) -> bool:
+    return result.failure is not None or (result.waiting is not None and result.waiting.reason == STARVED)
 
 
 def _blames_the_source(result: Result) -> bool:

@@ -39,10 +39,13 @@ def within_the_pool(
     if len(asking or alike) != 1 or len(nodes) == 1:
         return {}, None
     (alone,) = asking or alike
-    if others := [_named(node) for node in alike if node is not alone][:_NAMED_NODES]:
+    if others := [_named(node) for node in alike if node is not alone and node.up and not node.cordoned][:_NAMED_NODES]:
         return _affinity(requiredDuringSchedulingIgnoredDuringExecution={"nodeSelectorTerms": others}), None
-    message = f"Only {alone.name} says that it is {architecture}, so no Job takes secrets there"
-    return {}, Problem(CANNOT_START, f"{message} unless kernelModule.buildNodeSelector selects it.")
+    message = (
+        f"Only {alone.name} reports kernel {kernel} on {architecture}, and no other node of that architecture can take "
+        "the Job. Its secrets go there only if kernelModule.buildNodeSelector selects it."
+    )
+    return {}, Problem(CANNOT_START, message)
 
 
 def _affinity(**terms: object) -> Json:

@@ -60,6 +60,10 @@ def recipe_for(context: PlanContext, spec: KernelModule, kernel: str, image: str
             lacks = f'There is no ConfigMap {name} with the key "dockerfile" in namespace {names.namespace}.'
         if sign and sign.key_secret in build.secrets:
             lacks = f"The key needs a Secret of its own: build.secrets gives {sign.key_secret.name} to the Dockerfile."
+        if any(each.name == context.push_secret for each in build.secrets):
+            lacks = (
+                f"pushSecret needs a Secret of its own: build.secrets gives {context.push_secret} to the Dockerfile."
+            )
     elif sign and not sign.unsigned_image:
         lacks = "The mapping has sign, and neither build nor sign.unsignedImage."
     if context.pull_secrets and not context.push_secret:

@@ -42,6 +42,10 @@ class Answer(NamedTuple):
         return self.problem is not None and self.problem.reason == BUILD_PENDING
 
     @property
+    def has_failed_to_make_it(self) -> bool:
+        return self.problem is not None and (self.is_absent or not self.problem.reason.startswith("Registry"))
+
+    @property
     def rules_out_a_pull(self) -> bool:
         """After any other failure the image may be there all the same, and nodes may be able to pull it."""
         return self.is_pending or self.is_absent
@@ -123,6 +127,14 @@ def last_word_on(context: PlanContext, image: str) -> BuildJob | None:
     live = _live(context, f"{context.names.module}-build-")
     jobs = (_read(context, image, each) for each in live if each["metadata"].get("annotations", {}).get(IMAGE) == image)
     return max((job for job in jobs if job.ended and not job.next_task), key=lambda job: job.ended, default=None)
+
+
+def unbuilt_images(context: PlanContext) -> frozenset[str]:
+    """Those whose last Job has failed to make them. One that could not ask the registry says nothing of that."""
+    jobs = _live(context, f"{context.names.module}-build-")
+    images = {image for each in jobs if (image := each["metadata"].get("annotations", {}).get(IMAGE))}
+    answers = {image: job.answer for image in images if (job := last_word_on(context, image))}
+    return frozenset(image for image, answer in answers.items() if answer.has_failed_to_make_it)
 
 
 def _read(context: PlanContext, image: str, obj: Json) -> BuildJob:

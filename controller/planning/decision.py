@@ -8,6 +8,7 @@ from controller.drivers.desired_revision import DesiredRevision, Proposal, Revis
 from controller.drivers.history import History, Request
 from controller.drivers.revision import NO_OPERANDS, OperandSettings, Revision, revision_of
 from controller.drivers.windows import opening
+from controller.loaders.build_jobs import unbuilt_images
 from controller.loaders.kmm.choice import Choice
 from controller.loaders.registry import PREFERRED, Loaders
 from controller.objects.context import PlanContext
@@ -74,6 +75,7 @@ def decide_revision(
         decision.desired,
         window=window,
         is_urgent=_is_urgent(policy, decision.history),
+        unbuilt_images=unbuilt_images(context),
         allows_leaving=policy.is_on(labels.ALLOW_LEAVE),
         leaving_is_blocked=is_blocked,
         orphaning=policy.orphaning,

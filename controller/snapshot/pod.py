@@ -157,6 +157,8 @@ def _waiting(role: str, status: Json, containers: Containers) -> Problem | None:
         return Problem(CANNOT_START, f"The {role} pod cannot start. {error}")
     for condition in status.get("conditions", ()):
         if condition["type"] == "PodScheduled" and condition.get("status") == "False":
+            if role == BUILD:
+                return Problem(CANNOT_START, f"No node can take the build pod: {condition.get('message', '')[:300]}")
             words = _OTHER_NODES.sub("", condition.get("message", ""))[:300] or condition.get("reason", "")
             return Problem(CANNOT_START, f"The scheduler cannot place the {role} pod on its node: {words}")
     if status.get("phase") == "Failed" and status.get("reason"):

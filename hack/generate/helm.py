@@ -59,13 +59,17 @@ _HELPERS = """{{- define "kmod-operator.mirrored" }}
 {{- $found := dig "metadata" "annotations" dict (first .) }}{{ $release := last . }}
 {{- $owner := print (get $found "meta.helm.sh/release-namespace") "/" (get $found "meta.helm.sh/release-name") }}
 {{- $isAnothers := not (has $owner (list "/" (print $release.Namespace "/" $release.Name))) }}
-{{- if and $isAnothers (eq (get $found "DIGEST") (index . 1)) }}true{{ end }}
+{{- $isLeft := and $isAnothers (eq (get $found "DIGEST") (index . 1)) }}
+{{- $isNotOurs := and (eq (dig "kind" "" (first .)) "Namespace") (ne $owner (print $release.Namespace "/" $release.Name)) }}
+{{- if or $isLeft $isNotOurs }}true{{ end }}
 {{- end }}
-"""
-_NOTES = """{{{{- if ne .Release.Namespace "default" }}}}
-Helm cannot label its own namespace, and the driver pods need this:
+"""  # noqa: E501 (a template's line cannot be broken)
+_NOTES = """{{{{- $namespace := eq .Release.Namespace "default" | ternary .Values.namespace .Release.Namespace }}}}
+{{{{- $owner := dig "metadata" "annotations" "meta.helm.sh/release-name" "" (lookup "v1" "Namespace" "" $namespace) }}}}
+{{{{- if or (ne .Release.Namespace "default") (and (lookup "v1" "Namespace" "" $namespace) (not $owner)) }}}}
+Helm cannot label a namespace that it has not made, and the driver pods need this:
 
-  kubectl label --overwrite namespace {{{{ .Release.Namespace }}}} {labels}
+  kubectl label --overwrite namespace {{{{ $namespace }}}} {labels}
 {{{{ end }}}}
 Delete every ClusterPolicy, and wait for it to go, before you uninstall.
 """
@@ -208,7 +212,8 @@ def _monitoring(kind: Kind, value: str) -> str:
 def _kept(obj: Json, expression: _Expressions, name: str = "") -> str:
     """The template of an object that an uninstall leaves, since policies or driver pods need it.
 
-    Helm refuses an object that a release of another name has left. So one that is already as it should be is left out.
+    Helm refuses an object that a release of another name has left. So one that is already as it should be is left out,
+    as is any namespace that this release has not made.
     """
     digest = labels.short_hash(json.dumps(obj | {"metadata": obj["metadata"] | {"name": ""}}), 16)
     obj["metadata"]["annotations"] = {"helm.sh/resource-policy": "keep", labels.CONFIG_HASH: digest}

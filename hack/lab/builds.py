@@ -29,13 +29,14 @@ class Builds:
     def run(self, pod: Json, container: Json, machine: Machine) -> tuple[int, str] | None:
         """Its exit code and termination message, or None if it runs on."""
         request = json.loads(pod["spec"]["initContainers"][0]["command"][-1])
-        image = request["image"]
+        # Each Job of release 0.2.0 could build.
+        image, builds = request["image"], request.get("builds", True)
         is_absent = "missing" in image and image not in self._pushed
         if pod["metadata"]["uid"] not in self._seen:
             self._seen.add(pod["metadata"]["uid"])
-            self.asked[image] += not request["builds"]
+            self.asked[image] += not builds
             self.to_replace[image] += bool(request["rebuild"])
-            self.built[image] += request["builds"]
+            self.built[image] += builds
         if container["name"] == "build" and is_absent and "slow" in image:
             return None
         if container["name"] == "build" and is_absent and "hungry" in image:
@@ -47,7 +48,7 @@ class Builds:
             report |= {"reason": "RegistryDenied", "message": "It answers 401."}
         elif is_absent and request["lacks"]:
             report |= {"reason": "BuildInputMissing", "message": request["lacks"]}
-        elif is_absent and not request["builds"]:
+        elif is_absent and not builds:
             report |= {"reason": "BuildPending", "message": "It is to be built or signed."}
         elif is_absent and "typo" in image:
             report |= {

@@ -182,3 +182,34 @@ def test_a_push_secret_takes_over_an_image_that_kmm_has_set_out_to_build(lab, fl
     fleet.edit(PUSH)
     fleet.wait(lambda: node.image() == name(fleet))
     assert fleet.journals() == [["load v1", "unload v1", f"load {name(fleet).partition(':')[2]}"]]
+
+
+def test_a_job_that_waits_for_a_node_which_has_gone_is_made_again(daemon_set_fleet):
+    fleet = daemon_set_fleet
+    (old,) = fleet.start(1, built(fleet) | PUSH)
+    fleet.patch_node(old, taints=[{"key": "going", "effect": "NoSchedule"}])
+    (new,) = fleet.add(1, RHEL)
+    fleet.wait(lambda: "No node can take" in json.dumps(fleet.status()["warnings"]))
+    fleet.kubelet.remove(old.name)
+    fleet.wait(lambda: new.image() == name(fleet, kernel=RHEL))
+
+
+def test_a_node_that_boots_a_new_kernel_gets_the_last_good_driver_while_the_next_does_not_build(daemon_set_fleet):
+    fleet = daemon_set_fleet
+    node, _ = fleet.start(2, built(fleet) | PUSH)
+    fleet.edit(built(fleet, "typo"))
+    fleet.problem("BuildFailed")
+    fleet.kubelet.reboot(node.name, RHEL)
+    fleet.wait(lambda: node.image() == name(fleet, kernel=RHEL) and fleet.is_ready(node))
+
+
+def test_a_starved_compile_holds_up_no_other_kernel(daemon_set_fleet):
+    fleet = daemon_set_fleet
+    (short,) = fleet.add(1, RHEL)
+    fleet.start(1, from_source("v1"))
+    short.is_short_of_memory = True
+    fleet.edit(from_source("v2"))
+    fleet.wait_images("v1", "v2")
+    short.is_short_of_memory = False
+    fleet.edit({"buildLimits": {"memory": "8Gi"}})
+    fleet.wait_images("v2", "v2")

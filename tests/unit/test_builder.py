@@ -185,6 +185,12 @@ def test_what_is_built(found, asked, outcome, tmp_path, monkeypatch):
         ("gcc-12: fatal error: Killed signal terminated program cc1\nError: exit status 2", "Starved", "status 2"),
         ("Error: committing container: write /work/a: no space left on device", "Starved", "device"),
         ('Error: building at STEP "RUN echo No space left on device": exit status 1', "BuildFailed", "status 1"),
+        ('Error: building at STEP "RUN make": while running runtime: exit status 137', "Starved", "137"),
+        ("collect2: fatal error: ld terminated with signal 9 [Killed]", "Starved", "[Killed]"),
+        ("  CC [M]  a.o\nKilled", "Starved", "Killed"),
+        ("Error: reading manifest 1 in r/a: requested access to the resource is denied", "RegistryDenied", "denied"),
+        ("Error: received unexpected HTTP status: 403 Forbidden", "RegistryDenied", "Forbidden"),
+        ("Error: open /work/a: permission denied", "BuildFailed", "denied"),
         ("checking whether a blob exists: authentication required", "RegistryDenied", "required"),
         ("pinging container registry r: x509: unknown authority", "RegistryUntrusted", "authority"),
         ("pinging container registry r: dial tcp: refused", "RegistryUnreachable", "refused"),
@@ -240,15 +246,16 @@ def test_a_recipe_has_kmms_arguments_the_toolkit_and_the_proxies():
     assert {"name": "https_proxy", "value": "http://proxy"} in buildah["env"]
 
 
-@pytest.mark.parametrize(("secret", "is_refused"), [("token", False), ("key", True)])
-def test_the_dockerfile_is_not_given_the_signing_key(secret, is_refused):
+@pytest.mark.parametrize(("secret", "is_refused"), [("token", False), ("key", True), ("push", True)])
+def test_the_dockerfile_is_given_neither_the_signing_key_nor_the_push_secret(secret, is_refused):
     sign = {"keySecret": {"name": "key"}, "certSecret": {"name": "cert"}, "filesToSign": ["/opt/a.ko"]}
     build = {"dockerfileConfigMap": {"name": "d"}, "secrets": [{"name": secret}]}
     mapping = {"regexp": ".", "build": build, "sign": sign}
     spec = KernelModule.model_validate({"image": "r/a:1", "kernelMappings": [mapping]})
     objects = {kinds.CONFIG_MAP: {"d": {"data": {"dockerfile": "FROM x"}}}}
     snapshot = Snapshot(Settings("ns", "agent", {}, {}), objects=objects)
-    context = PlanContext(trim_policy({"metadata": {"name": "p"}}), snapshot, Clock(0))
+    policy = {"metadata": {"name": "p"}, "spec": {"kernelModule": {"image": "r/a:1", "pushSecret": {"name": "push"}}}}
+    context = PlanContext(trim_policy(policy), snapshot, Clock(0))
     assert bool(recipe_for(context, spec, "6.1.0", "r/a:1", None).lacks) == is_refused
 
 

@@ -8,6 +8,7 @@ from hack.lab.lab import NAMESPACE
 from hack.lab.proxy import Fault
 from hack.lab.released import FORMAT_1, FORMAT_2
 from tests.fleet import FLATCAR, LONG_SOAK, Fleet, image
+from tests.policies import SIGN
 from tests.whole_drivers import operand, plugin
 
 LOADERS = ("DaemonSet", "KMM")
@@ -84,6 +85,16 @@ class OwnOperands(Settled):
         self.fleet.create(manifest(kinds.CONFIG_MAP, name, NAMESPACE, data={"slices": "1"}))
         mounting = plugin(volumes=[{"name": "c", "configMap": {"name": name}}])
         self.fleet.apply(self.driver, operands=[mounting, operand("exporter")])
+
+
+class Built(Settled):
+    """A Job, which had the key and pushed with pullSecret, has made its image."""
+
+    def install(self, spec):
+        name = self.fleet.name
+        self.fleet.create(manifest(kinds.CONFIG_MAP, name, NAMESPACE, data={"dockerfile": "FROM x"}))
+        mappings = [{"regexp": ".", "build": {"dockerfileConfigMap": {"name": name}}, "sign": SIGN}]
+        self.fleet.apply({"kernelMappings": mappings}, pullSecret={"name": "pull"})
 
 
 class Defaults(Settled):
@@ -376,6 +387,7 @@ _PLUGIN = {"resourceRegistration": "dp"}
 _REBOOT, _VERIFY = {"strategy": "Reboot"}, {"verify": {"image": "r.example.com/test:1"}}
 _OF_FORMAT_2 = {
     "own-operands": (OwnOperands, ("DaemonSet", {}), {}),
+    **on_both_loaders("built", Built, {}),
     **on_both_loaders("first-install", FirstInstall),
     **on_both_loaders("Inheriting", Handover),
     **on_both_loaders("WaitingForJobs", AwaitedJob),

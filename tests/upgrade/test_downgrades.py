@@ -210,6 +210,14 @@ def test_the_chart_installs_again_under_another_name_or_namespace(cluster, helm,
     assert '"Next."' in json.dumps(cluster.client.get(path_of(crd.definition()))["spec"])
 
 
+def test_the_chart_uses_a_namespace_that_it_has_not_made_and_says_how_to_label_it(cluster, helm):
+    succeeds(helm("install", "first", CHART, "--create-namespace", namespace="theirs"))
+    succeeds(helm("uninstall", "first", namespace="theirs"))
+    result = helm("install", "second", CHART, "--set=namespace=theirs", namespace="default")
+    assert result.returncode == 0 and "kubectl label --overwrite namespace theirs" in result.stdout, result.stderr
+    assert cluster.client.get(kinds.DEPLOYMENT.path("theirs", labels.OPERATOR))
+
+
 @pytest.mark.parametrize("commit", [FORMAT_2])
 def test_the_crd_that_an_earlier_chart_left_is_taken_over_on_request(cluster, helm, release):
     succeeds(helm("install", "old", release.folder / "config/helm"))

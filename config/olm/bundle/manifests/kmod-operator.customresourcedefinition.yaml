@@ -573,12 +573,12 @@ spec:
                       memory:
                         description: The most memory that one build or compile may use. By default 4Gi.
                         maxLength: 8
-                        pattern: ^[1-9][0-9]{0,5}[MG]i$
+                        pattern: ^[1-9]([0-9]{2,5}M|[0-9]{0,5}G)i$
                         type: string
                       storage:
                         description: The most of its node's disk that it may use. By default 50Gi.
                         maxLength: 8
-                        pattern: ^[1-9][0-9]{0,5}[MG]i$
+                        pattern: ^[1-9]([0-9]{2,5}M|[0-9]{0,5}G)i$
                         type: string
                       jobs:
                         description: How many compilers make runs at once, and how many CPUs they may use. By default 4.
