@@ -148,7 +148,10 @@ def test_an_edit_to_a_config_map_goes_out_and_back_like_any_other(daemon_set_fle
         fleet.wait(lambda: "plugin:v1" in pods(fleet, node) and mounted() == {"slices": slices})
         fleet.wait_ready()
 
+    fleet.set_upgrade(paused=True)
     fleet.client.patch(path, {"data": {"slices": "2"}})
+    assert mounted() == {"slices": "1"}, "a pod that restarts before its turn has what it was tried with"
+    fleet.set_upgrade(paused=False)
     wait_mounted("2")
     assert run(fleet, "undo", fleet.name).returncode == 0
     wait_mounted("1")
