@@ -346,6 +346,8 @@ def test_units_stay_stopped_through_kmms_swap_of_another_module_until_the_host_g
     start_units(host, holder=HOLDER)
     assert host.agent("services", {"stop": ["holder.service"], "for": ["another"]})["reason"] == "Succeeded"
     assert host.load("v1")["reason"] == "Succeeded" and not is_active()
-    wait_for(lambda: host.attempt("pkill --exact --full 'sleep 900'")[0] == 0, "the host's own unit")
+    shell = host.run("systemctl show --value --property=MainPID kmod-operator-start-again.service")
+    # In place of waiting for 15 minutes.
+    host.run(f"kill $(cat /proc/{shell}/task/{shell}/children)")
     wait_for(is_active, "the daemon")
     host.run("systemctl stop holder")
