@@ -2,10 +2,10 @@
 
 import gzip
 import lzma
-import os
 import re
 import struct
 import subprocess
+import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -58,7 +58,7 @@ class Signer:
 
     def sign_file(self, path: Path) -> None:
         # The container has no temporary folder.
-        with open(os.memfd_create("module"), "w+b") as plain:
+        with tempfile.TemporaryFile(dir=path.parent) as plain:
             decompress(path, plain)
             plain.seek(0)
             content = plain.read()
