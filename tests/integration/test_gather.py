@@ -4,7 +4,7 @@ import tarfile
 from api import kinds
 from controller.objects.manifests import manifest
 from hack.lab.lab import NAMESPACE
-from tests.fleet import cli
+from tests.fleet import cli, image
 
 HIDDEN = ("hunter2-token", "swordfish", "x9z")
 
@@ -25,7 +25,9 @@ def test_it_holds_the_story_and_no_value_and_says_what_it_could_not_read(lab, fl
     build = {"dockerfileConfigMap": {"name": fleet.pool}, "buildArgs": arguments}
     container = {"name": "main", "image": "e:1", "env": [{"name": "PASSWORD", "value": HIDDEN[1]}]}
     operands = [{"name": "exporter", "template": {"spec": {"containers": [container]}}}]
-    (node,) = fleet.start(1, {"kernelMappings": [{"regexp": ".", "build": build}]}, operands=operands)
+    # Only an image that is absent gets a Job with the arguments.
+    mapping = {"regexp": ".", "containerImage": image(f"missing-{fleet.pool}"), "build": build}
+    (node,) = fleet.start(1, {"kernelMappings": [mapping]}, operands=operands)
     fleet.annotate("kubectl.kubernetes.io/last-applied-configuration", json.dumps(fleet.client.get(fleet.path)["spec"]))
 
     files, notes = gathered(lab.kubeconfig, tmp_path)
