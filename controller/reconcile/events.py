@@ -68,7 +68,7 @@ def _with_names(message: str, lead: str, nodes: list[str]) -> str:
 
 def _naming_its_nodes(cause: Problem, nodes: Iterable[ManagedNode]) -> Problem:
     names = sorted(each.node.name for each in nodes if each.problem and each.problem.reason == cause.reason)
-    if not names or any(name in cause.message[:_LONGEST_MESSAGE] for name in names):
+    if not names or any(name in without_a_log(cause.message)[:_LONGEST_MESSAGE] for name in names):
         return cause
     return Problem(cause.reason, _with_names(cause.message, "On", names))
 
