@@ -44,6 +44,8 @@ def picture(scenario):
     fleet = scenario.fleet
     on_nodes = [[pod["metadata"] for pod in fleet.pods(node, fleet.name + "-")] for node in scenario.nodes]
     on_nodes = [[pod for pod in pods if "deletionTimestamp" not in pod] for pods in on_nodes]
+    # A Job that has ended serves nothing, and the release's is replaced by one with no key.
+    on_nodes = [[pod for pod in pods if pod.get("labels", {}).get(labels.COMPONENT) != "build"] for pods in on_nodes]
     return Picture(
         journals=fleet.journals()[: len(scenario.nodes)],
         taints=[fleet.taints(node) for node in scenario.nodes],
