@@ -132,7 +132,12 @@ def test_xpu_manager_rolls_when_its_configuration_changes(gpus):
     assert gpus.get(kinds.CONFIG_MAP, f"{gpus.name}-xpumanager-otel-config"), "the running pods still mount it"
     rolls(lambda: gpus.create(manifest(kinds.CONFIG_MAP, gpus.pool, NAMESPACE, data={"config.yaml": "a: 1"})))
     rolls(lambda: gpus.client.patch(gpus.cleanup[-1], {"data": {"config.yaml": "a: 2"}}))
-    assert pod_spec(gpus, "xpu-manager")["volumes"][1]["configMap"]["name"] == gpus.pool
+
+    def mounted():
+        return pod_spec(gpus, "xpu-manager")["volumes"][1]["configMap"]["name"]
+
+    # Until the last edit has its turn, the one before it mounts a copy.
+    gpus.wait(lambda: mounted() == gpus.pool and gpus.condition("Ready")["status"] == "True")
 
 
 def test_operands_start_only_once_the_driver_is_loaded(fleet):
