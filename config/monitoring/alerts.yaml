@@ -9,7 +9,7 @@ groups:
       severity: critical
     annotations:
       summary: 'Policy {{ $labels.policy }} is stalled: {{ $labels.reason }}.'
-      runbook: docs/troubleshooting.md#kmodpolicystalled
+      runbook: docs/monitoring.md#kmodpolicystalled
   - alert: KmodNodesNotReady
     expr: max by (policy) (kmod_operator_nodes{state="not_ready"}) > 0
     for: 30m
@@ -17,7 +17,7 @@ groups:
       severity: warning
     annotations:
       summary: '{{ $value }} nodes of policy {{ $labels.policy }} have no driver.'
-      runbook: docs/troubleshooting.md#kmodnodesnotready
+      runbook: docs/monitoring.md#kmodnodesnotready
   - alert: KmodDrainBlocked
     expr: time() - min by (policy) (kmod_operator_drain_started_timestamp_seconds) > 1800
     for: 5m
@@ -25,7 +25,7 @@ groups:
       severity: warning
     annotations:
       summary: A drain for policy {{ $labels.policy }} has lasted over 30 minutes.
-      runbook: docs/troubleshooting.md#kmoddrainblocked
+      runbook: docs/monitoring.md#kmoddrainblocked
   - alert: KmodNodeOutOfService
     expr: time() - min by (policy) (kmod_operator_out_of_service_started_timestamp_seconds) > 3600
     for: 5m
@@ -33,7 +33,7 @@ groups:
       severity: warning
     annotations:
       summary: A change for policy {{ $labels.policy }} has kept a node out of service for over an hour.
-      runbook: docs/troubleshooting.md#kmodnodeoutofservice
+      runbook: docs/monitoring.md#kmodnodeoutofservice
   - alert: KmodNodesFailed
     expr: max by (policy) (kmod_operator_node_phases{phase="Failed"}) > 0
     for: 15m
@@ -41,7 +41,7 @@ groups:
       severity: warning
     annotations:
       summary: The change for policy {{ $labels.policy }} has failed on {{ $value }} nodes.
-      runbook: docs/troubleshooting.md#kmodnodesfailed
+      runbook: docs/monitoring.md#kmodnodesfailed
   - alert: KmodOperandNotStarting
     expr: time() - min by (policy) (kmod_operator_operand_wait_started_timestamp_seconds) > 300 or max by (policy) (max_over_time(kmod_operator_node_problems{reason="OperandFailed"}[5m]))
       > 0
@@ -50,7 +50,7 @@ groups:
       severity: warning
     annotations:
       summary: An operand of policy {{ $labels.policy }} does not start on some node.
-      runbook: docs/troubleshooting.md#kmodoperandnotstarting
+      runbook: docs/monitoring.md#kmodoperandnotstarting
   - alert: KmodRolledBack
     expr: sum by (policy) (increase(kmod_operator_rollbacks_total[1h])) > 0
     for: 1m
@@ -58,7 +58,7 @@ groups:
       severity: warning
     annotations:
       summary: A rollout of policy {{ $labels.policy }} failed and went back.
-      runbook: docs/troubleshooting.md#kmodrolledback
+      runbook: docs/monitoring.md#kmodrolledback
   - alert: KmodReconcileErrors
     expr: sum(rate(kmod_operator_reconciles_total{result="error"}[10m])) / sum(rate(kmod_operator_reconciles_total[10m]))
       > 0.5
@@ -67,7 +67,7 @@ groups:
       severity: warning
     annotations:
       summary: Most of the operator's passes fail.
-      runbook: docs/troubleshooting.md#kmodreconcileerrors
+      runbook: docs/monitoring.md#kmodreconcileerrors
   - alert: KmodNoLeader
     expr: absent(kmod_operator_leader == 1)
     for: 5m
@@ -75,4 +75,4 @@ groups:
       severity: critical
     annotations:
       summary: No replica of the operator leads.
-      runbook: docs/troubleshooting.md#kmodnoleader
+      runbook: docs/monitoring.md#kmodnoleader

@@ -92,7 +92,7 @@ def rule_groups() -> Json:
             "expr": alert.expression,
             "for": alert.duration,
             "labels": {"severity": alert.severity},
-            "annotations": {"summary": alert.summary, "runbook": f"docs/troubleshooting.md#{alert.name.lower()}"},
+            "annotations": {"summary": alert.summary, "runbook": f"docs/monitoring.md#{alert.name.lower()}"},
         }
         for alert in ALERTS
     ]

@@ -277,7 +277,7 @@ def test_the_main_job_runs_with_only_the_bundles_rights(idle_lab, fleets, shippe
 
 
 def test_each_alert_has_its_entry():
-    page = (ROOT / "docs/troubleshooting.md").read_text()
+    page = (ROOT / "docs/monitoring.md").read_text()
     assert re.findall(r"### (\w+)", page) == [alert.name for alert in monitoring.ALERTS]
 
 
