@@ -59,6 +59,39 @@ groups:
     annotations:
       summary: A rollout of policy {{ $labels.policy }} failed and went back.
       runbook: docs/monitoring.md#kmodrolledback
+  - alert: KmodRolloutHalted
+    expr: max by (policy) (kmod_operator_rollout_halted) == 1
+    for: 5m
+    labels:
+      severity: critical
+    annotations:
+      summary: Policy {{ $labels.policy }} gives its new driver to no more nodes, since nodes failed or went down with it.
+      runbook: docs/monitoring.md#kmodrollouthalted
+  - alert: KmodModuleInUse
+    expr: max by (policy) (max_over_time(kmod_operator_node_problems{reason="ModuleInUse"}[10m])) > 0
+    for: 15m
+    labels:
+      severity: warning
+    annotations:
+      summary: '{{ $value }} nodes of policy {{ $labels.policy }} keep their old driver, since something still uses it.'
+      runbook: docs/monitoring.md#kmodmoduleinuse
+  - alert: KmodUpcomingKernelNotReady
+    expr: min by (policy) (kmod_operator_condition{type="UpcomingKernelsReady",reason!~"BuildPending|Checking"}) == 0
+    for: 15m
+    labels:
+      severity: warning
+    annotations:
+      summary: Policy {{ $labels.policy }} has no working driver for one of its upcomingKernels. Do not boot that kernel.
+      runbook: docs/monitoring.md#kmodupcomingkernelnotready
+  - alert: KmodGuardRefused
+    expr: max(increase(kmod_operator_guard_refusals_total[1h]) > 0 or (kmod_operator_guard_refusals_total > 0 unless kmod_operator_guard_refusals_total
+      offset 1h))
+    for: 1m
+    labels:
+      severity: warning
+    annotations:
+      summary: The operator planned an unsafe write, and its own safety check refused it. Please report this as a bug.
+      runbook: docs/monitoring.md#kmodguardrefused
   - alert: KmodReconcileErrors
     expr: sum(rate(kmod_operator_reconciles_total{result="error"}[10m])) / sum(rate(kmod_operator_reconciles_total[10m]))
       > 0.5

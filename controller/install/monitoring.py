@@ -74,6 +74,37 @@ ALERTS = (
         "A rollout of policy {{ $labels.policy }} failed and went back.",
     ),
     Alert(
+        "KmodRolloutHalted",
+        "max by (policy) (kmod_operator_rollout_halted) == 1",
+        "5m",
+        "critical",
+        "Policy {{ $labels.policy }} gives its new driver to no more nodes, since nodes failed or went down with it.",
+    ),
+    Alert(
+        "KmodModuleInUse",
+        # The problem is gone for a while each time that the node is tried again.
+        'max by (policy) (max_over_time(kmod_operator_node_problems{reason="ModuleInUse"}[10m])) > 0',
+        "15m",
+        "warning",
+        "{{ $value }} nodes of policy {{ $labels.policy }} keep their old driver, since something still uses it.",
+    ),
+    Alert(
+        "KmodUpcomingKernelNotReady",
+        'min by (policy) (kmod_operator_condition{type="UpcomingKernelsReady",reason!~"BuildPending|Checking"}) == 0',
+        "15m",
+        "warning",
+        "Policy {{ $labels.policy }} has no working driver for one of its upcomingKernels. Do not boot that kernel.",
+    ),
+    Alert(
+        "KmodGuardRefused",
+        # increase() misses a refusal that came before the first scrape of a new pod.
+        "max(increase(kmod_operator_guard_refusals_total[1h]) > 0"
+        " or (kmod_operator_guard_refusals_total > 0 unless kmod_operator_guard_refusals_total offset 1h))",
+        "1m",
+        "warning",
+        "The operator planned an unsafe write, and its own safety check refused it. Please report this as a bug.",
+    ),
+    Alert(
         "KmodReconcileErrors",
         'sum(rate(kmod_operator_reconciles_total{result="error"}[10m]))'
         " / sum(rate(kmod_operator_reconciles_total[10m])) > 0.5",

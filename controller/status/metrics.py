@@ -22,6 +22,7 @@ _POLICY_GAUGES = {
     "node_problems": ("Nodes with a problem, by its reason.", "reason"),
     "loader": ("1 for the loader in use.", "loader"),
     "condition": ("1 for each condition that is true.", "type", "reason"),
+    "rollout_halted": ("1 while a new driver goes to no more nodes, since nodes failed or went down with it.",),
     "drain_started_timestamp_seconds": ("When the oldest unfinished drain began.",),
     "node_phases": ("Nodes, by their phase.", "phase"),
     "out_of_service_started_timestamp_seconds": ("When the node that has been out of service longest went out.",),
@@ -132,7 +133,8 @@ def _samples(policy: str, result: PolicyResult | None, status: Json) -> Iterator
         yield "condition", (policy, condition["type"], condition["reason"]), condition["status"] == "True"
     if result is None:
         return
-    nodes = result.nodes
+    nodes, fate = result.nodes, result.rollout.fate
+    yield "rollout_halted", (policy,), bool(fate.halt or fate.failed_builds)
     for reason, count in Tally(managed.problem.reason for managed in nodes if managed.problem).items():
         yield "node_problems", (policy, reason), count
     phases = Tally(map(phase_of, nodes))

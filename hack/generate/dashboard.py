@@ -36,6 +36,8 @@ _PANELS = (
     ("Conditions", "max by (policy, type) (kmod_operator_condition)", "{{policy}} {{type}}", "short"),
     ("Loader", "max by (policy, loader) (kmod_operator_loader)", "{{policy}} {{loader}}", "short"),
     ("Rollbacks", "sum by (policy) (increase(kmod_operator_rollbacks_total[1h]))", "{{policy}}", "short"),
+    ("Halted rollouts", "max by (policy) (kmod_operator_rollout_halted)", "{{policy}}", "short"),
+    ("Unsafe writes refused", "sum(increase(kmod_operator_guard_refusals_total[1h]))", "refused", "short"),
     ("Passes", "sum by (result) (rate(kmod_operator_reconciles_total[5m]))", "{{result}}", "ops"),
     ("Pass duration, 99th percentile", _latency("reconcile_seconds"), "p99", "s"),
     (

@@ -283,6 +283,7 @@ def test_each_alert_has_its_entry():
 
 @pytest.mark.skipif(not shutil.which("promtool"), reason="needs promtool, which conda-forge lacks")
 def test_each_alert_fires_when_it_should(tmp_path):
+    upcoming = 'kmod_operator_condition{policy="p",type="UpcomingKernelsReady",reason="%s"}'
     series = {
         "KmodPolicyStalled": ('kmod_operator_condition{policy="p",type="Stalled",reason="R"}', "1x60", "0x60"),
         "KmodNodesNotReady": ('kmod_operator_nodes{policy="p",state="not_ready"}', "2x60", "2x20 0x40"),
@@ -299,6 +300,14 @@ def test_each_alert_fires_when_it_should(tmp_path):
             "-120+60x60",
         ),
         "KmodRolledBack": ('kmod_operator_rollbacks_total{policy="p"}', "0x10 1x50", "1x60"),
+        "KmodRolloutHalted": ('kmod_operator_rollout_halted{policy="p"}', "0x30 1x30", "1x30 0x30"),
+        "KmodModuleInUse": (
+            'kmod_operator_node_problems{policy="p",reason="ModuleInUse"}',
+            " ".join(["1 1 1 stale _ _"] * 10),
+            "_x33 1 1 stale",
+        ),
+        "KmodUpcomingKernelNotReady": (upcoming % "BuildFailed", "0x60", "0x30 stale"),
+        "KmodGuardRefused": ("kmod_operator_guard_refusals_total", "0x10 1x50", "0x60"),
         "KmodReconcileErrors": ('kmod_operator_reconciles_total{result="error"}', "0+5x60", "3x60"),
         "KmodNoLeader": ("kmod_operator_leader", "0x60", "1x60"),
     }
@@ -307,10 +316,19 @@ def test_each_alert_fires_when_it_should(tmp_path):
         " ".join(["1 1 1 stale"] * 15),
         "0x40 1 stale",
     )
-    cases = [(alert.name, *series[alert.name]) for alert in monitoring.ALERTS] + [("KmodOperandNotStarting", *crashing)]
+    cases = [
+        *((alert.name, *series[alert.name]) for alert in monitoring.ALERTS),
+        ("KmodOperandNotStarting", *crashing),
+        # A refusal that came before the pod's first scrape.
+        ("KmodGuardRefused", "kmod_operator_guard_refusals_total", "_x20 1x40", "_x20 0x40"),
+        # These never fire: the check is under way, or has passed.
+        ("KmodUpcomingKernelNotReady", upcoming % "BuildPending", None, "0x60"),
+        ("KmodUpcomingKernelNotReady", upcoming % "Checking", None, "0x60"),
+        ("KmodUpcomingKernelNotReady", upcoming % "Ready", None, "1x60"),
+    ]
     tests = []
     for alert, name, bad, good in cases:
-        for values, expected in ((bad, [{"labels": "{}", "value": 1}]), (good, [])):
+        for values, expected in (*([(bad, [{"labels": "{}", "value": 1}])] if bad else []), (good, [])):
             check = {
                 "expr": f'count(ALERTS{{alertname="{alert}",alertstate="firing"}})',
                 "eval_time": "50m",
