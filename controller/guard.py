@@ -12,7 +12,7 @@ from typing import NamedTuple
 from api import Json, kinds, labels
 from controller.snapshot.node import Node, NodeEdit
 from controller.snapshot.pod import LOADER
-from controller.snapshot.policy import Policy
+from controller.snapshot.policy import Policy, names_of
 from controller.snapshot.snapshot import Snapshot
 from controller.snapshot.workload import Workload
 from controller.stored import revisions, state_format
@@ -58,7 +58,7 @@ def _limit(snapshot: Snapshot, policy: Policy, names: labels.Names) -> int:
 
 
 def _taints(snapshot: Snapshot, edits: Mapping[str, NodeEdit]) -> Iterator[Refused]:
-    policies = {labels.Names(name, snapshot.settings.namespace): each for name, each in snapshot.policies.items()}
+    policies = {names_of(name, snapshot.settings.namespace): each for name, each in snapshot.policies.items()}
 
     def needs_room(node: Node) -> bool:
         if node.has_taint(labels.UPGRADING_TAINT) or not _is_tainted_after(node, edits[node.name]):

@@ -1,6 +1,7 @@
 """Field types that several parts of the spec use."""
 
 import re
+from functools import lru_cache
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -30,6 +31,7 @@ LogLevel = Annotated[int, Field(ge=-(2**31), lt=2**31)]
 Labels = Annotated[dict[str, LabelValue], Field(max_length=64)]
 
 
+@lru_cache(maxsize=256)
 def seconds(duration: str) -> int:
     return sum(int(n) * {"h": 3600, "m": 60, "s": 1}[unit] for n, unit in re.findall(r"(\d+)(.)", duration))
 

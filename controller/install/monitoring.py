@@ -6,7 +6,7 @@ from api import Json, kinds
 from api.kinds import Kind
 from controller.install.manifests import NAME, SELECTOR
 from controller.install.rbac import DISCOVERY_RULES
-from controller.objects.context import PlanContext
+from controller.objects.context import PlanContext, memoized
 from controller.objects.manifests import binding
 
 # kube-prometheus's account. As shipped it may look for targets in three namespaces, of which ours is not one.
@@ -135,6 +135,7 @@ def specs() -> dict[Kind, Json]:
     return {kinds.SERVICE_MONITOR: scrape, kinds.PROMETHEUS_RULE: rule_groups()}
 
 
+@memoized
 def objects(context: PlanContext) -> list[Json]:
     served, installed = context.snapshot.served, context.snapshot.settings.installed_monitoring
     made = [

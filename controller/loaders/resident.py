@@ -6,7 +6,7 @@ from api import Json, kinds, labels
 from controller.drivers.resolve import Driver
 from controller.loaders import agent
 from controller.node.facts import LOADED, NOTHING_KNOWN, LoaderObservation
-from controller.objects.context import PlanContext
+from controller.objects.context import PlanContext, memoized
 from controller.objects.effects import Child, DeletePod, Effect
 from controller.objects.one_shot_pods import copy_failure
 from controller.snapshot import pod as pods
@@ -40,6 +40,45 @@ class Duty(NamedTuple):
     label: str
 
 
+def _name(context: PlanContext, duty: Duty, digest: str) -> str:
+    return context.names.child(f"{duty.prefix}-{digest}")
+
+
+def _terms(context: PlanContext, driver: Driver) -> Json:
+    """When the agent may load, as keys of its request."""
+    spec = context.policy.spec
+    terms = {
+        "inThisBootOnly": bool(spec.depends_on),
+        "atBoot": driver.at_boot,
+        # The host may have booted with an earlier build.
+        "noLiveSwap": driver.at_boot and spec.upgrade.strategy == "Reboot",
+    }
+    return agent.retry_of(context) | {name: True for name, holds in terms.items() if holds}
+
+
+@memoized
+def _daemon_set(context: PlanContext, duty: Duty, driver: Driver) -> Json:
+    """The DaemonSet for one driver. It is OnDelete, so that nothing but a node's label ever replaces a running pod."""
+    pod = agent.driver_pod(
+        context, duty.action, driver, **(_terms(context, driver) if duty.role == pods.LOADER else {})
+    )
+    pod["nodeSelector"] = {duty.label: driver.digest}
+    pod["containers"][0]["readinessProbe"] = {
+        "exec": {"command": ["/bin/sh", "/work/ready"]},
+        "periodSeconds": _PROBE_SECONDS,
+        # A probe that is only slow must not count as one that failed.
+        "timeoutSeconds": 30,
+        "failureThreshold": 2,
+    }
+    return context.daemon_set(
+        _name(context, duty, driver.digest),
+        context.pod_labels(duty.role, driver.digest),
+        pod,
+        {"type": "OnDelete"},
+        config=content_hash([pod, context.policy.retry or None]),
+    )
+
+
 class ResidentPods:
     """One DaemonSet for each driver."""
 
@@ -48,7 +87,7 @@ class ResidentPods:
         self.by_node = context.snapshot.pods_by_node(duty.role, context.names.id)
 
     def _name(self, digest: str) -> str:
-        return self._context.names.child(f"{self._duty.prefix}-{digest}")
+        return _name(self._context, self._duty, digest)
 
     def live(self, digest: str) -> Json | None:
         return self._context.snapshot.get(kinds.DAEMON_SET, self._name(digest))
@@ -59,38 +98,8 @@ class ResidentPods:
             return [Child(self.daemon_set(driver))]
         return [Child(live, frozen=True)] if (live := self.live(digest)) else []
 
-    def _terms(self, driver: Driver) -> Json:
-        """When the agent may load, as keys of its request."""
-        spec = self._context.policy.spec
-        terms = {
-            "inThisBootOnly": bool(spec.depends_on),
-            "atBoot": driver.at_boot,
-            # The host may have booted with an earlier build.
-            "noLiveSwap": driver.at_boot and spec.upgrade.strategy == "Reboot",
-        }
-        return agent.retry_of(self._context) | {name: True for name, holds in terms.items() if holds}
-
     def daemon_set(self, driver: Driver) -> Json:
-        """OnDelete, so that nothing but a node's label ever replaces a running pod."""
-        context, duty = self._context, self._duty
-        pod = agent.driver_pod(
-            context, duty.action, driver, **(self._terms(driver) if duty.role == pods.LOADER else {})
-        )
-        pod["nodeSelector"] = {duty.label: driver.digest}
-        pod["containers"][0]["readinessProbe"] = {
-            "exec": {"command": ["/bin/sh", "/work/ready"]},
-            "periodSeconds": _PROBE_SECONDS,
-            # A probe that is only slow must not count as one that failed.
-            "timeoutSeconds": 30,
-            "failureThreshold": 2,
-        }
-        return context.daemon_set(
-            self._name(driver.digest),
-            context.pod_labels(duty.role, driver.digest),
-            pod,
-            {"type": "OnDelete"},
-            config=content_hash([pod, context.policy.retry or None]),
-        )
+        return _daemon_set(self._context, self._duty, driver)
 
     def observe(self, node: Node, state: NodeState, driver: Driver | None) -> LoaderObservation:
         present = self.by_node.get(node.name, ())

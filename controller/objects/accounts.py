@@ -1,10 +1,11 @@
 """ServiceAccounts for a policy's pods, and on OpenShift the SCC that each needs."""
 
 from api import Json, kinds
-from controller.objects.context import PlanContext
+from controller.objects.context import PlanContext, memoized
 from controller.objects.manifests import binding, rule
 
 
+@memoized
 def account_objects(
     context: PlanContext,
     component: str,

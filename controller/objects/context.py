@@ -1,35 +1,58 @@
 """What every part of planning is given: one policy, the cluster and the time. Nothing here can be changed."""
 
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property, wraps
+from typing import Concatenate, ParamSpec, TypeVar
 
 from api import Json, crd, kinds, labels
 from api.kinds import Kind
 from controller.objects.manifests import manifest
 from controller.snapshot.clock import Clock
-from controller.snapshot.policy import Policy
+from controller.snapshot.policy import Policy, names_of
 from controller.snapshot.problem import Problem
 from controller.snapshot.snapshot import Snapshot
 from controller.stored.digests import content_hash
 
 # Stands for the policy in objects that several policies use, and that go with the last of them. No id begins so.
 SHARED = "Shared"
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class PlanContext:
     policy: Policy
     snapshot: Snapshot
     clock: Clock
 
     @cached_property
+    def bare(self) -> "PlanContext":
+        """The policy and the installation alone: no status, node, pod, object or time.
+
+        It is the same object from pass to pass until one of those changes. What `memoized` functions see.
+        """
+        snapshot, policy = self.snapshot, self.policy
+        inputs = (
+            [value for name, value in vars(policy).items() if name != "status"],
+            *(snapshot.settings, dict(snapshot.served), snapshot.definition_uid),
+        )
+
+        def strip() -> PlanContext:
+            installation = Snapshot(snapshot.settings, served=dict(snapshot.served))
+            installation.definition_uid = snapshot.definition_uid
+            return PlanContext(replace(policy, status={}), installation, Clock(0))
+
+        return snapshot.memo.get((PlanContext, policy.name), inputs, strip)
+
+    @cached_property
     def names(self) -> labels.Names:
-        return labels.Names(self.policy.name, self.snapshot.settings.namespace)
+        return names_of(self.policy.name, self.snapshot.settings.namespace)
 
     @cached_property
     def other_policies(self) -> list[labels.Names]:
         others = (name for name in self.snapshot.policies if name != self.policy.name)
-        return [labels.Names(name, self.names.namespace) for name in others]
+        return [names_of(name, self.names.namespace) for name in others]
 
     def make(self, kind: Kind, name: str, *, owned: bool = True, shared: bool = False, **fields: object) -> Json:
         """A manifest with our labels. What has to outlast the policy's deletion is not `owned`."""
@@ -94,7 +117,7 @@ class PlanContext:
     @cached_property
     def image_access(self) -> str:
         """Changes with the credentials by which driver images are pulled."""
-        return content_hash([self.pull_secrets, self.loader_account])
+        return _image_access(self)
 
     def pod_labels(self, role: str, driver: str = "") -> dict[str, str]:
         return {labels.POLICY: self.names.id, labels.COMPONENT: role, **({labels.DRIVER: driver} if driver else {})}
@@ -106,3 +129,24 @@ class PlanContext:
         template = {"metadata": metadata, "spec": pod}
         spec = {"selector": {"matchLabels": selector}, "updateStrategy": strategy, "template": template}
         return self.make(kinds.DAEMON_SET, name, owned=owned, spec=spec)
+
+
+def memoized(
+    work_out: Callable[Concatenate[PlanContext, _Arguments], _Result],
+) -> Callable[Concatenate[PlanContext, _Arguments], _Result]:
+    """Keeps a function's result from pass to pass, for as long as the policy and the arguments stay the same.
+
+    The function is given the `bare` context, so it cannot come to depend on anything that would leave its result stale.
+    """
+
+    @wraps(work_out)
+    def recall(context: PlanContext, /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        bare = context.bare
+        return context.snapshot.memo.get((work_out, bare), (args, kwargs), lambda: work_out(bare, *args, **kwargs))
+
+    return recall
+
+
+@memoized
+def _image_access(context: PlanContext) -> str:
+    return content_hash([context.pull_secrets, context.loader_account])

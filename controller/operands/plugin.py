@@ -8,7 +8,7 @@ from api import Json
 from controller.drivers.revision import OperandSettings
 from controller.node.facts import Stops
 from controller.node.labels import NodeLabels, lineup_for
-from controller.objects.context import PlanContext
+from controller.objects.context import PlanContext, memoized
 from controller.objects.effects import Child, Effect
 from controller.operands.daemon_set import LiveDaemonSet, OperandPod, node_affinity
 from controller.operands.interface import Wanted
@@ -99,7 +99,7 @@ class PluginOperand(ABC):
         return adoptable or node.labels.get(self.context.names.plugin) == self.mode
 
     def objects(self, wanted: Wanted) -> Iterator[Effect]:
-        names, is_current = self.context.names, wanted.settings.mode == self.mode
+        is_current = wanted.settings.mode == self.mode
         is_ours = self.mode in wanted.own_modes or (is_current and not wanted.settings.delegated)
         is_delegated = self.mode in wanted.delegated_modes or (is_current and wanted.settings.delegated)
         if not is_ours and not is_delegated and not self.live.pods:
@@ -107,10 +107,24 @@ class PluginOperand(ABC):
         # An outgoing plugin stays as it is until the last node has closed to it.
         known = (each for each in (wanted.settings, *wanted.earlier) if each.mode == self.mode)
         settings = next(known, None) or OperandSettings({"resourceRegistration": self.mode})
-        classes = [] if wanted.loader_has_classes else self.device_classes(settings)
-        yield from (Child(obj, frozen=not is_current) for obj in (*self.support(delegated=is_delegated), *classes))
-        if not is_ours or (wanted.awaits_delegated_labels and not self.live.obj):
-            return
-        gate = {"nodeSelector": {names.plugin: self.mode}, "affinity": node_affinity(names.delegated, "DoesNotExist")}
-        daemon_set = self.plugin(settings).daemon_set(self.context, settings, self.part_of(settings), **gate)
-        yield Child(daemon_set, frozen=self.live.awaits_labels or not (is_current or self.live.is_foreign))
+        needs = _needs(self.context, type(self), settings, is_delegated, with_classes=not wanted.loader_has_classes)
+        yield from (Child(obj, frozen=not is_current) for obj in needs)
+        if is_ours and (self.live.obj or not wanted.awaits_delegated_labels):
+            is_frozen = self.live.awaits_labels or not (is_current or self.live.is_foreign)
+            yield Child(_daemon_set(self.context, type(self), settings), frozen=is_frozen)
+
+
+@memoized
+def _needs(
+    context: PlanContext, kind: type[PluginOperand], settings: OperandSettings, delegated: bool, *, with_classes: bool
+) -> list[Json]:
+    """A plugin's account, rights and DeviceClasses."""
+    operand = kind(context)
+    return [*operand.support(delegated=delegated), *(operand.device_classes(settings) if with_classes else ())]
+
+
+@memoized
+def _daemon_set(context: PlanContext, kind: type[PluginOperand], settings: OperandSettings) -> Json:
+    operand, names = kind(context), context.names
+    gate = {"nodeSelector": {names.plugin: operand.mode}, "affinity": node_affinity(names.delegated, "DoesNotExist")}
+    return operand.plugin(settings).daemon_set(context, settings, operand.part_of(settings), **gate)

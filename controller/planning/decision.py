@@ -11,7 +11,7 @@ from controller.drivers.windows import opening
 from controller.loaders.build_jobs import unbuilt_images
 from controller.loaders.kmm.choice import Choice
 from controller.loaders.registry import PREFERRED, Loaders
-from controller.objects.context import PlanContext
+from controller.objects.context import PlanContext, memoized
 from controller.objects.effects import Effect, Note
 from controller.operands.registry import Operands
 from controller.planning.revisions import load_history
@@ -57,8 +57,8 @@ def decide_revision(
     spec = policy.spec.kernel_module
     choice = loaders.choose(spec.loader, latest, nodes) if spec else Choice("")
     loader = (choice.loader or PREFERRED) if spec else BY_OPERAND if asked.of_the_driver else ""
-    wanted = revision_of(context.names, spec, loader, asked.of_the_driver, manual=bool(spec and spec.manual))
-    wanted = loaders.with_a_detour(wanted, history, nodes).with_operands(asked.settings)
+    wanted = loaders.with_a_detour(_driver_of_the_spec(context, loader, asked.of_the_driver), history, nodes)
+    wanted = wanted.with_operands(asked.settings)
     if loaders.is_to_run_plugin(wanted, history, nodes):
         wanted = wanted.with_operands(asked.settings.as_delegated())
 
@@ -83,6 +83,12 @@ def decide_revision(
     stalled = decision.stalled or choice.stalled or (_MATCHES_NOTHING if is_blocked else None)
     effects = [*asked.errors, *notes, *choice.effects, *loaders.delegation_notes(asked.settings.mode)]
     return decision._replace(desired=loaders.complete(desired, nodes), stalled=stalled), effects
+
+
+@memoized
+def _driver_of_the_spec(context: PlanContext, loader: str, driver_operands: OperandSettings) -> Revision:
+    spec = context.policy.spec.kernel_module
+    return revision_of(context.names, spec, loader, driver_operands, manual=bool(spec and spec.manual))
 
 
 def _is_urgent(policy: Policy, history: History) -> bool:

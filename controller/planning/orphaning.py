@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from api import kinds, labels
+from api import kinds
 from controller.node.facts import Facts
 from controller.node.labels import driver_is_changing
 from controller.objects.context import PlanContext
 from controller.objects.effects import Child
 from controller.rollout.managed_node import ManagedNode
-from controller.snapshot.policy import Policy
+from controller.snapshot.policy import Policy, names_of
 from controller.snapshot.snapshot import Snapshot
 from controller.stored.phases import AwaitingLoad, Failed, Soaking
 from controller.stored.state import NodeState
@@ -19,7 +19,7 @@ _FINALIZER = "orphan"
 
 def _witness_name(policy: Policy, namespace: str) -> str:
     """With the UID, so that a restored copy, which has lost its owner too, is not taken for this policy's."""
-    return labels.Names(policy.name, namespace).child(f"owner-{policy.uid[:8]}")
+    return names_of(policy.name, namespace).child(f"owner-{policy.uid[:8]}")
 
 
 def witness(context: PlanContext) -> list[Child]:

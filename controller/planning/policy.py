@@ -30,7 +30,7 @@ from controller.planning.neighbours import Neighbour
 from controller.planning.node_edits import NodeEditor
 from controller.planning.nodes import find_nodes, observe_nodes
 from controller.planning.readying import Readying
-from controller.planning.revisions import history_objects
+from controller.planning.revisions import revision_object
 from controller.rollout.dependencies import ObservedNodes, Stacks
 from controller.rollout.managed_node import ManagedNode
 from controller.rollout.permits import Surroundings
@@ -283,7 +283,7 @@ def _own_objects(context: PlanContext, fleet: Fleet, rollout: Rollout) -> Iterat
         )
         if decision.records_its_fate:
             history = history.with_fate(fate).with_good_builds(rollout.good_builds)
-        yield from history_objects(context, history.pruned(fleet.drivers_in_use))
+        yield from (revision_object(context, record) for record in history.pruned(fleet.drivers_in_use).records)
 
 
 def _reading_errors(context: PlanContext, unread: Unread) -> Iterator[Effect]:

@@ -53,7 +53,7 @@ def find_unwanted(plans: list[PolicyPlan], wanted: list[Child], snapshot: Snapsh
     if len(planned) == len(plans) and not _has_orphans(plans, snapshot):
         planned.add(SHARED)
     # What depends on an API that cannot be read may well be wanted.
-    loaders = Loaders(plans[0].context) if plans else ()
+    loaders = Loaders(plans[0].context) if plans and None in snapshot.served.values() else ()
     in_doubt = {kind for loader in loaders if not loader.is_readable() for kind in loader.own_kinds}
     sccs_in_doubt = snapshot.served.get(kinds.SCC, False) is None
 

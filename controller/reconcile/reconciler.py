@@ -19,6 +19,7 @@ from controller.reconcile.templates import refused_templates
 from controller.reconcile.writer import NODE_WRITES_A_PASS, Writer
 from controller.rollout.managed_node import ManagedNode
 from controller.snapshot.clock import Clock, now
+from controller.snapshot.memo import Memo
 from controller.snapshot.policy import Policy
 from controller.snapshot.problem import Problem
 from controller.snapshot.snapshot import Snapshot
@@ -51,6 +52,7 @@ class Reconciler:
         self._in_use: dict[str, frozenset[str]] = {}
         self._busy: dict[str, dict[str, Busy]] = {}
         self._starting_since: dict[str, float] = {}
+        self._memo = Memo()
         self._failed = False
 
     def reconcile(self) -> Result:
@@ -69,6 +71,7 @@ class Reconciler:
         if self._cluster.last_change >= began:
             return Result(again_in=0)
         snapshot.refusals, snapshot.refused_evictions = self._writer.refusals, self._writer.evictor.refused
+        snapshot.memo = self._memo = Memo(self._memo)
         snapshot.namespace_is_terminating = self._writer.namespace_is_terminating
         for name, policy in snapshot.policies.items():
             if not policy.deleting and labels.FINALIZER not in policy.finalizers and name not in unprotected:
@@ -96,20 +99,32 @@ class Reconciler:
         again = random.sample(list(unread.in_use), min(len(unread.in_use), _SECOND_LOOKS_A_PASS))
         return [*unread.changing, *unread.queued, *self._writer.next_nodes(sorted(unread.new)), *again]
 
+    def _read_pods(self, nodes: set[str], snapshot: Snapshot) -> None:
+        """Adds the pods of these nodes to the snapshot."""
+        if not nodes:
+            return
+        workloads, errors = self._cluster.read_workloads(nodes)
+        snapshot.workloads |= workloads
+        snapshot.workload_errors |= errors
+        self._failed |= bool(errors)
+        self._unreadable = (self._unreadable - nodes | errors.keys()) & snapshot.nodes.keys()
+
     def _plan(self, snapshot: Snapshot) -> tuple[Plan, Clock]:
-        """Plans twice if the first plan asks which pods are on a node. What the second asks is read next time."""
+        """The plan that the guard has passed, made with a fresh reading of the pods on each node that it asks about.
+
+        What the last pass went on to ask is read first. Only a plan that asks for more is made a second time.
+        """
         snapshot.in_use, snapshot.busy, clock = self._in_use, self._busy, self._cluster.clock()
         starting = (node.uid for node in snapshot.nodes.values() if node.taints and is_starting(node))
         self._starting_since = {uid: self._starting_since.get(uid, clock.now) for uid in starting}
         snapshot.starting_since = self._starting_since
         snapshot.refused_nodes = frozenset(self._unreadable | self._writer.refused_nodes)
+        read = self._asked_for & snapshot.nodes.keys()
+        self._read_pods(read, snapshot)
         plan = plan_cluster(snapshot, clock)
-        asked_for = self._asked_for & snapshot.nodes.keys()
-        if nodes := asked_for.union(*(self._to_read(each.unread) for each in plan.policies)):
+        if unread := set[str]().union(*(self._to_read(each.unread) for each in plan.policies)) - read:
             del plan
-            snapshot.workloads, snapshot.workload_errors = self._cluster.read_workloads(nodes)
-            self._failed |= bool(snapshot.workload_errors)
-            self._unreadable = (self._unreadable - nodes | snapshot.workload_errors.keys()) & snapshot.nodes.keys()
+            self._read_pods(unread, snapshot)
             plan = plan_cluster(snapshot, clock)
         plan, refusals = passed_by_the_guard(plan, snapshot, lambda: plan_cluster(snapshot, clock))
         for refused in refusals:

@@ -2,11 +2,10 @@
 
 from collections.abc import Mapping
 
-from api.labels import Names
 from controller.node.stack import AWAITING_DEPENDENCY, NO_STACK, Above, Beneath, Stack
 from controller.rollout.managed_node import ManagedNode
 from controller.snapshot.node import Node
-from controller.snapshot.policy import Policy
+from controller.snapshot.policy import Policy, names_of
 from controller.snapshot.problem import Problem
 from controller.snapshot.snapshot import Snapshot
 from controller.stored.state import NodeState
@@ -54,7 +53,7 @@ class Stacks:
 
     def __init__(self, policy: Policy, snapshot: Snapshot, observed: ObservedNodes) -> None:
         policies, self._observed, self._name = snapshot.policies, observed, policy.name
-        self._names = {name: Names(name, snapshot.settings.namespace) for name in policies}
+        self._names = {name: names_of(name, snapshot.settings.namespace) for name in policies}
         self._beneath = {name: beneath(name, policies) for name in policies}
         self._reboots = {name for name, each in policies.items() if each.spec.upgrade.strategy == "Reboot"}
         self._in_doubt = {name for name, each in policies.items() if each.faults or fault(each, policies)}

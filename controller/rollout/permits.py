@@ -4,7 +4,6 @@ from collections.abc import Container, Iterable, Mapping, Sequence, Set
 from dataclasses import replace
 from typing import NamedTuple
 
-from api.labels import Names
 from controller.drivers.desired_revision import DesiredRevision
 from controller.node.desired import AWAITS_LEAVE
 from controller.node.facts import BUILD_PENDING
@@ -22,6 +21,7 @@ from controller.rollout.terms import Terms
 from controller.rollout.verdict import Verdict
 from controller.snapshot.clock import Clock
 from controller.snapshot.node import Node
+from controller.snapshot.policy import names_of
 from controller.snapshot.problem import Problem
 from controller.stored.phases import Draining, Failed
 
@@ -169,7 +169,7 @@ def _changed_by_another(managed: ManagedNode, around: Surroundings, *, to_load: 
         return None
     to_load |= managed.wants is Permit.LOAD
     failed = (
-        name for name in others if to_load and isinstance(managed.node.state(Names(name, namespace)).phase, Failed)
+        name for name in others if to_load and isinstance(managed.node.state(names_of(name, namespace)).phase, Failed)
     )
     return min(set(others) - {managed.facts.handover.predecessor, *failed}, default=None)
 

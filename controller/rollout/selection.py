@@ -12,7 +12,7 @@ from controller.node.facts import NO_HANDOVER, Handover
 from controller.snapshot.clock import Clock
 from controller.snapshot.node import Node
 from controller.snapshot.pod import KVM
-from controller.snapshot.policy import Policy
+from controller.snapshot.policy import Policy, names_of
 from controller.snapshot.problem import Problem
 from controller.snapshot.snapshot import Snapshot
 from controller.stored.lineup import mode_of, own_of
@@ -70,7 +70,7 @@ class _Other:
 
     def __init__(self, policy: Policy, snapshot: Snapshot, clock: Clock, *, is_older: bool) -> None:
         self.policy, self.is_older, self._snapshot, self._clock = policy, is_older, snapshot, clock
-        self.names = labels.Names(policy.name, snapshot.settings.namespace)
+        self.names = names_of(policy.name, snapshot.settings.namespace)
         self.wants, self._selector = _wants(policy.spec), policy.spec.selector.items()
         run = (each for each in policy.spec.operands if each.template is not None)
         self._own_plugins = _plugins(name for each in run for name in (*each.resources, each.dra_driver) if name)

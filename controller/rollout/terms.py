@@ -66,6 +66,8 @@ class Terms:
 
     def _for_zone(self, managed: ManagedNode) -> Problem | None:
         """A node that could not wait for its zone's turn does not give that zone one."""
+        if not self._revision.upgrade.topology_key:
+            return None
         others = self._zones - {self._revision.zone_of(managed.node)}
         if not others or not has_something_to_lose(managed.state, managed.facts):
             return None

@@ -17,6 +17,8 @@ _ON = ("true", "t", "yes", "y", "on", "1")
 _OFF = ("false", "f", "no", "n", "off", "0", "")
 _LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 _IF_UNCLEAR = {labels.ALLOW_RECREATE: False, labels.ALLOW_LEAVE: False, labels.KEEP_DRIVERS: True}
+# The same object in every pass, so that each of a policy's names is put together once.
+names_of = lru_cache(maxsize=1024)(labels.Names)
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from api import Json
 from api.kinds import DAEMON_SET, EVENT, Kind
 from controller.snapshot import pod_events
 from controller.snapshot.heartbeats import Heartbeat
+from controller.snapshot.memo import Memo
 from controller.snapshot.node import Node
 from controller.snapshot.pod import Pod
 from controller.snapshot.policy import Policy
@@ -79,6 +80,8 @@ class Snapshot:
     refused_evictions: dict[str, RefusedEviction] = field(default_factory=dict)
     # By UID, when this process first saw each node with a startup taint. The node's own times are another clock's.
     starting_since: dict[str, float] = field(default_factory=dict)
+    # What the last pass worked out. A plan is the same with or without it.
+    memo: Memo = field(default_factory=Memo)
 
     def get(self, kind: Kind, name: str) -> Json | None:
         return self.objects.get(kind, {}).get(name)

@@ -46,6 +46,9 @@ class VirtualizationPlan:
         ]
 
 
+_NOTHING = VirtualizationPlan(None, PassthroughPlan(), [], "", {}, 0, [])
+
+
 class _InKubeVirt(NamedTuple):
     """How the bound functions compare with what KubeVirt permits."""
 
@@ -106,7 +109,10 @@ def plan_virtualization(
     context: PlanContext, nodes: list[ManagedNode], revision: DesiredRevision
 ) -> VirtualizationPlan:
     policy, effects, with_kvm = context.policy, list[Effect](), None
-    spec = (not policy.deleting and policy.spec.virtualization) or Virtualization()
+    spec = None if policy.deleting else policy.spec.virtualization
+    if not spec and not any(context.names.passthrough in managed.node.labels for managed in nodes):
+        return _NOTHING
+    spec = spec or Virtualization()
     if spec.kvm:
         selected = [managed.node for managed in nodes if managed.selected]
         if revision.leaving_is_blocked:

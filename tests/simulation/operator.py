@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from dataclasses import replace
 
 from api import kinds, labels
 from controller.loaders.kmm.modules import ANY_MODULE
@@ -13,6 +14,7 @@ from controller.reconcile.guarded import passed_by_the_guard
 from controller.reconcile.order import carry_out
 from controller.snapshot.clock import Clock
 from controller.snapshot.heartbeats import after_reading
+from controller.snapshot.memo import Memo
 from controller.snapshot.node import PIN_ANNOTATIONS
 from controller.snapshot.snapshot import Settings, Snapshot
 from controller.snapshot.workload import Workload
@@ -25,6 +27,8 @@ NAMESPACE, AGENT_IMAGE = "ns", "agent"
 LAG = 3
 _SETTINGS = Settings(NAMESPACE, AGENT_IMAGE)
 _OF_THEIR_DAEMON_SET = {"belongs_to_node": True, "selects_on": frozenset({THEIRS})}
+# Now and then a pass is planned again with nothing remembered.
+_SECONDS_A_FRESH_PLAN = 41
 _CACHES = ("nodes", "pods", "kept")
 
 
@@ -40,7 +44,7 @@ class Operator:
         # A cache lags, or a write was lost, so that another pass is due even if nothing changes.
         self.behind = False
         self.applied, self.in_use = {}, {}
-        self.plans = {}
+        self.plans, self.memo = {}, Memo()
         # By node, of those whose Leases are being read.
         self.heartbeats = {}
         # The names of the moves that it has planned.
@@ -49,7 +53,7 @@ class Operator:
         self.unreadable, self.refusals = set(), {}
 
     def __getstate__(self):
-        return self.__dict__ | {"plans": {}, "_plan": None, "_seen": None}
+        return self.__dict__ | {"plans": {}, "memo": Memo(), "_plan": None, "_seen": None}
 
     @property
     def has_work(self):
@@ -107,6 +111,9 @@ class Operator:
         self.plans = {each.policy.name: each for each in plan.policies}
         self.in_use = {name: each.unread.in_use for name, each in self.plans.items()}
         self.refused(refused)
+        if world.now % _SECONDS_A_FRESH_PLAN == 0:
+            fresh = plan_cluster(replace(snapshot, memo=Memo()), replace(clock))
+            assert refused or _writes_of(plan) == _writes_of(fresh), "the memo has changed a plan"
         self._read_leases({name for each in plan.policies for name in each.to_hear})
         for each in plan.policies:
             assert each.result or each.policy.faults, each.effects.errors
@@ -156,6 +163,7 @@ class Operator:
                 self.caches[cache], self.read_at[cache] = read(), world.now
         # The real one plans twice, to learn whose pods to read. It comes to the same.
         workloads = {name: _workloads(host) for name, host in world.hosts.items() if name not in self.unreadable}
+        self.memo = Memo(self.memo)
         return Snapshot(
             _SETTINGS,
             dict(world.policies),
@@ -168,6 +176,7 @@ class Operator:
             in_use=self.in_use,
             refusals=self.refusals,
             definition_uid="crd",
+            memo=self.memo,
             **{name: dict(content) for name, content in self.caches.items()},
         )
 
@@ -224,7 +233,10 @@ class Operator:
     def apply(self, plan, child):
         kind, name = key = identity(child.obj)
         live = self.world.objects[kind].get(name)
-        if live and (child.frozen or "deletionTimestamp" in live["metadata"] or self.applied.get(key) == child.obj):
+        if live and (child.frozen or "deletionTimestamp" in live["metadata"]):
+            return True
+        if live and (self.applied.get(key) is child.obj or self.applied.get(key) == child.obj):
+            self.applied[key] = child.obj
             return True
         if f"{kind.name} {name}" in self.refusals.get(plan.policy.name, ()) or self._is_lost(name):
             return False
@@ -324,6 +336,10 @@ class Operator:
                 job.evicted = host.stirred = True
                 # No pod will end there, and the real one reads the node again.
                 self.behind |= not host.is_alive
+
+
+def _writes_of(plan):
+    return [each.effects for each in plan.policies], [child for _, child in plan.children], plan.edits, plan.prune
 
 
 def _node_of(spec):

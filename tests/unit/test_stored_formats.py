@@ -25,6 +25,10 @@ NAMES = labels.Names("p", "ns")
 FORMAT_2 = json.loads(Path(__file__).with_name("stored_by_b1d79ac.json").read_text())
 
 
+def written_of(context, history):
+    return [revisions.revision_object(context, record).obj for record in history.records]
+
+
 def test_hashes_and_shortened_names_never_change():
     revision = Revision(NAMES, KernelModule.model_validate(EVERY_DRIVER_FIELD), "KMM")
     long = labels.Names("gpu.example.com", "kmod-operator")
@@ -141,7 +145,7 @@ def test_a_stored_revision_opens_whole():
         Problem("LoadFailed", "why"),
         "r/xe:1",
     )
-    (written,) = (child.obj for child in revisions.history_objects(context, history))
+    (written,) = written_of(context, history)
     assert (written["data"], written["metadata"]["annotations"]) == (stored["data"], stored["metadata"]["annotations"])
 
 
@@ -162,7 +166,7 @@ def test_a_revision_with_operands_and_a_ledger_opens_whole():
     snapshot = Snapshot(Settings("ns", "agent"), objects={kinds.REVISION: {"r": stored}})
     context = PlanContext(trim_policy({"metadata": {"name": "p"}}), snapshot, Clock(0))
     history, _ = revisions.load_history(context)
-    (written,) = (child.obj for child in revisions.history_objects(context, history))
+    (written,) = written_of(context, history)
     assert (written["data"], written["metadata"]["annotations"]) == (stored["data"], stored["metadata"]["annotations"])
     assert written["metadata"]["name"] == "p-44136fa3-in-tree-b579d5c7"
 
@@ -226,8 +230,8 @@ def test_the_revisions_of_format_2_are_written_back_as_they_were(name):
     def parts(obj):
         return obj["metadata"]["name"], obj["metadata"]["annotations"], obj["revision"], obj["data"]
 
-    written = revisions.history_objects(*history_of_format_2(name))
-    assert [parts(child.obj) for child in written] == list(map(parts, FORMAT_2["revisions"][name]))
+    written = written_of(*history_of_format_2(name))
+    assert list(map(parts, written)) == list(map(parts, FORMAT_2["revisions"][name]))
 
 
 def test_a_good_revision_of_format_2_gives_the_driver_that_its_nodes_have_and_lists_no_builds():

@@ -12,6 +12,7 @@ from controller.objects.context import PlanContext
 from controller.objects.effects import Effect, Note
 from controller.rollout.dependencies import beneath
 from controller.snapshot.node import Node
+from controller.snapshot.policy import names_of
 from controller.snapshot.problem import Problem
 
 Key = tuple[str, str]
@@ -27,7 +28,7 @@ class ForeignModules:
     def _of_policies(self) -> set[Key]:
         snapshot, namespace = self.context.snapshot, self.context.names.namespace
         policies = (each for each in snapshot.policies.values() if not is_someone_elses(each, snapshot))
-        return {(namespace, labels.Names(each.name, namespace).module) for each in policies}
+        return {(namespace, names_of(each.name, namespace).module) for each in policies}
 
     @cached_property
     def all(self) -> dict[Key, Module]:
@@ -103,7 +104,7 @@ class ForeignModules:
         policies, namespace = self.context.snapshot.policies, self.context.names.namespace
         return any(
             policy.takes_over(*module.key)
-            and labels.Names(name, namespace).old in module.selector
+            and names_of(name, namespace).old in module.selector
             and self.context.policy.name in beneath(name, policies)
             for name, policy in policies.items()
         )

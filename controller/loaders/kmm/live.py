@@ -10,7 +10,7 @@ from controller.loaders.kmm.reading import FINALIZER, KMM, Entry, NodeModule, No
 from controller.objects.context import PlanContext
 from controller.snapshot.clock import parse_time
 from controller.snapshot.pod import Pod
-from controller.snapshot.policy import Policy
+from controller.snapshot.policy import Policy, names_of
 from controller.snapshot.problem import Problem
 from controller.snapshot.snapshot import Snapshot
 
@@ -23,7 +23,7 @@ _NOTHING = NodeModule()
 
 def is_someone_elses(policy: Policy, snapshot: Snapshot) -> bool:
     """Whether the name of the policy's Module is taken by one that cannot be adopted in place."""
-    names, spec = labels.Names(policy.name, snapshot.settings.namespace), policy.spec.kernel_module
+    names, spec = names_of(policy.name, snapshot.settings.namespace), policy.spec.kernel_module
     if not (module := snapshot.get(kinds.MODULE, names.module)):
         return False
     if module["metadata"].get("labels", {}).get(labels.MANAGED_BY) == labels.OPERATOR:
@@ -95,11 +95,11 @@ class LiveKMM:
 
     def entries(self) -> Iterator[Entry]:
         """All that KMM wants, or has loaded, on any node."""
-        return (entry for node in self._configs for entry in (self.on(node).wanted, self.on(node).loaded) if entry)
+        return (entry for found in map(self.on, self._configs) for entry in (found.wanted, found.loaded) if entry)
 
     def running(self, version: str) -> Iterator[Entry]:
         """For each node on that version, what it has loaded, or failing that is to load."""
-        entries = (self.on(node).loaded or self.on(node).wanted for node in self._configs)
+        entries = (found.loaded or found.wanted for found in map(self.on, self._configs))
         return (entry for entry in entries if entry and entry.version == version)
 
     def pods_by_node(self, role: str) -> dict[str, list[Pod]]:

@@ -1,12 +1,12 @@
 """From a policy's kernelModule to KMM's Module."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from api import Json, kinds
 from api.v1alpha1.kernel_module import KernelMapping, KernelModule
 from controller.drivers.resolve import trimmed
 from controller.loaders.kmm.spelling import in_every_spelling
-from controller.objects.context import PlanContext
+from controller.objects.context import PlanContext, memoized
 from controller.objects.manifests import EVERY_TAINT
 
 REMOVE = "inTreeModulesToRemove"
@@ -33,8 +33,9 @@ def _mapping(context: PlanContext, spec: KernelModule, mapping: KernelMapping) -
     return result
 
 
+@memoized
 def module_loader(
-    context: PlanContext, spec: KernelModule, version: str, uncovered: Iterable[tuple[str, str]] = ()
+    context: PlanContext, spec: KernelModule, version: str, uncovered: Sequence[tuple[str, str]] = ()
 ) -> Json:
     """`uncovered` is (kernel, image) for nodes that hold our driver and have no mapping, which KMM would unload."""
     modprobe = present(
@@ -57,6 +58,7 @@ def module_loader(
     return {"container": container, "serviceAccountName": context.loader_account}
 
 
+@memoized
 def module(context: PlanContext, sections: Json) -> Json:
     """It tolerates every taint, since KMM unloads the driver and stops the plugin on any that it does not."""
     names, secret = context.names, context.policy.spec.pull_secret

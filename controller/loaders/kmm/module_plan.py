@@ -1,6 +1,7 @@
 """Whether a policy has a Module, and what may safely be written to it."""
 
 from collections.abc import Iterator
+from functools import partial
 
 from api import Json, kinds
 from controller.loaders.interface import Fleet
@@ -103,10 +104,11 @@ def _loader_section(kmm: LiveKMM, fleet: Fleet, holders: list[ManagedNode]) -> J
         if not revision.driver(kernel) and kernel == assigned.kernel:
             held = decision.history.driver_of(assigned)
             uncovered[kernel] = held.image if held else revision.spec.image or revision.spec.mappings[0].container_image
-    section = module.module_loader(kmm.context, revision.spec, version, uncovered.items())
-    spelled = module.with_every_spelling(section)
+    section = module.module_loader(kmm.context, revision.spec, version, list(uncovered.items()))
+    spelled = kmm.context.snapshot.memo.get("spelled", (section,), partial(module.with_every_spelling, section))
     section = section if spelled != section and _runs_with_one_spelling(kmm, version) else spelled
-    return worded_as_running(section, revision, kmm.running(version))
+    inputs = section, revision, frozenset(kmm.running(version))
+    return kmm.context.snapshot.memo.get("worded", inputs, partial(worded_as_running, *inputs))
 
 
 def _runs_with_one_spelling(kmm: LiveKMM, version: str) -> bool:

@@ -4,7 +4,7 @@ import yaml
 
 from api import Json, kinds
 from controller.drivers.revision import OperandSettings
-from controller.objects.context import PlanContext
+from controller.objects.context import PlanContext, memoized
 from controller.operands.intel import images
 from controller.snapshot.problem import Problem
 from controller.stored.digests import content_hash
@@ -23,6 +23,14 @@ def read_override(context: PlanContext, name: str) -> str | None:
 
 def settings_of(context: PlanContext) -> tuple[OperandSettings, Problem | None]:
     """If XPU Manager's configuration is unusable: the settings without XPU Manager, and why."""
+    spec = context.policy.spec
+    override = spec.xpu.config_map_override if spec.resource_monitoring else ""
+    return _settings(context, override, read_override(context, override) if override else None)
+
+
+@memoized
+def _settings(context: PlanContext, override: str, config: str | None) -> tuple[OperandSettings, Problem | None]:
+    """`override` names the admin's ConfigMap for XPU Manager, if any, and `config` is what that holds."""
     spec, outside, unusable = context.policy.spec, "", None
 
     def part(fields: Json, image_field: str, variable: str) -> Json:
@@ -42,8 +50,8 @@ def settings_of(context: PlanContext) -> tuple[OperandSettings, Problem | None]:
             fields["kubeletRootDir"] = spec.moved_kubelet_root
     if spec.health and spec.resource_monitoring:
         fields["health"] = spec.health.dump()
-    if spec.resource_monitoring and (override := spec.xpu.config_map_override):
-        outside = content_hash(config := read_override(context, override))
+    if override:
+        outside = content_hash(config)
         if config is None:
             cause = f"ConfigMap {override} is missing, or its key {CONFIG_KEY} is not a YAML mapping."
             unusable = Problem("BadConfigMapOverride", f"xpu.configMapOverride: {cause}")

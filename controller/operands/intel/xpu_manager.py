@@ -8,7 +8,7 @@ from controller.drivers.revision import OperandSettings
 from controller.node.facts import Stops
 from controller.node.labels import NodeLabels, lineup_for
 from controller.objects.accounts import account_objects
-from controller.objects.context import PlanContext
+from controller.objects.context import PlanContext, memoized
 from controller.objects.effects import Child, Effect, Error
 from controller.operands.daemon_set import LiveDaemonSet, OperandPod, node_affinity
 from controller.operands.intel import collector, gpus, images
@@ -77,16 +77,16 @@ class XPUManager:
         if not known or not (is_current or is_outgoing):
             return
         settings, frozen = known[0], self.live.awaits_labels or not is_current
-        support = account_objects(context, self.role, self._account, capabilities=("SYS_ADMIN",))
+        support = [*account_objects(context, self.role, self._account, capabilities=("SYS_ADMIN",))]
         # Pods with earlier settings may still mount ours, or have a claim from the template.
         if not settings.spec.xpu.config_map_override or wanted.in_transition:
-            data = {CONFIG_KEY: collector.configuration(settings.spec)}
-            support.append(context.make(kinds.CONFIG_MAP, self._own_map, data=data))
+            support.append(_configuration(context, self._own_map, settings))
         if "dra" in (settings.mode, *modes):
-            support.append(self._claim_template())
+            support.append(_claim_template(context))
         yield from (Child(obj, frozen=frozen) for obj in support)
         yield from self._copies_of_overrides(known)
-        yield Child(self._daemon_set(settings, in_both_modes=bool(modes - {settings.mode})), frozen=frozen)
+        in_both_modes = bool(modes - {settings.mode})
+        yield Child(_daemon_set(context, settings, self._config_map(settings), in_both_modes), frozen=frozen)
 
     def _is_as_it_was(self, settings: OperandSettings) -> bool:
         """Whether the admin's ConfigMap still has the content that those settings were made with."""
@@ -112,25 +112,6 @@ class XPUManager:
         has_a_copy = self._context.snapshot.get(kinds.CONFIG_MAP, copy := self._name_of_copy(settings))
         return copy if has_a_copy and not self._is_as_it_was(settings) else override
 
-    def _claim_template(self) -> Json:
-        """Its spec is immutable, and the server drops the tolerations where their feature gate is off."""
-        everything = {"deviceClassName": GPU_DRIVER, "adminAccess": True, "allocationMode": "All"}
-        unhealthy_too = {"tolerations": [{"effect": "NoSchedule"}, {"effect": "NoExecute"}]}
-        claim = {"spec": {"devices": {"requests": [{"name": "gpu", "exactly": everything | unhealthy_too}]}}}
-        return self._context.make(kinds.CLAIM_TEMPLATE, self._names.child("monitor-claim"), spec=claim)
-
-    def _daemon_set(self, settings: OperandSettings, *, in_both_modes: bool) -> Json:
-        gate, name = self._names.monitor, self._config_map(settings)
-        fields: Json = {"volumes": [XPUMD_SOCKETS.volume(), {"name": "config", "configMap": {"name": name}}]}
-        # While the mode is being switched, nodes that are still in the other one keep their pods.
-        fields |= (
-            {"affinity": node_affinity(gate, "Exists")} if in_both_modes else {"nodeSelector": {gate: settings.mode}}
-        )
-        if settings.mode == "dra":
-            template = self._names.child("monitor-claim")
-            fields["resourceClaims"] = [{"name": "monitor-claim", "resourceClaimTemplateName": template}]
-        return self.pod(settings).daemon_set(self._context, settings, self.part_of(settings), **fields)
-
     def pod(self, settings: OperandSettings) -> OperandPod:
         xpu = settings.spec.xpu
         resources: Json = {"requests": {"cpu": "10m", "memory": "128Mi"}, "limits": {"cpu": "100m", "memory": "512Mi"}}
@@ -150,6 +131,32 @@ class XPUManager:
         }
         selector = {"app.kubernetes.io/name": "xpumd", **_APP}
         return OperandPod(self.role, selector, self._account, container, [XPUMD_SOCKETS], "spc_t", is_critical=False)
+
+
+@memoized
+def _configuration(context: PlanContext, name: str, settings: OperandSettings) -> Json:
+    return context.make(kinds.CONFIG_MAP, name, data={CONFIG_KEY: collector.configuration(settings.spec)})
+
+
+@memoized
+def _claim_template(context: PlanContext) -> Json:
+    """Its spec is immutable, and the server drops the tolerations where their feature gate is off."""
+    everything = {"deviceClassName": GPU_DRIVER, "adminAccess": True, "allocationMode": "All"}
+    unhealthy_too = {"tolerations": [{"effect": "NoSchedule"}, {"effect": "NoExecute"}]}
+    claim = {"spec": {"devices": {"requests": [{"name": "gpu", "exactly": everything | unhealthy_too}]}}}
+    return context.make(kinds.CLAIM_TEMPLATE, context.names.child("monitor-claim"), spec=claim)
+
+
+@memoized
+def _daemon_set(context: PlanContext, settings: OperandSettings, config_map: str, in_both_modes: bool) -> Json:
+    gate, manager = context.names.monitor, XPUManager(context)
+    fields: Json = {"volumes": [XPUMD_SOCKETS.volume(), {"name": "config", "configMap": {"name": config_map}}]}
+    # While the mode is being switched, nodes that are still in the other one keep their pods.
+    fields |= {"affinity": node_affinity(gate, "Exists")} if in_both_modes else {"nodeSelector": {gate: settings.mode}}
+    if settings.mode == "dra":
+        template = context.names.child("monitor-claim")
+        fields["resourceClaims"] = [{"name": "monitor-claim", "resourceClaimTemplateName": template}]
+    return manager.pod(settings).daemon_set(context, settings, manager.part_of(settings), **fields)
 
 
 def prometheus_objects(context: PlanContext) -> Iterator[Effect]:

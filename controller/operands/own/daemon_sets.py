@@ -1,10 +1,10 @@
 """The DaemonSet of one of spec.operands, and what its pods need beside them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from api import Json, kinds, labels
 from controller.objects.accounts import account_objects
-from controller.objects.context import PlanContext
+from controller.objects.context import PlanContext, memoized
 from controller.objects.effects import Child
 from controller.operands.own import config_maps, template
 from controller.stored.lineup import Entry, describe
@@ -27,8 +27,9 @@ def names_an_account(pod_template: Json) -> bool:
     return isinstance(pod, dict) and bool(pod.get("serviceAccountName") or pod.get("serviceAccount"))
 
 
+@memoized
 def build(
-    context: PlanContext, entry: Entry, mark: str, gate: Json, pull_secret: Json | None, lineups: Iterable[str] | None
+    context: PlanContext, entry: Entry, mark: str, gate: Json, pull_secret: Json | None, lineups: list[str] | None
 ) -> Json:
     """With no `lineups` it is for a Driver operand, and `mark` is its driver's digest."""
     names, is_driver = context.names, lineups is None

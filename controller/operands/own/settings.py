@@ -7,7 +7,7 @@ from api import Json
 from api.v1alpha1.own_operands import Operand
 from controller.drivers.resolve import Driver, for_kernel, resolve_whole
 from controller.drivers.revision import NO_OPERANDS, OperandSettings, Revision
-from controller.objects.context import PlanContext
+from controller.objects.context import PlanContext, memoized
 from controller.operands.own import config_maps, driver
 from controller.operands.own.operand import OwnOperand, from_format_2, may_run_on
 from controller.rollout.managed_node import FoundNode
@@ -21,20 +21,32 @@ REFUSED, MATCHES_NOTHING, CONFIG_MAP_MISSING = "TemplateRefused", "OperandMatche
 _ANY_KERNEL = "0.0.0"
 
 
-def _with_entries(context: PlanContext, settings: OperandSettings, operands: list[Operand]) -> OperandSettings:
+def _config_maps(context: PlanContext, operands: list[Operand]) -> Json:
+    """By operand, the hashes of the ConfigMaps that its template names."""
     found = {each.name: config_maps.hashes(context.snapshot, each.template or {}) for each in operands}
-    fields = settings.fields | {"operands": [each.dump() for each in operands]}
-    return replace(settings, fields=fields, config_maps={name: hashes for name, hashes in found.items() if hashes})
+    return {name: hashes for name, hashes in found.items() if hashes}
+
+
+@memoized
+def _with_plain_operands(context: PlanContext, settings: OperandSettings, hashes: Json) -> OperandSettings:
+    spec = context.policy.spec
+    fields = {key: value for key, value in settings.fields.items() if key != "pullSecret"}
+    fields |= {"pullSecret": spec.pull_secret.dump()} if spec.pull_secret else {}
+    fields["operands"] = [each.dump() for each in spec.plain_operands]
+    return replace(settings, fields=fields, config_maps=hashes)
+
+
+@memoized
+def _driver_operands(context: PlanContext, hashes: Json) -> OperandSettings:
+    entries = [each.dump() for each in context.policy.spec.driver_operands]
+    return OperandSettings({"operands": entries}, config_maps=hashes)
 
 
 def with_own(context: PlanContext, settings: OperandSettings) -> OperandSettings:
-    """An entry with no template runs nothing, so it is no part of a revision."""
-    spec = context.policy.spec
-    if not spec.plain_operands:
+    """Adds spec.operands to the settings. An entry with no template runs nothing, so it is no part of a revision."""
+    if not (operands := context.policy.spec.plain_operands):
         return settings
-    secret = {"pullSecret": spec.pull_secret.dump()} if spec.pull_secret else {}
-    fields = {key: value for key, value in settings.fields.items() if key != "pullSecret"}
-    asked = _with_entries(context, replace(settings, fields=fields | secret), spec.plain_operands)
+    asked = _with_plain_operands(context, settings, _config_maps(context, operands))
     return _as_format_2_has_it(context, asked) or asked
 
 
@@ -50,7 +62,7 @@ def _as_format_2_has_it(context: PlanContext, asked: OperandSettings) -> Operand
 def of_the_driver(context: PlanContext) -> OperandSettings:
     """Those with role: Driver."""
     operands = context.policy.spec.driver_operands
-    return _with_entries(context, NO_OPERANDS, operands) if operands else NO_OPERANDS
+    return _driver_operands(context, _config_maps(context, operands)) if operands else NO_OPERANDS
 
 
 def asked_driver(context: PlanContext, kernel: str) -> Driver | None:
