@@ -197,7 +197,7 @@ ADVICE = {
         "APIUnavailable": "Check the operator's RBAC, and the API server.",
         "WriteRefused": "The message has the API server's or a webhook's own words.",
         "NamespaceTerminating": "Annotate the policy kmod.intel.com/keep-drivers=true. Each node keeps its driver "
-        "until it reboots. docs/install.md has the rest.",
+        "until it reboots. docs/uninstall.md has the rest.",
         "OperandFallback": "Install or upgrade KMM, or set operandsManagedBy to Operator. "
         "Only the latter helps with kubeletRootDir, postLoad or a Driver operand.",
         "TemplateRefused": "Mend the template, or create what it names. Until then the whole edit waits.",

@@ -2075,7 +2075,7 @@ spec:
       && variables.new[1] >= variables.old[1])))
     messageExpression: '''This is from a release before kmod-operator '' + variables.installed.map(number, string(number)).join(''.'')
       + '', which is installed, and going back would drop fields from every ClusterPolicy. Install that release or a later
-      one. To go back all the same, uninstall first and delete the CRD: see Going back, in docs/install.md.'''
+      one. To go back all the same, uninstall first and delete the CRD: see Going back, in docs/uninstall.md.'''
     reason: Forbidden
 ---
 apiVersion: admissionregistration.k8s.io/v1

@@ -47,7 +47,7 @@ def objects() -> list[Json]:
     is_ours = f"object.metadata.?labels[?'app.kubernetes.io/name'].orValue('') == '{labels.OPERATOR}'"
     advice = (
         ", which is installed, and going back would drop fields from every ClusterPolicy. Install that release or a "
-        "later one. To go back all the same, uninstall first and delete the CRD: see Going back, in docs/install.md."
+        "later one. To go back all the same, uninstall first and delete the CRD: see Going back, in docs/uninstall.md."
     )
     series = {"new": "dyn(object)", "old": "dyn(oldObject)", "installed": "dyn(params)"}
     policy = {

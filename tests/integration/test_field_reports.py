@@ -84,8 +84,8 @@ def test_a_deletion_does_not_wait_for_pods_on_a_dead_node(fleet):
 
 
 def run_as_documented(fleet, heading):
-    """The first commands under that heading of docs/install.md."""
-    script = (ROOT / "docs/install.md").read_text().split(f"### {heading}")[1].split("```sh")[1].split("```")[0]
+    """The first commands under that heading of docs/uninstall.md."""
+    script = (ROOT / "docs/uninstall.md").read_text().split(f"## {heading}")[1].split("```sh")[1].split("```")[0]
     for placeholder, value in {"NAME": fleet.name, "ID": fleet.names.id, "MODULE": fleet.names.module}.items():
         script = re.sub(rf"\b{placeholder}\b", value, script)
     lab = fleet.lab
@@ -114,7 +114,7 @@ def test_policies_can_be_deleted_while_the_operators_namespace_is_terminating():
         for fleet in everyone[2:]:
             fleet.delete()
             assert "Is it running?" in cli("status", fleet.name, "--kubeconfig", lab.kubeconfig).stdout
-            run_as_documented(fleet, "A stranded finalizer")
+            run_as_documented(fleet, "A policy is stuck deleting")
             fleet.wait_gone()
         for fleet in everyone[1::2]:
             run_as_documented(fleet, "The namespace was deleted first")

@@ -1991,7 +1991,7 @@ spec:
             type: object
 ---
 {{- end }}
-{{- if not (include "kmod-operator.leftByAnother" (list (lookup "admissionregistration.k8s.io/v1" "ValidatingAdmissionPolicy" "" "kmod-operator-no-downgrade") "51e4a6d2787eb812" .Release)) }}
+{{- if not (include "kmod-operator.leftByAnother" (list (lookup "admissionregistration.k8s.io/v1" "ValidatingAdmissionPolicy" "" "kmod-operator-no-downgrade") "c6388bc74f824a9f" .Release)) }}
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
@@ -2000,7 +2000,7 @@ metadata:
     app.kubernetes.io/name: kmod-operator
   annotations:
     helm.sh/resource-policy: keep
-    kmod.intel.com/config-hash: 51e4a6d2787eb812
+    kmod.intel.com/config-hash: c6388bc74f824a9f
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -2084,7 +2084,7 @@ spec:
       && variables.new[1] >= variables.old[1])))
     messageExpression: '''This is from a release before kmod-operator '' + variables.installed.map(number, string(number)).join(''.'')
       + '', which is installed, and going back would drop fields from every ClusterPolicy. Install that release or a later
-      one. To go back all the same, uninstall first and delete the CRD: see Going back, in docs/install.md.'''
+      one. To go back all the same, uninstall first and delete the CRD: see Going back, in docs/uninstall.md.'''
     reason: Forbidden
 ---
 {{- end }}
