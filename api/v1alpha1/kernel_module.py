@@ -202,9 +202,9 @@ class KernelModule(Model):
     image_pull_policy: Literal["Always", "IfNotPresent", "Never"] = "IfNotPresent"
     """Pull policy for driver images."""
     kernel_mappings: Annotated[list[KernelMapping], Field(max_length=256)] = []
-    """Which image serves which kernel. The first match wins."""
+    """Which image each kernel gets. The first match wins."""
     upcoming_kernels: Annotated[list[KernelVersion], Field(max_length=16)] = []
-    """Kernels that no node need run yet, as uname -r prints them. UpcomingKernelsReady says if each has a driver."""
+    """Kernels that nodes will boot later, as uname -r prints them. UpcomingKernelsReady says if each has a driver."""
     in_tree_modules_to_remove: ModuleNames = []
     """Modules to unload first, in this order. moduleName goes first unless this list places it."""
     modules_loading_order: ModuleNames = []
@@ -218,9 +218,9 @@ class KernelModule(Model):
     host_network: bool = False
     """Load in the node's network namespace, for a module that binds to its interfaces as it loads."""
     load_at_boot: bool = Field(False, json_schema_extra=not_defaulted_by_the_server)
-    """The host loads its good build by itself at each boot, before its network and kubelet start. It needs systemd."""
+    """The host loads the last good build itself at each boot, before its network and kubelet start. Needs systemd."""
     post_load: Hook | None = None
-    """Runs after each load and in each boot, privileged. The node serves only once it has succeeded."""
+    """Runs after each load and in each boot, privileged. The node is ready only once it has succeeded."""
     pre_unload: Hook | None = None
     """Runs after the drain and before each unload, privileged. If it fails the node keeps its driver."""
     host_services: Annotated[list[Unit], Field(max_length=32)] = Field(
@@ -232,7 +232,7 @@ class KernelModule(Model):
     ] = ""
     """Folder in the image whose contents the kernel must find as firmware."""
     require_devices: bool | None = None
-    """By default a load counts once the old driver's devices are bound again. True needs one at least; false, none."""
+    """Unset: the old driver's devices must be bound again. True: there must also be at least one. False: no check."""
     skip_tls_verify: bool = Field(False, alias="skipTLSVerify")
     """The same as registryTLS.insecureSkipTLSVerify."""
     registry_tls: RegistryTLS | None = Field(None, alias="registryTLS")
@@ -248,7 +248,7 @@ class KernelModule(Model):
     version: LabelValue = ""
     """With no upgradePolicy, a node moves only once an admin sets KMM's version label on it to this value."""
     upgrade_policy: UpgradePolicy | None = None
-    """How nodes move to a changed driver. Its defaults apply when it is omitted."""
+    """How changes are rolled out. Its defaults apply when it is omitted."""
 
     rules = (
         Rule(

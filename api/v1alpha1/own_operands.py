@@ -25,11 +25,11 @@ class Operand(Model):
     name: _Name
     """Names its DaemonSet, and its line in status."""
     role: Literal["Driver"] | None = None
-    """Driver makes it part of the driver: it starts first, stops last, and restarts only behind a drain."""
+    """Driver makes it part of the driver: it starts first, stops last, and restarts only after a drain."""
     resources: Annotated[list[_Resource], Field(max_length=32)] = []
-    """The extended resources that it offers. Pods that use one are drained before the driver changes."""
+    """The extended resources that it offers. Pods that use one are evicted before the driver changes."""
     dra_driver: _Driver = ""
-    """The DRA driver that it is the kubelet plugin of. Pods with a claim on that are drained likewise."""
+    """The DRA driver that it is the kubelet plugin of. Pods with a claim on that are evicted likewise."""
     template: PodTemplate | None = None
     """A pod template, run on each node once the driver is loaded. Omit it if something else runs the plugin."""
 

@@ -19,33 +19,33 @@ _DEFAULT_UPGRADE = UpgradePolicy()
 
 class Spec(Model):
     resource_registration: Literal["dp", "dra"] | None = None
-    """How GPUs are offered to pods: device plugin or Dynamic Resource Allocation. Omit it for no GPU operands."""
+    """Run Intel's GPU device plugin (dp) or its Dynamic Resource Allocation plugin (dra). Omit it for neither."""
     operands_managed_by: Literal["Operator", "KMM"] = "Operator"
-    """Who runs the device plugin or DRA plugin."""
+    """Who runs Intel's device plugin or DRA plugin."""
     node_selector: Labels = {}
-    """Labels that a node must have. Only Linux nodes count, and with GPU operands by default only amd64."""
+    """Labels that a node must have. Only Linux nodes count, and with resourceRegistration by default only amd64."""
     tolerations: Annotated[list[Toleration], Field(max_length=64)] = []
-    """Taints that do not keep the policy from taking on a node. A taint never takes a driver or an operand away."""
+    """Node taints that the policy tolerates. A taint that is added later never takes a driver or an operand away."""
     pull_secret: Reference | None = None
     """Pull secret for every image of the policy."""
     log_level: LogLevel = 0
-    """Least verbosity of every operand."""
+    """Lowest log verbosity of Intel's plugins and XPU Manager."""
     kernel_module: KernelModule | None = None
-    """An out-of-tree driver. Omit it for the in-tree one."""
+    """The driver to load. Omit it to keep the kernel's own."""
     depends_on: Annotated[list[ObjectName], Field(max_length=16)] = []
-    """Policies whose drivers must be beneath this one's on a node."""
+    """Policies whose drivers must load before this one, and unload after it."""
     upgrade_policy: UpgradePolicy | None = None
-    """How nodes move to changed operands, in a policy with no kernelModule."""
+    """How changes are rolled out, in a policy with no kernelModule."""
     operands: Annotated[list[Operand], Field(max_length=16)] = []
-    """Any vendor's device plugins, DRA plugins, exporters and driver containers."""
+    """Pods to run beside the driver on each node: any vendor's device plugins, exporters and driver containers."""
     kubelet_root_dir: KubeletRoot = ""
     """The kubelet's --root-dir, where that is not /var/lib/kubelet."""
     dp: DevicePlugin = DevicePlugin.model_validate({})
-    """The device plugin."""
+    """Intel's GPU device plugin."""
     dra: DRA = DRA()
-    """The DRA kubelet plugin."""
+    """Intel's GPU DRA plugin."""
     resource_monitoring: bool = False
-    """Run XPU Manager. Needs resourceRegistration."""
+    """Run XPU Manager, Intel's GPU monitor."""
     xpu: XPUManager = XPUManager()
     """XPU Manager."""
     health: Health | None = None
@@ -59,7 +59,7 @@ class Spec(Model):
     kueue: Kueue | None = None
     """Kueue queues."""
     virtualization: Virtualization | None = None
-    """Ready the nodes for virtual machines."""
+    """Prepare the nodes for virtual machines."""
 
     rules = (
         label_keys("nodeSelector", "node_selector"),

@@ -57,11 +57,11 @@ class KernelModuleStatus(Model):
     loader: str = ""
     """KMM or DaemonSet."""
     loader_reason: str = ""
-    """The settings for which loader: Auto has passed over KMM."""
+    """The settings because of which loader: Auto does not use KMM."""
     selected: int
     """Nodes that the policy selects."""
     ready: int
-    """Those that are up, with a driver proven loaded in this boot."""
+    """Those that are up, with a driver confirmed loaded in this boot."""
     updated: int
     """Those whose driver is the one that the spec asks for."""
     revision: str = ""

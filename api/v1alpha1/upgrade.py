@@ -96,7 +96,7 @@ class Canary(Model):
     node_selector: Labels = {}
     """Nodes with these labels go first, and a failure of any of them fails the revision."""
     soak: Duration | None = None
-    """The soak of those nodes, and of each kernel's first. By default the same as for the others."""
+    """The soak of those nodes, and of each kernel's first node. By default the same as for the others."""
 
     rules = (label_keys("nodeSelector", "node_selector"),)
 
@@ -154,13 +154,13 @@ class WaitFor(Model):
 
 class UpgradePolicy(Model):
     max_unavailable: Annotated[int | str, _COUNT_OR_PERCENT] = "10%"
-    """Nodes that may be out at once: a count, or a percentage of the nodes served, rounded down but at least 1."""
+    """How many nodes may be out of service at once: a count, or a percentage rounded down but at least 1."""
     soak: Duration = Field(default="1m", json_schema_extra=not_defaulted_by_the_server)
-    """How long a changed node must serve before it leaves the budget. 1m by default; 0s turns off proof and waves."""
+    """How long a changed node must stay healthy before another takes its turn. Default 1m; 0s also turns off waves."""
     max_failures: Annotated[int | str, _COUNT_OR_PERCENT] = Field(
         default="1%", json_schema_extra=not_defaulted_by_the_server
     )
-    """More faults roll back; more lost nodes, if over one, halt. A count or a percentage, rounded down; default 1%."""
+    """Nodes that may fail before a rollback, or go down (at least one) before a halt. Count or percent; default 1%."""
     drain_timeout: Timeout = "10m"
     """After this, a drain that has not finished makes the policy Stalled. No pod is ever forced out."""
     load_timeout: Timeout = "10m"
@@ -168,7 +168,7 @@ class UpgradePolicy(Model):
     auto_rollback: bool = True
     """Return changed nodes to the last good revision when a rollout fails."""
     paused: bool = False
-    """Start no further node, not even a first load, and end any drain. A rollback goes on."""
+    """Start no further node, not even a first load, and call off any drain. A rollback goes on."""
     pod_selector: PodSelector | None = None
     """Also evict these pods, in any namespace, before a node's driver changes."""
     resources: Annotated[list[ResourceName], Field(max_length=32)] = []
@@ -178,21 +178,21 @@ class UpgradePolicy(Model):
     pause_labels: Annotated[list[LabelKey], Field(max_length=32)] = Field(
         default=[], json_schema_extra=not_defaulted_by_the_server
     )
-    """Node labels that others' DaemonSets select on. Their pods are taken off a node while its driver changes."""
+    """Node labels that other DaemonSets select on. Their pods are taken off a node while its driver changes."""
     leave_grace_period: Duration = "2m"
     """How long a node that stops matching keeps its driver, and how long deletion waits for a node that is down."""
     windows: Annotated[list[Window], Field(max_length=16)] = Field(
         default=[], json_schema_extra=not_defaulted_by_the_server
     )
-    """Nodes start, and pods are evicted, only while one of these is open. With none, at any time."""
+    """Maintenance windows. Changes start, and pods are evicted, only while one is open. With none, at any time."""
     topology_key: LabelKey | None = None
-    """A node label. Nodes change one of its values, or zones, at a time."""
+    """A node label, such as topology.kubernetes.io/zone. One zone is finished before the next begins."""
     canary: Canary | None = None
     """Which nodes go first, and their soak."""
     wait_for: WaitFor | None = None
-    """Pods that are waited for, and not evicted."""
+    """Jobs to wait for. They finish before anything on their node is evicted."""
     verify: Verify | None = None
-    """A pod that must succeed on each changed node before the node is given back."""
+    """A test pod that must succeed on each changed node before workloads return."""
     strategy: Literal["Live", "Reboot", "OnNextBoot"] = Field(
         default="Live", json_schema_extra=not_defaulted_by_the_server
     )

@@ -76,11 +76,11 @@ spec:
                 - dp
                 - dra
                 type: string
-                description: 'How GPUs are offered to pods: device plugin or Dynamic Resource Allocation. Omit it for no GPU
-                  operands.'
+                description: Run Intel's GPU device plugin (dp) or its Dynamic Resource Allocation plugin (dra). Omit it for
+                  neither.
               operandsManagedBy:
                 default: Operator
-                description: Who runs the device plugin or DRA plugin.
+                description: Who runs Intel's device plugin or DRA plugin.
                 enum:
                 - Operator
                 - KMM
@@ -90,11 +90,12 @@ spec:
                   maxLength: 63
                   pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?$
                   type: string
-                description: Labels that a node must have. Only Linux nodes count, and with GPU operands by default only amd64.
+                description: Labels that a node must have. Only Linux nodes count, and with resourceRegistration by default
+                  only amd64.
                 maxProperties: 64
                 type: object
               tolerations:
-                description: Taints that do not keep the policy from taking on a node. A taint never takes a driver or an
+                description: Node taints that the policy tolerates. A taint that is added later never takes a driver or an
                   operand away.
                 items:
                   properties:
@@ -153,7 +154,7 @@ spec:
                 type: object
                 description: Pull secret for every image of the policy.
               logLevel:
-                description: Least verbosity of every operand.
+                description: Lowest log verbosity of Intel's plugins and XPU Manager.
                 type: integer
                 format: int32
               kernelModule:
@@ -199,7 +200,7 @@ spec:
                     - Never
                     type: string
                   kernelMappings:
-                    description: Which image serves which kernel. The first match wins.
+                    description: Which image each kernel gets. The first match wins.
                     items:
                       properties:
                         regexp:
@@ -384,7 +385,7 @@ spec:
                     maxItems: 256
                     type: array
                   upcomingKernels:
-                    description: Kernels that no node need run yet, as uname -r prints them. UpcomingKernelsReady says if
+                    description: Kernels that nodes will boot later, as uname -r prints them. UpcomingKernelsReady says if
                       each has a driver.
                     items:
                       maxLength: 128
@@ -455,8 +456,8 @@ spec:
                     description: Load in the node's network namespace, for a module that binds to its interfaces as it loads.
                     type: boolean
                   loadAtBoot:
-                    description: The host loads its good build by itself at each boot, before its network and kubelet start.
-                      It needs systemd.
+                    description: The host loads the last good build itself at each boot, before its network and kubelet start.
+                      Needs systemd.
                     type: boolean
                   postLoad:
                     properties:
@@ -485,7 +486,7 @@ spec:
                     - fieldPath: .command
                       message: is needed unless image is set
                       rule: (has(self.image) && size(self.image) > 0) || (has(self.command) && size(self.command) > 0)
-                    description: Runs after each load and in each boot, privileged. The node serves only once it has succeeded.
+                    description: Runs after each load and in each boot, privileged. The node is ready only once it has succeeded.
                   preUnload:
                     properties:
                       image:
@@ -532,8 +533,8 @@ spec:
                       rule: self.matches(r'^((/\.?[A-Za-z0-9_+][-A-Za-z0-9_.+]*)+/?)?$')
                   requireDevices:
                     type: boolean
-                    description: By default a load counts once the old driver's devices are bound again. True needs one at
-                      least; false, none.
+                    description: 'Unset: the old driver''s devices must be bound again. True: there must also be at least
+                      one. False: no check.'
                   skipTLSVerify:
                     description: The same as registryTLS.insecureSkipTLSVerify.
                     type: boolean
@@ -602,20 +603,20 @@ spec:
                     properties:
                       maxUnavailable:
                         default: 10%
-                        description: 'Nodes that may be out at once: a count, or a percentage of the nodes served, rounded
-                          down but at least 1.'
+                        description: 'How many nodes may be out of service at once: a count, or a percentage rounded down
+                          but at least 1.'
                         x-kubernetes-int-or-string: true
                       soak:
-                        description: How long a changed node must serve before it leaves the budget. 1m by default; 0s turns
-                          off proof and waves.
+                        description: How long a changed node must stay healthy before another takes its turn. Default 1m;
+                          0s also turns off waves.
                         maxLength: 18
                         type: string
                         x-kubernetes-validations:
                         - message: must be a duration such as 90s, 10m or 1h30m
                           rule: self.matches(r'^([0-9]{1,5}[hms])+$')
                       maxFailures:
-                        description: More faults roll back; more lost nodes, if over one, halt. A count or a percentage, rounded
-                          down; default 1%.
+                        description: Nodes that may fail before a rollback, or go down (at least one) before a halt. Count
+                          or percent; default 1%.
                         x-kubernetes-int-or-string: true
                       drainTimeout:
                         default: 10m
@@ -644,7 +645,8 @@ spec:
                         description: Return changed nodes to the last good revision when a rollout fails.
                         type: boolean
                       paused:
-                        description: Start no further node, not even a first load, and end any drain. A rollback goes on.
+                        description: Start no further node, not even a first load, and call off any drain. A rollback goes
+                          on.
                         type: boolean
                       podSelector:
                         properties:
@@ -715,8 +717,8 @@ spec:
                         description: Also evict pods that have no controller, or that ask not to be disrupted.
                         type: boolean
                       pauseLabels:
-                        description: Node labels that others' DaemonSets select on. Their pods are taken off a node while
-                          its driver changes.
+                        description: Node labels that other DaemonSets select on. Their pods are taken off a node while its
+                          driver changes.
                         items:
                           maxLength: 317
                           pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
@@ -733,8 +735,8 @@ spec:
                         - message: must be a duration such as 90s, 10m or 1h30m
                           rule: self.matches(r'^([0-9]{1,5}[hms])+$')
                       windows:
-                        description: Nodes start, and pods are evicted, only while one of these is open. With none, at any
-                          time.
+                        description: Maintenance windows. Changes start, and pods are evicted, only while one is open. With
+                          none, at any time.
                         items:
                           properties:
                             schedule:
@@ -771,7 +773,8 @@ spec:
                         maxLength: 317
                         pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
                         type: string
-                        description: A node label. Nodes change one of its values, or zones, at a time.
+                        description: A node label, such as topology.kubernetes.io/zone. One zone is finished before the next
+                          begins.
                       canary:
                         properties:
                           nodeSelector:
@@ -788,8 +791,8 @@ spec:
                             x-kubernetes-validations:
                             - message: must be a duration such as 90s, 10m or 1h30m
                               rule: self.matches(r'^([0-9]{1,5}[hms])+$')
-                            description: The soak of those nodes, and of each kernel's first. By default the same as for the
-                              others.
+                            description: The soak of those nodes, and of each kernel's first node. By default the same as
+                              for the others.
                         type: object
                         x-kubernetes-validations:
                         - fieldPath: .nodeSelector
@@ -866,7 +869,7 @@ spec:
                         required:
                         - podSelector
                         type: object
-                        description: Pods that are waited for, and not evicted.
+                        description: Jobs to wait for. They finish before anything on their node is evicted.
                       verify:
                         properties:
                           image:
@@ -953,7 +956,7 @@ spec:
                         - fieldPath: .image
                           message: is required
                           rule: (has(self.image) && size(self.image) > 0)
-                        description: A pod that must succeed on each changed node before the node is given back.
+                        description: A test pod that must succeed on each changed node before workloads return.
                       strategy:
                         description: 'How the old driver goes: Live, the default, unloads it; Reboot reboots the node; OnNextBoot
                           awaits a reboot.'
@@ -970,7 +973,7 @@ spec:
                     - fieldPath: .maxFailures
                       message: must be a count, or a percentage from 0% to 100%
                       rule: '!has(self.maxFailures) || (type(self.maxFailures) == int ? self.maxFailures >= 0 : self.maxFailures.matches(''^(100|[1-9]?[0-9])%$''))'
-                    description: How nodes move to a changed driver. Its defaults apply when it is omitted.
+                    description: How changes are rolled out. Its defaults apply when it is omitted.
                 type: object
                 x-kubernetes-validations:
                 - fieldPath: .image
@@ -1002,9 +1005,9 @@ spec:
                   rule: '!(has(self.modulesLoadingOrder) && size(self.modulesLoadingOrder) > 0) || (size(self.modulesLoadingOrder)
                     > 1 && self.modulesLoadingOrder[0] == self.moduleName && self.modulesLoadingOrder.all(a, self.modulesLoadingOrder.exists_one(b,
                     a == b)))'
-                description: An out-of-tree driver. Omit it for the in-tree one.
+                description: The driver to load. Omit it to keep the kernel's own.
               dependsOn:
-                description: Policies whose drivers must be beneath this one's on a node.
+                description: Policies whose drivers must load before this one, and unload after it.
                 items:
                   maxLength: 253
                   pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
@@ -1015,20 +1018,20 @@ spec:
                 properties:
                   maxUnavailable:
                     default: 10%
-                    description: 'Nodes that may be out at once: a count, or a percentage of the nodes served, rounded down
-                      but at least 1.'
+                    description: 'How many nodes may be out of service at once: a count, or a percentage rounded down but
+                      at least 1.'
                     x-kubernetes-int-or-string: true
                   soak:
-                    description: How long a changed node must serve before it leaves the budget. 1m by default; 0s turns off
-                      proof and waves.
+                    description: How long a changed node must stay healthy before another takes its turn. Default 1m; 0s also
+                      turns off waves.
                     maxLength: 18
                     type: string
                     x-kubernetes-validations:
                     - message: must be a duration such as 90s, 10m or 1h30m
                       rule: self.matches(r'^([0-9]{1,5}[hms])+$')
                   maxFailures:
-                    description: More faults roll back; more lost nodes, if over one, halt. A count or a percentage, rounded
-                      down; default 1%.
+                    description: Nodes that may fail before a rollback, or go down (at least one) before a halt. Count or
+                      percent; default 1%.
                     x-kubernetes-int-or-string: true
                   drainTimeout:
                     default: 10m
@@ -1057,7 +1060,7 @@ spec:
                     description: Return changed nodes to the last good revision when a rollout fails.
                     type: boolean
                   paused:
-                    description: Start no further node, not even a first load, and end any drain. A rollback goes on.
+                    description: Start no further node, not even a first load, and call off any drain. A rollback goes on.
                     type: boolean
                   podSelector:
                     properties:
@@ -1128,8 +1131,8 @@ spec:
                     description: Also evict pods that have no controller, or that ask not to be disrupted.
                     type: boolean
                   pauseLabels:
-                    description: Node labels that others' DaemonSets select on. Their pods are taken off a node while its
-                      driver changes.
+                    description: Node labels that other DaemonSets select on. Their pods are taken off a node while its driver
+                      changes.
                     items:
                       maxLength: 317
                       pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
@@ -1146,7 +1149,8 @@ spec:
                     - message: must be a duration such as 90s, 10m or 1h30m
                       rule: self.matches(r'^([0-9]{1,5}[hms])+$')
                   windows:
-                    description: Nodes start, and pods are evicted, only while one of these is open. With none, at any time.
+                    description: Maintenance windows. Changes start, and pods are evicted, only while one is open. With none,
+                      at any time.
                     items:
                       properties:
                         schedule:
@@ -1183,7 +1187,7 @@ spec:
                     maxLength: 317
                     pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
                     type: string
-                    description: A node label. Nodes change one of its values, or zones, at a time.
+                    description: A node label, such as topology.kubernetes.io/zone. One zone is finished before the next begins.
                   canary:
                     properties:
                       nodeSelector:
@@ -1200,7 +1204,8 @@ spec:
                         x-kubernetes-validations:
                         - message: must be a duration such as 90s, 10m or 1h30m
                           rule: self.matches(r'^([0-9]{1,5}[hms])+$')
-                        description: The soak of those nodes, and of each kernel's first. By default the same as for the others.
+                        description: The soak of those nodes, and of each kernel's first node. By default the same as for
+                          the others.
                     type: object
                     x-kubernetes-validations:
                     - fieldPath: .nodeSelector
@@ -1276,7 +1281,7 @@ spec:
                     required:
                     - podSelector
                     type: object
-                    description: Pods that are waited for, and not evicted.
+                    description: Jobs to wait for. They finish before anything on their node is evicted.
                   verify:
                     properties:
                       image:
@@ -1363,7 +1368,7 @@ spec:
                     - fieldPath: .image
                       message: is required
                       rule: (has(self.image) && size(self.image) > 0)
-                    description: A pod that must succeed on each changed node before the node is given back.
+                    description: A test pod that must succeed on each changed node before workloads return.
                   strategy:
                     description: 'How the old driver goes: Live, the default, unloads it; Reboot reboots the node; OnNextBoot
                       awaits a reboot.'
@@ -1380,9 +1385,10 @@ spec:
                 - fieldPath: .maxFailures
                   message: must be a count, or a percentage from 0% to 100%
                   rule: '!has(self.maxFailures) || (type(self.maxFailures) == int ? self.maxFailures >= 0 : self.maxFailures.matches(''^(100|[1-9]?[0-9])%$''))'
-                description: How nodes move to changed operands, in a policy with no kernelModule.
+                description: How changes are rolled out, in a policy with no kernelModule.
               operands:
-                description: Any vendor's device plugins, DRA plugins, exporters and driver containers.
+                description: 'Pods to run beside the driver on each node: any vendor''s device plugins, exporters and driver
+                  containers.'
                 items:
                   properties:
                     name:
@@ -1394,12 +1400,12 @@ spec:
                         rule: self.matches(r'^[a-z0-9]([-a-z0-9]*[a-z0-9])?$')
                     role:
                       type: string
-                      description: 'Driver makes it part of the driver: it starts first, stops last, and restarts only behind
+                      description: 'Driver makes it part of the driver: it starts first, stops last, and restarts only after
                         a drain.'
                       enum:
                       - Driver
                     resources:
-                      description: The extended resources that it offers. Pods that use one are drained before the driver
+                      description: The extended resources that it offers. Pods that use one are evicted before the driver
                         changes.
                       items:
                         maxLength: 317
@@ -1408,7 +1414,7 @@ spec:
                       maxItems: 32
                       type: array
                     draDriver:
-                      description: The DRA driver that it is the kubelet plugin of. Pods with a claim on that are drained
+                      description: The DRA driver that it is the kubelet plugin of. Pods with a claim on that are evicted
                         likewise.
                       maxLength: 63
                       type: string
@@ -1493,7 +1499,7 @@ spec:
                 - fieldPath: .denyIDs
                   message: cannot be set together with allowIDs
                   rule: '!((has(self.allowIDs) && size(self.allowIDs) > 0) && (has(self.denyIDs) && size(self.denyIDs) > 0))'
-                description: The device plugin.
+                description: Intel's GPU device plugin.
               dra:
                 properties:
                   image:
@@ -1515,9 +1521,9 @@ spec:
                     description: Give the plugin start-up and liveness probes.
                     type: boolean
                 type: object
-                description: The DRA kubelet plugin.
+                description: Intel's GPU DRA plugin.
               resourceMonitoring:
-                description: Run XPU Manager. Needs resourceRegistration.
+                description: Run XPU Manager, Intel's GPU monitor.
                 type: boolean
               xpu:
                 properties:
@@ -1677,7 +1683,7 @@ spec:
                   message: each physicalFunction may appear once
                   rule: '!has(self.passthrough) || self.passthrough.all(a, self.passthrough.exists_one(b, a.physicalFunction.lowerAscii()
                     == b.physicalFunction.lowerAscii()))'
-                description: Ready the nodes for virtual machines.
+                description: Prepare the nodes for virtual machines.
             type: object
             x-kubernetes-validations:
             - fieldPath: .nodeSelector
@@ -1853,13 +1859,13 @@ spec:
                     description: KMM or DaemonSet.
                     type: string
                   loaderReason:
-                    description: 'The settings for which loader: Auto has passed over KMM.'
+                    description: 'The settings because of which loader: Auto does not use KMM.'
                     type: string
                   selected:
                     description: Nodes that the policy selects.
                     type: integer
                   ready:
-                    description: Those that are up, with a driver proven loaded in this boot.
+                    description: Those that are up, with a driver confirmed loaded in this boot.
                     type: integer
                   updated:
                     description: Those whose driver is the one that the spec asks for.

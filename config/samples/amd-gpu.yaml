@@ -48,7 +48,7 @@ spec:
         - {name: REPOSITORY, value: "https://amd.mirror.example.com"}
         - {name: VERSION, value: 30.20.1}
     modulesLoadingOrder: [amdgpu, amdttm, amdkcl]
-    # The kernel has an amdxcp of its own, which would otherwise stay in the place of AMD's.
+    # The kernel has an amdxcp of its own, which would otherwise stay loaded instead of AMD's.
     inTreeModulesToRemove: [amdgpu, amdxcp]
     # Where AMD's own images have it too.
     firmwarePath: /firmwareDir/updates
@@ -57,7 +57,7 @@ spec:
     requireDevices: true
   operands:
   - name: device-plugin
-    # Pods that use this are drained before the driver changes.
+    # Pods that use this are evicted before the driver changes.
     resources: [amd.com/gpu]
     template:
       spec:

@@ -1,4 +1,4 @@
-# The device plugin, started on each node once an out-of-tree driver is loaded there.
+# Intel's GPU device plugin, started on each node once an out-of-tree driver is loaded there.
 apiVersion: intel.com/v1alpha1
 kind: ClusterPolicy
 metadata:

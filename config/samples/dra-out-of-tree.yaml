@@ -1,4 +1,4 @@
-# The DRA plugin on an out-of-tree driver that is upgraded two nodes at a time.
+# Intel's GPU DRA plugin, on an out-of-tree driver that is upgraded two nodes at a time.
 apiVersion: intel.com/v1alpha1
 kind: ClusterPolicy
 metadata:

@@ -1,4 +1,4 @@
-# The DRA plugin and XPU Manager, on the kernel's own driver.
+# Intel's GPU DRA plugin and XPU Manager, on the kernel's own driver. See docs/recipes/intel.md.
 apiVersion: intel.com/v1alpha1
 kind: ClusterPolicy
 metadata:

@@ -1,4 +1,4 @@
-# An out-of-tree driver and nothing else.
+# A driver of your own and nothing else, with one image for RHEL 9's kernels and another for Ubuntu's.
 apiVersion: intel.com/v1alpha1
 kind: ClusterPolicy
 metadata:

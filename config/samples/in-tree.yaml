@@ -1,4 +1,4 @@
-# Modules that the nodes already have, with no image. This sample has not been run against an NVMe over TCP target.
+# Modules that the nodes already have, with no image.
 apiVersion: intel.com/v1alpha1
 kind: ClusterPolicy
 metadata:

@@ -50,6 +50,6 @@ spec:
           - {name: run, mountPath: /run/nvidia, mountPropagation: Bidirectional}
         volumes:
         - {name: run, hostPath: {path: /run/nvidia, type: DirectoryOrCreate}}
-  # The GPU operator runs it. This says whose pods to drain, and which devices must come back.
+  # The GPU operator runs it. This says which pods to evict, and which devices must come back.
   - name: device-plugin
     resources: [nvidia.com/gpu]

@@ -22,14 +22,17 @@ spec:
     blacklist: [nouveau]
     requireDevices: true
     upgradePolicy:
+      # This pod must succeed on each changed node before workloads return.
       verify:
         # The runtime adds nvidia-smi and its libraries.
         image: docker.io/library/debian:12
         command: [nvidia-smi]
         resources:
           limits: {nvidia.com/gpu: "1"}
+  # Pods that run on each node. They start after the modules have loaded, and stop before an unload.
   operands:
   - name: userspace
+    # Part of the driver: it starts first, and restarts only after a drain.
     role: Driver
     template:
       spec:
@@ -48,6 +51,7 @@ spec:
         volumes:
         - {name: run, hostPath: {path: /run/nvidia, type: DirectoryOrCreate}}
   - name: device-plugin
+    # Pods that use this are evicted before the driver changes.
     resources: [nvidia.com/gpu]
     template:
       spec:

@@ -136,28 +136,28 @@ spec:
       specDescriptors:
       - path: resourceRegistration
         displayName: resourceRegistration
-        description: 'How GPUs are offered to pods: device plugin or Dynamic Resource Allocation. Omit it for no GPU operands.'
+        description: Run Intel's GPU device plugin (dp) or its Dynamic Resource Allocation plugin (dra). Omit it for neither.
       - path: operandsManagedBy
         displayName: operandsManagedBy
-        description: Who runs the device plugin or DRA plugin.
+        description: Who runs Intel's device plugin or DRA plugin.
       - path: nodeSelector
         displayName: nodeSelector
-        description: Labels that a node must have. Only Linux nodes count, and with GPU operands by default only amd64.
+        description: Labels that a node must have. Only Linux nodes count, and with resourceRegistration by default only amd64.
       - path: tolerations
         displayName: tolerations
-        description: Taints that do not keep the policy from taking on a node. A taint never takes a driver or an operand
+        description: Node taints that the policy tolerates. A taint that is added later never takes a driver or an operand
           away.
       - path: pullSecret
         displayName: pullSecret
         description: Pull secret for every image of the policy.
       - path: logLevel
         displayName: logLevel
-        description: Least verbosity of every operand.
+        description: Lowest log verbosity of Intel's plugins and XPU Manager.
         x-descriptors:
         - urn:alm:descriptor:com.tectonic.ui:number
       - path: kernelModule
         displayName: kernelModule
-        description: An out-of-tree driver. Omit it for the in-tree one.
+        description: The driver to load. Omit it to keep the kernel's own.
       - path: kernelModule.moduleName
         displayName: moduleName
         description: The module to load.
@@ -175,10 +175,11 @@ spec:
         description: Pull policy for driver images.
       - path: kernelModule.kernelMappings
         displayName: kernelMappings
-        description: Which image serves which kernel. The first match wins.
+        description: Which image each kernel gets. The first match wins.
       - path: kernelModule.upcomingKernels
         displayName: upcomingKernels
-        description: Kernels that no node need run yet, as uname -r prints them. UpcomingKernelsReady says if each has a driver.
+        description: Kernels that nodes will boot later, as uname -r prints them. UpcomingKernelsReady says if each has a
+          driver.
       - path: kernelModule.inTreeModulesToRemove
         displayName: inTreeModulesToRemove
         description: Modules to unload first, in this order. moduleName goes first unless this list places it.
@@ -202,13 +203,12 @@ spec:
         - urn:alm:descriptor:com.tectonic.ui:booleanSwitch
       - path: kernelModule.loadAtBoot
         displayName: loadAtBoot
-        description: The host loads its good build by itself at each boot, before its network and kubelet start. It needs
-          systemd.
+        description: The host loads the last good build itself at each boot, before its network and kubelet start. Needs systemd.
         x-descriptors:
         - urn:alm:descriptor:com.tectonic.ui:booleanSwitch
       - path: kernelModule.postLoad
         displayName: postLoad
-        description: Runs after each load and in each boot, privileged. The node serves only once it has succeeded.
+        description: Runs after each load and in each boot, privileged. The node is ready only once it has succeeded.
       - path: kernelModule.preUnload
         displayName: preUnload
         description: Runs after the drain and before each unload, privileged. If it fails the node keeps its driver.
@@ -220,8 +220,8 @@ spec:
         description: Folder in the image whose contents the kernel must find as firmware.
       - path: kernelModule.requireDevices
         displayName: requireDevices
-        description: By default a load counts once the old driver's devices are bound again. True needs one at least; false,
-          none.
+        description: 'Unset: the old driver''s devices must be bound again. True: there must also be at least one. False:
+          no check.'
         x-descriptors:
         - urn:alm:descriptor:com.tectonic.ui:booleanSwitch
       - path: kernelModule.skipTLSVerify
@@ -250,28 +250,28 @@ spec:
         description: With no upgradePolicy, a node moves only once an admin sets KMM's version label on it to this value.
       - path: kernelModule.upgradePolicy
         displayName: upgradePolicy
-        description: How nodes move to a changed driver. Its defaults apply when it is omitted.
+        description: How changes are rolled out. Its defaults apply when it is omitted.
       - path: dependsOn
         displayName: dependsOn
-        description: Policies whose drivers must be beneath this one's on a node.
+        description: Policies whose drivers must load before this one, and unload after it.
       - path: upgradePolicy
         displayName: upgradePolicy
-        description: How nodes move to changed operands, in a policy with no kernelModule.
+        description: How changes are rolled out, in a policy with no kernelModule.
       - path: operands
         displayName: operands
-        description: Any vendor's device plugins, DRA plugins, exporters and driver containers.
+        description: 'Pods to run beside the driver on each node: any vendor''s device plugins, exporters and driver containers.'
       - path: kubeletRootDir
         displayName: kubeletRootDir
         description: The kubelet's --root-dir, where that is not /var/lib/kubelet.
       - path: dp
         displayName: dp
-        description: The device plugin.
+        description: Intel's GPU device plugin.
       - path: dra
         displayName: dra
-        description: The DRA kubelet plugin.
+        description: Intel's GPU DRA plugin.
       - path: resourceMonitoring
         displayName: resourceMonitoring
-        description: Run XPU Manager. Needs resourceRegistration.
+        description: Run XPU Manager, Intel's GPU monitor.
         x-descriptors:
         - urn:alm:descriptor:com.tectonic.ui:booleanSwitch
       - path: xpu
@@ -300,7 +300,7 @@ spec:
         description: Kueue queues.
       - path: virtualization
         displayName: virtualization
-        description: Ready the nodes for virtual machines.
+        description: Prepare the nodes for virtual machines.
       statusDescriptors:
       - path: observedGeneration
         displayName: observedGeneration
@@ -350,7 +350,7 @@ spec:
         description: KMM or DaemonSet.
       - path: kernelModule.loaderReason
         displayName: loaderReason
-        description: 'The settings for which loader: Auto has passed over KMM.'
+        description: 'The settings because of which loader: Auto does not use KMM.'
       - path: kernelModule.selected
         displayName: selected
         description: Nodes that the policy selects.
@@ -358,7 +358,7 @@ spec:
         - urn:alm:descriptor:com.tectonic.ui:number
       - path: kernelModule.ready
         displayName: ready
-        description: Those that are up, with a driver proven loaded in this boot.
+        description: Those that are up, with a driver confirmed loaded in this boot.
         x-descriptors:
         - urn:alm:descriptor:com.tectonic.ui:number
       - path: kernelModule.updated
