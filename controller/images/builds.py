@@ -26,7 +26,7 @@ from controller.stored.digests import content_hash
 AT_ONCE = 2
 _FIRST_RETRY_SECONDS, _LOOK_AGAIN_SECONDS = 30, 3600
 _UNPULLED = ("ImagePullFailed", BUILD_PENDING)
-_NO_JOBS = Problem("APIUnavailable", "Jobs are not served.")
+_NO_JOBS = Problem("APIUnavailable", "The cluster's API has no Jobs.")
 
 
 class Order(NamedTuple):

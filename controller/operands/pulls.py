@@ -69,7 +69,7 @@ def _images_in(spec: Json) -> str:
 def outcome(context: PlanContext, run: Result, image: str, revision: DesiredRevision) -> Pull:
     """Whatever else than the pull keeps a pod from running says nothing, so the change then goes ahead without it."""
     if not run.effects:
-        in_the_way = Problem("ImagePullFailed", f"An earlier pod that was to pull {image} has yet to end.")
+        in_the_way = Problem("ImagePullFailed", f"An earlier pod that was to pull {image} has not ended yet.")
         return Pull(has_begun=True, failure=in_the_way)
     has_begun = any(isinstance(effect, KeepPod) for effect in run.effects)
     if run.waiting and run.waiting.reason == "ImagePullFailed":

@@ -40,7 +40,7 @@ def unproved(policy: Policy) -> Iterator[Warn]:
 def unpaused(context: PlanContext, nodes: Iterable[Node]) -> Iterator[Warn]:
     asked = context.policy.spec.upgrade.pause_labels
     pausable = context.pausable(asked)
-    causes = dict.fromkeys(set(asked) - pausable, "a policy's own pods or driver go by it")
+    causes = dict.fromkeys(set(asked) - pausable, "a policy's own pods or driver select on it")
     for node in nodes if pausable else ():
         too_long = (pausable & node.labels.keys()) - node.as_paused(pausable).keys()
         causes = dict.fromkeys(too_long, f"its value on {node.name} has no room for a suffix") | causes
@@ -68,6 +68,6 @@ def _is_of_another_driver(context: PlanContext, name: str) -> bool:
 def _in_words(pod: str, node: str, name: str) -> str:
     what, field = (f"a claim on {name}", "draDriver") if is_dra_driver(name) else (name, "resources")
     return (
-        f"Pod {pod} on {node} uses {what}, and is not drained when the driver changes. "
+        f"Pod {pod} on {node} uses {what}, and is not evicted when the driver changes. "
         f"If it needs this driver, name that in the {field} of an entry in spec.operands."
     )
