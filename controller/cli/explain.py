@@ -26,7 +26,7 @@ from controller.snapshot.problem import Problem
 from controller.status.nodes import QUEUED, phase_of, running_image, wanted_image, why
 from controller.status.policy import refusals_in, refused_writes
 from controller.status.result import PolicyResult
-from controller.stored.phases import AwaitingLoad, Failed, Unknown
+from controller.stored.phases import Failed, Unknown
 from controller.stored.state import EMPTY
 
 _SET_UP_ROLES = (pods.POST_LOAD, pods.DRIVER_OPERAND, pods.PRE_UNLOAD)
@@ -64,7 +64,7 @@ def _driver_steps(plan: PolicyPlan, managed: ManagedNode) -> Iterator[Step]:
         yield Step("pod", not trouble, f"{names.namespace}/{pod.name} {trouble}".strip())
         if (report := pod.report) and report.boot == node.boot:
             yield Step("agent", report.reason == pods.SUCCEEDED, f"{report.reason}: {report.message}")
-    is_first_load = isinstance(state.phase, AwaitingLoad | Failed) and not state.is_tainted
+    is_first_load = state.phase.allows_a_load and not state.is_tainted
     if isinstance(state.phase, Unknown) or (isinstance(state.phase, Failed) and state.is_tainted):
         yield Step("rollout", False, f"its phase is {state.phase.name}")
     elif not state.at_rest and not is_first_load:

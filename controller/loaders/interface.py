@@ -55,8 +55,11 @@ class Loader(Protocol):
     def running_driver(self, node: Node, assigned: AssignedDriver) -> Driver | None:
         """The settings behind a node's digest, from its own objects. None if they no longer tell."""
 
-    def recover(self, node: Node) -> NodeState | None:
-        """The state of a node that has none stored, from what this loader has there. None if it has nothing."""
+    def recover(self, node: Node, operands_digest: str) -> NodeState | None:
+        """The state of a node that has none stored, from what this loader has there. None if it has nothing.
+
+        `operands_digest` is that of the driver whose Driver operands the node's labels let run, if there is one.
+        """
 
     def catch_up(self, node: Node, state: NodeState, decision: RevisionDecision) -> list[Transition]:
         """What it has done to one of its nodes without being told by us."""

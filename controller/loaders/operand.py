@@ -13,7 +13,7 @@ from controller.operands.own.driver import DriverOperands
 from controller.rollout.image_checks import ImageCheck
 from controller.rollout.managed_node import ManagedNode
 from controller.snapshot.node import Node
-from controller.stored.phases import LettingGo, Probing, Rebooting, Serving
+from controller.stored.phases import Rebooting, Removing, Serving, Suspended
 from controller.stored.state import BY_OPERAND, AssignedDriver, NodeState
 
 
@@ -26,9 +26,8 @@ class OperandLoader(Loader):
     def running_driver(self, node: Node, assigned: AssignedDriver) -> Driver | None:
         return None
 
-    def recover(self, node: Node) -> NodeState | None:
-        context, spec = self._context, self._context.policy.spec
-        digest = node.labels.get(context.names.driver_operands)
+    def recover(self, node: Node, operands_digest: str) -> NodeState | None:
+        context, spec, digest = self._context, self._context.policy.spec, operands_digest
         if not digest or spec.kernel_module or context.policy.deleting:
             return None
         if not (entries := DriverOperands(context).entries(digest, None)):
@@ -40,7 +39,7 @@ class OperandLoader(Loader):
     def observe(self, node: Node, state: NodeState, driver: Driver | None) -> LoaderObservation:
         if isinstance(state.phase, Rebooting):
             return agent.reboot(self._context, node, state)
-        if isinstance(state.phase, Probing | LettingGo):
+        if isinstance(state.phase, Removing | Suspended):
             return LoaderObservation(idle=True, released=True)
         return LOADED if state.driver.kernel == node.kernel else NOTHING_KNOWN
 

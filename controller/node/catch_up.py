@@ -5,7 +5,7 @@ from controller.node.facts import Facts, LoaderObservation
 from controller.node.handlers.failing import is_being_rebooted
 from controller.node.transitions import Move, Transition, move
 from controller.snapshot.node import Node
-from controller.stored.phases import AwaitingLoad, Draining, Proving, Rebooting, Serving, Stopping, Suspended, Unknown
+from controller.stored.phases import AwaitingLoad, Draining, Proving, Serving, Stopping, Unknown
 from controller.stored.state import EMPTY, NodeState, SetUp
 
 # A driver that has stayed this long has its earlier losses forgotten.
@@ -50,7 +50,7 @@ def after_our_reboot(state: NodeState, node: Node) -> NodeState:
         return state
     state = state._replace(watch=state.watch and state.watch._replace(boot=node.boot))
     # These tell by the boot that the reboot which they wait for has come.
-    return state if isinstance(state.phase, Rebooting | Suspended) else state.with_change(boot=node.boot)
+    return state if state.phase.expects_reboot else state.with_change(boot=node.boot)
 
 
 def with_selection(state: NodeState, selected: bool, now: float) -> NodeState:

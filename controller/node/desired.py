@@ -11,7 +11,7 @@ from controller.snapshot.problem import Problem
 from controller.stored import digests
 from controller.stored.ledger import NODE_LOST
 from controller.stored.lineup import own_of
-from controller.stored.phases import LettingGo, Loading, Proving, Serving
+from controller.stored.phases import Loading, Proving, Serving
 from controller.stored.state import NodeState
 
 AWAITS_LEAVE = Problem(
@@ -190,7 +190,7 @@ def _is_kept_from(state: NodeState, facts: Facts, target: Target) -> bool:
 def _instead_of(target: Target, state: NodeState, facts: Facts, problem: Problem | None) -> Desired | None:
     """For a node that may not have the target: the working driver that it still has, or else the last good one."""
     revision, driver = facts.revision, state.driver
-    is_working = driver.ever_loaded and driver.kernel == facts.node.kernel and not isinstance(state.phase, LettingGo)
+    is_working = driver.ever_loaded and driver.kernel == facts.node.kernel and state.phase.keeps_driver
     if is_working and not _has(state, target):
         return replace(_as_it_is(state, problem), is_safe=True)
     good = revision.good_target(target) if revision.has_stopgap and revision.can_fall_back(target) else None

@@ -51,6 +51,11 @@ class LoaderObservation(NamedTuple):
     # Pods that the loader needs made, kept or replaced to get on with this node.
     effects: tuple[Effect, ...] = ()
 
+    @property
+    def in_use(self) -> Problem | None:
+        """The failure, if it is that the module in the kernel is in use and so cannot be unloaded."""
+        return self.failure if self.failure and self.failure.reason == MODULE_IN_USE else None
+
 
 NOTHING_KNOWN = LoaderObservation()
 LOADED = LoaderObservation(loaded=True)

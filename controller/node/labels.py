@@ -1,6 +1,6 @@
 """What follows from a node's phase for the labels that steer loaders and operands."""
 
-from controller.stored.phases import AtRest, Draining, LettingGo, Probing, Proving, Sealing, Stopping
+from controller.stored.phases import Proving
 from controller.stored.state import NodeState
 
 # By label. None is for one that must be absent.
@@ -9,18 +9,13 @@ NodeLabels = dict[str, str | None]
 
 def driver_is_assigned(state: NodeState) -> bool:
     """Whether the node's loader should keep the driver in the kernel."""
-    return bool(state.driver) and not isinstance(state.phase, LettingGo)
-
-
-def driver_is_changing(state: NodeState) -> bool:
-    """Whether the pods that stop with the driver should be gone."""
-    return state.phase == Stopping(changes_driver=True) or isinstance(state.phase, Probing | Sealing | LettingGo)
+    return bool(state.driver) and state.phase.keeps_driver
 
 
 def others_are_paused(state: NodeState) -> bool:
     """Whether pauseLabels keeps other people's pods away: from the end of the drain until a driver is set up again."""
     awaits_a_driver = state.is_disrupted and bool(state.driver) and not state.driver.is_up
-    return state.is_tainted and (driver_is_changing(state) or awaits_a_driver)
+    return state.is_tainted and (state.phase.removes_driver or awaits_a_driver)
 
 
 def lineup_for(role: str, state: NodeState, *, uses_the_device: bool) -> str:
@@ -32,6 +27,5 @@ def lineup_for(role: str, state: NodeState, *, uses_the_device: bool) -> str:
 
 def device_is_usable(state: NodeState) -> bool:
     """Whether pods of ours that use the device may run. They stop first and start last."""
-    if isinstance(state.phase, Proving):
-        return state.driver.loaded or not state.driver
-    return isinstance(state.phase, AtRest | Draining)
+    has_lost_its_driver = isinstance(state.phase, Proving) and state.lacks_its_driver
+    return state.phase.allows_device_use and not has_lost_its_driver

@@ -6,7 +6,6 @@ they serve again. Each policy reads the others' stored states, which are on the 
 
 from typing import NamedTuple
 
-from controller.node.labels import driver_is_changing
 from controller.stored.phases import Draining, Failed, Inheriting, Soaking, Suspended, Unstacking
 from controller.stored.state import NodeState
 
@@ -34,7 +33,7 @@ class Beneath(NamedTuple):
 
     @property
     def needs_room(self) -> bool:
-        return isinstance(self.state.phase, Unstacking | Inheriting) or driver_is_changing(self.state)
+        return isinstance(self.state.phase, Unstacking | Inheriting) or self.state.phase.removes_driver
 
 
 class Above(NamedTuple):

@@ -6,12 +6,16 @@ from typing import NamedTuple
 
 from controller.snapshot.problem import Problem
 from controller.stored.phases import (
+    AtRest,
+    AwaitingLoad,
     Draining,
     Failed,
     Inheriting,
     Loading,
     Phase,
+    Preparing,
     Probing,
+    Proving,
     Rebooting,
     Reloading,
     Restoring,
@@ -21,43 +25,29 @@ from controller.stored.phases import (
     Stopping,
     Suspended,
     Testing,
-    Unknown,
     Unloading,
     Unmanaged,
     Unstacking,
     Verifying,
     WaitingForJobs,
+    members,
 )
 from controller.stored.state import Exemption, NodeState
 
+_Phases = tuple[type[Phase], ...]
+
 
 class Row(NamedTuple):
-    sources: tuple[type[Phase], ...]
-    targets: tuple[type[Phase], ...]
+    sources: _Phases
+    targets: _Phases
     reason: str
 
 
-_RESTING = (Unmanaged, Serving)
-_LOADING = (Loading, Reloading)
-_PROVING = (Verifying, Testing, Soaking, Failed)
-_DRAINING = (WaitingForJobs, Draining, Unstacking)
-_WORKING = (Serving, *_DRAINING, Stopping)
-_GIVEN_BACK = (*_RESTING, *_LOADING, Verifying)
-ANY_PHASE = (
-    *_RESTING,
-    Inheriting,
-    *_DRAINING,
-    Stopping,
-    Probing,
-    Sealing,
-    Rebooting,
-    Unloading,
-    Restoring,
-    Suspended,
-    *_LOADING,
-    *_PROVING,
-    Unknown,
-)
+ANY_PHASE = members(Phase)
+_RESTING, _PREPARING, _DRAINING = members(AtRest), members(Preparing), members(Draining)
+_LOADING, _PROVING = members(AwaitingLoad), members(Proving)
+_WORKING: _Phases = (Serving, *_DRAINING, Stopping)
+_GIVEN_BACK: _Phases = (*_RESTING, *_LOADING, Verifying)
 
 
 class Move(Enum):
@@ -104,8 +94,8 @@ class Move(Enum):
     SOAKED = Row((Soaking,), _RESTING, "it has served through the soak")
 
     # A change that does not go as it began.
-    WITHDRAWN = Row((*_DRAINING, Inheriting), _GIVEN_BACK, "its change is paused, out of its window or not wanted")
-    SKIPPED = Row((*_DRAINING, Inheriting), _GIVEN_BACK, "it went down before anything on it was stopped")
+    WITHDRAWN = Row(_PREPARING, _GIVEN_BACK, "its change is paused, out of its window or not wanted")
+    SKIPPED = Row(_PREPARING, _GIVEN_BACK, "it went down before anything on it was stopped")
     PASSED_OVER = Row((Draining, Unstacking), _GIVEN_BACK, "one of its consumers is not to be evicted")
     DEPENDENT_BUSY = Row((Unstacking,), _GIVEN_BACK, "a driver that depends on this one is in use, and stays")
     PUT_BACK = Row((Stopping, Probing, Unloading), _LOADING, "it is to keep the driver that it has after all")

@@ -32,8 +32,9 @@ _NO_LOADER = LoaderTraits()
 
 def _recover(node: Node, names: labels.Names, loaders: Loaders, operands: Operands) -> NodeState:
     """For a node with no stored state: it is new, another operator set it up, or someone removed our annotation."""
-    state = next(filter(None, (loader.recover(node) for loader in loaders)), EMPTY)
-    if state.driver and (digest := node.labels.get(names.driver_operands)):
+    digest = node.labels.get(names.driver_operands, "")
+    state = next(filter(None, (loader.recover(node, digest) for loader in loaders)), EMPTY)
+    if state.driver and digest:
         # A loader's own objects show the modules alone, and this names the whole driver.
         state = state.with_driver(digest=digest, runs_operands=True)
     if not (lineup := operands.recover_lineup(node)):

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from api import kinds
 from controller.node.facts import Facts
-from controller.node.labels import driver_is_changing
 from controller.objects.context import PlanContext
 from controller.objects.effects import Child
 from controller.rollout.managed_node import ManagedNode
@@ -67,5 +66,5 @@ def _awaits_another_policys_driver(managed: ManagedNode) -> bool:
 
 
 def _is_about_to_load(state: NodeState, facts: Facts) -> bool:
-    is_under_way = driver_is_changing(state) or isinstance(state.phase, AwaitingLoad)
+    is_under_way = state.phase.removes_driver or isinstance(state.phase, AwaitingLoad)
     return is_under_way and not facts.clock.overdue(state.since, facts.revision.load_timeout)

@@ -7,7 +7,7 @@ from controller.drivers.desired_revision import DesiredRevision
 from controller.node import evidence
 from controller.node.facts import Occupancy
 from controller.node.handlers import next_boot
-from controller.node.handlers.change import admins_exemption, is_withheld, lacks_its_driver
+from controller.node.handlers.change import admins_exemption, is_withheld
 from controller.node.transitions import Permit, Place
 from controller.rollout.exposure import Exposure, is_ours_to_choose, needs_canary
 from controller.rollout.gate import Gate
@@ -79,7 +79,7 @@ class Admission:
                 # The policy that waits for it has made room for this.
                 self._start(managed, self._grant(managed))
             elif _is_paused(self._revision, managed):
-                if lacks_its_driver(managed.state):
+                if managed.state.lacks_its_driver:
                     self.waits[name] = Problem("Paused", f"{name} has no driver, and gets none until the pause ends.")
             elif not exemption and (wait := self._terms.why_wait(managed)):
                 self._wait(managed, wait)
@@ -98,7 +98,7 @@ class Admission:
 
     def _grant(self, managed: ManagedNode, exemption: Exemption = Exemption.NONE) -> Place | None:
         """A node that has no driver after a boot or a loss, or has just joined, has nothing more to lose."""
-        has_nothing = lacks_its_driver(managed.state) or (managed.is_bare and managed.facts.is_newcomer)
+        has_nothing = managed.state.lacks_its_driver or (managed.is_bare and managed.facts.is_newcomer)
         return self._gate.grant(managed.node.name, is_healthy=not has_nothing, exemption=exemption)
 
     def _start(self, managed: ManagedNode, place: Place | None) -> None:

@@ -13,7 +13,7 @@ from controller.rollout.pulls import Pulls
 from controller.rollout.terms import NO_CANARY
 from controller.rollout.verdict import Verdict
 from controller.snapshot.problem import Problem
-from controller.stored.phases import AwaitingLoad, Draining, Failed, Rebooting, Testing, Verifying, WaitingForJobs
+from controller.stored.phases import Draining, Failed, Rebooting, WaitingForJobs
 
 STOPPED = Problem("RolloutStopped", "The rollout has stopped, so it waits.")
 _SPENT, _NAMED_NODES = "BudgetSpent", 5
@@ -146,6 +146,5 @@ def _stalling_problem(changing: ManagedNode) -> Problem | None:
     problem = changing.problem
     if problem and changing.state.failure:
         return Problem(problem.reason, f"On {changing.node.name}: {problem.message}")
-    has_time_left = isinstance(changing.state.phase, AwaitingLoad | Verifying | Testing | Rebooting)
     is_no_fault = problem is changing.desired.problem or _awaits_a_pod(changing)
-    return None if has_time_left or is_no_fault or not changing.node.up else problem
+    return None if changing.state.phase.times_out or is_no_fault or not changing.node.up else problem

@@ -16,7 +16,7 @@ from controller.snapshot.policy import Policy, names_of
 from controller.snapshot.problem import Problem
 from controller.snapshot.snapshot import Snapshot
 from controller.stored.lineup import mode_of, own_of
-from controller.stored.phases import Inheriting, LettingGo, Unmanaged
+from controller.stored.phases import Inheriting, Unmanaged
 from controller.stored.state import NodeState
 
 # What Kubernetes itself tolerates for every DaemonSet, and our own.
@@ -161,7 +161,7 @@ class Conflicts:
             theirs = node.state(other.names)
             if _has_nothing(theirs) and self._is_to_have(other, node) and other.wants & self._us.has(node, theirs):
                 # Once an unload has begun it cannot be called off, whatever the other policy does.
-                is_claimed = isinstance(theirs.phase, Inheriting) or isinstance(state.phase, LettingGo)
+                is_claimed = isinstance(theirs.phase, Inheriting) or not state.phase.keeps_driver
                 return Handover(successor=other.policy.name, claimed=is_claimed)
         return NO_HANDOVER
 

@@ -2,7 +2,7 @@
 
 from controller.drivers.desired_revision import DesiredRevision
 from controller.node.handlers import next_boot
-from controller.node.handlers.draining import has_something_to_lose, is_out_of_its_window, is_rolled_back
+from controller.node.handlers.windows import has_something_to_lose, is_out_of_its_window, is_rolled_back
 from controller.node.stack import AWAITING_DEPENDENCY
 from controller.node.transitions import Permit
 from controller.rollout.managed_node import ManagedNode

@@ -243,7 +243,7 @@ class NodeState(NamedTuple):
 
     @property
     def is_tainted(self) -> bool:
-        return self.change is not None and self.change.takes_node_out and not isinstance(self.phase, Soaking)
+        return self.change is not None and self.change.takes_node_out and self.phase.keeps_taint
 
     @property
     def is_open_in_its_change(self) -> bool:
@@ -273,6 +273,11 @@ class NodeState(NamedTuple):
     @property
     def is_taken_on(self) -> bool:
         return bool(self.driver.loader or self.operands or self.change)
+
+    @property
+    def lacks_its_driver(self) -> bool:
+        """Whether the node has been given a driver that is not known to be loaded."""
+        return bool(self.driver) and not self.driver.loaded
 
     @property
     def at_rest(self) -> bool:

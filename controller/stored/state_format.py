@@ -1,12 +1,10 @@
-"""A NodeState as the JSON of its annotation. Keys with empty values are left out, and unknown keys are ignored.
-
-A released operator drops the taint of a node whose "phase" it does not know. So a new phase is stored as the nearest
-old one, with a "step" that tells them apart.
-"""
+"""A NodeState as the JSON of its annotation. Keys with empty values are left out, and unknown keys are ignored."""
 
 import sys
+from collections.abc import Mapping
+from dataclasses import fields
 from enum import StrEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 import orjson
 
@@ -91,26 +89,45 @@ _CHANGE_KEYS = {
 # Format 2 counted the devices of a mode's plugin apart, with no name. These are the names that they have now.
 _OFFER_OF_MODE = {"dp": "gpu.intel.com/xe", "dra": "gpu.intel.com"}
 _LOADERS, _MODES = ("", "KMM", "DaemonSet", FOREIGN, BY_OPERAND), ("", "dp", "dra")
-# The stored "phase" and "step" of each phase that holds no data, and follows from nothing else.
-_PLAIN_PHASES: dict[Phase, tuple[str, str]] = {
-    phases.Inheriting(): ("Draining", "Inheriting"),
-    phases.Probing(): ("Stopping", "Probing"),
-    phases.Sealing(): ("Stopping", "Sealing"),
-    phases.Rebooting(): ("Unloading", "Rebooting"),
-    phases.Unloading(): ("Unloading", ""),
-    phases.Restoring(): ("Restoring", ""),
-    phases.Verifying(): ("Loading", "Verifying"),
-    phases.Testing(): ("Loading", "Testing"),
-    phases.Failed(): ("Loading", "Failed"),
+
+
+class _StoredPhase(NamedTuple):
+    """How a phase is stored: the values of the keys "phase" and "step", and the key of each of its fields."""
+
+    phase: str
+    step: str = ""
+    keys: Mapping[str, str] = {}
+
+
+# A phase that is not listed here is stored under its own name.
+_STORED_PHASES = {phase: _StoredPhase(phase.__name__) for phase in phases.members(Phase)}
+_STORED_PHASES |= {
+    phases.Unmanaged: _StoredPhase(""),
+    phases.Serving: _StoredPhase(""),
+    phases.Inheriting: _StoredPhase("Draining", "Inheriting"),
+    phases.Draining: _StoredPhase("Draining", "", {"drain_target": "heading"}),
+    phases.WaitingForJobs: _StoredPhase("Draining", "WaitingForJobs", {"drain_target": "waitingTo", "job": "job"}),
+    phases.Unstacking: _StoredPhase("Draining", "Unstacking", {"drain_target": "waitingTo"}),
+    phases.Stopping: _StoredPhase("Stopping", "", {"changes_driver": "detached", "staying": "staying"}),
+    phases.Probing: _StoredPhase("Stopping", "Probing"),
+    phases.Sealing: _StoredPhase("Stopping", "Sealing"),
+    phases.Rebooting: _StoredPhase("Unloading", "Rebooting"),
+    phases.Suspended: _StoredPhase("Unloading", "Suspended", {"awaits_reboot": "awaitsReboot"}),
+    phases.Reloading: _StoredPhase("Loading"),
+    phases.Verifying: _StoredPhase("Loading", "Verifying"),
+    phases.Testing: _StoredPhase("Loading", "Testing"),
+    phases.Soaking: _StoredPhase("", "Soaking", {"faltering_since": "faltering", "is_closed": "closed"}),
+    phases.Failed: _StoredPhase("Loading", "Failed"),
 }
-_ONLY_IN_A_CHANGE = (phases.Proving, phases.Inheriting, phases.Rebooting, phases.Suspended, phases.Unknown)
-_BY_STORED_NAME = {name: phase for phase, name in _PLAIN_PHASES.items()}
+_BY_STORED_NAME = {(form.phase, form.step): each for each, form in _STORED_PHASES.items() if each is not phases.Unknown}
 
 
 def _read(stored: Json, key: str, example: Any) -> Any:
     """The value, which must be of the example's type. If it is absent, the empty one."""
     if isinstance(example, StrEnum):
         return type(example)(stored[key]) if key in stored else example
+    if type(example) is tuple:
+        return tuple(_read(stored, key, []))
     value = stored.get(key, type(example)())
     if type(value) is not type(example):
         raise TypeError(key)
@@ -129,7 +146,7 @@ def _read_record(stored: Json, key: str, example: Any) -> Any:
     return type(example)(*values) if values else None
 
 
-def _fields(record: object, keys: dict[str, str]) -> Json:
+def _fields(record: object, keys: Mapping[str, str]) -> Json:
     return {key: getattr(record, field) for field, key in keys.items()}
 
 
@@ -138,48 +155,24 @@ def _present(values: Json) -> Json:
 
 
 def _encode_phase(phase: Phase) -> Json:
-    match phase:
-        case phases.AtRest():
-            return {}
-        case phases.AwaitingLoad():
-            return {"phase": "Loading"}
-        case phases.WaitingForJobs(drain_target, job):
-            # A released operator drains only for a heading that it knows, and so gives this node back.
-            return {"phase": "Draining", "step": "WaitingForJobs", "waitingTo": drain_target, "job": job}
-        case phases.Unstacking(drain_target):
-            return {"phase": "Draining", "step": "Unstacking", "waitingTo": drain_target}
-        case phases.Suspended(awaits_reboot):
-            return {"phase": "Unloading", "step": "Suspended", "awaitsReboot": awaits_reboot}
-        case phases.Draining(drain_target):
-            return {"phase": "Draining", "heading": drain_target}
-        case phases.Stopping(changes_driver, staying):
-            return {"phase": "Stopping", "detached": changes_driver, "staying": staying}
-        case phases.Soaking(faltering_since, is_closed):
-            return {"step": "Soaking", "faltering": faltering_since, "closed": is_closed}
-    name, step = (phase.stored_phase, phase.stored_step) if isinstance(phase, phases.Unknown) else _PLAIN_PHASES[phase]
-    return {"phase": name, "step": step}
+    if isinstance(phase, phases.Unknown):
+        return {"phase": phase.stored_phase, "step": phase.stored_step}
+    form = _STORED_PHASES[type(phase)]
+    return {"phase": form.phase, "step": form.step, **_fields(phase, form.keys)}
 
 
 def _decode_phase(stored: Json, state: NodeState) -> Phase:
+    """Two pairs of phases are stored alike, and the rest of the state tells which one is meant."""
     name = _read(stored, "phase", ""), _read(stored, "step", "")
-    match name:
-        case ("", ""):
-            return state.resting_phase
-        case ("Loading", ""):
-            return state.loading_phase
-        case ("Draining", ""):
-            return phases.Draining(_read(stored, "heading", ""))
-        case ("Draining", "WaitingForJobs"):
-            return phases.WaitingForJobs(_read(stored, "waitingTo", ""), _read(stored, "job", ""))
-        case ("Draining", "Unstacking"):
-            return phases.Unstacking(_read(stored, "waitingTo", ""))
-        case ("Unloading", "Suspended"):
-            return phases.Suspended(_read(stored, "awaitsReboot", False))
-        case ("Stopping", ""):
-            return phases.Stopping(_read(stored, "detached", False), tuple(_read(stored, "staying", [])))
-        case ("", "Soaking"):
-            return phases.Soaking(_read(stored, "faltering", 0.0), _read(stored, "closed", False))
-    return _BY_STORED_NAME.get(name) or phases.Unknown(*name)
+    if (phase := _BY_STORED_NAME.get(name)) is None:
+        return phases.Unknown(*name)
+    if issubclass(phase, phases.AtRest):
+        return state.resting_phase
+    if phase in (phases.Loading, phases.Reloading):
+        return state.loading_phase
+    keys = _STORED_PHASES[phase].keys
+    # Calling a field's type gives its empty value.
+    return phase(**{each.name: _read(stored, keys[each.name], each.type()) for each in fields(phase)})  # type: ignore[operator]
 
 
 def _encode_failure(failure: Failure) -> list[object]:
@@ -227,8 +220,8 @@ def _decode_change(stored: Json, state: NodeState) -> Change | None:
         failure = _decode_failure(change["failure"]) if "failure" in change else None
         previous = _decode_driver(change.get("previous", {}))
         exemption = Exemption(_read(change, "exemption", ""))
-        fields = _read_fields(change, _CHANGE_KEYS, Change())
-        return Change(exemption, previous=previous, failure=failure, offered=_decode_offered(change), **fields)
+        plain = _read_fields(change, _CHANGE_KEYS, Change())
+        return Change(exemption, previous=previous, failure=failure, offered=_decode_offered(change), **plain)
     if not _read(stored, "slot", False):
         return None
     # Release 0.1.0 stored only the slot, and nothing of a driver that it had already replaced.
@@ -242,7 +235,6 @@ def encode(state: NodeState) -> str | None:
         **_fields(state.driver, _DRIVER_KEYS),
         **_encode_phase(state.phase),
         **_fields(state, _STATE_KEYS),
-        "slot": state.is_tainted,
         "change": state.change and _encode_change(state.change),
         "watch": list(state.watch or ()),
         "offered": dict(state.offered),
@@ -266,7 +258,7 @@ def _decode_state(stored: Json) -> NodeState:
     state = state._replace(change=_decode_change(stored, state))
     if mode_of(state.operands) not in _MODES or mode_of(state.stopped_operands) not in _MODES:
         raise ValueError(state.operands)
-    if isinstance(state.phase, _ONLY_IN_A_CHANGE) and not state.change:
+    if state.phase.needs_a_change and not state.change:
         return state._replace(change=Change(disrupted=True))
     return state
 

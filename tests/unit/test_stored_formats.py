@@ -1,5 +1,6 @@
 """What users' clusters hold. If one of these fails, upgrading the operator would reload drivers or lose progress."""
 
+import dataclasses
 import json
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pytest
 from api import kinds, labels
 from api.v1alpha1.kernel_module import KernelModule
 from controller.drivers.revision import Revision
+from controller.node.step import HANDLERS
 from controller.objects.context import PlanContext
 from controller.planning import revisions
 from controller.snapshot.clock import Clock
@@ -54,7 +56,8 @@ def test_a_stored_state_opens_whole():
         staged=True,
         unselected_since=2.0,
     )
-    assert json.loads(encode(decode(text))).items() >= json.loads(text).items()
+    assert json.loads(encode(decode(text))).items() >= without(json.loads(text), "slot").items()
+    assert decode(encode(decode(text))) == decode(text)
     assert decode('{"plugin":"dp","fromALaterRelease":1}') == NodeState(phases.Serving(), operands="dp")
 
 
@@ -81,6 +84,15 @@ def test_a_stored_state_opens_whole():
 def test_each_phase_has_its_stored_form(stored, phase):
     state = decode(json.dumps(stored))
     assert state.phase == phase and json.loads(encode(state)).items() >= stored.items()
+
+
+@pytest.mark.parametrize("kind", [each for each in phases.members(phases.Phase) if each is not phases.Unknown])
+def test_every_phase_has_a_handler_and_opens_as_it_was_stored(kind):
+    examples = {str: "a", bool: True, float: 2.0, tuple[str, ...]: ("a",)}
+    phase = kind(*(examples[each.type] for each in dataclasses.fields(kind)))
+    driver = AssignedDriver("" if kind is phases.Unmanaged else "KMM", ever_loaded=kind is not phases.Loading)
+    state = NodeState(phase, driver=driver, change=Change())
+    assert kind in HANDLERS and decode(encode(state)) == state
 
 
 def test_a_change_opens_whole():
@@ -191,10 +203,10 @@ def test_a_state_of_format_2_keeps_its_phase_its_taint_its_place_and_its_fields(
     assert state.phase.name == name.split()[0]
     assert (state.is_tainted, state.holds_a_place) == ("slot" in stored, "change" in stored)
 
-    # Only devices are stored otherwise now.
+    # Devices are stored otherwise now, and "slot" follows from the change.
     written = json.loads(encode(state))
     assert decode(encode(state)) == state
-    assert without(written, "offered", "change") == without(stored, "devices", "change")
+    assert without(written, "offered", "change") == without(stored, "devices", "change", "slot")
     assert without(written.get("change", {}), "offeredByName") == without(stored.get("change", {}), "offered")
 
 

@@ -11,7 +11,7 @@ from controller.loaders.daemonset import keeping
 from controller.loaders.interface import Fleet, Loader
 from controller.loaders.resident import Duty, ResidentPods, is_evidence_of_loss, proof_pods
 from controller.node.facts import NOTHING_KNOWN, LoaderObservation, LoaderTraits
-from controller.node.labels import NodeLabels, driver_is_changing
+from controller.node.labels import NodeLabels
 from controller.objects.context import PlanContext
 from controller.objects.effects import Effect
 from controller.rollout.image_checks import ImageCheck
@@ -50,12 +50,12 @@ class DaemonSetLoader(Loader):
             # Someone has edited it beyond recognition.
             return None
 
-    def recover(self, node: Node) -> NodeState | None:
+    def recover(self, node: Node, operands_digest: str) -> NodeState | None:
         """keep-drivers leaves no label of this loader's, but one for the driver's Driver operands if it has any."""
         policy, names = self._context.policy, self._names
         spec, digest, loaded = policy.spec.kernel_module, node.labels.get(names.load), names.ready in node.labels
         if not digest and spec and not policy.deleting and names.kmm not in node.labels:
-            digest, loaded = node.labels.get(names.driver_operands), True
+            digest, loaded = operands_digest, True
         if not digest:
             return None
         module = spec.module_name if spec else ""
@@ -103,7 +103,7 @@ class DaemonSetLoader(Loader):
 
     def node_labels(self, state: NodeState, before: NodeState) -> NodeLabels:
         """A pod that stops unloads nothing, so it goes with the operands, ahead of the unload."""
-        has_pod = state.driver.loader == self.name and not driver_is_changing(state)
+        has_pod = state.driver.loader == self.name and not state.phase.removes_driver
         if has_pod and state.driver.standby:
             return {self._names.load: None, self._names.proof: state.driver.digest if state.driver.loaded else None}
         return {self._names.load: state.driver.digest if has_pod else None}

@@ -33,7 +33,6 @@ from controller.snapshot.pod import CANNOT_START, Pod
 from controller.stored.phases import (
     AwaitingLoad,
     Failed,
-    LettingGo,
     Loading,
     Probing,
     Rebooting,
@@ -66,7 +65,7 @@ class KMMLoader(Loader):
         is_written = bool(live.container) and live.version == version
         return live.served and live.is_working and is_written and live.spec.get("selector") == {self._names.kmm: "true"}
 
-    def recover(self, node: Node) -> NodeState | None:
+    def recover(self, node: Node, operands_digest: str) -> NodeState | None:
         entry, loaded, boot = self.live.on(node.name)
         # KMM wants no version on a node without the label, so that entry is of an earlier node of the same name.
         if entry is None or (entry.version and self._names.kmm_version not in node.labels):
@@ -78,7 +77,7 @@ class KMMLoader(Loader):
         given = next((each for each in readings if asked and each.digest == asked.digest), readings[0])
         manual = bool(spec and spec.manual) or not entry.version
         # By our own word, or under another operator. It stays so until our proof gives evidence against it.
-        by_our_word = self._names.ready in node.labels or self._names.driver_operands in node.labels
+        by_our_word = self._names.ready in node.labels or bool(operands_digest)
         was_in_service = by_our_word or self._names.kmm not in node.labels
         driver = AssignedDriver(
             KMM,
@@ -100,7 +99,7 @@ class KMMLoader(Loader):
         return next((driver for driver in drivers if driver.digest == assigned.digest), None)
 
     def catch_up(self, node: Node, state: NodeState, decision: RevisionDecision) -> list[Transition]:
-        if isinstance(state.phase, LettingGo | Unknown):
+        if not state.phase.keeps_driver or isinstance(state.phase, Unknown):
             return []
         taken = self._follow(node, state, decision)
         if step := self._advance_proof(node, taken[-1].state if taken else state):

@@ -11,7 +11,6 @@ from controller.node.facts import LoaderObservation
 from controller.node.transitions import Transition
 from controller.objects.context import PlanContext
 from controller.snapshot.node import Node
-from controller.stored.phases import AwaitingLoad, Failed
 from controller.stored.state import NO_DRIVER, NodeState
 
 
@@ -21,7 +20,7 @@ def awaits_note(state: NodeState) -> bool:
     It has the devices already from proving an earlier load.
     """
     driver = state.driver
-    if driver.noted or driver.ever_loaded or not isinstance(state.phase, AwaitingLoad | Failed):
+    if driver.noted or driver.ever_loaded or not state.phase.allows_a_load:
         return False
     previous = state.change.previous if state.change else NO_DRIVER
     return previous.loader != KMM or driver.has_firmware or previous.has_firmware
@@ -55,4 +54,4 @@ class Proof:
 
 def _is_leaving_a_proven_load(state: NodeState) -> bool:
     """Its change has begun, which takes the ready label before anything is unloaded."""
-    return state.driver.ever_loaded and state.driver.inserted and not isinstance(state.phase, AwaitingLoad | Failed)
+    return state.driver.ever_loaded and state.driver.inserted and not state.phase.allows_a_load

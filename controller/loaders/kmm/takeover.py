@@ -26,7 +26,7 @@ from controller.rollout.image_checks import ImageCheck
 from controller.rollout.managed_node import FoundNode, ManagedNode
 from controller.snapshot.node import Node
 from controller.snapshot.problem import Problem
-from controller.stored.phases import LettingGo, Probing, Rebooting, Sealing, Unloading
+from controller.stored.phases import Probing, Rebooting, Sealing, Unloading
 from controller.stored.state import FOREIGN, AssignedDriver, NodeState
 
 
@@ -79,7 +79,7 @@ class ForeignLoader(Loader):
     def _stays_noted(self, found: FoundNode) -> bool:
         """A node is simply forgotten once the takeover is called off, unless its Module has been told to let go."""
         state = found.state
-        if isinstance(state.phase, LettingGo | Sealing) or not self.is_readable():
+        if state.phase.is_irreversible or not state.phase.keeps_driver or not self.is_readable():
             return True
         has_new_kernel = state.driver.kernel != found.node.kernel and not state.change
         return found.selected and bool(self._modules.to_take_over) and not has_new_kernel
@@ -107,7 +107,7 @@ class ForeignLoader(Loader):
     def running_driver(self, node: Node, assigned: AssignedDriver) -> Driver | None:
         return next((self._driver(node, found) for found in self._modules.on(node).values()), None)
 
-    def recover(self, node: Node) -> NodeState | None:
+    def recover(self, node: Node, operands_digest: str) -> NodeState | None:
         return None
 
     def catch_up(self, node: Node, state: NodeState, decision: RevisionDecision) -> list[Transition]:

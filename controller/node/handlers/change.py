@@ -15,7 +15,7 @@ from controller.stored.lineup import is_dra_driver
 from controller.stored.phases import Draining, Inheriting, Loading, Restoring, Stopping, Suspended, Unloading, Verifying
 from controller.stored.state import FOREIGN, NO_DRIVER, AssignedDriver, Change, Exemption, NodeState, Offered, Watch
 
-WAITS_FOR_LOADER = "it waits for the loader to be available"
+_WAITS_FOR_LOADER = "it waits for the loader to be available"
 IS_BEING_SET_UP = "it waits for its postLoad hook to succeed, and its Driver operands to be ready"
 _SOAKS_A_WATCH = 10
 
@@ -23,6 +23,11 @@ _SOAKS_A_WATCH = 10
 def loader_can_follow(facts: Facts, desired: Desired) -> bool:
     """A driver is not taken away while its successor could not be loaded."""
     return desired.new_driver is None or facts.revision.can_start_changes
+
+
+def wait_for_loader(state: NodeState, facts: Facts, desired: Desired) -> Transition | None:
+    """Keeps the old driver on the node while the new one could not be loaded. None once it could."""
+    return None if loader_can_follow(facts, desired) else Transition(state, _WAITS_FOR_LOADER)
 
 
 def admins_exemption(state: NodeState, facts: Facts, desired: Desired) -> Exemption:
@@ -64,12 +69,8 @@ def strands_consumers(state: NodeState, facts: Facts, desired: Desired) -> bool:
     return loses_a_dra_plugin(facts, state.operands, desired.operands)
 
 
-def lacks_its_driver(state: NodeState) -> bool:
-    return bool(state.driver) and not state.driver.loaded
-
-
 def needs_a_drain(state: NodeState, facts: Facts, desired: Desired) -> bool:
-    if desired.driver_differs or lacks_its_driver(state):
+    if desired.driver_differs or state.lacks_its_driver:
         return True
     return switch_needs_a_drain(facts, state.operands, desired.operands)
 
@@ -110,7 +111,7 @@ def _with_purpose(state: NodeState, desired: Desired) -> NodeState:
 def _offered_now(state: NodeState, facts: Facts, lineup: str) -> Offered:
     """A node that has just booted offers nothing yet, and is held to what it had. A dependent answers for its own."""
     node, devices = facts.node, facts.devices
-    if lacks_its_driver(state):
+    if state.lacks_its_driver:
         is_withdrawn = state.offered_by_another and not (facts.plugin_of_another_policy or _stopped_plugin(node))
         return () if is_withdrawn else state.offered
     dependents = {name for each in facts.stack.above for name in devices.names(node, each.state.operands)}
@@ -162,7 +163,7 @@ def start(state: NodeState, facts: Facts, desired: Desired, place: Place) -> Tra
 
 def start_stopping(state: NodeState, facts: Facts, desired: Desired, why: Move) -> Transition:
     # A driver that is not known to be loaded is given afresh, even if it is the wanted one.
-    changes_driver = desired.driver_differs or lacks_its_driver(state)
+    changes_driver = desired.driver_differs or state.lacks_its_driver
     state = _with_reboot_decided(_with_purpose(state, desired), facts, desired)
     if changes_driver:
         state = state.with_driver(loaded=False)
@@ -187,7 +188,7 @@ def disrupted(state: NodeState, facts: Facts) -> NodeState:
 def give_back(state: NodeState, facts: Facts, why: Move) -> Transition:
     """The node keeps what it has. It leaves the budget, unless an earlier change of it has yet to be proved."""
     state = state.with_change(reboots=False) if state.is_disrupted else state._replace(change=None)
-    if lacks_its_driver(state):
+    if state.lacks_its_driver:
         return move(state.with_driver(standby=False), why, state.loading_phase, facts.now)
     return move(state, why, Verifying() if state.change else state.resting_phase, facts.now)
 
@@ -200,7 +201,7 @@ def watch(revision: DesiredRevision, node: Node, since: float) -> Watch | None:
 def wait_to_load(state: NodeState, facts: Facts, permit: Permit) -> Transition | None:
     """None if the node may be given its new driver now."""
     if not facts.revision.loader_available:
-        return Transition(state, WAITS_FOR_LOADER)
+        return Transition(state, _WAITS_FOR_LOADER)
     if awaited := facts.stack.awaited:
         return Transition(state, f"it waits for the driver of policy {awaited}")
     if permit is not Permit.LOAD:

@@ -5,10 +5,10 @@ from dataclasses import replace
 from controller.node.desired import Desired
 from controller.node.evidence import DOWN
 from controller.node.facts import Facts
-from controller.node.handlers import change, draining, loading, staying
+from controller.node.handlers import change, draining, failing, loading, staying
 from controller.node.transitions import Action, Move, Transition, move
 from controller.snapshot.problem import Problem
-from controller.stored.phases import AwaitingLoad, Draining, Inheriting, Rebooting, Soaking
+from controller.stored.phases import AwaitingLoad, Preparing, Rebooting, Soaking
 from controller.stored.state import EMPTY, NodeState
 
 
@@ -26,10 +26,8 @@ def while_down(state: NodeState, facts: Facts, desired: Desired) -> Transition:
     if is_given_up(facts) and not facts.handover.successor:
         return _abandon(state, facts)
     if state.failure:
-        return Transition(
-            state, "it is down, and keeps its place", problem=Problem(state.failure.reason, state.failure.message)
-        )
-    if isinstance(state.phase, Draining | Inheriting) and not state.is_disrupted:
+        return Transition(state, "it is down, and keeps its place", problem=failing.stored_problem(state))
+    if isinstance(state.phase, Preparing) and not state.is_disrupted:
         if facts.handover.predecessor_state.is_disrupted:
             return Transition(change.disrupted(state, facts), "it went down as the other policy left", problem=DOWN)
         if any(each.state.is_disrupted for each in facts.stack.aside):

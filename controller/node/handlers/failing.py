@@ -13,8 +13,8 @@ from controller.snapshot.pod import CANNOT_START, STARVED
 from controller.snapshot.problem import Problem
 from controller.stored import digests
 from controller.stored.ledger import LOSSES, NODE_LOST, NODE_REBOOTED
-from controller.stored.phases import AwaitingLoad, Draining, Failed, Proving, Rebooting, Serving, Suspended
-from controller.stored.state import Exemption, Failure, NodeState, SetAside
+from controller.stored.phases import Draining, Failed, Proving, Rebooting, Suspended
+from controller.stored.state import Change, Exemption, Failure, NodeState, SetAside
 
 _WENT_DOWN = Problem(NODE_LOST, "The node went down in its change, or soon after it.")
 _REBOOTED = Problem(NODE_REBOOTED, "The node rebooted in its change, or soon after it.")
@@ -52,7 +52,7 @@ def is_excused(state: NodeState, facts: Facts, desired: Desired) -> bool:
 def lose(state: NodeState, facts: Facts, desired: Desired) -> Transition | None:
     """None unless a node that we have disrupted has newly gone down or rebooted unasked."""
     assert state.change
-    if not state.is_disrupted or state.failure or isinstance(state.phase, Rebooting | Suspended):
+    if not state.is_disrupted or state.failure or state.phase.expects_reboot:
         return None
     if not (loss := loss_since(state.change.boot, facts)):
         return None
@@ -71,7 +71,7 @@ def is_being_rebooted(node: Node) -> bool:
 
 def has_been_given_its_change(state: NodeState) -> bool:
     """A node that is drained for a further change still runs what the last one gave it."""
-    return state.is_disrupted and isinstance(state.phase, (Serving, AwaitingLoad, Proving, Draining))
+    return state.is_disrupted and (state.phase.has_been_given_driver or isinstance(state.phase, Draining))
 
 
 def is_at_stake(state: NodeState, facts: Facts, desired: Desired) -> bool:
@@ -128,6 +128,11 @@ def note_failure(state: NodeState, facts: Facts, problem: Problem, build: str = 
     return state.with_change(failure=failure)._replace(failed_in=failed_in if counts else state.failed_in)
 
 
+def stored_problem(state: NodeState) -> Problem | None:
+    """The failure that is stored with the node's change, as status shows it."""
+    return Problem(state.failure.reason, state.failure.message) if state.failure else None
+
+
 def await_a_sign_of_life(state: NodeState, facts: Facts) -> Transition | None:
     """A node that has hung starts no pod and offers no device. That is a loss, so a fault waits for the Lease."""
     if not facts.revision.soak or evidence.was_just_seen_alive(facts):
@@ -149,22 +154,34 @@ def fail(state: NodeState, facts: Facts, desired: Desired, problem: Problem) -> 
     # Only a fault that leaves its node alive earns a first driver another canary.
     if is_fault and is_first_install(state, facts, desired) and (waiting := await_a_sign_of_life(state, facts)):
         return waiting
-    # A fault that outlasts the way back is the node's own. A busy module has yet to be unloaded, behind the taint.
-    has_outlasted = begun.has_own_fault or (begun.had_fault and desired.is_safe)
-    is_own = is_fault and has_outlasted and problem.reason != MODULE_IN_USE
-    is_of_old_operands = problem.reason in OPERAND_REASONS and desired.operands_differ
-    is_blameless = is_own or is_of_old_operands or problem.reason in (CANNOT_START, STARVED)
-    counts = is_at_stake(state, facts, desired) and not is_blameless
+    is_own = is_fault and _is_the_nodes_own(begun, desired, problem)
+    counts = is_at_stake(state, facts, desired) and not is_own and _may_be_the_builds(desired, problem)
     if counts and _must_be_taken_off(state, facts, desired, problem):
         state = quarantine(state, facts)
     if is_fault and counts and not desired.is_safe:
         state = state.with_change(had_fault=True)
-    if is_own or (is_fault and not begun.takes_node_out and not begun.exemption):
+    has_cost_nothing = is_fault and not begun.takes_node_out and not begun.exemption
+    if is_own or has_cost_nothing:
         state = state.with_change(exemption=Exemption.FREED, takes_node_out=False, has_own_fault=is_own)
     state = note_failure(state, facts, problem, _build_tried(state, facts, desired), counts=counts)
-    if not isinstance(state.phase, Serving | AwaitingLoad | Proving):
+    if not state.phase.has_been_given_driver:
         return Transition(state, "its change has failed", problem=problem)
     return replace(move(state, Move.FAILED, Failed(), facts.now), problem=problem)
+
+
+def _is_the_nodes_own(begun: Change, desired: Desired, fault: Problem) -> bool:
+    """Whether a fault has outlasted the way back to a good build, so that the node is to blame and not the build.
+
+    A module that is in use does not count: the bad build is then still loaded, and must stay behind the taint.
+    """
+    has_outlasted = begun.has_own_fault or (begun.had_fault and desired.is_safe)
+    return has_outlasted and fault.reason != MODULE_IN_USE
+
+
+def _may_be_the_builds(desired: Desired, problem: Problem) -> bool:
+    """Whether a problem says anything of the wanted build. A pod that never ran does not, nor do outdated operands."""
+    is_of_old_operands = problem.reason in OPERAND_REASONS and desired.operands_differ
+    return not is_of_old_operands and problem.reason not in (CANNOT_START, STARVED)
 
 
 def _must_be_taken_off(state: NodeState, facts: Facts, desired: Desired, problem: Problem) -> bool:

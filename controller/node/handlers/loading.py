@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from controller.node.desired import Desired, Run, StepAside
-from controller.node.facts import BUILD_PENDING, MODULE_IN_USE, Facts, Stops
+from controller.node.facts import BUILD_PENDING, Facts, Stops
 from controller.node.handlers import change, failing, next_boot
 from controller.node.stack import AWAITING_DEPENDENCY
 from controller.node.transitions import Action, Move, Permit, Transition, move
@@ -39,8 +39,7 @@ def reloading(state: NodeState, facts: Facts, desired: Desired, permit: Permit) 
 
 def _refusal(facts: Facts, desired: Desired) -> Problem | None:
     """Why the module that is in the way of the wanted driver cannot be unloaded."""
-    failure = facts.observation.failure
-    return failure if failure and failure.reason == MODULE_IN_USE and not desired.driver_differs else None
+    return None if desired.driver_differs else facts.observation.in_use
 
 
 def _turn_to_a_boot(state: NodeState, facts: Facts, desired: Desired) -> Transition | None:

@@ -3,7 +3,7 @@
 from controller.node.desired import Desired
 from controller.node.facts import Facts
 from controller.node.transitions import Move, Permit, Transition, move
-from controller.stored.phases import AwaitingLoad, Failed, Reloading
+from controller.stored.phases import Failed, Reloading
 from controller.stored.state import NodeState
 
 
@@ -36,7 +36,7 @@ def with_standby(state: NodeState, facts: Facts, desired: Desired) -> NodeState:
     if _was_lost_on_its_driver(state, facts, desired):
         return state.with_driver(standby=facts.loader.can_stand_by)
     # Its dependsOn was removed while it was aside, so nothing else would end its standby.
-    has_resumed = state.change and state.change.stepped_aside and isinstance(state.phase, AwaitingLoad | Failed)
+    has_resumed = state.change and state.change.stepped_aside and state.phase.allows_a_load
     if state.driver.standby and state.change and not state.driver.loaded and not has_resumed:
         # It is on its way to the new driver.
         return state

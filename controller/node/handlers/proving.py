@@ -45,31 +45,46 @@ def soaking(state: NodeState, facts: Facts, desired: Desired, permit: Permit) ->
         return failing.fail(state, facts, desired, failure)
     if any(dependent.state.is_tainted for dependent in facts.stack.aside):
         return move(state, Move.RESTACKED, Verifying(), facts.now)
-    faltering_since, timeout, soak = state.phase.faltering_since, facts.revision.load_timeout, _soak(state, facts)
+    soak = _soak(state, facts)
     if soak and facts.is_tainted_by_another:
         closed = state._replace(phase=Soaking(is_closed=True))
         return _stay(closed, desired, "it soaks once another policy's change has lifted its taint")
     if shortfall := evidence.why_not_serving(state, facts):
-        patience = timeout if shortfall == evidence.others_missing(state, facts) else min(REPORT_SECONDS, timeout)
-        if facts.clock.overdue(faltering_since or facts.now, patience):
-            return failing.time_out(state, facts, desired, shortfall)
-        faltering = state._replace(phase=Soaking(faltering_since or facts.now))
-        return _stay(faltering, desired, f"it does not serve. {shortfall.message.rstrip('.')}")
+        return _falter(state, facts, desired, shortfall, state.phase.faltering_since or facts.now)
     if state.change.test == _TEST_IS_DUE and (testing := _test(state, facts, desired)):
         return testing
-    if faltering_since or state.phase.is_closed:
+    if state.phase.faltering_since or state.phase.is_closed:
         return _stay(state._replace(phase=Soaking(), since=facts.now), desired, "it serves again, and soaks afresh")
     if not facts.clock.passed(state.since + soak):
         return _stay(state, desired, "it serves, and waits for the soak to pass")
-    if soak and facts.observation.is_in_doubt:
-        return _stay(state, desired, "its soak has passed, and it waits for the agent's probe to pass")
-    if soak and not evidence.is_alive_after(facts, state.since + soak):
-        waiting = _stay(state, desired, "its soak has passed, and it waits for its kubelet to renew its Lease")
-        return replace(waiting, actions=(Action.READ_LEASE,), problem=evidence.silence(facts))
+    if soak and (waiting := _wait_for_good_news(state, facts, desired, state.since + soak)):
+        return waiting
     if aside := facts.stack.aside:
         waiting = _stay(state, desired, f"it serves, and waits for the soak of policy {aside[0].policy}")
         return replace(waiting, actions=(Action.READ_LEASE,) if soak else ())
     return _come_to_rest(state, facts, desired, is_watched=soak > 0)
+
+
+def _falter(state: NodeState, facts: Facts, desired: Desired, shortfall: Problem, since: float) -> Transition:
+    """Gives a soaking node that does not serve a short while to recover, and then fails it.
+
+    Someone else's plugin can start only once the taint is gone, so its devices get the whole of loadTimeout.
+    """
+    timeout = facts.revision.load_timeout
+    patience = timeout if shortfall == evidence.others_missing(state, facts) else min(REPORT_SECONDS, timeout)
+    if facts.clock.overdue(since, patience):
+        return failing.time_out(state, facts, desired, shortfall)
+    return _stay(state._replace(phase=Soaking(since)), desired, f"it does not serve. {shortfall.message.rstrip('.')}")
+
+
+def _wait_for_good_news(state: NodeState, facts: Facts, desired: Desired, soak_end: float) -> Transition | None:
+    """Waits for proof that the node was well when its soak ended, since a timer proves nothing. None once there is."""
+    if facts.observation.is_in_doubt:
+        return _stay(state, desired, "its soak has passed, and it waits for the agent's probe to pass")
+    if evidence.is_alive_after(facts, soak_end):
+        return None
+    waiting = _stay(state, desired, "its soak has passed, and it waits for its kubelet to renew its Lease")
+    return replace(waiting, actions=(Action.READ_LEASE,), problem=evidence.silence(facts))
 
 
 def _come_to_rest(state: NodeState, facts: Facts, desired: Desired, *, is_watched: bool) -> Transition:
@@ -85,9 +100,9 @@ def _come_to_rest(state: NodeState, facts: Facts, desired: Desired, *, is_watche
 
 
 def failed(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -> Transition:
-    if change.lacks_its_driver(state):
+    if state.lacks_its_driver:
         return _failed_with_no_driver(state, facts, desired)
-    problem = _stored_problem(state)
+    problem = failing.stored_problem(state)
     if desired.differs or (_is_to_be_retried(state, facts) and not facts.operands.ready):
         return Transition(state, _AWAITS_MENDING, needs=Permit.START, problem=problem)
     if change.lacks_operands(state, desired):
@@ -101,7 +116,7 @@ def failed(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -> 
 
 
 def _failed_with_no_driver(state: NodeState, facts: Facts, desired: Desired) -> Transition:
-    seen, problem = facts.observation, _stored_problem(state)
+    seen, problem = facts.observation, failing.stored_problem(state)
     if seen.loaded and not desired.driver_differs:
         return Transition(loading.as_loaded(state), "its driver has loaded after all", problem=problem)
     if seen.loaded:
@@ -137,10 +152,6 @@ def _driver_is_to_be_retried(state: NodeState, facts: Facts) -> bool:
     if state.failure is None or facts.revision.halted:
         return False
     return not state.failure.rollout.tries_the_same_driver_as(facts.revision.rollout_id)
-
-
-def _stored_problem(state: NodeState) -> Problem | None:
-    return Problem(state.failure.reason, state.failure.message) if state.failure else None
 
 
 def _stay(state: NodeState, desired: Desired, reason: str) -> Transition:
@@ -186,7 +197,7 @@ def start_soaking(state: NodeState, facts: Facts) -> Transition:
 
 def sure_failure(state: NodeState, facts: Facts) -> Problem | None:
     """What there is no point in waiting out."""
-    if change.lacks_its_driver(state):
+    if state.lacks_its_driver:
         gone = Problem("WrongModule", f"{state.driver.module} left the kernel, or lost a device, soon after its load.")
         return facts.observation.failure or gone
     if (dependent := facts.stack.failed) and dependent.state.failure:

@@ -5,12 +5,12 @@ from dataclasses import replace
 from controller.node import at_boot
 from controller.node.desired import Desired, StepAside
 from controller.node.facts import Facts, Stops
-from controller.node.handlers import change, failing, rebooting
+from controller.node.handlers import change, failing, removing
 from controller.node.handlers.draining import evict_consumers
 from controller.node.labels import others_are_paused
 from controller.node.transitions import Action, Move, Permit, Transition, move
 from controller.snapshot.problem import Problem
-from controller.stored.phases import Probing, Stopping, Suspended, Unloading
+from controller.stored.phases import Stopping, Suspended
 from controller.stored.state import NodeState
 
 _AWAITS_A_DRAIN = "it waits for its turn to be drained"
@@ -56,13 +56,11 @@ def _stop_driver_operands(state: NodeState, facts: Facts, desired: Desired) -> T
     if not state.driver.runs_operands:
         return _wait_for_pods(state, facts, desired, Stops.LAST) if state.driver.set_up else None
     stopping = Transition(state.with_driver(runs_operands=False), "its Driver operands are stopping")
-    return _wait_to_let_go(state, facts, desired) or stopping
+    return change.wait_for_loader(state, facts, desired) or _wait_for_dependents(state, facts) or stopping
 
 
-def _wait_to_let_go(state: NodeState, facts: Facts, desired: Desired) -> Transition | None:
-    """None once the driver's successor could be loaded, and no other driver lies on it."""
-    if not change.loader_can_follow(facts, desired):
-        return Transition(state, change.WAITS_FOR_LOADER)
+def _wait_for_dependents(state: NodeState, facts: Facts) -> Transition | None:
+    """Waits while another policy's driver depends on this one. None once no such driver is in the way."""
     dependent = facts.stack.in_the_way
     return Transition(state, f"it waits for policy {dependent} to step aside") if dependent else None
 
@@ -102,31 +100,44 @@ def _must_be_free(state: NodeState, facts: Facts, desired: Desired) -> bool:
 
 
 def _change_driver(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -> Transition:
-    # Where the loader still holds a load that failed, only an unload makes it try afresh.
-    seen = facts.observation
-    awaits_its_proof = state.driver.inserted and not (seen.failure or seen.waiting or seen.lost)
-    can_stay = facts.loader.swaps_in_place or seen.loaded or awaits_its_proof or desired.target is None
-    if state.driver and not desired.driver_differs and can_stay:
+    """Chooses how the old driver goes, now that the operands have stopped."""
+    if _keeps_its_driver(state, facts, desired):
         return _put_back(state, facts)
-    if change.may_have_gained_consumers(state, facts) and facts.is_in_use and change.loader_can_follow(facts, desired):
-        return Transition(state, _AWAITS_A_DRAIN, None, (Action.READ_PODS,), Permit.START)
-    if waiting := _wait_to_let_go(state, facts, desired):
+    if waiting := _wait_until_it_may_go(state, facts, desired):
         return waiting
-    if state.driver.kept != at_boot.to_keep(state, facts, desired):
-        stuck = Problem("RebootStuck", f"The agent has not readied {facts.node.name} for its reboot.")
-        return change.wait(state, facts, "it waits for the agent to set what it loads at boot", stuck)
-    if preparing := _prepare_the_unload(state, facts, desired):
-        return preparing
     goes_with_a_reboot = facts.stack.is_to_be_rebooted or facts.revision.upgrade.strategy == "Reboot"
     if isinstance(desired, StepAside) and goes_with_a_reboot and state.change:
         return change.suspend(state, facts, desired, Suspended(awaits_reboot=True))
     if state.change and state.change.reboots:
-        return rebooting.begin(state, facts)
+        return removing.begin_reboot(state, facts)
     if not state.driver or _can_swap(state, facts, desired):
         return change.load_or_leave(state, facts, desired, permit, Move.SWAPPED)
-    if _must_probe(state, facts):
-        return move(state, Move.PROBE, Probing(), facts.now)
-    return move(state, Move.UNLOAD, Unloading(), facts.now)
+    return removing.begin_unload(state, facts)
+
+
+def _keeps_its_driver(state: NodeState, facts: Facts, desired: Desired) -> bool:
+    """Whether the driver that the node has is wanted after all, and can stay with no unload.
+
+    Where the loader still holds a load that failed, only an unload makes it try again.
+    """
+    seen = facts.observation
+    awaits_its_proof = state.driver.inserted and not (seen.failure or seen.waiting or seen.lost)
+    can_stay = facts.loader.swaps_in_place or seen.loaded or awaits_its_proof or desired.target is None
+    return bool(state.driver) and not desired.driver_differs and can_stay
+
+
+def _wait_until_it_may_go(state: NodeState, facts: Facts, desired: Desired) -> Transition | None:
+    """Waits for all that must come before the old driver's removal. None once nothing is left."""
+    if waiting := change.wait_for_loader(state, facts, desired):
+        return waiting
+    if change.may_have_gained_consumers(state, facts) and facts.is_in_use:
+        return Transition(state, _AWAITS_A_DRAIN, None, (Action.READ_PODS,), Permit.START)
+    if waiting := _wait_for_dependents(state, facts):
+        return waiting
+    if state.driver.kept != at_boot.to_keep(state, facts, desired):
+        reason = "it waits for the agent to set what it loads at boot"
+        return change.wait(state, facts, reason, removing.not_ready_to_reboot(facts))
+    return _prepare_the_unload(state, facts, desired)
 
 
 def _put_back(state: NodeState, facts: Facts) -> Transition:
@@ -146,13 +157,6 @@ def _prepare_the_unload(state: NodeState, facts: Facts, desired: Desired) -> Tra
         return Transition(state, reason, actions=(Action.PREPARE_UNLOAD,), problem=seen.failure or seen.hindrance)
     aside = change.disrupted(failing.set_aside(state, facts, desired, seen.failure), facts)
     return replace(_put_back(aside, facts), problem=seen.failure)
-
-
-def _must_probe(state: NodeState, facts: Facts) -> bool:
-    """A node can be given back only before an unload that cannot be called off. A delegated plugin is still running."""
-    if facts.loader.cancels_unloads or not facts.observation.loaded or state.no_consumers or state.delegated:
-        return False
-    return state.driver.ever_loaded and failing.may_set_aside(state, facts)
 
 
 def _can_swap(state: NodeState, facts: Facts, desired: Desired) -> bool:

@@ -2,7 +2,6 @@
 
 from api import Json, labels
 from api.v1alpha1.spec import Spec
-from controller.node.labels import driver_is_changing
 from controller.objects.manifests import HostPath
 from controller.snapshot.pod import Identity
 from controller.snapshot.workload import Workload
@@ -34,7 +33,7 @@ def lacks_gpu_driver(spec: Spec, state: NodeState) -> bool:
     """Whether a policy is taking the node's GPU driver away, its own or the in-tree one, or has yet to load it."""
     if state.driver:
         return state.driver.module in _MODULES and not state.driver.loaded
-    return driver_is_changing(state) and spec.kernel_module is not None and spec.kernel_module.module_name in _MODULES
+    return state.phase.removes_driver and spec.kernel_module is not None and spec.kernel_module.module_name in _MODULES
 
 
 def is_a_gpu(name: str) -> bool:
