@@ -1,6 +1,6 @@
 """What the policies must know of each other's changes, since they share nodes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from controller.node.evidence import DOWN
@@ -29,8 +29,8 @@ class _Stored(NamedTuple):
 
 class Neighbour(NamedTuple):
     account: Account
-    # The nodes that it is changing.
-    changing: frozenset[str]
+    # Its state on each node that it is changing.
+    changing: Mapping[str, NodeState]
 
     @classmethod
     def before_its_plan(cls, context: PlanContext, nodes: list[ManagedNode] | None) -> "Neighbour":
@@ -42,11 +42,11 @@ class Neighbour(NamedTuple):
         latest = load_history(context)[0].latest
         found = account(names, upgrade, members, latest.fate.ledger if latest else Ledger(), snapshot.nodes_by_uid)
         held = {each.node.name for each in stored if each.state.holds_a_place and not each.node.is_held(names)}
-        changing = frozenset(each.node.name for each in stored if each.state.is_changing)
+        changing = {each.node.name: each.state for each in stored if each.state.is_changing}
         return cls(found._replace(places=found.places | held), changing)
 
     def after(self, nodes: list[ManagedNode], planned: Account) -> "Neighbour":
         """With what it has just been planned to start. A place that it frees counts only once that is stored."""
-        changing = self.changing.union(managed.node.name for managed in nodes if managed.state.is_changing)
+        changing = {**self.changing, **{each.node.name: each.state for each in nodes if each.state.is_changing}}
         places, passing = planned.places | self.account.places, planned.passing | self.account.passing
         return Neighbour(planned._replace(places=places, passing=passing | (places - self.account.places)), changing)

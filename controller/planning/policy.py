@@ -41,7 +41,7 @@ from controller.snapshot.problem import Problem
 from controller.snapshot.workload import Busy, Unread, Workload
 from controller.status.result import PolicyResult
 from controller.stored.phases import WaitingForJobs
-from controller.stored.state import EMPTY, AssignedDriver
+from controller.stored.state import EMPTY, AssignedDriver, NodeState
 from controller.virtualization.plan import plan_virtualization
 
 
@@ -205,13 +205,16 @@ def _roll_out(context: PlanContext, seen: Observed, images: Images, neighbours: 
     return rollout._replace(nodes=nodes)
 
 
-def _changing_elsewhere(nodes: list[ManagedNode], neighbours: list[Neighbour]) -> dict[str, list[str]]:
-    """No change holds up a driver that its node lacks and a dependent relies on, since it may be waiting for that."""
+def _changing_elsewhere(nodes: list[ManagedNode], neighbours: list[Neighbour]) -> dict[str, dict[str, NodeState]]:
+    """By node, and then by policy, the other policies' changes.
+
+    A node that lacks a driver which a dependent relies on is left out, since the dependent may be waiting for that.
+    """
     awaited = {each.node.name for each in nodes if each.facts.stack.is_relied_on and not each.state.driver.loaded}
-    changing: dict[str, list[str]] = {}
+    changing: dict[str, dict[str, NodeState]] = {}
     for neighbour in neighbours:
-        for name in neighbour.changing - awaited:
-            changing.setdefault(name, []).append(neighbour.account.policy)
+        for name in neighbour.changing.keys() - awaited:
+            changing.setdefault(name, {})[neighbour.account.policy] = neighbour.changing[name]
     return changing
 
 

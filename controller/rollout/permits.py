@@ -7,7 +7,7 @@ from typing import NamedTuple
 from controller.drivers.desired_revision import DesiredRevision
 from controller.node.desired import AWAITS_LEAVE
 from controller.node.facts import BUILD_PENDING
-from controller.node.handlers.change import is_withheld
+from controller.node.handlers.change import is_withheld, lacks_its_driver
 from controller.node.transitions import Move, Permit, Place
 from controller.rollout import survey
 from controller.rollout.admission import Admission, has_just_rebooted, is_held_back
@@ -21,9 +21,9 @@ from controller.rollout.terms import Terms
 from controller.rollout.verdict import Verdict
 from controller.snapshot.clock import Clock
 from controller.snapshot.node import Node
-from controller.snapshot.policy import names_of
 from controller.snapshot.problem import Problem
-from controller.stored.phases import Draining, Failed
+from controller.stored.phases import Draining, Failed, Stopping
+from controller.stored.state import NodeState
 
 
 class Surroundings(NamedTuple):
@@ -37,8 +37,8 @@ class Surroundings(NamedTuple):
     # Every Node of the cluster, by UID.
     present: Mapping[str, Node]
     other_accounts: Sequence[Account]
-    # By node, the other policies that are changing it.
-    changing_elsewhere: Mapping[str, Sequence[str]]
+    # By node, and then by policy: the state of each other policy that is changing it.
+    changing_elsewhere: Mapping[str, Mapping[str, NodeState]]
     # The API server would not let us write them or read their pods, so they would hold up a lane for ever.
     refused: Set[str]
     # The guard has refused to let them be tainted.
@@ -156,22 +156,31 @@ def _is_compiling(managed: ManagedNode, around: Surroundings) -> bool:
 
 
 def _changed_by_another(managed: ManagedNode, around: Surroundings, *, to_load: bool = False) -> str | None:
-    """The other policy whose change of the node this one must wait for.
+    """The other policy whose change of the node this one must wait for. A node changes for one policy at a time.
 
-    Not the one that is handing the node over. Nor does a change that has failed keep a node from a load, which may be
-    all that it lacks.
+    The policy that is handing the node over is not waited for. Nor does a change that has failed keep a node from a
+    load, which may be all that it lacks. Where both policies have a change, as when one fault has failed both, the
+    first to start afresh goes first.
     """
-    namespace, others = (
-        managed.facts.revision.revision.names.namespace,
-        around.changing_elsewhere.get(managed.node.name),
-    )
-    if not others or managed.state.is_changing:
-        return None
-    to_load |= managed.wants is Permit.LOAD
-    failed = (
-        name for name in others if to_load and isinstance(managed.node.state(names_of(name, namespace)).phase, Failed)
-    )
-    return min(set(others) - {managed.facts.handover.predecessor, *failed}, default=None)
+    others = around.changing_elsewhere.get(managed.node.name, {})
+    if managed.state.is_changing:
+        awaited = [name for name, state in others.items() if _is_taking_down(state) and _would_take_down(managed)]
+    elif to_load or managed.wants is Permit.LOAD:
+        awaited = [name for name, state in others.items() if not isinstance(state.phase, Failed)]
+    else:
+        awaited = list(others)
+    return min((name for name in awaited if name != managed.facts.handover.predecessor), default=None)
+
+
+def _is_taking_down(state: NodeState) -> bool:
+    """Whether a policy is evicting or stopping pods for a change of its own, and not to make way for another's."""
+    is_its_own = state.change is not None and not state.change.stepped_aside
+    return is_its_own and state.is_tainted and isinstance(state.phase, Draining | Stopping)
+
+
+def _would_take_down(managed: ManagedNode) -> bool:
+    """Whether a fresh start would stop something that runs. Another's drain may need a dead plugin or driver mended."""
+    return managed.wants is Permit.START and managed.facts.operands.ready and not lacks_its_driver(managed.state)
 
 
 def _drained(revision: DesiredRevision, changing: list[ManagedNode], queue: list[ManagedNode]) -> Iterable[ManagedNode]:

@@ -3,7 +3,7 @@
 from api import labels
 from tests.simulation import kernel
 from tests.simulation.cases import fleet, phases, run, run_until, settled, spec, tags
-from tests.simulation.host import KERNELS
+from tests.simulation.host import KERNELS, Job
 
 READY = {"Ready": "Ready"}
 ONE_KERNEL = KERNELS[:1]
@@ -121,3 +121,20 @@ def test_a_soak_does_not_run_behind_another_policys_taint():
     run_until(world, lambda: not host.node.taints)
     run(world, 30)
     assert phases([host]) == ["Soaking"] and run(world) == READY
+
+
+def test_a_node_whose_fault_has_failed_two_policies_is_rolled_back_by_one_at_a_time():
+    world, (host,) = fleet(1, ONE_KERNEL, in_tree=("ice", "xe"))
+    world.set_spec(spec("1", plugin=None), "xe")
+    world.set_spec({"resourceRegistration": "dra"}, "plugin")
+    run(world, 3000)
+    world.set_spec(spec("2", plugin=None), "xe")
+    world.set_spec({"resourceRegistration": "dra", "logLevel": 3}, "plugin")
+    run(world, 300)
+    host.jobs["gpu"] = Job("dra")
+    host.lacks_gpus = host.stirred = world.changed = True
+    world.oracle.troubled(host)
+    seen = set()
+    world.run(600, until=lambda: seen.add((phase(world, host, "xe"), phase(world, host, "plugin"))))
+    assert ("Failed", "Failed") in seen and tags([host]) == ["1"]
+    assert not seen & {("Draining", "Stopping"), ("Stopping", "Stopping")}
