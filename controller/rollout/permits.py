@@ -7,7 +7,7 @@ from typing import NamedTuple
 from controller.drivers.desired_revision import DesiredRevision
 from controller.node.desired import AWAITS_LEAVE
 from controller.node.facts import BUILD_PENDING
-from controller.node.handlers.change import is_withheld, lacks_its_driver
+from controller.node.handlers.change import is_withheld
 from controller.node.transitions import Move, Permit, Place
 from controller.rollout import survey
 from controller.rollout.admission import Admission, has_just_rebooted, is_held_back
@@ -180,7 +180,7 @@ def _is_taking_down(state: NodeState) -> bool:
 
 def _would_take_down(managed: ManagedNode) -> bool:
     """Whether a fresh start would stop something that runs. Another's drain may need a dead plugin or driver mended."""
-    return managed.wants is Permit.START and managed.facts.operands.ready and not lacks_its_driver(managed.state)
+    return managed.wants is Permit.START and managed.facts.operands.ready and not managed.state.lacks_its_driver
 
 
 def _drained(revision: DesiredRevision, changing: list[ManagedNode], queue: list[ManagedNode]) -> Iterable[ManagedNode]:
