@@ -2,7 +2,7 @@
 
 from api import labels
 from controller.snapshot.node import Taint
-from tests.simulation import kernel, stranger
+from tests.simulation import kernel, records, stranger
 from tests.simulation.fleets import label_versions
 from tests.simulation.host import KERNELS, Job
 from tests.simulation.mutations import DEDICATED, container, driver_image, mutate, with_value
@@ -60,6 +60,29 @@ def new_drivers_and_a_later_edit(world):
     world.run(world.random.choice([20, 120]))
     for name, manifest in list(world.manifests.items()):
         world.set_spec(with_value(manifest["spec"], "logLevel", world.next_serial()), name)
+
+
+def _edit_driver(world, name, fields):
+    spec = world.manifests[name]["spec"]
+    for path, value in fields.items():
+        spec = with_value(spec, f"kernelModule.{path}", value)
+    world.set_spec(spec, name)
+
+
+def edit_while_a_host_reboots(world):
+    """The host has been told to boot with a driver that is no longer wanted once it is back."""
+    at_boot = {"loader": "DaemonSet", "loadAtBoot": True, "upgradePolicy.strategy": "Reboot"}
+    _edit_driver(world, "p", at_boot | {"image": driver_image(world, 0)})
+    world.run(300, until=lambda: any(host.boots_at for host in world.hosts.values()))
+    _edit_driver(world, "p", {"image": driver_image(world)})
+
+
+def edit_a_dependent_as_it_returns(world):
+    """Its host has just been opened to work again, after a change of the driver beneath."""
+    _edit_driver(world, "nic", {"image": driver_image(world, 0)})
+    for is_tainted in (True, False):
+        world.run(300, until=lambda wanted=is_tainted: any(map(records.is_tainted, world.hosts.values())) == wanted)
+    _edit_driver(world, "p", {"image": driver_image(world)})
 
 
 def revert(world):

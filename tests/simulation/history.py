@@ -13,7 +13,8 @@ from tests.simulation.terms import is_open, is_to_reload
 _PAUSES = (1, 2, 3, 4, 6, 8, 12, 20, 40, 75, 75, 150, 300)
 # Neighbouring seeds share a fleet, which then has to be installed only once.
 _SEEDS_A_FLEET = 5
-_SEEDS_A_TAKEOVER = 20
+# Chance would seldom bring these about, so every so many seeds open with one.
+_SEEDS_A_TAKEOVER, _SEEDS_A_LATE_EDIT, _SEEDS_A_DEPENDENTS_EDIT = 20, 37, 4
 _REPAIR_ROUNDS = 8
 _SECONDS_A_ROUND, _SECONDS_A_REBOOT = 1500, 300
 _ROUNDS_ON_TERMS = 4
@@ -48,6 +49,10 @@ def begin(seed, trace=None):
         fleets.install(world, specs)
     elif fleet.layout == "gpu" and not world.has_terms and seed % _SEEDS_A_TAKEOVER == 0:
         events.take_over_a_strangers_module(world)
+    elif fleet.layout == "gpu" and seed % _SEEDS_A_LATE_EDIT == 0:
+        events.edit_while_a_host_reboots(world)
+    elif fleet.layout == "stack" and seed % _SEEDS_A_DEPENDENTS_EDIT == 0:
+        events.edit_a_dependent_as_it_returns(world)
     else:
         if random.random() < 0.1:
             events.hold_module(world)
