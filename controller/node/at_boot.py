@@ -16,6 +16,7 @@ _ONCE = "once "
 
 
 def is_for_one_boot(kept: str) -> bool:
+    """Whether `kept` names a build that the host is to try in its next boot only."""
     return kept.startswith(_ONCE)
 
 
@@ -26,7 +27,7 @@ def has_booted_with_another(state: NodeState, desired: Desired) -> bool:
 
 
 def outdated(kept: str) -> str:
-    """For a node whose driver is replaced or unloaded."""
+    """What `kept` becomes when the node's driver is replaced or unloaded, since the host keeps the old files."""
     return EARLIER if kept else ""
 
 
@@ -39,7 +40,7 @@ def _is_about_to_reboot(state: NodeState, facts: Facts, desired: Desired) -> boo
 
 
 def to_keep(state: NodeState, facts: Facts, desired: Desired) -> str:
-    """What `state.driver.kept` should be."""
+    """What the host should now be told to load at boot, in the form of `state.driver.kept`. Empty for nothing."""
     driver, target = state.driver, desired.target
     if not facts.loader.keeps_for_boot:
         return driver.kept

@@ -13,7 +13,7 @@ _SETTLED_SECONDS = 600
 
 
 def after_reboot(state: NodeState, node: Node, now: float) -> Transition | None:
-    """None if the node has not rebooted. A reboot unloads the driver, and ends every consumer."""
+    """Updates the state for a reboot, which unloads the driver and ends every consumer. None if there was none."""
     if node.boot in (state.driver.boot, ""):
         return None
     state = state.with_driver(boot=node.boot, loaded=False, inserted=False)
@@ -29,11 +29,11 @@ def after_reboot(state: NodeState, node: Node, now: float) -> Transition | None:
             return move(state, Move.REBOOTED, state.loading_phase, now)
         case AwaitingLoad():
             return Transition(state.with_driver(reboots=state.driver.reboots + 1), "it rebooted while loading")
-    return Transition(state, "it rebooted in its change")
+    return Transition(state, "it rebooted during its change")
 
 
 def after_loss(state: NodeState, observation: LoaderObservation, now: float) -> Transition | None:
-    """None unless a driver that was loaded is now known to be gone."""
+    """Updates the state for a driver that was loaded and is now known to be gone. None if that has not happened."""
     if not (state.driver.loaded and observation.lost):
         return None
     had_settled = now - state.since > _SETTLED_SECONDS
@@ -45,11 +45,14 @@ def after_loss(state: NodeState, observation: LoaderObservation, now: float) -> 
 
 
 def after_our_reboot(state: NodeState, node: Node) -> NodeState:
-    """A reboot that another policy has asked for is no loss, so the change or the watch goes on in the new boot."""
+    """Carries the node's change or watch over into the new boot, if one of our policies rebooted the node.
+
+    Such a reboot is no loss, for that policy or for any other.
+    """
     if not (state.watch or state.change) or not is_being_rebooted(node):
         return state
     state = state._replace(watch=state.watch and state.watch._replace(boot=node.boot))
-    # These tell by the boot that the reboot which they wait for has come.
+    # A phase that waits for this very reboot needs the old boot ID, to see that it has come.
     return state if state.phase.expects_reboot else state.with_change(boot=node.boot)
 
 
@@ -61,7 +64,10 @@ def with_selection(state: NodeState, selected: bool, now: float) -> NodeState:
 
 
 def with_wanted_version(state: NodeState, facts: Facts, desired: Desired) -> NodeState:
-    """Where the loader has no versions, a node that runs the wanted driver is on the wanted version too."""
+    """Notes the wanted version on a node that already runs the wanted driver.
+
+    That needs no reload unless the loader loads by version.
+    """
     target = desired.target
     if not target or desired.driver_differs or state.driver.version == target.version or facts.loader.loads_by_version:
         return state

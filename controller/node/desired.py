@@ -22,8 +22,9 @@ AWAITS_LEAVE = Problem(
 
 @dataclass(slots=True)
 class Desired:
-    """One of Hold, Run and Remove."""
+    """What a node should run, and how that differs from what it has. It is always a Hold, a Run or a Remove."""
 
+    # The lineup that it should run.
     operands: str
     # Why the node is not to get what the spec says.
     problem: Problem | None = None
@@ -52,10 +53,12 @@ class Desired:
         return self.target if self.driver_differs else None
 
     def once_given(self) -> "Desired":
+        """The same wish, as it will stand once the node has been given it."""
         return replace(self, driver_differs=False, operands_differ=False)
 
     @property
     def drain_target(self) -> str:
+        """Identifies the change, so that a drain which began for another one is noticed."""
         return digests.drain_target(self.target.driver_key if self.target else "", self.driver_differs, self.operands)
 
 
@@ -76,11 +79,14 @@ class Remove(Desired):
 
 @dataclass(slots=True)
 class StepAside(Remove):
-    """For now, since a driver that it depends on is to change."""
+    """The node should have no driver of the policy's for now, since a driver that it depends on is to change."""
 
 
 def desired_for_node(state: NodeState, facts: Facts, obstacle: Problem | None) -> Desired:
-    """`obstacle` is whatever keeps the policy from taking on a node that it selects."""
+    """Works out what the node should run, from the revision, the drivers around this one, and any hold label.
+
+    `obstacle` is whatever keeps the policy from taking on a node that it selects.
+    """
     if facts.stack.beneath and facts.stack.needs_room and is_in_the_way(state) and not facts.revision.keep_drivers:
         return StepAside("", driver_differs=True, operands_differ=bool(state.operands))
     desired = _by_the_revision(state, facts, obstacle)
@@ -93,7 +99,10 @@ def desired_for_node(state: NodeState, facts: Facts, obstacle: Problem | None) -
 
 
 def _needed_by_a_dependent(state: NodeState, facts: Facts, desired: Remove) -> Problem | None:
-    """A driver is not taken from beneath another policy's, unless it has failed or is being handed over."""
+    """Why the driver must stay though it is to be removed: another policy's depends on it.
+
+    None if it may go, as it always may after a failure or in a handover.
+    """
     if not facts.stack.above or not desired.driver_differs or desired.is_safe or facts.handover.successor:
         return None
     if not (state.driver.ever_loaded and _can_keep_what_it_has(state, facts)) and not _awaits_a_load(state, facts):
@@ -102,21 +111,24 @@ def _needed_by_a_dependent(state: NodeState, facts: Facts, desired: Remove) -> P
 
 
 def _can_keep_what_it_has(state: NodeState, facts: Facts) -> bool:
-    """A change that has begun to take things off is finished, and a driver does not outlive its kernel."""
+    """Whether the node can be left as it is.
+
+    It cannot once a change has begun to take things off, or after it has booted another kernel.
+    """
     if facts.revision.keep_drivers or (state.is_disrupted and not isinstance(state.phase, Proving)):
         return False
     return not state.driver or state.driver.kernel == facts.node.kernel
 
 
 def _awaits_a_load(state: NodeState, facts: Facts) -> bool:
-    """Of a node that is not selected: it has booted a kernel for which the policy has a driver, and is to get that."""
+    """Whether a node that is no longer selected has booted a new kernel, and still lacks its driver for that."""
     if facts.selected or not state.driver or not facts.revision.target(facts.node):
         return False
     return state.driver.kernel != facts.node.kernel or isinstance(state.phase, Loading)
 
 
 def _kept(state: NodeState, facts: Facts, why: Problem | None) -> Desired:
-    """For a node that may not leave yet. A new kernel must not take its driver either."""
+    """What a node should run while it may not leave: what it has, or after a kernel change that kernel's driver."""
     if state.driver.kernel != facts.node.kernel and _awaits_a_load(state, facts):
         return replace(_for_its_kernel(state, facts), problem=why)
     return _as_it_is(state, why)
@@ -138,6 +150,7 @@ def _by_the_revision(state: NodeState, facts: Facts, obstacle: Problem | None) -
 
 
 def _for_its_kernel(state: NodeState, facts: Facts) -> Desired:
+    """What a selected node should run: the revision's driver for its kernel, unless a rule here keeps it from that."""
     revision, kernel = facts.revision, facts.node.kernel
     target = revision.target(facts.node)
     if target is None or (takes_no_modules(kernel) and not state.driver.ever_loaded):
@@ -163,7 +176,7 @@ def _for_its_kernel(state: NodeState, facts: Facts) -> Desired:
 
 
 def _run(state: NodeState, facts: Facts, target: Target, build: str | None) -> Run:
-    """With no `build` the target is the last good one, in place of the revision's."""
+    """The wish to run `target`. `build` is None where that is the last good driver, in place of the revision's."""
     revision = facts.revision
     delegated, is_safe = revision.revision.operands.delegated, build is None or revision.is_good(build)
     differs, operands_differ = (
@@ -178,7 +191,10 @@ def _has(state: NodeState, target: Target) -> bool:
 
 
 def _is_kept_from(state: NodeState, facts: Facts, target: Target) -> bool:
-    """A node that was only out of reach for a while, and still runs a build that has not failed, may keep that."""
+    """Whether the node's quarantine keeps it from the target.
+
+    A node that was only out of reach for a while, and still runs a build that has not failed, may keep that.
+    """
     revision = facts.revision
     if state.quarantined != digests.quarantine_key(target.driver.digest, revision.fate.attempt):
         return False
@@ -188,7 +204,7 @@ def _is_kept_from(state: NodeState, facts: Facts, target: Target) -> bool:
 
 
 def _instead_of(target: Target, state: NodeState, facts: Facts, problem: Problem | None) -> Desired | None:
-    """For a node that may not have the target: the working driver that it still has, or else the last good one."""
+    """What a node that may not have the target runs: its working driver, or else the last good one, or None."""
     revision, driver = facts.revision, state.driver
     is_working = driver.ever_loaded and driver.kernel == facts.node.kernel and state.phase.keeps_driver
     if is_working and not _has(state, target):
@@ -198,12 +214,15 @@ def _instead_of(target: Target, state: NodeState, facts: Facts, problem: Problem
 
 
 def _as_it_is(state: NodeState, problem: Problem | None = None) -> Hold:
-    """Neither its driver nor its operands change."""
+    """The wish that neither the node's driver nor its operands change."""
     return Hold(state.operands or state.stopped_operands, problem, delegated=state.delegated)
 
 
 def _hold(state: NodeState, facts: Facts, problem: Problem) -> Hold:
-    """Its operands may change, but not who runs them, which can depend on the driver's version."""
+    """The wish that the node keeps its driver, while its operands follow the revision.
+
+    Who runs the plugin stays the same, since that can depend on the driver's version.
+    """
     if facts.loader.is_foreign:
         return _as_it_is(state, problem)
     differ = _operands_differ(state, facts, state.delegated)
@@ -212,6 +231,10 @@ def _hold(state: NodeState, facts: Facts, problem: Problem) -> Hold:
 
 
 def _remove(state: NodeState, facts: Facts, problem: Problem | None = None, build: str | None = None) -> Desired:
+    """The wish that the node has no driver of the policy's, while its operands follow the revision.
+
+    A driver that is someone else's, or was found in use, stays.
+    """
     if facts.loader.is_foreign:
         return _as_it_is(state, problem)
     if state.driver.ever_loaded and (busy := _set_aside(state, facts, "")):
@@ -225,7 +248,10 @@ def _remove(state: NodeState, facts: Facts, problem: Problem | None = None, buil
 
 
 def _leave(state: NodeState, facts: Facts) -> Desired:
-    """For a node that the policy no longer selects, or a policy that is being deleted."""
+    """What a node should run once the policy no longer selects it, or is being deleted.
+
+    That is nothing, after any grace period, limit on leaving, or handover.
+    """
     revision, handover = facts.revision, facts.handover
     leave = Remove("", driver_differs=bool(state.driver), operands_differ=bool(state.operands))
     if handover.claimed:
@@ -247,7 +273,10 @@ def _leave(state: NodeState, facts: Facts) -> Desired:
 
 
 def _set_aside(state: NodeState, facts: Facts, wanted_digest: str) -> Problem | None:
-    """A node whose old module was in use is left alone until it reboots, or another driver or attempt is wanted."""
+    """Why the node is left alone, if its old module was found in use.
+
+    That lasts until it reboots, or until another driver or attempt is wanted.
+    """
     aside = state.set_aside
     if aside and aside.key == digests.set_aside_key(wanted_digest, facts.revision.fate.attempt, facts.node.boot):
         return Problem(aside.reason, aside.message)
@@ -255,7 +284,10 @@ def _set_aside(state: NodeState, facts: Facts, wanted_digest: str) -> Problem | 
 
 
 def _stopgap(state: NodeState, facts: Facts, target: Target) -> Target | None:
-    """A node with no working driver gets the last good one, and does not wait for a trial to end."""
+    """The last good driver, for a node that has no working one and may not have the target yet.
+
+    It then need not wait for the trial to end. None for any other node.
+    """
     revision, driver = facts.revision, state.driver
     has_working_driver = driver.ever_loaded and driver.kernel == facts.node.kernel
     if state.change or has_working_driver or facts.handover.predecessor or facts.observation.loaded:
@@ -274,7 +306,10 @@ def _would_be_drained_for_a_load(state: NodeState, facts: Facts) -> bool:
 
 
 def _interim(state: NodeState, facts: Facts, target: Target) -> Target | None:
-    """A node that has joined or booted a kernel with no good build is not left with no driver by a trial that waits."""
+    """The last good revision's untried build, for a node that has joined with a new kernel or booted one.
+
+    Such a node has no good build, and a trial that is held up would leave it with no driver. None for any other node.
+    """
     if not (interim := facts.revision.interim_target(target, facts.node)) or facts.handover.predecessor:
         return None
     driver = state.driver
@@ -285,6 +320,7 @@ def _interim(state: NodeState, facts: Facts, target: Target) -> Target | None:
 
 
 def _operands_differ(state: NodeState, facts: Facts, delegated: bool) -> bool:
+    """Whether the node's operands must be restarted, switched or stopped, in a change of their own if need be."""
     if not state.operands:
         # Nothing is known of an admin's template, so even its first pod goes to a working node behind a canary.
         has_none = isinstance(state.phase, Serving) and not state.stopped_operands
@@ -299,14 +335,17 @@ def _operands_differ(state: NodeState, facts: Facts, delegated: bool) -> bool:
 
 
 def _is_in_grace_period(state: NodeState, facts: Facts) -> bool:
-    """A label that flaps must not cost a drain, so a node with something to lose waits before it leaves."""
+    """Whether a node that is no longer selected still waits to leave. A label that flaps must not cost a drain."""
     if not state.driver and not state.operands:
         return False
     return not facts.clock.passed(state.unselected_since + facts.revision.leave_grace_period)
 
 
 def _until_labelled(state: NodeState, facts: Facts, target: Target) -> Desired:
-    """For a node whose version label the admin has not yet moved. Removing the label unloads the driver."""
+    """What a node should run until the admin moves its version label.
+
+    That is what it has, or no driver if the label has been removed.
+    """
     label = facts.revision.version_label
     problem = Problem("AwaitingVersionLabel", f"Set the node label {label}={target.version} to load that version.")
     had_label = bool(state.driver.version) or facts.loader.loads_by_version
@@ -316,12 +355,16 @@ def _until_labelled(state: NodeState, facts: Facts, target: Target) -> Desired:
 
 
 def _is_to_be_reloaded(state: NodeState, facts: Facts) -> bool:
-    """A change is seen through first, or its failure would be put down to a driver that is no longer wanted."""
+    """Whether the admin has asked for a reload, and it can begin.
+
+    A change that is being proved ends first, or its failure would be blamed on a driver that is no longer wanted.
+    """
     is_on_trial = isinstance(state.phase, Proving) and not state.failure
     return facts.reload_is_asked and state.driver.ever_loaded and not is_on_trial
 
 
 def _driver_differs(state: NodeState, facts: Facts, target: Target, delegated: bool) -> bool:
+    """Whether the node needs a load to have the target: it has another driver, or this one must be loaded again."""
     driver, seen = state.driver, facts.observation
     if driver.digest != target.driver.digest or driver.loader != target.loader:
         return True

@@ -20,9 +20,10 @@ _JUST_NOW_SECONDS, _SILENT_SECONDS = 15, 60
 
 
 def why_not_serving(state: NodeState, facts: Facts) -> Problem | None:
-    """None if the node is up, with its driver loaded and set up, its operands ready and its devices on offer.
+    """Why the node does not serve. None if it does.
 
-    In a change it must offer all that it did when that began. At rest any of the devices that it had are enough.
+    A node serves while it is up, with its driver loaded and set up, its operands ready and its devices on offer. In a
+    change it must offer all that it did when the change began. At rest any of the devices that it had are enough.
     """
     if not facts.node.up:
         return DOWN
@@ -41,7 +42,10 @@ def why_not_serving(state: NodeState, facts: Facts) -> Problem | None:
 
 
 def others_missing(state: NodeState, facts: Facts) -> Problem | None:
-    """The devices that a changed driver should have back from someone else's plugin, which our taint may keep away."""
+    """The devices from someone else's plugin that a changed node has not got back. None if there are none.
+
+    They are counted apart from ours, since our taint may keep that plugin off the node.
+    """
     return _missing(state, state.change, facts, ours=False) if state.change and state.driver else None
 
 
@@ -68,7 +72,7 @@ def _missing(state: NodeState, change: Change, facts: Facts, *, ours: bool) -> P
 
 
 def shortfall_at_rest(state: NodeState, facts: Facts) -> Problem | None:
-    """FewerDevices while some of the devices that it had are still on offer, and DevicesMissing once none is."""
+    """Reports the devices that a node at rest has lost: FewerDevices for some, and DevicesMissing for all."""
     if not state.offered or (state.offered_by_another and not facts.plugin_of_another_policy):
         return None
     on_offer = facts.devices.on_offer(facts.node)
@@ -80,7 +84,10 @@ def shortfall_at_rest(state: NodeState, facts: Facts) -> Problem | None:
 
 
 def with_devices_noted(state: NodeState, facts: Facts) -> NodeState:
-    """The most that the node has offered, so that their loss is noticed. What the policy no longer names is dropped."""
+    """Stores the most devices that the node has offered, so that losing some is noticed.
+
+    Names that the policy no longer has a plugin or driver for are dropped.
+    """
     node, devices, had = facts.node, facts.devices, dict(state.offered)
     offered, by_another = devices.of_the_policy(node, state.operands), frozenset[str]()
     if (theirs := facts.plugin_of_another_policy) or state.offered_by_another:
@@ -107,12 +114,13 @@ def is_alive_after(facts: Facts, moment: float) -> bool:
 
 
 def was_just_seen_alive(facts: Facts) -> bool:
+    """Whether the kubelet's Lease changed within about one renewal. A node that has no Lease counts as alive."""
     beat = facts.heartbeat
     return beat is not None and (beat.renewal is None or facts.now - beat.seen_at <= _JUST_NOW_SECONDS)
 
 
 def silence(facts: Facts) -> Problem | None:
-    """Why a node that is still Ready has long given no sign of life, if it has not."""
+    """Reports a node that is still Ready, though its Lease cannot be read or has long been the same."""
     beat = facts.heartbeat
     if beat is None or beat.renewal is None:
         return None

@@ -28,7 +28,7 @@ _NEWCOMER_SECONDS = 3600
 class LoaderObservation(NamedTuple):
     """What a loader shows of the driver that a node was given. All false means that nothing is known."""
 
-    # Proven, in this boot.
+    # The agent has confirmed the load, in this boot.
     loaded: bool = False
     # Its probe is failing, though not yet for long enough to call the driver gone.
     is_in_doubt: bool = False
@@ -40,7 +40,7 @@ class LoaderObservation(NamedTuple):
     empty: bool = False
     # The unload or restore that was asked for is done.
     released: bool = False
-    # The probe found that nothing uses the driver.
+    # In Probing: the agent found that nothing uses the driver.
     idle: bool = False
     # Nothing can be unloaded before the next boot.
     sealed: bool = False
@@ -62,7 +62,7 @@ LOADED = LoaderObservation(loaded=True)
 
 
 class OperandObservation(NamedTuple):
-    """What a node's operands show. A node that is to have none has all of them ready."""
+    """What a node's operands show. A node that should have none counts as ready."""
 
     # The lineup that the node was open to when they were looked at.
     mode: str = ""
@@ -75,7 +75,7 @@ class OperandObservation(NamedTuple):
     waiting: Problem | None = None
     # The settings that the plugin's pod has, where it says.
     plugin_config: str = ""
-    # Why one cannot be made, placed or started. That is shown at once, but may pass, and fails nothing yet.
+    # Why one cannot be created, scheduled or started. Status shows that at once, but it may pass and fails nothing yet.
     hindrance: Problem | None = None
     # The roles of those that need not restart for the revision's lineup.
     unchanged: frozenset[str] = frozenset()
@@ -99,10 +99,10 @@ NO_TEST = TestObservation()
 class SetUpObservation(NamedTuple):
     """What a driver's hooks, host services and Driver operands show: after its load, or before its unload."""
 
-    # The step that has yet to end, in the words that will do if it never does. None if there is none.
+    # The step that has not ended yet, as the problem to report if it never does. None if there is none.
     awaited: Problem | None = None
     failure: Problem | None = None
-    # Why its pod cannot be made, placed or started. That may pass.
+    # Why its pod cannot be created, scheduled or started. That may pass.
     hindrance: Problem | None = None
     effects: tuple[Effect, ...] = ()
 
@@ -111,7 +111,7 @@ NOTHING_TO_SET_UP = SetUpObservation()
 
 
 class Occupancy(IntEnum):
-    """What a drain of a node would meet. Nodes go in this order."""
+    """How much work a drain of a node would disturb. Nodes take their turns in this order."""
 
     IDLE = 0
     UNKNOWN = 1
@@ -159,7 +159,7 @@ class LoaderTraits(NamedTuple):
 
 
 class Stops(IntEnum):
-    """When a pod of the policy's stops. Each stage waits for the ones before it."""
+    """The stages in which a policy's own pods stop on a node. Each stage waits for the ones before it."""
 
     # It uses the device, and may need the plugin in order to end.
     BEFORE_THE_PLUGIN = 1
@@ -171,7 +171,7 @@ class Stops(IntEnum):
 
 
 class ReturningConsumer(NamedTuple):
-    """One that the taint would not keep off the node."""
+    """A consumer that would come straight back if it were evicted, since our taint does not keep it away."""
 
     pod: str
     # What brings it back, and the cure. It is the same for the pod's successors.
@@ -187,7 +187,7 @@ class Usage(NamedTuple):
     consumers: tuple[str, ...]
     # The stages of the policy's own pods that are still there.
     own_pods: frozenset[Stops]
-    # The consumers that are not ending yet and would stay away, and the API server's last word on evicting them.
+    # The consumers that are not ending yet and would not come back, and the API server's refusals to evict them.
     to_evict: tuple[str, ...] = ()
     refusals: tuple[RefusedEviction, ...] = ()
     returning: tuple[ReturningConsumer, ...] = ()
@@ -202,22 +202,22 @@ class Usage(NamedTuple):
 
 
 class Devices(Protocol):
-    """What nodes offer to pods, by the name of the resource or DRA driver. Unhealthy and tainted devices are not."""
+    """What nodes offer to pods, by resource or DRA driver. A device that is unhealthy or tainted is not on offer."""
 
     def on_offer(self, node: Node) -> Mapping[str, int]:
-        """Whoever's plugin offers them."""
+        """How many devices the node offers under each name, from anyone's plugin."""
 
     def names(self, node: Node, operands: str) -> frozenset[str]:
-        """Those that the lineup has a plugin for on the node."""
+        """The resources and DRA drivers for which the lineup has a plugin on the node."""
 
     def of_anyone(self, node: Node, operands: str) -> Offered:
-        """All that is on offer on a node with that lineup."""
+        """All the devices that a node with that lineup offers, from our plugins and from other people's."""
 
     def of_the_policy(self, node: Node, operands: str) -> Offered:
-        """How many are on offer, even if none, under those names and any that the policy says are its driver's."""
+        """How many devices, even if none, the node offers under the lineup's names and those of the policy's driver."""
 
     def expected_of(self, names: frozenset[str], since_config: str) -> frozenset[str]:
-        """Those of the names whose plugin is still told to offer what it was under those operand settings."""
+        """The names whose plugin should offer as many devices as it did under those operand settings."""
 
     def leaves_one_out(self, node: Node, operands: str) -> bool:
         """Whether the template of one of the lineup's operands keeps it off the node."""
@@ -230,13 +230,13 @@ class NodePods(Protocol):
         """The roles of the policy's own pods that stop at that stage or before, as the cache has them."""
 
     def usage(self, node: Node) -> Usage | None:
-        """None if the node's pods were not read for this pass."""
+        """What this pass's reading of the node's pods found. None if they were not read."""
 
     def watched_jobs(self, node: Node) -> tuple[str, ...]:
         """The pods of waitFor, as far as a watch shows them."""
 
     def occupancy(self, node: Node) -> Occupancy:
-        """Only a fresh reading shows a node idle. That it was busy is remembered for a while."""
+        """How busy the node is. Only a fresh reading can show it idle, but that it was busy is remembered."""
 
     def is_full(self, node: Node) -> bool:
         """Whether the node had no room for another pod when it was last read."""
@@ -246,12 +246,14 @@ class NodePods(Protocol):
 
 
 def _has_a_plugin(lineup: str) -> tuple[bool, bool]:
-    """Intel's, or else perhaps one of the admin's."""
+    """Ranks a lineup by how surely it has a plugin. One with a mode does, and one with only templates may."""
     return bool(mode_of(lineup)), bool(lineup)
 
 
 @dataclass(slots=True)
 class Facts:
+    """All that a step may know of one node, for one policy, besides its stored state."""
+
     node: Node
     selected: bool
     # Both are of the loader that the node's driver was given to.
@@ -271,7 +273,7 @@ class Facts:
 
     @property
     def is_claimed(self) -> bool:
-        """Another policy has made room for a change in the budget, and waits for this one to get out of its way."""
+        """Whether another policy has a place for the node in its own budget, and waits for this one to make way."""
         return self.handover.claimed or bool(self.stack.beneath and self.stack.needs_room)
 
     @property
@@ -280,7 +282,10 @@ class Facts:
 
     @property
     def hold_label(self) -> str:
-        """The one that holds the node, if any: this policy's, or that of one whose driver would have to go."""
+        """The hold label that keeps the node as it is, or empty.
+
+        It is this policy's, or that of another whose driver the change would have to remove.
+        """
         names, predecessor = self.revision.revision.names, self.handover.predecessor
         if self.node.is_held(names):
             return names.hold
@@ -303,26 +308,32 @@ class Facts:
 
     @property
     def is_newcomer(self) -> bool:
+        """Whether the node joined after the revision was made, and so recently that it is taken to run no work."""
         return self.node.created >= max(self.revision.fate.since, self.now - _NEWCOMER_SECONDS)
 
     @property
     def would_lose_a_module(self) -> bool:
-        """To a first load."""
+        """Whether a first load would take one of the host's own modules away from work that may be using it."""
         return self.revision.fate.displaces and not self.is_newcomer
 
     @property
     def is_in_use(self) -> bool:
-        """That it was in use a while ago is safe to believe. That it was free is not, until its pods are read again."""
+        """Whether the node has consumers, by this pass's reading of its pods or else by the last one.
+
+        An old True is safe to act on. An old False is not, so a caller that needs a free node also asks for a fresh
+        reading.
+        """
         usage = self.pods.usage(self.node)
         return bool(usage.consumers) if usage else self.pods.was_in_use(self.node)
 
     @property
     def plugin_of_any_policy(self) -> str:
-        """Its lineup, as stored on the node. One policy's driver may serve another's plugin."""
+        """The lineup that any policy runs on the node, or empty. One policy's driver may serve another's plugin."""
         return next((state.operands for state in self.node.states.values() if state and state.operands), "")
 
     @property
     def plugin_of_another_policy(self) -> str:
+        """The lineup that another policy runs on the node, or empty. Of several, the likeliest to have a plugin."""
         return max((state.operands for state in self._states_of_others), default="", key=_has_a_plugin)
 
     @property

@@ -13,7 +13,10 @@ def driver_is_assigned(state: NodeState) -> bool:
 
 
 def others_are_paused(state: NodeState) -> bool:
-    """Whether pauseLabels keeps other people's pods away: from the end of the drain until a driver is set up again."""
+    """Whether pauseLabels keeps other people's pods off the node.
+
+    It does from the end of the drain until the next driver is set up.
+    """
     awaits_a_driver = state.is_disrupted and bool(state.driver) and not state.driver.is_up
     return state.is_tainted and (state.phase.removes_driver or awaits_a_driver)
 

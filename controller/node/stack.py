@@ -13,16 +13,21 @@ AWAITING_DEPENDENCY = "AwaitingDependency"
 
 
 def is_in_the_way(state: NodeState) -> bool:
-    """Whether a dependent's driver may be in use. After a reboot it is not, for as long as it stands by."""
+    """Whether a dependent's driver may be in the kernel, and so keeps the driver beneath it from changing.
+
+    After a reboot it is not, for as long as it stands by.
+    """
     driver = state.driver
     awaits_its_load = driver.standby and not driver.loaded and state.no_consumers
     return bool(driver) and not awaits_its_load and not isinstance(state.phase, Suspended)
 
 
 class Beneath(NamedTuple):
+    """A policy that this one depends on, and its state on the node."""
+
     policy: str
     state: NodeState
-    # And set up, in the node's present boot.
+    # Its driver is loaded and set up, in the node's present boot.
     is_loaded: bool
     # Its own rollout has yet to reach the node.
     is_outdated: bool
@@ -33,10 +38,13 @@ class Beneath(NamedTuple):
 
     @property
     def needs_room(self) -> bool:
+        """Whether its driver is about to change or is changing, so that the drivers above it must step aside."""
         return isinstance(self.state.phase, Unstacking | Inheriting) or self.state.phase.removes_driver
 
 
 class Above(NamedTuple):
+    """A policy that depends on this one, and its state on the node."""
+
     policy: str
     state: NodeState
     # Its hold label, if the node has that.
@@ -50,7 +58,10 @@ class Above(NamedTuple):
 
 
 class Stack(NamedTuple):
-    """Both hold indirect dependencies too. Each answer is the name of a policy, or is empty."""
+    """The policies beneath and above this one on a node, directly or not.
+
+    A property that returns a string gives the name of the first policy for which it holds, or is empty.
+    """
 
     beneath: tuple[Beneath, ...] = ()
     above: tuple[Above, ...] = ()
@@ -59,17 +70,24 @@ class Stack(NamedTuple):
 
     @property
     def absent(self) -> str:
+        """A policy beneath that has nothing on the node."""
         return next((each.policy for each in self.beneath if each.is_absent), "")
 
     @property
     def unloaded(self) -> str:
-        """Also one that has failed here and been taken off, since a retry brings that back."""
+        """A policy beneath whose driver should be loaded and is not.
+
+        That includes one that has failed here and been taken off, since a retry brings it back.
+        """
         expected = (each for each in self.beneath if not each.is_absent or each.state.quarantined)
         return next((each.policy for each in expected if not each.is_loaded), "")
 
     @property
     def awaited(self) -> str:
-        """One that is draining may go on to its unload in this very pass."""
+        """A policy beneath that a load must wait for.
+
+        Its driver is not loaded, or it is draining and may go on to its unload in this very pass.
+        """
         return self.unloaded or next(
             (each.policy for each in self.beneath if isinstance(each.state.phase, Draining)), ""
         )
@@ -88,19 +106,22 @@ class Stack(NamedTuple):
 
     @property
     def in_the_way(self) -> str:
+        """A policy above whose driver must go before this one's can change."""
         return next((each.policy for each in self.above if is_in_the_way(each.state)), "")
 
     @property
     def needs_reboot(self) -> bool:
+        """Whether a driver above can go only with a reboot, which this policy's change must then make."""
         return any(each.needs_reboot and (each.has_stepped_aside or is_in_the_way(each.state)) for each in self.above)
 
     @property
     def aside(self) -> list[Above]:
-        """Those that have stepped aside, until they have served through their soak."""
+        """The policies above that have stepped aside for this one's change, and have not finished their soak."""
         return [each for each in self.above if each.has_stepped_aside]
 
     @property
     def yet_to_serve(self) -> str:
+        """A policy that has stepped aside, and does not serve again yet."""
         return next((each.policy for each in self.aside if not isinstance(each.state.phase, Soaking)), "")
 
     @property

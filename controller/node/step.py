@@ -32,6 +32,7 @@ Handler = Callable[[NodeState, Facts, Desired, Permit], Transition]
 
 
 def _unknown(state: NodeState, phase: phases.Unknown) -> Transition:
+    """Leaves a node whose phase this release does not know exactly as it is, and reports that."""
     name = (phase.stored_step or phase.stored_phase)[:40]
     problem = Problem("UnknownPhase", f"This release does not know the phase {name!r}, and leaves the node as it is.")
     return Transition(state, "its phase is not known", problem=problem)
@@ -61,7 +62,11 @@ HANDLERS: dict[type[phases.Phase], Handler] = {
 
 
 def step(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -> Transition:
-    """Pure. A node that wants more than `permit` allows says so in `needs`, and may be stepped again with it."""
+    """Works out the node's next state. It does no I/O.
+
+    A node that could go further than `permit` allows says so in `needs`. The rollout may then step it again with that
+    permit.
+    """
     taken = _step(state, facts, desired, permit)
     if taken.needs is Permit.START and taken.state.returning:
         taken = staying.out_of_the_queue(taken, facts, desired)
@@ -69,7 +74,10 @@ def step(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -> Tr
 
 
 def take_place(state: NodeState, facts: Facts, desired: Desired, wants: Permit, place: Place) -> Transition:
-    """The only way into a change: with a taint for a node that wants to start, and with none for a first load."""
+    """Begins the node's change, in the place that the gate has granted. Nothing else begins one.
+
+    A node that wants START is tainted. One that wants LOAD is getting a first driver that disturbs nothing, and is not.
+    """
     if wants is Permit.START:
         return _tidied(staying.start_unless_futile(state, facts, desired, place), facts, desired)
     taken = step(state, facts, desired, Permit.LOAD)
@@ -80,6 +88,7 @@ def take_place(state: NodeState, facts: Facts, desired: Desired, wants: Permit, 
 
 
 def _tidied(taken: Transition, facts: Facts, desired: Desired) -> Transition:
+    """Updates what follows from any step: whether the driver stands by, and the notes on the node's consumers."""
     if facts.stack.beneath:
         taken = replace(taken, state=stacking.with_ordered_standby(taken.state, facts, desired))
     return draining.without_stale_notes(taken)

@@ -38,6 +38,8 @@ _Phases = tuple[type[Phase], ...]
 
 
 class Row(NamedTuple):
+    """The phases that a move can leave, those that it can enter, and its reason as users read it."""
+
     sources: _Phases
     targets: _Phases
     reason: str
@@ -51,7 +53,7 @@ _GIVEN_BACK: _Phases = (*_RESTING, *_LOADING, Verifying)
 
 
 class Move(Enum):
-    """A node's state stores the name of its last move."""
+    """Every change of phase. A node's state stores the name of its last move, so the names must not change."""
 
     # With no disruption.
     FIRST_LOAD = Row((Unmanaged,), (Loading,), "it needs a driver, and nothing on it uses the device")
@@ -67,8 +69,8 @@ class Move(Enum):
     JOBS_ENDED = Row((WaitingForJobs,), (Draining,), "the pods that it waited for have ended")
     WAITED_OUT = Row((WaitingForJobs,), (Draining,), "it has waited for its pods as long as waitFor allows")
     JOB_FOUND = Row((Draining, Unstacking), (WaitingForJobs,), "it has a pod that is to be waited for")
-    UNSTACK = Row((Draining,), (Unstacking,), "its consumers are gone, and other policies' drivers depend on this one")
-    DRAINED = Row((Draining, Unstacking), (Stopping,), "its consumers are gone")
+    UNSTACK = Row((Draining,), (Unstacking,), "it is drained, and other policies' drivers depend on this one")
+    DRAINED = Row((Draining, Unstacking), (Stopping,), "its workload pods are gone")
     OPERANDS_SWITCHED = Row((Stopping,), (*_RESTING, Verifying), "its old operands are gone, and its driver stays")
     SWAPPED = Row((Stopping,), (Loading,), "its operands are gone, and the new driver replaces whatever is loaded")
     PROBE = Row((Stopping,), (Probing,), "its operands are gone, and the loader cannot call off an unload")
@@ -76,27 +78,29 @@ class Move(Enum):
     SEAL = Row((Stopping,), (Sealing,), "it is to reboot, and its loader must not unload first")
     REBOOT = Row((Stopping, Sealing), (Rebooting,), "it is drained, and its old driver goes with a reboot")
     BOOTED = Row((Rebooting,), (Loading,), "it is back from its reboot")
-    BOOTED_EMPTY = Row((Rebooting,), (Unloading,), "it is back from its reboot, and the loader has yet to forget it")
-    RESTORE = Row((Unloading,), (Restoring,), "the loader has let go, and left the node with no in-tree driver")
+    BOOTED_EMPTY = Row((Rebooting,), (Unloading,), "it is back from its reboot, and the loader has not released it yet")
+    RESTORE = Row((Unloading,), (Restoring,), "the loader has released the node, and left it with no in-tree driver")
     UNLOADED = Row((Unloading, Restoring), (Loading,), "the old driver is out of the way")
     DISPLACE = Row(
         (Stopping, Rebooting, Unloading, Restoring, Suspended),
         (Unloading,),
-        "someone else's loader has yet to let go of it too",
+        "someone else's loader has not released it yet",
     )
-    SUSPENDED = Row((Stopping, Unloading, Restoring), (Suspended,), "it has made way for a driver that it depends on")
+    SUSPENDED = Row(
+        (Stopping, Unloading, Restoring), (Suspended,), "its driver is out of the way of one that it depends on"
+    )
     RESUMED = Row((Suspended,), _LOADING, "the driver that it depends on is back")
     LEFT = Row((Stopping, Unloading, Restoring, Suspended), (*_RESTING, Verifying), "it is back on the in-tree driver")
     LOADED = Row(_LOADING, (Serving, Verifying), "the loader shows the driver loaded, in this boot")
-    TEST = Row((Verifying, Soaking, Failed), (Testing,), "it serves, and the admin's own pod is to test it")
+    TEST = Row((Verifying, Soaking, Failed), (Testing,), "it is healthy, and the verify pod is to test it")
     SERVES = Row((Verifying, Testing, Failed), (Soaking,), "its driver is loaded, and its operands offer its devices")
-    RESTACKED = Row((Soaking,), (Verifying,), "a driver that depends on this one has closed it to work again")
-    SOAKED = Row((Soaking,), _RESTING, "it has served through the soak")
+    RESTACKED = Row((Soaking,), (Verifying,), "a driver that depends on this one has tainted it again")
+    SOAKED = Row((Soaking,), _RESTING, "it has finished its soak")
 
     # A change that does not go as it began.
     WITHDRAWN = Row(_PREPARING, _GIVEN_BACK, "its change is paused, out of its window or not wanted")
     SKIPPED = Row(_PREPARING, _GIVEN_BACK, "it went down before anything on it was stopped")
-    PASSED_OVER = Row((Draining, Unstacking), _GIVEN_BACK, "one of its consumers is not to be evicted")
+    PASSED_OVER = Row((Draining, Unstacking), _GIVEN_BACK, "one of its workload pods is not to be evicted")
     DEPENDENT_BUSY = Row((Unstacking,), _GIVEN_BACK, "a driver that depends on this one is in use, and stays")
     PUT_BACK = Row((Stopping, Probing, Unloading), _LOADING, "it is to keep the driver that it has after all")
     OVERTAKEN = Row((Rebooting,), (Stopping,), "it has booted with a build that is no longer wanted")
@@ -130,7 +134,7 @@ GIVING_MOVES = (Move.FIRST_LOAD, Move.SWAPPED, Move.UNLOADED, Move.BOOTED, Move.
 
 
 class Permit(Enum):
-    """The steps that only the rollout may allow, since they concern the whole fleet."""
+    """The rollout's permission for a step that a node cannot decide alone, since it concerns the whole fleet."""
 
     NONE = auto()
     # Begin a change. Only a Place allows that.
@@ -139,12 +143,12 @@ class Permit(Enum):
     STOP = auto()
     # Give the node its new driver.
     LOAD = auto()
-    # For a node that cannot wait for its turn, and is not to have it.
+    # The answer to a node that has just booted under OnNextBoot and cannot wait: it loads its old driver again.
     REFUSED = auto()
 
 
 class Place(NamedTuple):
-    """The gate's leave for a node to begin a change."""
+    """One unit of the budget, with which a node may begin a change. Only the gate makes one."""
 
     exemption: Exemption = Exemption.NONE
 
@@ -155,8 +159,9 @@ class Action(Enum):
     EVICT_CONSUMERS = auto()
     # Read the node's pods, and plan again.
     READ_PODS = auto()
-    # The same for a node that is yet to be taken on. Only so many of those are read in one pass.
+    # The same for a node that the policy has given nothing yet. Only so many of those are read in one pass.
     READ_NEW_NODE = auto()
+    # Remember that the node has consumers, and read it again now and then.
     REMEMBER_IN_USE = auto()
     # Keep reading the kubelet's Lease.
     READ_LEASE = auto()
@@ -184,6 +189,7 @@ class Transition:
 
 
 def move(state: NodeState, why: Move, to: Phase, since: float) -> Transition:
+    """The transition that puts the node in phase `to`, with that phase's timeouts running from `since`."""
     # An unmanaged node keeps no history, so that its annotation can go.
     last_move = "" if isinstance(to, Unmanaged) else why.name
     return Transition(state._replace(phase=to, since=since, last_move=last_move), why.value.reason, why)

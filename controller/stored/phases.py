@@ -75,7 +75,7 @@ class Inheriting(Preparing):
 
 @dataclass(frozen=True)
 class Draining(Preparing):
-    """The node is tainted, and its consumers are being evicted."""
+    """The node is tainted, and the pods that use its driver are being evicted."""
 
     allows_device_use = True
     waits_for_taint = True
@@ -133,14 +133,14 @@ class Probing(Removing):
 
 
 class Sealing(Removing):
-    """The agent is forbidding unloads until the reboot, since the loader would unload as it lets go of the node."""
+    """The agent is forbidding unloads until the reboot, since the loader would unload as it releases the node."""
 
     keeps_driver = True
     waits_for_taint = False
 
 
 class Rebooting(Removing):
-    """The loader has let go, and the agent is rebooting the node."""
+    """The loader has released the node, and the agent is rebooting the node."""
 
     expects_reboot = True
     times_out = True
@@ -199,14 +199,14 @@ class Verifying(Proving):
 
 
 class Testing(Proving):
-    """The node serves and is still tainted, and the admin's verify pod runs on it."""
+    """The node is healthy and still tainted, and the admin's verify pod runs on it."""
 
     times_out = True
 
 
 @dataclass(frozen=True)
 class Soaking(Proving):
-    """The node serves and is untainted, so that real work tests the change. It is still in the budget."""
+    """The node is healthy and untainted, so that real work tests the change. It is still in the budget."""
 
     keeps_taint = False
 

@@ -21,7 +21,7 @@ def test_status_and_explain(daemon_set_fleet):
     fleet.wait_status(kmmStatus="1/8")
     config = f"--kubeconfig={fleet.lab.kubeconfig}"
     fine = cli("explain", good.name, config)
-    assert fine.returncode == 0 and re.search(r"Serving since \S+: it has served through the soak", fine.stdout)
+    assert fine.returncode == 0 and re.search(r"Serving since \S+: it has finished its soak", fine.stdout)
 
     (failing,) = fleet.add(1, RHEL)
     fleet.problem("UnknownSymbol"), fleet.wait_status(kmmStatus="1/9")

@@ -12,6 +12,7 @@ from controller.stored.state import EMPTY, NodeState
 
 
 def unmanaged(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -> Transition:
+    """Gives a node its first driver or operands, or queues it if that would disturb anything."""
     runs_in_tree = bool(desired.operands) and not facts.revision.has_driver
     if (facts.handover.predecessor or facts.handover.foreign) and (desired.target or runs_in_tree):
         return _queue(state)
@@ -24,6 +25,7 @@ def unmanaged(state: NodeState, facts: Facts, desired: Desired, permit: Permit) 
 
 
 def serving(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -> Transition:
+    """Leaves a working node as it is, and queues it once it differs from what the policy wants."""
     problem = facts.set_up.failure or facts.set_up.hindrance or facts.operands.failure or facts.operands.hindrance
     problem = problem or facts.observation.waiting or _shortfall(state, facts)
     if desired.driver_differs or desired.operands_differ:
@@ -36,14 +38,17 @@ def serving(state: NodeState, facts: Facts, desired: Desired, permit: Permit) ->
 
 
 def _shortfall(state: NodeState, facts: Facts) -> Problem | None:
-    """A plugin that is starting has yet to be heard by the kubelet."""
+    """The devices that the node has lost. A plugin that has just started is given time to report them."""
     shortfall = evidence.shortfall_at_rest(state, facts) if facts.operands.ready and state.driver.is_set_up else None
     is_starting = state.last_move == Move.LOADED.name or change.has_just_been_set_up(state)
     return None if shortfall and is_starting and not facts.clock.passed(state.since + REPORT_SECONDS) else shortfall
 
 
 def _queue(state: NodeState, *actions: Action, problem: Problem | None = None) -> Transition:
-    """A queued node works on as it is. Nothing is stored for that, so an edit writes only to the nodes that start."""
+    """Asks for a turn, while the node works on.
+
+    Nothing is stored for that, so an edit writes only to the nodes that start.
+    """
     reason = "it is queued, since it differs from what the policy wants"
     return Transition(state, reason, None, actions, Permit.START, problem)
 
@@ -54,7 +59,7 @@ def _start_operands(state: NodeState, facts: Facts, desired: Desired) -> Transit
 
 
 def _first_load(state: NodeState, facts: Facts, target: Target, permit: Permit) -> Transition:
-    """A node that loses nothing by a load needs no taint and no drain."""
+    """Loads a first driver with no taint and no drain, if the node loses nothing by that. Otherwise it queues."""
     if facts.would_lose_a_module:
         return _queue(state)
     if not state.no_consumers and facts.is_in_use:

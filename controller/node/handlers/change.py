@@ -21,7 +21,7 @@ _SOAKS_A_WATCH = 10
 
 
 def loader_can_follow(facts: Facts, desired: Desired) -> bool:
-    """A driver is not taken away while its successor could not be loaded."""
+    """Whether the loader could load the node's new driver, or there is none to load."""
     return desired.new_driver is None or facts.revision.can_start_changes
 
 
@@ -31,7 +31,10 @@ def wait_for_loader(state: NodeState, facts: Facts, desired: Desired) -> Transit
 
 
 def admins_exemption(state: NodeState, facts: Facts, desired: Desired) -> Exemption:
-    """Neither the budget nor the terms limit nodes that the admin moves by label, or has agreed to reload at once."""
+    """Why the budget and the terms do not apply to the node's change, if they do not.
+
+    The admin has then moved it by its version label, or has agreed to reload all nodes at once.
+    """
     revision, driver = facts.revision, state.driver
     if desired.new_driver is None:
         return Exemption.NONE
@@ -41,22 +44,27 @@ def admins_exemption(state: NodeState, facts: Facts, desired: Desired) -> Exempt
 
 
 def is_withheld(revision: DesiredRevision, desired: Desired) -> bool:
-    """Whether the verdict keeps a node from where it is to go. A halt stops all but the way to a good build."""
+    """Whether a failure or a halt keeps the node from its change. A halt still allows the way to a good build."""
     return revision.withholds(desired.build) if desired.build is not None else revision.halted and not desired.is_safe
 
 
 def is_held_up(facts: Facts, desired: Desired) -> bool:
+    """Whether a pause, a failure or a halt keeps the node's change from going ahead."""
     return facts.revision.is_paused or is_withheld(facts.revision, desired)
 
 
 def loses_a_dra_plugin(facts: Facts, old: str, new: str) -> bool:
-    """From one lineup to another. The kubelet cannot end a pod that holds a claim until the plugin has released it."""
+    """Whether going from one lineup to the other removes a DRA plugin.
+
+    That needs a drain, since the kubelet cannot end a pod that holds a claim without the plugin.
+    """
     if old in ("", new):
         return False
     return any(map(is_dra_driver, facts.devices.names(facts.node, old) - facts.devices.names(facts.node, new)))
 
 
 def switch_needs_a_drain(facts: Facts, old: str, new: str) -> bool:
+    """Whether going from one lineup to the other replaces a plugin, or removes a DRA plugin."""
     if old in ("", new):
         return False
     before, after = facts.devices.names(facts.node, old), facts.devices.names(facts.node, new)
@@ -70,15 +78,17 @@ def strands_consumers(state: NodeState, facts: Facts, desired: Desired) -> bool:
 
 
 def needs_a_drain(state: NodeState, facts: Facts, desired: Desired) -> bool:
+    """Whether the node's change evicts its consumers. A mere restart of its operands does not."""
     if desired.driver_differs or state.lacks_its_driver:
         return True
     return switch_needs_a_drain(facts, state.operands, desired.operands)
 
 
 def needs_a_reboot(state: NodeState, facts: Facts, desired: Desired) -> bool:
-    """Under that strategy, wherever a driver of ours that is to go may be in the kernel.
+    """Whether the node's change reboots it.
 
-    A dependent never reboots the node itself, but has the driver beneath it do so.
+    It does under `strategy: Reboot` if the driver that is to go may be in the kernel, and for a driver that can go in
+    only at boot. A dependent never reboots the node itself, but has the driver beneath it do so.
     """
     driver, seen = state.driver, facts.observation
     if not desired.driver_differs or isinstance(desired, StepAside):
@@ -105,11 +115,16 @@ def _with_reboot_decided(state: NodeState, facts: Facts, desired: Desired) -> No
 
 
 def _with_purpose(state: NodeState, desired: Desired) -> NodeState:
+    """Notes on the change that it only makes way for a driver beneath, if so."""
     return state.with_change(stepped_aside=True) if isinstance(desired, StepAside) else state
 
 
 def _offered_now(state: NodeState, facts: Facts, lineup: str) -> Offered:
-    """A node that has just booted offers nothing yet, and is held to what it had. A dependent answers for its own."""
+    """The devices that the node must offer again after its change.
+
+    A node that has just booted offers nothing yet, so what it had before counts. A dependent's devices are left to that
+    policy.
+    """
     node, devices = facts.node, facts.devices
     if state.lacks_its_driver:
         is_withdrawn = state.offered_by_another and not (facts.plugin_of_another_policy or _stopped_plugin(node))
@@ -119,7 +134,7 @@ def _offered_now(state: NodeState, facts: Facts, lineup: str) -> Offered:
 
 
 def _stopped_plugin(node: Node) -> str:
-    """The lineup of any policy that has stopped its operands for now, as after a reboot."""
+    """The lineup that any policy has stopped on the node for now, as after a reboot. Empty if there is none."""
     return next((state.stopped_operands for state in node.states.values() if state and state.stopped_operands), "")
 
 
@@ -148,7 +163,7 @@ def with_place(state: NodeState, facts: Facts, desired: Desired, place: Place) -
 
 
 def start(state: NodeState, facts: Facts, desired: Desired, place: Place) -> Transition:
-    """The node is tainted for a change, or starts afresh in the one that it has."""
+    """Taints the node and begins its change. A node that is already in one begins again, in the same place."""
     evicts = needs_a_drain(state, facts, desired)
     change = with_place(state, facts, desired, place)._replace(takes_node_out=True, evicts=evicts, waited_out=False)
     state = _with_reboot_decided(_with_purpose(state._replace(change=change), desired), facts, desired)
@@ -162,6 +177,7 @@ def start(state: NodeState, facts: Facts, desired: Desired, place: Place) -> Tra
 
 
 def start_stopping(state: NodeState, facts: Facts, desired: Desired, why: Move) -> Transition:
+    """Moves the node to Stopping, and decides whether its driver goes too and which operands keep running."""
     # A driver that is not known to be loaded is given afresh, even if it is the wanted one.
     changes_driver = desired.driver_differs or state.lacks_its_driver
     state = _with_reboot_decided(_with_purpose(state, desired), facts, desired)
@@ -175,18 +191,24 @@ def start_stopping(state: NodeState, facts: Facts, desired: Desired, why: Move) 
 
 
 def unchanged_operands(state: NodeState, facts: Facts, desired: Desired) -> frozenset[str]:
-    """The roles of those that need not restart for what the node is to have."""
+    """The roles of the node's operands that need not restart for what it is to have."""
     is_the_revisions = desired.operands == facts.revision.operands and desired.delegated == state.delegated
     return facts.operands.unchanged if is_the_revisions else frozenset()
 
 
 def disrupted(state: NodeState, facts: Facts) -> NodeState:
-    """From here on, whatever befalls the node is put down to this change, and no earlier failure is."""
+    """Marks the change as one that has touched the node.
+
+    From here any failure of the node counts against it, and no earlier one does.
+    """
     return state.with_change(disrupted=True, boot=facts.node.boot, failure=None)
 
 
 def give_back(state: NodeState, facts: Facts, why: Move) -> Transition:
-    """The node keeps what it has. It leaves the budget, unless an earlier change of it has yet to be proved."""
+    """Calls a change off, so that the node keeps what it has.
+
+    It leaves the budget, unless it has yet to prove an earlier change.
+    """
     state = state.with_change(reboots=False) if state.is_disrupted else state._replace(change=None)
     if state.lacks_its_driver:
         return move(state.with_driver(standby=False), why, state.loading_phase, facts.now)
@@ -194,12 +216,12 @@ def give_back(state: NodeState, facts: Facts, why: Move) -> Transition:
 
 
 def watch(revision: DesiredRevision, node: Node, since: float) -> Watch | None:
-    """For a node that has loaded its first driver for this kernel, with no change. With no soak there is none."""
+    """A watch that begins at `since`, as for a node that got its first driver with no change. None with no soak."""
     return Watch(since + _SOAKS_A_WATCH * revision.soak, node.boot, False, True) if revision.soak else None
 
 
 def wait_to_load(state: NodeState, facts: Facts, permit: Permit) -> Transition | None:
-    """None if the node may be given its new driver now."""
+    """Waits for the loader, the drivers beneath and the rollout's permit. None once the node may load."""
     if not facts.revision.loader_available:
         return Transition(state, _WAITS_FOR_LOADER)
     if awaited := facts.stack.awaited:
@@ -210,6 +232,7 @@ def wait_to_load(state: NodeState, facts: Facts, permit: Permit) -> Transition |
 
 
 def start_loading(state: NodeState, facts: Facts, target: Target, why: Move) -> Transition:
+    """Assigns the target to the node, which tells its loader to load it."""
     driver = AssignedDriver(
         loader=target.loader,
         digest=target.driver.digest,
@@ -233,7 +256,7 @@ def start_loading(state: NodeState, facts: Facts, target: Target, why: Move) -> 
 
 
 def load_or_leave(state: NodeState, facts: Facts, desired: Desired, permit: Permit, why: Move) -> Transition:
-    """For a node on which nothing is in the way any more."""
+    """Ends the removal of the old driver: the node loads its new one, is suspended, or is left with none."""
     if _is_to_be_suspended(state, facts, desired):
         return suspend(state, facts, desired, Suspended())
     if desired.target is None:
@@ -262,7 +285,10 @@ def may_have_gained_consumers(state: NodeState, facts: Facts) -> bool:
 
 
 def _is_to_be_suspended(state: NodeState, facts: Facts, desired: Desired) -> bool:
-    """Also where the change beneath has been called off, and this policy may start none of its own."""
+    """Whether the driver has been removed only to make way for one beneath it.
+
+    That holds also where the change beneath has been called off, and this policy may start none of its own.
+    """
     if not state.change or not state.change.previous or not isinstance(state.phase, Stopping | Unloading | Restoring):
         return False
     return isinstance(desired, StepAside) or (state.change.stepped_aside and is_held_up(facts, desired))
@@ -274,18 +300,18 @@ def suspend(state: NodeState, facts: Facts, desired: Desired, phase: Suspended) 
 
 
 def lacks_operands(state: NodeState, desired: Desired) -> bool:
-    """Whether it is due some that it has yet to start."""
+    """Whether the node should have operands by now, and has not started them."""
     is_due = bool(desired.operands or state.stopped_operands) and state.driver.is_set_up
     return is_due and not state.operands and not _has_foreign_operands(state)
 
 
 def has_just_been_set_up(state: NodeState) -> bool:
-    """Whether its last move was to start the operands that had waited for that."""
+    """Whether the node's last move started the operands that had waited for its driver to be set up."""
     return state.last_move == Move.OPERANDS_STARTED.name and bool(state.driver.set_up)
 
 
 def _has_foreign_operands(state: NodeState) -> bool:
-    """Whoever loaded its driver runs them, unless ours ran on that driver before."""
+    """Whether someone else's Module runs the node's operands. It does for its own driver, unless ours ran on that."""
     return state.driver.loader == FOREIGN and not state.stopped_operands
 
 
@@ -313,7 +339,7 @@ def without_operands(state: NodeState) -> NodeState:
 
 
 def verify(state: NodeState, facts: Facts, desired: Desired, why: Move) -> Transition:
-    """The node has all that the change gives it but its operands. With none of either, there is nothing to prove."""
+    """Starts the node's operands and moves it to Verifying. With no change, or nothing to prove, it comes to rest."""
     state = with_operands(state, facts, desired)
     if not state.change or not (state.driver or state.operands):
         state = state._replace(change=None)
@@ -323,7 +349,10 @@ def verify(state: NodeState, facts: Facts, desired: Desired, why: Move) -> Trans
 
 
 def leave(state: NodeState, facts: Facts, desired: Desired) -> Transition:
-    """The node is left with the in-tree driver. One that was working before gets its operands back."""
+    """Leaves the node with the in-tree driver.
+
+    It gets operands if it had them before, or if the policy has only those.
+    """
     had_operands = state.change is not None and bool(state.change.offered_by)
     gets_operands = bool(desired.operands) and (had_operands or not facts.revision.has_driver)
     left = NodeState(change=state.change, unselected_since=state.unselected_since if gets_operands else 0.0)
@@ -333,5 +362,6 @@ def leave(state: NodeState, facts: Facts, desired: Desired) -> Transition:
 
 
 def wait(state: NodeState, facts: Facts, reason: str, if_overdue: Problem) -> Transition:
+    """Stays in the phase for that reason, and reports `if_overdue` once loadTimeout has passed."""
     overdue = facts.clock.overdue(state.since, facts.revision.load_timeout)
     return Transition(state, reason, problem=if_overdue if overdue else None)

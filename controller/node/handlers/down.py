@@ -13,7 +13,7 @@ from controller.stored.state import EMPTY, NodeState
 
 
 def is_expected(state: NodeState, facts: Facts) -> bool:
-    """A node that we reboot is its handler's affair, until a deletion may give it up."""
+    """Whether the node is down for our own reboot, which Rebooting deals with until a deletion may give up on it."""
     return isinstance(state.phase, Rebooting) and not (state.failure and facts.revision.deleting)
 
 
@@ -23,15 +23,18 @@ def is_given_up(facts: Facts) -> bool:
 
 
 def while_down(state: NodeState, facts: Facts, desired: Desired) -> Transition:
+    """Gives back a node on which nothing was stopped, abandons one that holds up a deletion, and otherwise waits."""
     if is_given_up(facts) and not facts.handover.successor:
         return _abandon(state, facts)
     if state.failure:
-        return Transition(state, "it is down, and keeps its place", problem=failing.stored_problem(state))
+        return Transition(
+            state, "it is down, and still counts against maxUnavailable", problem=failing.stored_problem(state)
+        )
     if isinstance(state.phase, Preparing) and not state.is_disrupted:
         if facts.handover.predecessor_state.is_disrupted:
             return Transition(change.disrupted(state, facts), "it went down as the other policy left", problem=DOWN)
         if any(each.state.is_disrupted for each in facts.stack.aside):
-            return Transition(change.disrupted(state, facts), "it went down as a dependent made way", problem=DOWN)
+            return Transition(change.disrupted(state, facts), "it went down as a dependent unloaded", problem=DOWN)
         return replace(change.give_back(state, facts, Move.SKIPPED), problem=DOWN)
     if isinstance(state.phase, AwaitingLoad) and not state.change and not desired.driver_differs:
         # The load may be what took it down.
@@ -42,7 +45,10 @@ def while_down(state: NodeState, facts: Facts, desired: Desired) -> Transition:
 
 
 def _abandon(state: NodeState, facts: Facts) -> Transition:
-    """A loader that cannot call off an unload makes it as soon as the node returns, so the consumers go first."""
+    """Forgets a node that has been down too long for the policy's deletion to wait.
+
+    A loader that cannot call off an unload makes it as soon as the node returns, so the consumers are evicted first.
+    """
     if state.driver.ever_loaded and not facts.loader.cancels_unloads:
         usage = facts.pods.usage(facts.node)
         if usage is None:
@@ -53,7 +59,7 @@ def _abandon(state: NodeState, facts: Facts) -> Transition:
                 state, "it is down", None, (Action.READ_PODS,), problem=staying.protected(usage.protected)
             )
         if usage.to_evict:
-            reason = f"it is down, and is given up once pod {usage.to_evict[0]} has been evicted"
+            reason = f"it is down, and is abandoned once pod {usage.to_evict[0]} has been evicted"
             state = state._replace(refused_eviction=draining.refusal_of(state, usage))
             words = draining.in_words(state.refused_eviction)
             blocked = Problem("DrainBlocked", f"{facts.node.name} is down, and keeps pod {usage.to_evict[0]}{words}.")

@@ -15,11 +15,12 @@ _WATCHING = frozenset({Action.READ_PODS, Action.EVICT_CONSUMERS, Action.REMEMBER
 
 
 def with_staying_noted(state: NodeState, facts: Facts, *, driver_goes: bool) -> NodeState:
+    """Updates the note on any consumer that will not be evicted, for a node whose change has begun."""
     return staying.noted(state, facts, driver_goes=driver_goes, reboots=bool(state.change and state.change.reboots))
 
 
 def is_blocked(state: NodeState, facts: Facts) -> bool:
-    """Whether the node's drain will not end soon."""
+    """Whether the node's drain will not end soon: it waits for jobs, an eviction is refused, or it is overdue."""
     if not isinstance(state.phase, Draining) or state.is_disrupted:
         return False
     if isinstance(state.phase, WaitingForJobs) or state.refused_eviction:
@@ -28,7 +29,7 @@ def is_blocked(state: NodeState, facts: Facts) -> bool:
 
 
 def evict_consumers(state: NodeState, facts: Facts) -> Transition | None:
-    """For a node that is past Draining. None once a fresh reading of it shows no consumer."""
+    """Evicts the consumers that have landed on a node since its drain. None once a fresh reading shows none."""
     state = with_staying_noted(state, facts, driver_goes=not state.driver.loaded)
     usage = facts.pods.usage(facts.node)
     jobs = [pod for pod in usage.jobs if pod in usage.consumers] if usage else []
@@ -42,16 +43,18 @@ def evict_consumers(state: NodeState, facts: Facts) -> Transition | None:
 
 
 def has_waited_for_jobs(state: NodeState, facts: Facts) -> bool:
+    """Whether the timeout of waitFor has passed, if there is one."""
     timeout = facts.revision.job_timeout
     return timeout is not None and facts.clock.passed(state.since + timeout)
 
 
 def evict(state: NodeState, facts: Facts, usage: Usage | None) -> Transition | None:
+    """Asks for the node's pods to be read, and its consumers evicted. None once a fresh reading shows none."""
     if state.returning:
         # Evicting the others would gain nothing.
         return staying.held(Transition(state, staying.WAITS, actions=(Action.READ_PODS,)), facts)
     if usage is None and not state.refused_eviction:
-        return Transition(state, "it waits until it is seen to have no consumers", actions=(Action.READ_PODS,))
+        return Transition(state, "it waits until it is seen to have no workload pods", actions=(Action.READ_PODS,))
     if usage is None:
         return _wait_for(state, facts, (), Action.READ_PODS)
     if not usage.consumers:
@@ -61,18 +64,19 @@ def evict(state: NodeState, facts: Facts, usage: Usage | None) -> Transition | N
 
 
 def refusal_of(state: NodeState, usage: Usage) -> RefusedEviction | None:
-    """The one that most needs an admin. An operator that has just started knows only the stored one."""
+    """The refused eviction that most needs an admin. An operator that has just started knows only the stored one."""
     stored = state.refused_eviction
     still_stands = stored if stored and stored.pod in usage.to_evict else None
     return min(usage.refusals, key=lambda each: (each.may_pass, each.pod), default=still_stands)
 
 
 def in_words(refusal: RefusedEviction | None) -> str:
-    """To follow a sentence that has no full stop yet."""
+    """The refusal as text, to follow a sentence that has no full stop yet. Empty for None."""
     return f". The API server refuses to evict {refusal.pod}: {refusal.message.rstrip('.')}" if refusal else ""
 
 
 def _wait_for(state: NodeState, facts: Facts, consumers: tuple[str, ...], action: Action) -> Transition:
+    """Waits for those pods to end. Reports DrainBlocked after drainTimeout, or at once if waiting cannot help."""
     refusal = state.refused_eviction
     pods = ", ".join(consumers[:_NAMED_PODS] or ([refusal.pod] if refusal else []))
     words = in_words(refusal)
@@ -84,7 +88,7 @@ def _wait_for(state: NodeState, facts: Facts, consumers: tuple[str, ...], action
 
 
 def without_stale_notes(taken: Transition) -> Transition:
-    """What is noted of a node's consumers is kept only while the node waits for them."""
+    """Drops the notes on a node's consumers once it no longer waits for them."""
     state = taken.state
     if not (state.returning or state.refused_eviction) or not _WATCHING.isdisjoint(taken.actions):
         return taken

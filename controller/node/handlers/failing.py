@@ -16,17 +16,18 @@ from controller.stored.ledger import LOSSES, NODE_LOST, NODE_REBOOTED
 from controller.stored.phases import Draining, Failed, Proving, Rebooting, Suspended
 from controller.stored.state import Change, Exemption, Failure, NodeState, SetAside
 
-_WENT_DOWN = Problem(NODE_LOST, "The node went down in its change, or soon after it.")
-_REBOOTED = Problem(NODE_REBOOTED, "The node rebooted in its change, or soon after it.")
+_WENT_DOWN = Problem(NODE_LOST, "The node went down during its change, or soon after it.")
+_REBOOTED = Problem(NODE_REBOOTED, "The node rebooted during its change, or soon after it.")
 _EXCUSED = "someone else has taken it down"
 OPERAND_REASONS = ("OperandFailed", DEVICES_MISSING, VERIFY_FAILED)
 _LONGEST_CATCH_UP_SECONDS = 60
 
 
 def loss_since(boot: str, facts: Facts) -> Problem | None:
-    """Whether the node has gone down, or left that boot, unasked.
+    """The loss to report if the node has gone down, or rebooted from that boot, without our asking. Else None.
 
-    After an outage of the control plane, healthy nodes can be NotReady until their kubelets have been heard again.
+    After an outage of the control plane, healthy nodes can be NotReady until their kubelets are heard again, so they
+    get time for that.
     """
     node, clock = facts.node, facts.clock
     if node.up:
@@ -38,7 +39,7 @@ def loss_since(boot: str, facts: Facts) -> Problem | None:
 
 
 def is_canary(state: NodeState, facts: Facts, desired: Desired) -> bool:
-    """The first node to try a build, and each of canary.nodeSelector, is one until its soak ends."""
+    """Whether the node is the first to try a build, or is one of canary.nodeSelector. It is until its soak ends."""
     if desired.build is None or not state.change or state.change.exemption is Exemption.LOST:
         return False
     return facts.revision.needs_canary(desired.build) or facts.revision.is_in_canary_group(facts.node)
@@ -50,7 +51,7 @@ def is_excused(state: NodeState, facts: Facts, desired: Desired) -> bool:
 
 
 def lose(state: NodeState, facts: Facts, desired: Desired) -> Transition | None:
-    """None unless a node that we have disrupted has newly gone down or rebooted unasked."""
+    """Fails the change of a disrupted node that has just gone down or rebooted unasked, unless that is excused."""
     assert state.change
     if not state.is_disrupted or state.failure or state.phase.expects_reboot:
         return None
@@ -65,12 +66,15 @@ def lose(state: NodeState, facts: Facts, desired: Desired) -> Transition | None:
 
 
 def is_being_rebooted(node: Node) -> bool:
-    """By any policy, and not for too long."""
+    """Whether any policy is rebooting the node, and that has not timed out."""
     return any(state and isinstance(state.phase, Rebooting) and not state.failure for state in node.states.values())
 
 
 def has_been_given_its_change(state: NodeState) -> bool:
-    """A node that is drained for a further change still runs what the last one gave it."""
+    """Whether the node runs, or is loading, what its change gave it.
+
+    One that is being drained for a further change still does.
+    """
     return state.is_disrupted and (state.phase.has_been_given_driver or isinstance(state.phase, Draining))
 
 
@@ -82,7 +86,10 @@ def is_at_stake(state: NodeState, facts: Facts, desired: Desired) -> bool:
 
 
 def _only_makes_way(state: NodeState, facts: Facts, desired: Desired) -> bool:
-    """A dependent that comes back as it was has changed nothing, so what befalls it is the lower driver's failure."""
+    """Whether the node's change only steps aside for a driver beneath, and comes back as it was.
+
+    Any failure is then that driver's.
+    """
     if not state.change or not state.change.stepped_aside:
         return False
     if isinstance(desired, StepAside) or isinstance(state.phase, Suspended):
@@ -99,7 +106,10 @@ def is_overtaken(state: NodeState, facts: Facts, desired: Desired) -> bool:
 
 
 def _only_its_kernel_differs(state: NodeState, facts: Facts) -> bool:
-    """A node that crashes comes back with the newest kernel that is installed."""
+    """Whether the node has the revision's driver, but for a kernel that it no longer runs.
+
+    That is common after a crash, since a node comes back with the newest kernel that is installed.
+    """
     driver, revision = state.driver, facts.revision.revision
     if not driver or not facts.selected or driver.kernel == facts.node.kernel:
         return False
@@ -107,7 +117,7 @@ def _only_its_kernel_differs(state: NodeState, facts: Facts) -> bool:
 
 
 def is_first_install(state: NodeState, facts: Facts, desired: Desired) -> bool:
-    """Whether the node is getting a driver with none behind it: none for its kernel, and none in a good revision."""
+    """Whether the node has no driver to go back to: it had none for its kernel, and no good revision has one."""
     had = state.change.previous if state.change else state.driver
     had_one = (had.ever_loaded and had.kernel == facts.node.kernel) or (state.change and state.change.inherited)
     if had_one or facts.handover.predecessor or desired.target is None:
@@ -116,12 +126,14 @@ def is_first_install(state: NodeState, facts: Facts, desired: Desired) -> bool:
 
 
 def _build_tried(state: NodeState, facts: Facts, desired: Desired) -> str:
+    """The key of the build to blame for a failure now. After a kernel change, that is the old kernel's."""
     if has_been_given_its_change(state) and _only_its_kernel_differs(state, facts):
         return digests.canary_key(facts.revision.revision.driver_key(state.driver.kernel), facts.node.architecture)
     return desired.target.key if desired.target else ""
 
 
 def note_failure(state: NodeState, facts: Facts, problem: Problem, build: str = "", *, counts: bool) -> NodeState:
+    """Stores the failure with the node's change. `counts` says whether it counts against the rollout."""
     rollout = facts.revision.rollout_id
     failed_in = f"{rollout.attempt} {rollout.direction} {build}"
     failure = Failure(*problem, rollout, counts, counts and state.failed_in == failed_in, build)
@@ -134,20 +146,27 @@ def stored_problem(state: NodeState) -> Problem | None:
 
 
 def await_a_sign_of_life(state: NodeState, facts: Facts) -> Transition | None:
-    """A node that has hung starts no pod and offers no device. That is a loss, so a fault waits for the Lease."""
+    """Holds a fault back until the kubelet's Lease changes. None once it has.
+
+    A node that has hung also starts no pod and offers no device, and that is a loss and not a fault.
+    """
     if not facts.revision.soak or evidence.was_just_seen_alive(facts):
         return None
-    reason = "it does not serve, and waits for its kubelet to show that it is alive"
+    reason = "it is not healthy, and waits for its kubelet to show that it is alive"
     return Transition(state, reason, actions=(Action.READ_LEASE,), problem=evidence.silence(facts))
 
 
 def time_out(state: NodeState, facts: Facts, desired: Desired, problem: Problem) -> Transition:
-    """For good news that has not come in time."""
+    """Fails a change whose good news has not come in time, once the node is seen to be alive."""
     return await_a_sign_of_life(state, facts) or fail(state, facts, desired, problem)
 
 
 def fail(state: NodeState, facts: Facts, desired: Desired, problem: Problem) -> Transition:
-    """A node that is still on its way to the new driver stays in its phase, and carries on if it can."""
+    """Records that the node's change has failed, and decides who is to blame and whether the node keeps its place.
+
+    A node that has been given its driver moves to Failed. One that is still on its way stays in its phase, and carries
+    on if it can.
+    """
     begun = state.change
     assert begun
     is_fault = problem.reason not in LOSSES and has_been_given_its_change(state)
@@ -185,9 +204,10 @@ def _may_be_the_builds(desired: Desired, problem: Problem) -> bool:
 
 
 def _must_be_taken_off(state: NodeState, facts: Facts, desired: Desired, problem: Problem) -> bool:
-    """A lost node comes back on the last good driver, if its loader can still load that.
+    """Whether the failed driver comes off this node now, with no wait for a rollback.
 
-    No rollback will come for a first driver, so one that costs the node anything is removed from that node alone.
+    A lost node comes back on the last good driver, if its loader can still load that. No rollback will come for a first
+    driver, so one that has taken the node out of service is removed from that node alone.
     """
     revision, target = facts.revision, desired.target
     if not target or not has_been_given_its_change(state) or revision.revision.manual:
@@ -202,16 +222,23 @@ def _must_be_taken_off(state: NodeState, facts: Facts, desired: Desired, problem
 
 
 def quarantine(state: NodeState, facts: Facts) -> NodeState:
+    """Keeps the node from its present driver until a retry or another driver starts a new attempt."""
     return state._replace(quarantined=digests.quarantine_key(state.driver.digest, facts.revision.fate.attempt))
 
 
 def may_set_aside(state: NodeState, facts: Facts) -> bool:
-    """A policy that is going, or that has promised the node to another, cannot take it back."""
+    """Whether the node's change may be called off, so that it keeps its old driver.
+
+    It may not if the policy is being deleted, or has promised the node to another.
+    """
     return state.change is not None and not facts.revision.deleting and not facts.is_claimed
 
 
 def set_aside(state: NodeState, facts: Facts, desired: Desired, busy: Problem) -> NodeState:
-    """The old module is in use, or preUnload has failed. Nothing has been unloaded."""
+    """Notes that the old driver stays, so that the node does not queue again.
+
+    It is in use, or its preUnload has failed.
+    """
     wanted = desired.target.driver.digest if desired.target else ""
     key = digests.set_aside_key(wanted, facts.revision.fate.attempt, facts.node.boot)
     return state._replace(set_aside=SetAside(key, *busy))

@@ -16,7 +16,7 @@ _REBOOT_LIMIT = 3
 
 
 def loading(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -> Transition:
-    """A driver that the node has never run is dropped as soon as another is wanted."""
+    """Waits for a driver that the node has never run. The load is dropped as soon as another driver is wanted."""
     if by_boot := _turn_to_a_boot(state, facts, desired):
         return by_boot
     if (busy := _refusal(facts, desired)) and failing.may_set_aside(state, facts):
@@ -25,7 +25,7 @@ def loading(state: NodeState, facts: Facts, desired: Desired, permit: Permit) ->
 
 
 def reloading(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -> Transition:
-    """A driver that the node has run is loaded even if it is outdated, and the node then waits for its turn."""
+    """Waits for a driver that the node has run. It is loaded even if outdated, and the node then waits for its turn."""
     if next_boot.has_come(state, facts, desired):
         return next_boot.take_turn(state, facts, permit)
     if by_boot := _turn_to_a_boot(state, facts, desired):
@@ -43,7 +43,10 @@ def _refusal(facts: Facts, desired: Desired) -> Problem | None:
 
 
 def _turn_to_a_boot(state: NodeState, facts: Facts, desired: Desired) -> Transition | None:
-    """The node then queues for a reboot, unless that is what it has just had."""
+    """Marks a driver that cannot replace a busy module as one that goes in at boot, if the policy allows that.
+
+    The node then queues for a reboot, unless it has just had one.
+    """
     may_boot = desired.target and facts.revision.changes_at_boot and state.last_move != Move.BOOTED.name
     if not may_boot or not _refusal(facts, desired):
         return None
@@ -51,13 +54,16 @@ def _turn_to_a_boot(state: NodeState, facts: Facts, desired: Desired) -> Transit
 
 
 def _may_be_serving_unseen(state: NodeState, facts: Facts) -> bool:
-    """A loader with versions loads for a new kernel by itself, and another policy's plugin then offers the devices."""
+    """Whether pods may be using a driver that we have not seen loaded.
+
+    A loader with versions loads for a new kernel by itself, and another policy's plugin then offers the devices.
+    """
     has_new_kernel = state.driver.kernel != facts.node.kernel
     return has_new_kernel and facts.loader.loads_by_version and not state.operands and bool(facts.plugin_of_any_policy)
 
 
 def _keep_old_driver(state: NodeState, facts: Facts, desired: Desired, busy: Problem) -> Transition:
-    """The loader found the old module in use, and touched nothing."""
+    """Sets the node aside with its old driver, which the loader found in use and did not touch."""
     state = failing.set_aside(state, facts, desired, busy)
     old = state.change.previous if state.change else None
     if not old or (old.loader, old.kernel) != (state.driver.loader, facts.node.kernel):
@@ -67,6 +73,7 @@ def _keep_old_driver(state: NodeState, facts: Facts, desired: Desired, busy: Pro
 
 
 def _reload_is_stuck(state: NodeState, facts: Facts, desired: Desired) -> bool:
+    """Whether the reload is not worth waiting for: it fails, is for another kernel, or is slow and unwanted."""
     seen = facts.observation
     if seen.failure or state.driver.kernel != facts.node.kernel:
         return True
@@ -74,8 +81,12 @@ def _reload_is_stuck(state: NodeState, facts: Facts, desired: Desired) -> bool:
 
 
 def _await_load(state: NodeState, facts: Facts, desired: Desired, *, worth_finishing: bool) -> Transition:
+    """Goes on once the driver is loaded, turns to another if one is wanted, and fails a load that does not come.
+
+    With `worth_finishing`, a node that has no change lets this load end before it turns to another driver.
+    """
     if isinstance(desired, StepAside) and not state.change:
-        return Transition(state, "it is to make way for a driver that it depends on", needs=Permit.START)
+        return Transition(state, "it is to unload its driver for one that it depends on", needs=Permit.START)
     if facts.observation.loaded:
         if stopping := _stop_operands_of_the_last_boot(state, facts, desired):
             return stopping
@@ -107,7 +118,10 @@ def _await_load(state: NodeState, facts: Facts, desired: Desired, *, worth_finis
 
 
 def _stop_operands_of_the_last_boot(state: NodeState, facts: Facts, desired: Desired) -> Transition | None:
-    """The kubelet has started them again by itself, and they belong after postLoad and the Driver operands."""
+    """Stops the operands that the kubelet restarted after a reboot.
+
+    They must start after postLoad and the Driver operands.
+    """
     if state.driver.set_up is not SetUp.UNLOADED or not state.operands or _is_overdue(state, facts):
         return None
     stopping = stop_plugin(Transition(state, "its operands stop until its driver is set up"), facts, desired)
@@ -118,19 +132,22 @@ def _stop_operands_of_the_last_boot(state: NodeState, facts: Facts, desired: Des
 
 
 def _comes_back_as_it_was(state: NodeState, facts: Facts, desired: Desired) -> bool:
-    """A dependent that has stepped aside, and whose own new driver has to wait for a turn of its own."""
+    """Whether a dependent that stepped aside gets its old driver back, and leaves its new one for a turn of its own."""
     if not state.change or not state.change.stepped_aside or not isinstance(desired, Run):
         return False
     return isinstance(state.phase, Reloading) or change.is_held_up(facts, desired)
 
 
 def needs_a_place_first(state: NodeState, facts: Facts, desired: Desired) -> bool:
-    """A first load has no taint. Once a loader has loaded there, proved or not, the node must be drained."""
+    """Whether an untainted node must be admitted and drained before it can lose the driver that it was given.
+
+    A first load has no taint, and may have gained consumers as soon as the loader loaded.
+    """
     return not state.is_tainted and _needs_a_drain(state, facts, desired)
 
 
 def _needs_a_drain(state: NodeState, facts: Facts, desired: Desired) -> bool:
-    """In order to lose its driver: that may have consumers, or goes with a reboot, which ends every pod."""
+    """Whether taking the node's driver off needs a drain: it may have consumers, or goes with a reboot."""
     may_reboot = state.change is not None or state.driver.awaits_boot
     return not state.no_consumers or (may_reboot and change.needs_a_reboot(state, facts, desired))
 
@@ -144,18 +161,25 @@ def _may_have_loaded_unseen(state: NodeState, facts: Facts) -> bool:
 
 
 def _must_know_the_outcome(state: NodeState, facts: Facts) -> bool:
-    """Of a load that is called off, if it then takes a reboot to undo, or its loader would go on with no taint."""
+    """Whether a load that is no longer wanted must be seen to end before the node turns to anything else.
+
+    It must if only a reboot could undo it, or if the loader would go on with it while the node has no taint.
+    """
     return facts.revision.upgrade.strategy == "Reboot" or (facts.loader.loads_by_version and not state.is_tainted)
 
 
 def _is_to_be_loaded_afresh(state: NodeState, facts: Facts, desired: Desired) -> bool:
-    """The unload takes out whatever now has the module's name, which may be in use, so it goes through a drain."""
+    """Whether the node is due an unload and a load, since its loader believes in a driver that is gone.
+
+    The unload takes out whatever now has the module's name, which may be in use, so it needs a drain.
+    """
     if not facts.observation.needs_unload or desired.target is None or not facts.revision.loader_available:
         return False
     return facts.clock.passed(state.mending_due)
 
 
 def as_loaded(state: NodeState) -> NodeState:
+    """The state of a node whose driver has just been shown loaded. Pods may use it from now on."""
     proven = state.with_driver(loaded=True, ever_loaded=True, reboots=0, awaits_boot=False)
     return proven.with_set_up(SetUp.POST_LOAD)._replace(no_consumers=False)
 
@@ -177,7 +201,10 @@ def redirect(state: NodeState, facts: Facts, desired: Desired, *, worth_finishin
 
 
 def stop_plugin(waiting: Transition, facts: Facts, desired: Desired) -> Transition:
-    """With no driver the plugin stops too, but not before the pods that need it, unless a reboot has ended them."""
+    """Adds to a wait for the driver that the node's plugin stops meanwhile.
+
+    The pods that need the plugin go first, unless a reboot has ended them.
+    """
     state = waiting.state
     if not state.operands or facts.pods.running(facts.node, Stops.BEFORE_THE_PLUGIN):
         return waiting
@@ -192,7 +219,10 @@ def stop_plugin(waiting: Transition, facts: Facts, desired: Desired) -> Transiti
 
 
 def wait_for_load(state: NodeState, facts: Facts, desired: Desired) -> Transition:
-    """A load outside the budget has cost the node nothing, so it keeps trying, unless it crashes the node."""
+    """Waits for the load, and reports why it does not come.
+
+    A load outside the budget has cost the node nothing, so it keeps trying, unless it crashes the node.
+    """
     module, failure = state.driver.module, _failure(state, facts)
     if state.driver.standby and (awaited := facts.stack.awaited):
         beneath = Problem(AWAITING_DEPENDENCY, f"It waits for the driver of policy {awaited}.")
@@ -210,6 +240,7 @@ def _is_in_reboot_loop(state: NodeState) -> bool:
 
 
 def _failure(state: NodeState, facts: Facts) -> Problem | None:
+    """Why the load has failed: the loader says so, the node keeps rebooting, or it is overdue. None if it has not."""
     module, seen = state.driver.module, facts.observation
     if _is_in_reboot_loop(state):
         return Problem("RebootLoop", f"The node rebooted {_REBOOT_LIMIT} times while loading {module}.")
@@ -222,7 +253,7 @@ def _failure(state: NodeState, facts: Facts) -> Problem | None:
 
 
 def _is_overdue(state: NodeState, facts: Facts) -> bool:
-    """Time spent on a build, with no loader, or waiting for the drivers beneath, does not count."""
+    """Whether loadTimeout has passed. It never has during an image build, with no loader, or on standby in a stack."""
     waiting = facts.observation.waiting
     if state.driver.standby and facts.stack.beneath:
         return False

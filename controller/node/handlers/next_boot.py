@@ -8,23 +8,28 @@ from controller.stored.state import NodeState
 
 
 def _applies(state: NodeState, facts: Facts, desired: Desired) -> bool:
-    """Only where one driver of the policy's replaces another, and the admin has not asked for this node now."""
+    """Whether the node's change is left for its next boot.
+
+    Only a swap of one driver of the policy's for another is, and not if the admin has asked for this node now.
+    """
     if facts.revision.upgrade.strategy != "OnNextBoot" or state.change or facts.reload_is_asked:
         return False
     return desired.new_driver is not None and state.driver.ever_loaded and state.driver.kernel == facts.node.kernel
 
 
 def waits_for_it(state: NodeState, facts: Facts, desired: Desired) -> bool:
+    """Whether the node runs its old driver, and waits for someone to reboot it."""
     return _applies(state, facts, desired) and state.driver.loaded
 
 
 def has_come(state: NodeState, facts: Facts, desired: Desired) -> bool:
+    """Whether the node has just rebooted, so that its turn is now or at the next boot."""
     is_fresh = isinstance(state.phase, Reloading) and state.last_move == Move.REBOOTED.name
     return is_fresh and _applies(state, facts, desired)
 
 
 def _was_lost_on_its_driver(state: NodeState, facts: Facts, desired: Desired) -> bool:
-    """It is down, and is to come back without what its change gave it."""
+    """Whether the node is down after a failure, and must come back without the driver that its change gave it."""
     if not state.failure or facts.node.up:
         return False
     is_quarantined = state.quarantined.startswith(f"{state.driver.digest}/")
@@ -32,7 +37,10 @@ def _was_lost_on_its_driver(state: NodeState, facts: Facts, desired: Desired) ->
 
 
 def with_standby(state: NodeState, facts: Facts, desired: Desired) -> NodeState:
-    """A loader that can is kept from loading the old driver again at that boot, or the one that it was lost on."""
+    """Puts the driver on standby, so that it is not loaded again at the next boot, or takes it off standby.
+
+    It stands by while the node waits for that boot, and after the node was lost on it.
+    """
     if _was_lost_on_its_driver(state, facts, desired):
         return state.with_driver(standby=facts.loader.can_stand_by)
     # Its dependsOn was removed while it was aside, so nothing else would end its standby.
@@ -46,6 +54,7 @@ def with_standby(state: NodeState, facts: Facts, desired: Desired) -> NodeState:
 
 
 def take_turn(state: NodeState, facts: Facts, permit: Permit) -> Transition:
+    """Asks for a turn for a node that has just booted. If that is refused, it loads its old driver again."""
     if permit is Permit.REFUSED:
         return move(state.with_driver(standby=False), Move.MISSED_BOOT, Reloading(), state.since)
     return Transition(state, "it has rebooted, and asks for its turn", needs=Permit.START)

@@ -21,6 +21,7 @@ from controller.stored.state import NodeState
 
 
 def inheriting(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -> Transition:
+    """Waits for the policy that had the node to leave it. Once that has stopped anything, there is no way back."""
     other, theirs = facts.handover.predecessor, facts.handover.predecessor_state
     is_wanted = desired.target is not None or (bool(desired.operands) and not facts.revision.has_driver)
     if not other and (is_wanted or state.is_disrupted or not desired.problem):
@@ -37,6 +38,7 @@ def inheriting(state: NodeState, facts: Facts, desired: Desired, permit: Permit)
 
 
 def waiting_for_jobs(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -> Transition:
+    """Waits for the pods of waitFor to end, or for its timeout, and then goes on to the drain."""
     assert isinstance(state.phase, WaitingForJobs)
     if _is_withdrawn(state, facts, desired):
         return change.give_back(state, facts, Move.WITHDRAWN)
@@ -58,6 +60,10 @@ def waiting_for_jobs(state: NodeState, facts: Facts, desired: Desired, permit: P
 
 
 def drain(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -> Transition:
+    """Evicts the node's consumers, waits for its dependents, and then goes on to stop its operands.
+
+    Unstacking has this handler too, since a consumer or a job can still land while the dependents step aside.
+    """
     if _is_withdrawn(state, facts, desired):
         return change.give_back(state, facts, Move.WITHDRAWN)
     if waiting := change.wait_for_loader(state, facts, desired):
@@ -85,7 +91,10 @@ def drain(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -> T
 
 
 def _is_withdrawn(state: NodeState, facts: Facts, desired: Desired) -> bool:
-    """Another change has not been through the image check or a canary, so the node queues for it afresh."""
+    """Whether the drain is called off, since its change is held up or another one is now wanted.
+
+    That other change has not been through the image check or a canary, so the node queues for it again.
+    """
     assert isinstance(state.phase, Draining)
     # A node that has failed is mended in any case, and one that another policy has claimed goes on its terms.
     is_held_up = not state.failure and not facts.is_claimed and change.is_held_up(facts, desired)
@@ -93,7 +102,7 @@ def _is_withdrawn(state: NodeState, facts: Facts, desired: Desired) -> bool:
 
 
 def _wait_for_dependents(state: NodeState, facts: Facts, desired: Desired) -> Transition | None:
-    """For a node that is drained of the policy's own consumers. None once no dependent is in the way."""
+    """Has the drivers above this one step aside, on a drained node. None once none is in the way."""
     if not (dependent := facts.stack.in_the_way):
         return None
     if not isinstance(state.phase, Unstacking):
@@ -101,18 +110,19 @@ def _wait_for_dependents(state: NodeState, facts: Facts, desired: Desired) -> Tr
     if (busy := _busy_dependent(facts)) and failing.may_set_aside(state, facts):
         aside = failing.set_aside(state, facts, desired, busy)
         return replace(change.give_back(aside, facts, Move.DEPENDENT_BUSY), problem=busy)
-    waiting = Transition(state, f"it waits for policy {dependent} to step aside", actions=(Action.READ_PODS,))
+    waiting = Transition(state, f"it waits for policy {dependent} to unload", actions=(Action.READ_PODS,))
     if not facts.clock.overdue(state.since, facts.revision.drain_timeout):
         return waiting
-    message = f"{facts.node.name} has waited since {format_time(state.since)} for policy {dependent} to step aside."
+    message = f"{facts.node.name} has waited since {format_time(state.since)} for policy {dependent} to unload."
     return replace(waiting, problem=Problem("DrainBlocked", message))
 
 
 def _busy_dependent(facts: Facts) -> Problem | None:
+    """Why a dependent cannot step aside, if one cannot: its driver is in use, or its preUnload has failed."""
     for each in facts.stack.aside:
         failure = each.state.failure
         refusal = failure if failure and failure.reason in (MODULE_IN_USE, PRE_UNLOAD_FAILED) else None
         if cause := refusal or each.state.returning:
             reason = refusal.reason if refusal else MODULE_IN_USE
-            return Problem(reason, f"Policy {each.policy} cannot step aside. {cause.message}")
+            return Problem(reason, f"Policy {each.policy} cannot unload its driver. {cause.message}")
     return None

@@ -13,12 +13,13 @@ from controller.stored.ledger import LOSSES
 from controller.stored.phases import Soaking, Testing, Verifying
 from controller.stored.state import NO_DRIVER, NodeState
 
-_AWAITS_MENDING = "it waits for its turn to be mended"
-# In place of the verify pod that a node was last given, while it is untainted ahead of that.
+_AWAITS_MENDING = "it waits for its turn to be fixed"
+# Stored as the change's `test` while a node is untainted before its verify pod has run.
 _TEST_IS_DUE = "due"
 
 
 def verifying(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -> Transition:
+    """Waits for the operands to be ready and to offer the node's devices, and then goes on to the test or the soak."""
     if failure := sure_failure(state, facts):
         return failing.fail(state, facts, desired, failure)
     if change.lacks_operands(state, desired):
@@ -31,7 +32,7 @@ def verifying(state: NodeState, facts: Facts, desired: Desired, permit: Permit) 
         waiting = _stay(state, desired, reason if state.driver.is_set_up else change.IS_BEING_SET_UP)
         return replace(waiting, problem=facts.set_up.hindrance or facts.operands.hindrance)
     if dependent := facts.stack.yet_to_serve:
-        return _stay(state, desired, f"it waits for policy {dependent} to serve again")
+        return _stay(state, desired, f"it waits for policy {dependent} to be healthy again")
     if shortfall:
         # Someone else's plugin may need the taint gone. Jobs can then land before the verify pod runs.
         untainted = start_soaking(state.with_change(test=_TEST_IS_DUE, evicts=False), facts).state
@@ -40,6 +41,7 @@ def verifying(state: NodeState, facts: Facts, desired: Desired, permit: Permit) 
 
 
 def soaking(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -> Transition:
+    """Ends the change once the node has served through a whole soak. Any lapse starts the soak again."""
     assert isinstance(state.phase, Soaking) and state.change
     if failure := sure_failure(state, facts):
         return failing.fail(state, facts, desired, failure)
@@ -54,13 +56,15 @@ def soaking(state: NodeState, facts: Facts, desired: Desired, permit: Permit) ->
     if state.change.test == _TEST_IS_DUE and (testing := _test(state, facts, desired)):
         return testing
     if state.phase.faltering_since or state.phase.is_closed:
-        return _stay(state._replace(phase=Soaking(), since=facts.now), desired, "it serves again, and soaks afresh")
+        return _stay(
+            state._replace(phase=Soaking(), since=facts.now), desired, "it is healthy again, and starts its soak again"
+        )
     if not facts.clock.passed(state.since + soak):
-        return _stay(state, desired, "it serves, and waits for the soak to pass")
+        return _stay(state, desired, "it is healthy, and waits for the soak to pass")
     if soak and (waiting := _wait_for_good_news(state, facts, desired, state.since + soak)):
         return waiting
     if aside := facts.stack.aside:
-        waiting = _stay(state, desired, f"it serves, and waits for the soak of policy {aside[0].policy}")
+        waiting = _stay(state, desired, f"it is healthy, and waits for the soak of policy {aside[0].policy}")
         return replace(waiting, actions=(Action.READ_LEASE,) if soak else ())
     return _come_to_rest(state, facts, desired, is_watched=soak > 0)
 
@@ -74,7 +78,7 @@ def _falter(state: NodeState, facts: Facts, desired: Desired, shortfall: Problem
     patience = timeout if shortfall == evidence.others_missing(state, facts) else min(REPORT_SECONDS, timeout)
     if facts.clock.overdue(since, patience):
         return failing.time_out(state, facts, desired, shortfall)
-    return _stay(state._replace(phase=Soaking(since)), desired, f"it does not serve. {shortfall.message.rstrip('.')}")
+    return _stay(state._replace(phase=Soaking(since)), desired, f"it is not healthy. {shortfall.message.rstrip('.')}")
 
 
 def _wait_for_good_news(state: NodeState, facts: Facts, desired: Desired, soak_end: float) -> Transition | None:
@@ -88,6 +92,7 @@ def _wait_for_good_news(state: NodeState, facts: Facts, desired: Desired, soak_e
 
 
 def _come_to_rest(state: NodeState, facts: Facts, desired: Desired, *, is_watched: bool) -> Transition:
+    """Ends the node's change, which frees its place, and begins its watch unless the build is good already."""
     watch = change.watch(facts.revision, facts.node, state.since) if is_watched and not desired.is_safe else None
     watch = watch and watch._replace(was_changed=True, is_first=failing.is_first_install(state, facts, desired))
     has_lost_its_plugin = bool(state.change and state.change.offered_by) and not state.operands
@@ -100,6 +105,7 @@ def _come_to_rest(state: NodeState, facts: Facts, desired: Desired, *, is_watche
 
 
 def failed(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -> Transition:
+    """Keeps a failed node in the budget until it serves after all, or until a rollback, edit or retry moves it on."""
     if state.lacks_its_driver:
         return _failed_with_no_driver(state, facts, desired)
     problem = failing.stored_problem(state)
@@ -111,11 +117,12 @@ def failed(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -> 
         # A taint may be all that keeps someone else's plugin away, so a retry lifts it for another while.
         is_retried = _is_to_be_retried(state, facts) and state.is_tainted
         needs = Permit.START if is_retried and evidence.others_missing(state, facts) else Permit.NONE
-        return Transition(state, "it does not serve", needs=needs, problem=problem)
+        return Transition(state, "it is not healthy", needs=needs, problem=problem)
     return _test_or_soak(state._replace(quarantined="") if desired.build is not None else state, facts, desired)
 
 
 def _failed_with_no_driver(state: NodeState, facts: Facts, desired: Desired) -> Transition:
+    """The same for a failed node whose driver is not loaded. It may still load, be retried, or be replaced."""
     seen, problem = facts.observation, failing.stored_problem(state)
     if seen.loaded and not desired.driver_differs:
         return Transition(loading.as_loaded(state), "its driver has loaded after all", problem=problem)
@@ -136,31 +143,35 @@ def _failed_with_no_driver(state: NodeState, facts: Facts, desired: Desired) -> 
 
 
 def _is_loading_by_itself(state: NodeState, facts: Facts) -> bool:
-    """The node is back from a loss, and its loader carries on with a load that has never failed."""
+    """Whether the node is back from a loss, and its loader is carrying on with a load that has never failed."""
     was_lost, seen = state.failure is not None and state.failure.reason in LOSSES, facts.observation
     return was_lost and facts.loader.loads_by_version and not (seen.failure or seen.waiting or seen.needs_unload)
 
 
 def _is_to_be_retried(state: NodeState, facts: Facts) -> bool:
+    """Whether the node's failure belongs to an earlier rollout, so that this one tries again."""
     return (
         state.failure is not None and state.failure.rollout != facts.revision.rollout_id and not facts.revision.halted
     )
 
 
 def _driver_is_to_be_retried(state: NodeState, facts: Facts) -> bool:
-    """New operands are no reason to load it again."""
+    """Whether the node's failure belongs to an earlier attempt at the driver.
+
+    New operands are no reason to load it again.
+    """
     if state.failure is None or facts.revision.halted:
         return False
     return not state.failure.rollout.tries_the_same_driver_as(facts.revision.rollout_id)
 
 
 def _stay(state: NodeState, desired: Desired, reason: str) -> Transition:
-    """A node that has been overtaken by another edit may start on that in the place that it has."""
+    """Stays in the phase. If an edit has overtaken the node, it asks to start on that, in the place that it has."""
     return Transition(state, reason, needs=Permit.START if desired.differs else Permit.NONE)
 
 
 def _soak(state: NodeState, facts: Facts) -> int:
-    """An admin who moves a node by its label also decides how long to watch it."""
+    """How many seconds the node soaks for. An admin who moves a node by its version label watches it too, so then 0."""
     previous = state.change.previous if state.change else NO_DRIVER
     was_moved_by_label = (previous.manual or not previous) and previous.version != state.driver.version
     if facts.revision.version_label and was_moved_by_label:
@@ -170,7 +181,7 @@ def _soak(state: NodeState, facts: Facts) -> int:
 
 
 def _test(state: NodeState, facts: Facts, desired: Desired) -> Transition | None:
-    """None for a node that is on its way out, or back, and so has nothing for the admin's pod to judge."""
+    """Moves the node to Testing. None if there is no verify pod, or the node is leaving or going back."""
     if not facts.revision.verify or desired.build is None or desired.problem or desired.driver_differs:
         return None
     state = state.with_change(test=digests.verify_culprit(facts.revision.verify.dump()))
@@ -182,7 +193,7 @@ def _test_or_soak(state: NodeState, facts: Facts, desired: Desired) -> Transitio
 
 
 def _test_stands_failed(state: NodeState, facts: Facts) -> bool:
-    """It is run again only after a retry, or an edit to it."""
+    """Whether the verify pod has failed and is not to run again. Only a retry, or an edit to it, runs it again."""
     failure, verify = state.failure, facts.revision.verify
     if not state.change or not failure or failure.reason != VERIFY_FAILED or not verify:
         return False
@@ -196,11 +207,11 @@ def start_soaking(state: NodeState, facts: Facts) -> Transition:
 
 
 def sure_failure(state: NodeState, facts: Facts) -> Problem | None:
-    """What there is no point in waiting out."""
+    """A failure that waiting cannot cure: the driver has gone, or a dependent, hook or operand has failed."""
     if state.lacks_its_driver:
         gone = Problem("WrongModule", f"{state.driver.module} left the kernel, or lost a device, soon after its load.")
         return facts.observation.failure or gone
     if (dependent := facts.stack.failed) and dependent.state.failure:
-        message = f"Policy {dependent.policy} does not serve on top of it. {dependent.state.failure.message}"
+        message = f"Policy {dependent.policy} is not healthy on top of it. {dependent.state.failure.message}"
         return Problem("DependentFailed", message)
     return facts.set_up.failure or facts.operands.failure

@@ -103,7 +103,7 @@ def begin_reboot(state: NodeState, facts: Facts) -> Transition:
 
 
 def not_ready_to_reboot(facts: Facts) -> Problem:
-    return Problem("RebootStuck", f"The agent has not readied {facts.node.name} for its reboot.")
+    return Problem("RebootStuck", f"The agent has not prepared {facts.node.name} for its reboot.")
 
 
 def _reboot(state: NodeState, facts: Facts) -> Transition:
@@ -111,16 +111,19 @@ def _reboot(state: NodeState, facts: Facts) -> Transition:
 
 
 def sealing(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -> Transition:
-    """Only a reboot undoes the seal, so from here the node goes on whatever is wanted of it."""
+    """Waits for the agent to forbid unloads. Only a reboot undoes that, so the node goes on whatever is now wanted."""
     seen = facts.observation
     if seen.sealed:
         return _reboot(state, facts)
     stuck = seen.failure or seen.waiting or not_ready_to_reboot(facts)
-    return change.wait(state, facts, "it waits for the agent to seal its modules", stuck)
+    return change.wait(state, facts, "it waits for the agent to block module unloads until the reboot", stuck)
 
 
 def rebooting(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -> Transition:
-    """Also while the node is down. The agent reboots only out of the boot that is stored, so this never loops."""
+    """Waits for the node to come back in another boot, also while it is down.
+
+    The agent reboots only out of the boot that is stored, so the node is never rebooted twice.
+    """
     node, seen = facts.node, facts.observation
     if node.up and state.change and node.boot != state.change.boot:
         return _after_the_reboot(state, facts, desired, permit)
@@ -138,7 +141,10 @@ def _stuck(facts: Facts) -> Problem:
 
 
 def _after_the_reboot(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -> Transition:
-    """Nothing is loaded but by the host. The loader has to forget the node, unless it can be given the next driver."""
+    """Gives a rebooted node its next driver, or first has the loader forget the old one.
+
+    Only what the host loads by itself is in the kernel now.
+    """
     if at_boot.has_booted_with_another(state, desired):
         return move(change.disrupted(state, facts), Move.OVERTAKEN, Stopping(changes_driver=True), facts.now)
     target, old = desired.target, state.driver

@@ -11,6 +11,7 @@ from controller.stored.state import NodeState
 
 
 def suspended(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -> Transition:
+    """Waits for the driver beneath to come back, and then loads the node's new driver, or else its old one."""
     assert isinstance(state.phase, Suspended) and state.change
     # The reboot that was to take its driver out has not come, or not yet.
     is_still_loaded = state.phase.awaits_reboot and state.change.boot == facts.node.boot
@@ -28,7 +29,10 @@ def suspended(state: NodeState, facts: Facts, desired: Desired, permit: Permit) 
 
 
 def _takes_its_new_driver(facts: Facts, desired: Desired) -> bool:
-    """In the same change, since a new driver beneath often needs a new build above; unless that takes too long."""
+    """Whether a suspended dependent comes back with its new driver, and not its old one.
+
+    A new driver beneath often needs a new build above, so it does, unless that build takes too long to be ready.
+    """
     revision = facts.revision
     if not isinstance(desired, Run) or not desired.driver_differs or change.is_held_up(facts, desired):
         return False
@@ -37,7 +41,10 @@ def _takes_its_new_driver(facts: Facts, desired: Desired) -> bool:
 
 
 def with_ordered_standby(state: NodeState, facts: Facts, desired: Desired) -> NodeState:
-    """A loader's pod would race the drivers beneath at the next boot, so it is there only while it loads."""
+    """Keeps a dependent's driver on standby, except while it is its turn to load.
+
+    Otherwise the loader's pod would race the drivers beneath at the next boot.
+    """
     driver, stack = state.driver, facts.stack
     if not driver or not facts.loader.can_stand_by:
         return state

@@ -12,7 +12,7 @@ from controller.node.transitions import Action, Permit, Place, Transition
 from controller.snapshot.problem import Problem
 from controller.stored.state import NodeState, Returning
 
-WAITS = "it waits until a consumer that is not to be evicted has gone"
+WAITS = "it waits until a workload pod that is not to be evicted has gone"
 # Between a pod that comes back and its successor the node looks free.
 _ABSENT_SECONDS = 10
 
@@ -22,7 +22,10 @@ def protected(why: str) -> Problem:
 
 
 def problem_in(usage: Usage, *, driver_goes: bool, reboots: bool) -> Problem | None:
-    """No pod comes back in time to matter to a reboot, but that would end every pod that is protected."""
+    """Why a drain of the node could not end: a consumer would come back, or is protected. None if it could.
+
+    No pod comes back in time to matter to a reboot, but a reboot ends every protected pod, and not only the consumers.
+    """
     for each in () if reboots else usage.returning:
         if not (driver_goes and each.goes_by_a_label):
             return Problem(CONSUMER_RETURNS, each.message)
@@ -46,18 +49,25 @@ def noted(state: NodeState, facts: Facts, *, driver_goes: bool, reboots: bool) -
 
 
 def _noted_ahead(state: NodeState, facts: Facts, desired: Desired) -> NodeState:
+    """Updates `state.returning` for the change that the node has yet to begin."""
     reboots = change.needs_a_reboot(state, facts, desired)
     return noted(state, facts, driver_goes=desired.driver_differs, reboots=reboots)
 
 
 def may_be_passed_over(state: NodeState, facts: Facts) -> bool:
-    """Not a node that is out already, nor one that another policy or the rest of the fleet is waiting for."""
+    """Whether the node's turn may be put off.
+
+    Not if it is out already, or another policy or the whole fleet waits for it.
+    """
     is_out = state.is_disrupted and state.is_tainted
     return not (is_out or facts.is_claimed or facts.revision.all_at_once)
 
 
 def held(taken: Transition, facts: Facts) -> Transition:
-    """The node asks for no permit, says why, and is read again. A protected pod has drainTimeout to end by itself."""
+    """Keeps the node out of the queue, and reports the consumer that stays.
+
+    A protected pod has drainTimeout to end by itself before it counts as a problem.
+    """
     staying = taken.state.returning
     assert staying
     reason = CONSUMER_RETURNS
@@ -69,7 +79,10 @@ def held(taken: Transition, facts: Facts) -> Transition:
 
 
 def start_unless_futile(state: NodeState, facts: Facts, desired: Desired, place: Place) -> Transition:
-    """The pods are read before the taint is written, so that a drain which could never end costs the node nothing."""
+    """Begins the node's change, unless its drain could never end.
+
+    Its pods are read before the taint is written, so that such a drain costs the node nothing.
+    """
     started = change.start(state, facts, desired, place)
     if not (started.state.change and started.state.change.evicts and may_be_passed_over(state, facts)):
         return started
@@ -80,7 +93,7 @@ def start_unless_futile(state: NodeState, facts: Facts, desired: Desired, place:
 
 
 def out_of_the_queue(queued: Transition, facts: Facts, desired: Desired) -> Transition:
-    """A node that was passed over does not queue while its consumer stays, so that the others get their turns."""
+    """Takes a node that was passed over out of the queue while its consumer stays, so that others get their turns."""
     if not change.needs_a_drain(queued.state, facts, desired) or not may_be_passed_over(queued.state, facts):
         return queued
     queued = replace(queued, state=_noted_ahead(queued.state, facts, desired))

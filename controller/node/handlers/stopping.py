@@ -17,6 +17,7 @@ _AWAITS_A_DRAIN = "it waits for its turn to be drained"
 
 
 def stopping(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -> Transition:
+    """Stops the policy's pods stage by stage, and then changes the driver or starts the new operands."""
     assert isinstance(state.phase, Stopping)
     if state.phase.changes_driver and state.change and not (state.is_tainted or state.no_consumers):
         # It began with nothing to lose, and its loader has loaded since.
@@ -37,7 +38,7 @@ def stopping(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -
 
 
 def _after_another_edit(state: NodeState, facts: Facts, desired: Desired) -> Transition:
-    """An operand that was to run on is now to change too."""
+    """Stops an operand that was to keep running, since a further edit has changed it too."""
     if _restart_has_become_a_switch(state, facts, desired):
         return _with_its_old_operands(state, facts, desired)
     unchanged = change.unchanged_operands(state, facts, desired)
@@ -46,13 +47,13 @@ def _after_another_edit(state: NodeState, facts: Facts, desired: Desired) -> Tra
 
 
 def _with_its_old_operands(state: NodeState, facts: Facts, desired: Desired) -> Transition:
-    """It has the plugin that its consumers have their devices from, and then queues for a drain."""
+    """Restarts the plugin that the node's consumers got their devices from. The node then queues for a drain."""
     state = state._replace(operands=state.operands or state.stopped_operands, stopped_operands="")
     return change.verify(state, facts, desired, Move.OPERANDS_SWITCHED)
 
 
 def _stop_driver_operands(state: NodeState, facts: Facts, desired: Desired) -> Transition | None:
-    """None once they are gone. A dependent's driver may use them, so that goes first."""
+    """Stops the Driver operands, after any dependent's driver that may use them. None once they are gone."""
     if not state.driver.runs_operands:
         return _wait_for_pods(state, facts, desired, Stops.LAST) if state.driver.set_up else None
     stopping = Transition(state.with_driver(runs_operands=False), "its Driver operands are stopping")
@@ -62,11 +63,14 @@ def _stop_driver_operands(state: NodeState, facts: Facts, desired: Desired) -> T
 def _wait_for_dependents(state: NodeState, facts: Facts) -> Transition | None:
     """Waits while another policy's driver depends on this one. None once no such driver is in the way."""
     dependent = facts.stack.in_the_way
-    return Transition(state, f"it waits for policy {dependent} to step aside") if dependent else None
+    return Transition(state, f"it waits for policy {dependent} to unload") if dependent else None
 
 
 def _restart_has_become_a_switch(state: NodeState, facts: Facts, desired: Desired) -> bool:
-    """The plugin was stopped under its consumers in order to come straight back, and an edit has come in between."""
+    """Whether an edit has turned a restart of the plugin into a switch that needs a drain.
+
+    The plugin was stopped under its consumers only because it was to come straight back.
+    """
     stopped = state.operands or state.stopped_operands
     if not state.change or state.change.evicts or not facts.is_in_use:
         return False
@@ -74,7 +78,7 @@ def _restart_has_become_a_switch(state: NodeState, facts: Facts, desired: Desire
 
 
 def _wait_for_pods(state: NodeState, facts: Facts, desired: Desired, stage: Stops) -> Transition | None:
-    """None once the pods of this stage are gone, and no consumer has come back."""
+    """Waits for the policy's pods of this stage to go, and evicts any consumer that is back. None once all are gone."""
     if running := facts.pods.running(facts.node, stage):
         stuck = Problem("OperandStuck", f"The {running[0]} pod has not stopped.")
         return change.wait(state, facts, f"it waits for the {running[0]} pod to stop", stuck)
@@ -94,6 +98,7 @@ def _wait_for_pods(state: NodeState, facts: Facts, desired: Desired, stage: Stop
 
 
 def _must_be_free(state: NodeState, facts: Facts, desired: Desired) -> bool:
+    """Whether the node must have no consumers before its operands stop."""
     if change.strands_consumers(state, facts, desired):
         return True
     return not state.no_consumers and (state.change is None or state.change.evicts)
@@ -146,7 +151,10 @@ def _put_back(state: NodeState, facts: Facts) -> Transition:
 
 
 def _prepare_the_unload(state: NodeState, facts: Facts, desired: Desired) -> Transition | None:
-    """None once preUnload has succeeded. Its failure is a fault, and the node is then given back with its driver."""
+    """Runs preUnload and stops hostServices.
+
+    None once that is done. If it fails, that is a fault, and the node is given back with its driver.
+    """
     seen = facts.set_up
     if not (seen.failure or seen.awaited):
         return None
@@ -160,6 +168,7 @@ def _prepare_the_unload(state: NodeState, facts: Facts, desired: Desired) -> Tra
 
 
 def _can_swap(state: NodeState, facts: Facts, desired: Desired) -> bool:
+    """Whether the loader can replace the old driver with the new one in one step, with no unload of its own."""
     old, new = state.driver, desired.target
     if not new or new.loader != old.loader or not facts.loader.swaps_in_place or facts.handover.foreign:
         return False

@@ -10,6 +10,7 @@ from controller.stored.state import NodeState
 
 
 def testing(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -> Transition:
+    """Runs the verify pod, and begins the soak once that has passed, or has nothing left to judge."""
     if failure := proving.sure_failure(state, facts) or facts.test.failure:
         return failing.fail(state, facts, desired, failure)
     verify = facts.revision.verify
@@ -27,7 +28,7 @@ def testing(state: NodeState, facts: Facts, desired: Desired, permit: Permit) ->
 
 
 def _may_find_no_device(state: NodeState, facts: Facts, verify: Verify) -> bool:
-    """The jobs that a restart of the operands has spared may hold every device."""
+    """Whether the verify pod might never get a device. With no drain, the node's jobs may hold all of them."""
     was_drained = state.change is None or state.change.evicts
     return verify.asks_for_a_device and not was_drained and not facts.test.has_begun
 

@@ -1,4 +1,4 @@
-"""The watch: for ten soaks after its load, what befalls a node still counts against a build that is not good."""
+"""The watch: for ten soaks after a load, a node's fault or loss still counts against a build that is not good yet."""
 
 from controller.node import evidence
 from controller.node.desired import Desired
@@ -10,6 +10,7 @@ from controller.stored.state import NO_DRIVER, Exemption, NodeState
 
 
 def is_watched(state: NodeState, facts: Facts, desired: Desired) -> bool:
+    """Whether the node's watch is running, and is of a build that is still wanted and not yet good."""
     watch = state.watch
     if not watch or watch.is_excused or desired.build is None or desired.is_safe:
         return False
@@ -18,12 +19,18 @@ def is_watched(state: NodeState, facts: Facts, desired: Desired) -> bool:
 
 
 def has_outlived_it(state: NodeState, facts: Facts) -> bool:
-    """By the clock, or since it was given none. The ledger also waits for a changed node's Lease."""
+    """Whether the node's watch has ended by the clock, or it had none.
+
+    The ledger also waits for a changed node's Lease.
+    """
     return not state.watch or (not state.watch.is_excused and facts.clock.passed(state.watch.until))
 
 
 def brought_up_to_date(state: NodeState, facts: Facts, desired: Desired) -> NodeState:
-    """A watch that an excused loss has cut short shows nothing, so it begins again once the node serves."""
+    """Notes in the watch whether the node serves, and whether a loss of it is excused.
+
+    A watch that an excused loss has cut short shows nothing, so it begins again once the node serves.
+    """
     watch = state.watch
     assert watch
     if watch.is_excused and not evidence.why_not_serving(state, facts):
@@ -40,7 +47,10 @@ def brought_up_to_date(state: NodeState, facts: Facts, desired: Desired) -> Node
 
 
 def failure(state: NodeState, facts: Facts, desired: Desired) -> Transition | None:
-    """A loss, or a whole soak in which it has not served. The node gets a change again, and so must soak again."""
+    """Fails a watched node that is lost, or has not served for a whole soak.
+
+    None for any other. The node is put back in a change, and so must soak again.
+    """
     watch = state.watch
     if not watch or not is_watched(state, facts, desired):
         return None

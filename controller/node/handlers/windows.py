@@ -7,7 +7,10 @@ from controller.stored.state import NodeState
 
 
 def has_something_to_lose(state: NodeState, facts: Facts) -> bool:
-    """Not a node that has failed, has no driver after a reboot or a loss, or has just joined."""
+    """Whether a change would take anything from the node.
+
+    It would not from one that has failed, has no driver after a reboot or a loss, or has just joined.
+    """
     if state.failure or state.lacks_its_driver:
         return False
     return bool(state.driver or state.operands or facts.handover.predecessor) or not facts.is_newcomer
@@ -18,7 +21,11 @@ def _has_its_driver(state: NodeState, desired: Desired) -> bool:
 
 
 def is_rolled_back(state: NodeState, facts: Facts, desired: Desired) -> bool:
-    """A policy faces back while its failure stands, and meanwhile nodes also leave, reload or get added operands."""
+    """Whether the node's change is part of a rollback, which waits for no window.
+
+    A policy's direction is "back" for as long as its failure stands. Meanwhile nodes may also leave, be reloaded or get
+    added operands, and those changes do wait.
+    """
     if facts.revision.direction != "back" or desired.build is None:
         return False
     has_operands_to_undo = desired.operands_differ and bool(state.operands or state.stopped_operands)
@@ -27,7 +34,10 @@ def is_rolled_back(state: NodeState, facts: Facts, desired: Desired) -> bool:
 
 
 def _is_undone_at_once(state: NodeState, facts: Facts, desired: Desired) -> bool:
-    """Only for the revision's own change. A node that leaves, is newly selected or is only reloaded still waits."""
+    """Whether `undo --now` covers the node's change.
+
+    A node that leaves, is newly selected or is only reloaded still waits.
+    """
     is_only_reloaded = facts.reload_is_asked and _has_its_driver(state, desired) and not desired.operands_differ
     return facts.revision.is_urgent and facts.selected and bool(state.driver or state.operands) and not is_only_reloaded
 
