@@ -32,12 +32,15 @@ def attempt(generation: int, retry: str) -> str:
 
 
 def is_retry_of(earlier_attempt: str, retry: str) -> bool:
-    """Whether the retry annotation has a value that the attempt has not seen. Removing it asks for nothing."""
+    """Whether the retry annotation has a new value since that attempt. Removing it asks for nothing."""
     return bool(retry) and not earlier_attempt.endswith(f".{labels.short_hash(retry, 6)}")
 
 
 def settings_hash(settings: Json) -> str:
-    """Identifies driver or operand settings. That of the driver's is also the version of a loader with versions."""
+    """Identifies driver or operand settings.
+
+    The hash of a driver's is also its version, on a loader that has versions.
+    """
     return labels.short_hash(orjson.dumps(settings, option=orjson.OPT_SORT_KEYS).decode())
 
 
@@ -47,7 +50,7 @@ def config_map_hash(content: Json) -> str:
 
 
 def version_beside(revision_hash: str, what: str) -> str:
-    """A further version for the same driver settings."""
+    """Another version for the same driver settings, for when only the loader's plugin changes."""
     return labels.short_hash(f"{revision_hash}/{what}")
 
 
@@ -56,7 +59,10 @@ def driver_key(loader: str, digest: str) -> str:
 
 
 def canary_key(key_of_driver: str, architecture: str) -> str:
-    """One image can hold a build for each architecture, and one kernel version can name a kernel for each."""
+    """The key of a build: a driver on one architecture.
+
+    One image and one kernel version can serve several architectures, and each needs a canary of its own.
+    """
     return f"{key_of_driver}/{architecture}"
 
 
@@ -85,6 +91,7 @@ def settings_culprit(revision_hash: str, loader: str, access: str = "") -> str:
 
 
 def drain_target(new_driver_key: str, changes_driver: bool, operands: str) -> str:
+    """Identifies the change that a node is drained for."""
     return f"{(new_driver_key or 'none') if changes_driver else 'same'}/{operands}"
 
 

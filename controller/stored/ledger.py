@@ -13,9 +13,9 @@ _FIELDS_OF_FORMAT_2 = 7
 
 
 class Entry(NamedTuple):
-    """A node that is in a change, or that has failed in one."""
+    """What the ledger keeps of a node that is in a change, or has failed in one."""
 
-    # Its name, which like the message is not kept for every node of a large rollout.
+    # The node's name. In a large rollout only the first few entries keep that, and their message.
     node: str
     # The key of the build that it was to run.
     key: str
@@ -38,12 +38,12 @@ class Entry(NamedTuple):
 
     @property
     def is_loss(self) -> bool:
-        """Whether its failure is no evidence against the build: the node was lost, or never got as far."""
+        """Whether the node's failure is no evidence against the build: it was lost, or was never given the build."""
         return self.reason in LOSSES or not self.was_given
 
 
 class Ledger(NamedTuple):
-    """Nodes are known by their UIDs, unless it says otherwise."""
+    """One rollout's record of its nodes. They are known by their UIDs, unless a field says otherwise."""
 
     # Whether the nodes are going forward, back, or out of the policy.
     direction: str = ""
@@ -57,14 +57,14 @@ class Ledger(NamedTuple):
     # Of the changed nodes: those whose watch has not ended, and those whose loss was excused.
     watched: frozenset[str] = frozenset()
     excused: frozenset[str] = frozenset()
-    # The name of the last of those that was known, and the names of the last few that are watched.
+    # For messages: the name of the last excused node, and by UID the names of the last few that are watched.
     last_excused: str = ""
     last_names: dict[str, str] = {}  # noqa: RUF012 (never changed)
     # How many nodes the policy served when the rollout began.
     fleet: int = 0
     # The nodes of canary.nodeSelector have passed.
     group_has_passed: bool = False
-    # By name, those lost in a row soon after they had joined and got a good build, with their watch's end.
+    # By name, the end of the watch of each node in a row that joined, got a good build and was soon lost.
     lost_joiners: dict[str, float] = {}  # noqa: RUF012 (never changed)
 
     @property
@@ -85,7 +85,7 @@ class Ledger(NamedTuple):
 
 
 def _encode_entry(entry: Entry) -> list[object]:
-    """Later fields are left out while they have their defaults."""
+    """The entry as a list. To save room, the last fields are left out while they have their defaults."""
     fields = list(zip(Entry._fields, entry, strict=True))
     while len(fields) > _FIELDS_OF_FORMAT_2 and fields[-1][1] == Entry._field_defaults[fields[-1][0]]:
         fields.pop()
@@ -93,7 +93,10 @@ def _encode_entry(entry: Entry) -> list[object]:
 
 
 def _encode_entries(entries: Iterable[tuple[str, Entry]]) -> list[list[object]]:
-    """Each entry with the UIDs that share it. An annotation holds 256 KiB, so only the first few keep their details."""
+    """Each distinct entry, with the UIDs that share it.
+
+    An annotation holds 256 KiB, so only the first few keep their node's name and their message.
+    """
     uids: dict[Entry, list[str]] = {}
     for uid, entry in entries:
         if len(uids) >= _DETAILED_ENTRIES or not entry.node:

@@ -1,6 +1,7 @@
-"""A lineup names the operands that a node is open to: "dp", "dp+1a2b3c4d" or "+1a2b3c4d".
+"""A lineup names the set of operands that may run on a node: "dp", "dp+1a2b3c4d" or "+1a2b3c4d".
 
-Before the plus is the mode. After it is the hash of the operands that have a template in spec.operands, and no role.
+Before the plus is the mode, which says which of Intel's operands run. After it is the hash of the admin's own: the
+entries of spec.operands that have a template, and no role.
 """
 
 from collections.abc import Iterable, Mapping
@@ -24,7 +25,7 @@ def own_of(operands: str) -> str:
 
 
 class Entry(NamedTuple):
-    """One of spec.operands, with a template."""
+    """An entry of spec.operands that has a template."""
 
     name: str
     resources: tuple[str, ...]
@@ -37,22 +38,23 @@ class Entry(NamedTuple):
 
     @property
     def offers(self) -> tuple[str, ...]:
-        """Only a resource's name has a slash."""
+        """The resources and the DRA driver that the operand offers devices under."""
         return (*self.resources, self.dra_driver) if self.dra_driver else self.resources
 
 
 def is_dra_driver(offer: str) -> bool:
+    """Whether the name is a DRA driver's. Only a resource's has a slash."""
     return "/" not in offer
 
 
 def decode_entry(fields: Json, config_maps: Mapping[str, str], version: str) -> Entry:
-    """From the fields of a spec."""
+    """The entry that those fields of a spec describe."""
     offers = tuple(fields.get("resources", ())), fields.get("draDriver", "")
     return Entry(fields["name"], *offers, fields["template"], config_maps, version)
 
 
 def describe(lineups: Iterable[str], entry: Entry) -> dict[str, str]:
-    """Annotations for its DaemonSet, since nodes may run that for longer than its revision is kept."""
+    """Annotations that describe the entry on its DaemonSet. Nodes may run that for longer than its revision is kept."""
     fields = {"own": " ".join(lineups), "name": entry.name, "resources": entry.resources, "draDriver": entry.dra_driver}
     later = {"configMaps": entry.config_maps, "version": entry.version}
     return {labels.OPERAND: orjson.dumps(fields | {key: value for key, value in later.items() if value}).decode()}
@@ -69,7 +71,7 @@ def description(daemon_set: Json) -> tuple[list[str], Entry] | None:
 
 
 def described(daemon_sets: Iterable[Json]) -> dict[str, dict[str, Entry]]:
-    """By the hash in their lineup, and then by name."""
+    """The entries that those DaemonSets run, by the hash in their lineup and then by name."""
     found: dict[str, dict[str, Entry]] = {}
     for lineups, entry in filter(None, map(description, daemon_sets)):
         for own in lineups:

@@ -1,4 +1,7 @@
-"""Telling what a newer release has stored from what is damaged. Acting on a part of it could undo the rest."""
+"""Tells what a newer release has stored from what is damaged.
+
+What is newer is left alone, since acting on the part that we understand could undo the rest.
+"""
 
 from collections.abc import Set
 
@@ -8,7 +11,7 @@ from api import Json
 
 
 class NewerError(ValueError):
-    """Its arguments name what this release does not know."""
+    """A newer release has stored something. The arguments name what this release does not know."""
 
 
 def unknown_in(error: ValidationError) -> tuple[str, ...]:

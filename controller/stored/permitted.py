@@ -1,4 +1,4 @@
-"""The annotation on KubeVirt's object that says which of its permitted devices, and whether its gate, are ours."""
+"""The annotation on KubeVirt's object that says which permitted devices we added, and whether we set its gate."""
 
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ def encode(permitted: Permitted) -> dict[str, str | None]:
 
 
 def decode(annotations: dict[str, str]) -> Permitted:
-    """A damaged record claims nothing, so that no entry of the admin's is ever removed."""
+    """What the annotation claims as ours. A damaged one claims nothing, so that no entry of the admin's is removed."""
     try:
         record = orjson.loads(annotations.get(labels.PERMITTED, "{}"))
         devices = {function: [device, name] for function, (device, name) in record.get("devices", {}).items()}

@@ -11,7 +11,7 @@ def encode(pins: Pins) -> str | None:
 
 
 def decode(text: str) -> Pins:
-    """A damaged record claims nothing, so that no annotation of the admin's is ever removed."""
+    """What the annotation claims as ours. A damaged one claims nothing, so that none of the admin's is removed."""
     try:
         return {key: value and str(value) for key, value in orjson.loads(text).items()}
     except (ValueError, AttributeError):

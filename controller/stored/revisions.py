@@ -28,14 +28,14 @@ DAMAGED = (ValueError, LookupError, TypeError, AttributeError)
 
 
 class Asked(NamedTuple):
-    """What the spec said, where a revision holds only what came of it."""
+    """What the spec said for `loader` and `operandsManagedBy`. A revision itself holds only what those came to."""
 
     loader: str
     operands_managed_by: str
 
 
 class Fate(NamedTuple):
-    """What has become of a revision."""
+    """What has become of a revision: whether it is good or has failed, and how far its rollout has got."""
 
     good: bool = False
     # The keys of its builds that are good once it is. None if that was never stored, as by an earlier release.
@@ -47,9 +47,9 @@ class Fate(NamedTuple):
     since: float = 0.0
     # A reason and a message.
     failure: tuple[str, str] | None = None
-    # Kept for the way out, since removing kernelModule removes its upgradePolicy too.
+    # The last upgradePolicy. Removing kernelModule removes that too, and the unloads still have to follow it.
     upgrade: UpgradePolicy = UpgradePolicy()
-    # What failed. The failure stands for as long as the spec gives all of these.
+    # What the failure is blamed on. It stands for as long as the spec still has all of these.
     culprits: tuple[str, ...] = ()
     # The verdict on its ledger: why the rollout has halted, and the keys of the builds that have failed by themselves.
     halt: tuple[str, str] | None = None
@@ -59,7 +59,7 @@ class Fate(NamedTuple):
     # The keys of drivers that have been checked on the nodes that now wait for them as their first.
     surveyed: frozenset[str] = frozenset()
     ledger: Ledger = Ledger()
-    # The UIDs of the nodes that it has failed on, which outlast the ledger.
+    # The UIDs of the nodes that it has failed on. They are kept after the ledger is dropped.
     failed_on: frozenset[str] = frozenset()
     # None if it is from release 0.1.0 or was pieced together from nodes, in which case its operands are not known.
     asked: Asked | None = None
@@ -73,6 +73,7 @@ class Fate(NamedTuple):
 
 
 def settings(spec: KernelModule | None) -> Json:
+    """The fields of a kernelModule that belong to a revision. The rest always apply as the policy has them now."""
     dumped = spec.dump() if spec else {}
     return {key: value for key, value in dumped.items() if key not in _NOT_PART_OF_A_REVISION}
 

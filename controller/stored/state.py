@@ -15,9 +15,9 @@ BY_OPERAND = "Operand"
 
 
 class SetUp(StrEnum):
-    """How far a driver with hooks or Driver operands has got since its load."""
+    """How far a driver has got since its load: through its postLoad hook, and then the start of its Driver operands."""
 
-    # It has neither.
+    # It has no hook and no Driver operand.
     NONE = ""
     # It has not been loaded in this boot.
     UNLOADED = "Unloaded"
@@ -35,10 +35,11 @@ class AssignedDriver(NamedTuple):
     digest: str = ""
     module: str = ""
     kernel: str = ""
+    # What the node's version label says, on a loader that has versions.
     version: str = ""
     # The admin writes the node's version label, so we must not.
     manual: bool = False
-    # The boot that `loaded` speaks of.
+    # The boot in which `loaded` holds.
     boot: str = ""
     loaded: bool = False
     ever_loaded: bool = False
@@ -46,12 +47,13 @@ class AssignedDriver(NamedTuple):
     reboots: int = 0
     # Times in a row that it has gone from the kernel soon after it was loaded.
     losses: int = 0
-    # Where our agent only proves the load: it has noted the node's devices, and the loader says that it has loaded.
+    # For KMM, whose loads our agent only checks: the agent has noted the devices that the node had before.
     noted: bool = False
+    # For KMM too: it says that it has loaded the driver.
     inserted: bool = False
     # It is only watched, and is not to be loaded again after a reboot.
     standby: bool = False
-    # The policies beneath it, with spaces between, which hold for as long as its spec has a fault.
+    # The policies that it depends on, with spaces between. They stand in for dependsOn while the spec has a fault.
     lies_on: str = ""
     # What the host was last told to load at boot, as `node/at_boot.py` names it. Empty if that is nothing.
     kept: str = ""
@@ -62,7 +64,7 @@ class AssignedDriver(NamedTuple):
     set_up: SetUp = SetUp.NONE
     # Its Driver operands may run.
     runs_operands: bool = False
-    # Their pods' runs as last seen ready, and those that a reboot has ended since. Each has spaces between.
+    # The IDs of their pods' runs when last seen ready, and of those that a reboot has ended since, with spaces between.
     runs: str = ""
     ended_runs: str = ""
 
@@ -71,17 +73,17 @@ class AssignedDriver(NamedTuple):
 
     @property
     def is_set_up(self) -> bool:
-        """Whether it has come through its hook and its Driver operands' start, or has neither."""
+        """Whether postLoad has succeeded and the Driver operands have been ready, or the driver has neither."""
         return self.set_up in (SetUp.NONE, SetUp.DONE, SetUp.UNREADY)
 
     @property
     def is_up(self) -> bool:
-        """Whether what needs the driver may start."""
+        """Whether the driver is loaded and set up, so that the pods which need it may start."""
         return self.loaded and self.is_set_up
 
     @property
     def is_ready(self) -> bool:
-        """What the node's ready label says."""
+        """Whether the node gets its ready label: the driver is up, and its Driver operands are still ready."""
         return self.loaded and self.set_up in (SetUp.NONE, SetUp.DONE)
 
 
@@ -89,6 +91,8 @@ NO_DRIVER = AssignedDriver()
 
 
 class RolloutId(NamedTuple):
+    """Tells one rollout from the next, so that a node's failure counts only in the one in which it happened."""
+
     attempt: str
     direction: str = ""
     # The hash of the operands' settings.
@@ -99,6 +103,8 @@ class RolloutId(NamedTuple):
 
 
 class Failure(NamedTuple):
+    """Why a node's change has failed."""
+
     reason: str
     message: str
     # The rollout in which it happened, and whether it counts against that.
@@ -135,7 +141,7 @@ class Change(NamedTuple):
     exemption: Exemption = Exemption.NONE
     # False where the node needs no taint, as for a first load that displaces nothing.
     takes_node_out: bool = True
-    # False when only the operands restart, which their consumers can live through.
+    # False when only the operands restart, which the node's consumers survive.
     evicts: bool = True
     # The old driver goes with a reboot, so every pod is evicted that was there when the change began.
     reboots: bool = False
@@ -144,10 +150,11 @@ class Change(NamedTuple):
     waited_out: bool = False
     # Something on the node has been stopped or loaded, so it cannot just be given back.
     disrupted: bool = False
-    # A reboot from this boot is a failure.
+    # The boot in which the node was last touched. Any other means that it has rebooted, which is a loss.
     boot: str = ""
-    # What the node had: a working driver of this policy's, or of another's.
+    # The working driver of this policy's that the node had before.
     previous: AssignedDriver = NO_DRIVER
+    # The node comes from another policy, and so had that one's driver.
     inherited: bool = False
     # It is part of the change of a driver that this one depends on.
     stepped_aside: bool = False
@@ -160,8 +167,9 @@ class Change(NamedTuple):
     # Identifies the verify pod that it was last given.
     test: str = ""
     failure: Failure | None = None
-    # A fault has counted against a build in this change; and it has outlasted the rollback, so it is the node's own.
+    # A fault has counted against a build in this change.
     had_fault: bool = False
+    # The fault has survived the rollback, so it is the node's own.
     has_own_fault: bool = False
     # The node went down or rebooted after someone else had cordoned it, or marked it for removal.
     was_excused: bool = False
@@ -183,7 +191,7 @@ class Watch(NamedTuple):
 
 
 class SetAside(NamedTuple):
-    """A change that was called off because the old module was in use."""
+    """A change that was called off, since the old module was in use or its preUnload failed."""
 
     key: str
     reason: str
@@ -191,15 +199,17 @@ class SetAside(NamedTuple):
 
 
 class RefusedEviction(NamedTuple):
+    """An eviction that the API server has refused."""
+
     pod: str
-    # The API server's own words.
+    # The API server's error message.
     message: str
     # Waiting can cure it, as with a disruption budget.
     may_pass: bool
 
 
 class Returning(NamedTuple):
-    """A consumer that is not evicted: it would come straight back, or it is protected."""
+    """A consumer that keeps the node from being drained: it would come straight back, or it is protected."""
 
     message: str
     # When the node was first seen without it; 0 while it is there.
@@ -209,13 +219,17 @@ class Returning(NamedTuple):
 
 
 class NodeState(NamedTuple):
+    """All that one policy remembers of one node. Its labels and its taint follow from this."""
+
     phase: Phase = _UNMANAGED
+    # When the phase began. Its timeouts run from here.
     since: float = 0.0
-    # The name of the transition that led to the phase.
+    # The name of the move that led to the phase.
     last_move: str = ""
     driver: AssignedDriver = NO_DRIVER
-    # The lineup that may run here, or that is stopped for now.
+    # The lineup that may run here.
     operands: str = ""
+    # The lineup that is stopped for now, as during a change or after a reboot.
     stopped_operands: str = ""
     # The loader runs the plugin here.
     delegated: bool = False
@@ -247,7 +261,10 @@ class NodeState(NamedTuple):
 
     @property
     def is_open_in_its_change(self) -> bool:
-        """Whether work may have landed on it again, so that nothing is stopped on it without another taint."""
+        """Whether the node is untainted though its change has not ended.
+
+        Work may have landed on it again, so nothing is stopped on it without another taint.
+        """
         return isinstance(self.phase, Soaking | Failed) and not self.is_tainted
 
     @property
@@ -257,7 +274,7 @@ class NodeState(NamedTuple):
 
     @property
     def is_changing(self) -> bool:
-        """Whether no other policy may start on the node. A failed change with no place holds up nobody."""
+        """Whether the node's change keeps other policies from starting on it. A failed one with no place does not."""
         if self.change is None:
             return False
         return self.change.exemption is not Exemption.FREED or not isinstance(self.phase, Failed)
@@ -272,6 +289,7 @@ class NodeState(NamedTuple):
 
     @property
     def is_taken_on(self) -> bool:
+        """Whether the policy has a driver, an operand or a change on the node."""
         return bool(self.driver.loader or self.operands or self.change)
 
     @property
@@ -303,11 +321,11 @@ class NodeState(NamedTuple):
         return self.phase.staying if isinstance(self.phase, Stopping) else ()
 
     def with_set_up(self, set_up: SetUp) -> "NodeState":
-        """Leaves a driver that needs no setting up as it is."""
+        """The state with its driver at that stage. A driver that needs no setting up stays as it is."""
         return self.with_driver(set_up=set_up) if self.driver.set_up else self
 
     def no_better_than(self, planned: "NodeState") -> "NodeState":
-        """With the bad news of a state that has yet to be stored, and none of the good."""
+        """This state with the bad news of a planned one that is not stored yet, and none of its good news."""
         set_up = self.driver.set_up if planned.driver.is_ready else planned.driver.set_up
         return self.with_driver(loaded=self.driver.loaded and planned.driver.loaded, set_up=set_up)
 
@@ -315,7 +333,7 @@ class NodeState(NamedTuple):
         return self._replace(driver=self.driver._replace(**changes))  # type: ignore[arg-type]
 
     def with_change(self, **changes: object) -> "NodeState":
-        """Leaves a node that is not in the budget as it is."""
+        """The state with those fields of its change replaced. A node that has no change stays as it is."""
         return self._replace(change=self.change._replace(**changes)) if self.change else self  # type: ignore[arg-type]
 
 

@@ -123,7 +123,7 @@ _BY_STORED_NAME = {(form.phase, form.step): each for each, form in _STORED_PHASE
 
 
 def _read(stored: Json, key: str, example: Any) -> Any:
-    """The value, which must be of the example's type. If it is absent, the empty one."""
+    """The value of that key, or an empty one if it is absent. Raises TypeError unless it is of the example's type."""
     if isinstance(example, StrEnum):
         return type(example)(stored[key]) if key in stored else example
     if type(example) is tuple:
@@ -139,7 +139,7 @@ def _read_fields(stored: Json, keys: dict[str, str], example: object) -> Json:
 
 
 def _read_record(stored: Json, key: str, example: Any) -> Any:
-    """A named tuple like the example, stored as a list. None if it is absent."""
+    """A named tuple of the example's type, from the list that it is stored as. None if the key is absent."""
     values = _read(stored, key, [])[: len(example)]
     if list(map(type, values)) != list(map(type, example))[: len(values)]:
         raise TypeError(key)
@@ -162,7 +162,10 @@ def _encode_phase(phase: Phase) -> Json:
 
 
 def _decode_phase(stored: Json, state: NodeState) -> Phase:
-    """Two pairs of phases are stored alike, and the rest of the state tells which one is meant."""
+    """The stored phase.
+
+    Unmanaged and Serving are stored alike, as are Loading and Reloading, so the rest of the state tells those apart.
+    """
     name = _read(stored, "phase", ""), _read(stored, "step", "")
     if (phase := _BY_STORED_NAME.get(name)) is None:
         return phases.Unknown(*name)
@@ -196,7 +199,7 @@ def _decode_offered(change: Json) -> Offered:
 
 
 def _decode_offered_at_rest(stored: Json) -> Offered:
-    """Format 2 said only that there had been devices."""
+    """The devices that the node has offered. Format 2 said only that there had been some, which opens as one."""
     name = _OFFER_OF_MODE.get(mode_of(_read(stored, "plugin", "")))
     return ((name, 1),) if name and _read(stored, "devices", False) else _read_offered(stored, "offered")
 
@@ -230,7 +233,7 @@ def _decode_change(stored: Json, state: NodeState) -> Change | None:
 
 
 def encode(state: NodeState) -> str | None:
-    """None if there is nothing to store."""
+    """The text of the node's annotation. None if there is nothing to store."""
     values = {
         **_fields(state.driver, _DRIVER_KEYS),
         **_encode_phase(state.phase),
@@ -264,7 +267,7 @@ def _decode_state(stored: Json) -> NodeState:
 
 
 def decode(text: str) -> NodeState | None:
-    """None for a damaged annotation; the state is then rebuilt from the node's labels."""
+    """The state in an annotation. None if that is damaged; the state is then rebuilt from the node's labels."""
     phase: Phase | None = None
     try:
         stored = orjson.loads(text)
