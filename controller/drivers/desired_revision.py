@@ -25,12 +25,12 @@ class Target(NamedTuple):
     driver: Driver
     version: str
     architecture: str
-    # Equal for all nodes that one image check and one canary speak for.
+    # The key of its build. One image check and one canary speak for all the nodes that share it.
     key: str
 
     @property
     def driver_key(self) -> str:
-        """The same on every architecture."""
+        """Identifies the driver and its loader. Unlike `key`, it is the same on every architecture."""
         return digests.driver_key(self.loader, self.driver.digest)
 
 
@@ -43,6 +43,8 @@ def _target(revision: Revision, kernel: str, architecture: str, version: str) ->
 
 @dataclass(frozen=True)
 class DesiredRevision:
+    """The revision that a policy's nodes should run in this pass, with the rules and the progress of its rollout."""
+
     revision: Revision
     upgrade: UpgradePolicy
 
@@ -57,8 +59,9 @@ class DesiredRevision:
     # The UIDs of the nodes that any kept revision has failed on.
     poor_canaries: frozenset[str] = frozenset()
 
-    # What the revision's loader makes of it.
+    # The revision's loader could load it now.
     loader_available: bool = True
+    # What a loader that has versions calls it.
     version: str = ""
     # The node label by which the admin moves a node. Empty if the operator moves them.
     version_label: str = ""
@@ -73,13 +76,13 @@ class DesiredRevision:
     window: Opening = field(default_factory=Opening)
     # The admin has asked for it with `undo --now`.
     is_urgent: bool = False
-    # Those that our Jobs have failed to make. They try again, so that fails no revision.
+    # The images that our Jobs have failed to build. They try again, so that fails no revision.
     unbuilt_images: frozenset[str] = frozenset()
     # The admin has agreed that any number of nodes may leave.
     allows_leaving: bool = False
     # Nodes that are no longer selected must stay, since the selector may have a typo.
     leaving_is_blocked: bool = False
-    # The policy's deletion.
+    # The policy is being deleted: at all, with keep-drivers, and with --cascade=orphan.
     deleting: bool = False
     keep_drivers: bool = False
     orphaning: bool = False
@@ -99,7 +102,10 @@ class DesiredRevision:
 
     @cached_property
     def proven_operands(self) -> str:
-        """The lineup for a node that starts its operands outside the budget, and so can be no canary."""
+        """The lineup for a node that starts its operands outside the budget.
+
+        Such a node can be no canary, so it gets the last good templates until the new ones are proven.
+        """
         good = self.last_good.revision.operands.own if self.last_good else ""
         is_unproven = self.operands_are_new and not (self.is_open_to_joiners and self.fate.ledger.proven)
         wanted = self.revision.operands
@@ -111,6 +117,7 @@ class DesiredRevision:
 
     @property
     def direction(self) -> str:
+        """Where the nodes are going: "forward", "back" after a failure, or "out" when the policy is being deleted."""
         if self.deleting:
             return "out"
         return "back" if self.failure and not self.has_no_way_back else "forward"
@@ -125,7 +132,7 @@ class DesiredRevision:
 
     @property
     def is_paused(self) -> bool:
-        """A pause holds up neither a rollback nor a deletion."""
+        """Whether no change may start. The admin's pause holds up neither a rollback nor a deletion."""
         return self.orphaning or self.awaits_takeover or (self.upgrade.paused and self.direction == "forward")
 
     @property
@@ -135,7 +142,10 @@ class DesiredRevision:
 
     @property
     def awaits_its_canary_group(self) -> bool:
-        """A revision that only takes everything off has nothing for a canary to try."""
+        """Whether the nodes of canary.nodeSelector must pass before others start.
+
+        A revision that only takes everything off has nothing for them to try.
+        """
         canary, is_tried = self.upgrade.canary, self.on_trial and (self.has_driver or bool(self.operands))
         return is_tried and bool(canary and canary.node_selector) and not self.fate.ledger.group_has_passed
 
@@ -157,6 +167,7 @@ class DesiredRevision:
 
     @cached_property
     def operands_are_new(self) -> bool:
+        """Whether the operands' settings differ from those of the last good revision, and are not good yet."""
         good = self.last_good.revision.operands.config if self.last_good else ""
         return (self.on_trial or self.has_no_way_back) and self.revision.operands.config != good
 
@@ -173,6 +184,7 @@ class DesiredRevision:
         return seconds(self.upgrade.soak)
 
     def soak_of(self, node: Node, build: str) -> int:
+        """How many seconds the node soaks on that build. A canary may have a soak of its own."""
         canary = self.upgrade.canary
         if canary and canary.soak and (self.needs_canary(build) or self.is_in_canary_group(node)):
             return seconds(canary.soak)
@@ -194,7 +206,10 @@ class DesiredRevision:
 
     @property
     def verify(self) -> Verify | None:
-        """It was written for the new driver, so it does not judge the way back."""
+        """The admin's verify pod, if there is one.
+
+        It was written for the new driver, so it does not judge the way back.
+        """
         return self.upgrade.verify if self.direction == "forward" else None
 
     @cached_property
@@ -218,14 +233,14 @@ class DesiredRevision:
         return {}
 
     def target(self, node: Node) -> Target | None:
-        """None if the revision has no driver for the node's kernel."""
+        """The revision's driver for the node's kernel and architecture. None if it has none."""
         platform = node.kernel, node.architecture
         if platform not in self._targets:
             self._targets[platform] = _target(self.revision, *platform, self.version)
         return self._targets[platform]
 
     def good_target(self, in_place_of: Target) -> Target | None:
-        """The last good build for the same nodes.
+        """The last good build for the same kernel and architecture, or None.
 
         A revision that was superseded in its watch may lack it, and then the one before has it.
         """
@@ -240,7 +255,10 @@ class DesiredRevision:
         return None
 
     def interim_target(self, in_place_of: Target, node: Node) -> Target | None:
-        """The last good revision's untried build, for a new kernel, while the trial is held up."""
+        """The last good revision's driver for a kernel that has no good build, while the trial is held up.
+
+        Else None.
+        """
         awaits_the_group = self.awaits_its_canary_group and not self.is_in_canary_group(node)
         is_held = self.is_paused or awaits_the_group or in_place_of.driver.image in self.unbuilt_images
         if not self.last_good or not self.on_trial or not is_held or self.good_target(in_place_of):
@@ -249,17 +267,19 @@ class DesiredRevision:
         return target if target and target.key != in_place_of.key else None
 
     def can_fall_back(self, target: Target) -> bool:
+        """Whether a node that fails on the target has another, good build to go back to."""
         good = self.good_target(target)
         return good is not None and good.key != target.key
 
     def is_new_driver(self, target: Target) -> bool:
-        """Whether no good build has it, whatever the operands."""
+        """Whether the target's driver is part of no good build, whatever its operands."""
         return target.key not in self._good_drivers
 
     def is_good(self, build: str) -> bool:
-        """`build` is the key of one of this revision's drivers, or is empty for its operands alone.
+        """Whether the build is good, and so needs no canary, waves or watch.
 
-        An admin who moves nodes by their version labels vouches for what they get.
+        `build` is the key of one of this revision's drivers, or is empty for its operands alone. An admin who moves
+        nodes by their version labels vouches for what they get.
         """
         if self.revision.manual:
             return True
@@ -284,6 +304,8 @@ class DesiredRevision:
 
 
 class RevisionDecision(NamedTuple):
+    """What has been decided about a policy's revisions in this pass."""
+
     desired: DesiredRevision
     history: History
     # What the spec says.
@@ -298,7 +320,7 @@ class RevisionDecision(NamedTuple):
 
     @property
     def revisions(self) -> list[Revision]:
-        """All that a node may have, or be given."""
+        """Every revision that a node may have, or be given."""
         return [*(record.revision for record in self.history.records), self.wanted, self.desired.revision]
 
     @property
@@ -307,7 +329,10 @@ class RevisionDecision(NamedTuple):
 
     @property
     def records_its_fate(self) -> bool:
-        """False while nodes are only being held, which says nothing of any revision."""
+        """Whether what befalls the nodes counts for or against the latest revision.
+
+        It does not while they are only being kept as they are.
+        """
         return self.history.latest is not None and self.desired.fate.attempt == self.history.latest.fate.attempt != ""
 
 
@@ -323,7 +348,10 @@ class Proposal(NamedTuple):
         return history, history.records[-1]
 
     def roll_out(self, revision: Revision) -> RevisionDecision:
-        """Nodes go to that driver and the wanted operands, or back to the last good revision once those have failed."""
+        """Decides that nodes go to that driver with the wanted operands.
+
+        If those have failed, they go back to the last good revision.
+        """
         history, latest = self._record(revision)
         good, upgrade = history.last_good, self.request.upgrade
         way_back = self._way_back(good.revision, latest) if good and latest.failure and upgrade.auto_rollback else None
@@ -339,13 +367,17 @@ class Proposal(NamedTuple):
         return RevisionDecision(desired, history, self.wanted)
 
     def _way_back(self, good: Revision, failed: Record) -> Revision:
-        """Never manual, so that it waits for no label. Operands that were added since stay, unless they failed."""
+        """The revision that a rollback goes to.
+
+        It is never manual, so that it waits for no version label. Operands that were added since the good one stay,
+        unless they are what failed.
+        """
         driver = good.driver_on(good.loader, manual=False)
         have_failed = digests.operands_culprit(self.wanted.operands.config) in failed.fate.culprits
         return driver.with_operands(good.operands if good.operands or have_failed else self.wanted.operands)
 
     def wait(self) -> RevisionDecision:
-        """No node is given a driver or other operands, and nothing is recorded."""
+        """Decides that no node is given a driver or other operands, and that nothing is recorded."""
         latest = self.history.latest
         revision = (
             self.wanted.with_operands(latest.revision.operands or self.wanted.operands) if latest else self.wanted

@@ -20,7 +20,7 @@ def _standing(ledger: Ledger, stands: Callable[[Entry], bool]) -> dict[tuple[str
 
 
 def for_other_operands(ledger: Ledger, stands: Callable[[Entry], bool]) -> Ledger:
-    """The same driver's rollout goes on, and keeps its losses."""
+    """The ledger after an edit to the operands alone. The same driver's rollout goes on, and keeps its losses."""
     changed = tuple(dict.fromkeys((*ledger.changed, *ledger.failed_nodes)))
     return ledger._replace(
         changing={}, failed=_standing(ledger, stands), changed=changed, proven=frozenset(), group_has_passed=False
@@ -28,12 +28,12 @@ def for_other_operands(ledger: Ledger, stands: Callable[[Entry], bool]) -> Ledge
 
 
 def for_another_attempt(ledger: Ledger, stands: Callable[[Entry], bool]) -> Ledger:
-    """It has no direction until it is `turned`."""
+    """The ledger for another driver, a revert or a retry. It has no direction until it is `turned`."""
     return Ledger(failed=_standing(ledger, stands), changed=ledger.changed)
 
 
 def turned(ledger: Ledger, direction: str) -> Ledger:
-    """For a rollout that goes in that direction."""
+    """The ledger for a rollout that now goes in that direction: forward, back or out."""
     if ledger.direction == direction:
         return ledger
     if direction == "out":
@@ -42,7 +42,10 @@ def turned(ledger: Ledger, direction: str) -> Ledger:
 
 
 def after_the_rollout(ledger: Ledger, failed_builds: Container[str]) -> Ledger:
-    """A first driver that has failed must not be tried afresh on each node that joins."""
+    """What is kept once the rollout has ended.
+
+    Failed builds are, so that a first driver that has failed is not tried again on each node that joins.
+    """
     failed = {at: entry for at, entry in ledger.failed.items() if entry.key in failed_builds}
     kept = Ledger(ledger.direction, failed=failed, fleet=ledger.fleet) if failed else Ledger()
     return kept._replace(lost_joiners=ledger.lost_joiners)

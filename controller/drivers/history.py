@@ -25,11 +25,13 @@ class Request(NamedTuple):
     image_access: str
     now: float
     asked: Asked | None = None
-    # Those that its nodes run.
+    # The kernels that the policy's nodes run.
     kernels: frozenset[str] = frozenset()
 
 
 class Record(NamedTuple):
+    """A revision in a policy's history, with its number and its fate."""
+
     revision: Revision
     number: int
     fate: Fate
@@ -44,7 +46,10 @@ class Record(NamedTuple):
 
     @property
     def was_rolled_out(self) -> bool:
-        """False for one that was pieced together from nodes, or taken from another policy."""
+        """Whether this policy rolled the revision out.
+
+        Not if it was rebuilt from nodes, or taken from another policy.
+        """
         return self.fate.attempt != ""
 
     def driver_of(self, assigned: AssignedDriver) -> Driver | None:
@@ -53,6 +58,7 @@ class Record(NamedTuple):
         return driver if driver and driver.digest == assigned.digest else None
 
     def failure_stands_for(self, revision: Revision, request: Request) -> bool:
+        """Whether this revision has failed, and the other still has all that the failure was blamed on."""
         # Release 0.1.0 named no culprit.
         culprits = self.fate.culprits or (digests.settings_culprit(self.revision.hash, self.revision.loader),)
         return self.failure is not None and _gives_all(revision, culprits, request)
@@ -64,10 +70,10 @@ def _gives_all(revision: Revision, culprits: tuple[str, ...], request: Request) 
 
 
 def _superseded(record: Record, successor: Record, request: Request) -> Record:
-    """Only the latest revision has a rollout.
+    """The record of a revision that is no longer the latest, and so has no rollout or ledger any more.
 
-    One that every node has soaked on is the way back from a new one, so it is good though its watches have not ended.
-    So are the drivers that the new one replaces. Those that it keeps are still watched, and have yet to earn that.
+    One that every node has soaked on is the way back from the new one, so it becomes good though its watches have not
+    ended. So do the drivers that the new one replaces. Those that it keeps are still watched, and are not good yet.
     """
     fate = record.fate
     if fate.is_complete and not fate.good and not successor.fate.good:
@@ -79,7 +85,7 @@ def _superseded(record: Record, successor: Record, request: Request) -> Record:
 
 @dataclass(frozen=True)
 class History:
-    """Oldest first."""
+    """A policy's revisions, oldest first."""
 
     records: tuple[Record, ...] = ()
 
@@ -96,6 +102,7 @@ class History:
         return latest.number + (latest.revision.name != revision.name) if latest else 1
 
     def with_latest(self, revision: Revision, request: Request) -> "History":
+        """The history with that revision as the latest, whether it is new or has come back."""
         latest = self.latest
         if latest is None:
             fate = Fate(attempt=digests.attempt(request.generation, request.retry), since=request.now)
@@ -108,7 +115,10 @@ class History:
         return History((*others, new))
 
     def _fate_of(self, revision: Revision, latest: Record, request: Request) -> Fate:
-        """A failure stands until the thing that failed is changed, or a retry is asked for. What was good stays so."""
+        """The fate with which a revision becomes, or stays, the latest.
+
+        A failure stands until what failed is changed, or a retry is asked for. What was good stays good.
+        """
         old = latest.fate
         earlier = next((each.fate for each in self.records if each.revision.name == revision.name), Fate())
         retried = digests.is_retry_of(old.attempt, request.retry)
@@ -140,18 +150,18 @@ class History:
         )
 
     def with_good_builds(self, keys: frozenset[str]) -> "History":
-        """Adds them to those of the last good revision."""
+        """The history with those builds added to the good ones of the last good revision."""
         if not (good := self.last_good) or (good.fate.good_builds is not None and keys <= good.fate.good_builds):
             return self
         fate = good.fate._replace(good_builds=keys.union(good.fate.good_builds or ()), untried=frozenset())
         return History(tuple(each._replace(fate=fate) if each is good else each for each in self.records))
 
     def with_fate(self, fate: Fate) -> "History":
-        """Replaces that of the latest revision."""
+        """The history with that as the fate of its latest revision."""
         return History((*self.records[:-1], self.records[-1]._replace(fate=fate)))
 
     def with_good(self, revision: Revision) -> "History":
-        """Adds a revision that nodes are known to run, as older than any other."""
+        """The history with a revision that nodes are known to run, added as good and as older than any other."""
         if any(record.revision.name == revision.name for record in self.records):
             return self
         return History((Record(revision, 0, Fate(good=True, good_builds=None)), *self.records))

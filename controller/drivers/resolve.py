@@ -20,7 +20,7 @@ _NO_IMAGE = "(host modules)"
 
 
 class Command(NamedTuple):
-    """A hook, for one kernel."""
+    """A hook's image and command, with the variables of one kernel filled in."""
 
     # Empty for a command of the host's own.
     image: str
@@ -64,12 +64,15 @@ class Driver:
 
     @property
     def origin(self) -> str:
-        """Its image, as users are shown it."""
+        """The driver's image, as users are shown it."""
         return self.image or _NO_IMAGE
 
     @property
     def further_settings(self) -> Json:
-        """As a spec has them. One that is unset is left out, so that it changes no digest and no pod."""
+        """The settings that were added after the first release, under their names in a spec.
+
+        One that is unset is left out, so that it changes no digest and no pod.
+        """
         settings = {
             "source": "" if self.image else "Host",
             "modules": [{"name": name, "parameters": [*parameters]} for name, parameters in self.modules],
@@ -89,7 +92,7 @@ class Driver:
         return digests.driver_digest(self.kernel, self.image, self.module, *settings, further)
 
     def with_the_set_up_of(self, other: "Driver") -> "Driver":
-        """With that one's hooks, services and operands, none of which a loader shows."""
+        """This driver with the other's hooks, services and Driver operands, none of which a loader's objects show."""
         return replace(
             self,
             post_load=other.post_load,
@@ -100,6 +103,7 @@ class Driver:
 
 
 def trimmed(kernel: str) -> str:
+    """The kernel release with no trailing plus, as KMM matches it."""
     return kernel.removesuffix("+")
 
 
@@ -116,6 +120,7 @@ def _as_tag(kernel: str) -> str:
 
 
 def expand(template: str, kernel: str, names: labels.Names, *, as_tag: bool = True) -> str:
+    """The template with KMM's variables, such as ${KERNEL_FULL_VERSION}, filled in."""
     version = _as_tag(trimmed(kernel)) if as_tag else trimmed(kernel)
     parts = re.split(r"[.-]", version)
     variables = {
@@ -132,7 +137,7 @@ def expand(template: str, kernel: str, names: labels.Names, *, as_tag: bool = Tr
 
 
 def resolve(spec: KernelModule, kernel: str, names: labels.Names) -> Driver | None:
-    """None if no mapping covers the kernel."""
+    """The driver that a kernelModule gives that kernel. None if no mapping covers it."""
     mapping = find_mapping(spec, kernel)
     if mapping is None or not is_whole(kernel):
         return None
@@ -185,7 +190,7 @@ def name_of_container(template: Json) -> str:
 def resolve_whole(
     spec: KernelModule | None, entries: Iterable[Entry], kernel: str, names: labels.Names
 ) -> Driver | None:
-    """With its Driver operands, which are all of it where there is no kernelModule."""
+    """The driver for that kernel, with its Driver operands. With no kernelModule, those are the whole driver."""
     entries = list(entries)
     if not is_whole(kernel):
         return None
@@ -199,16 +204,17 @@ def resolve_whole(
 
 
 def is_whole(kernel: str) -> bool:
+    """Whether the text has the three parts of a kernel release."""
     return len(re.split(r"[.-]", kernel)) >= 3
 
 
 def is_plain(kernel: str) -> bool:
-    """A node may report any text as its kernel, and a build hands that to make and to a Dockerfile's shell."""
+    """Whether the kernel release is safe to hand to make and to a Dockerfile's shell. A node may report any text."""
     return re.fullmatch(r"[0-9][-A-Za-z0-9_.+~]{0,63}", kernel) is not None
 
 
 def takes_no_modules(kernel: str) -> bool:
-    """Talos gives no pod the right to load a module."""
+    """Whether no pod can load a module into that kernel, as on Talos."""
     return kernel.endswith("-talos")
 
 

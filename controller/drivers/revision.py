@@ -35,7 +35,7 @@ class OperandSettings:
 
     @property
     def mode(self) -> str:
-        """Not read from `spec`, since validating that would be a twentieth of every pass."""
+        """The value of resourceRegistration. It is not read from `spec`, since validating that is slow."""
         return str(self.fields.get("resourceRegistration", ""))
 
     @cached_property
@@ -64,11 +64,11 @@ class OperandSettings:
 
     @cached_property
     def config(self) -> str:
-        """Marks the pods that run with these settings."""
+        """The hash of these settings, which marks the pods that run with them. Empty if there are no operands."""
         return digests.settings_hash(self.data) if self else ""
 
     def hash_without(self, *fields: str) -> str:
-        """Identifies the rest of the fields."""
+        """A hash of all the fields but those."""
         return digests.settings_hash({key: value for key, value in self.fields.items() if key not in fields})
 
     def as_delegated(self) -> "OperandSettings":
@@ -83,7 +83,10 @@ NO_OPERANDS = OperandSettings()
 
 @dataclass(frozen=True, eq=False)
 class Revision:
-    """With neither driver settings nor Driver operands it stands for the in-tree driver."""
+    """A driver's settings, its loader and its operands' settings.
+
+    With neither driver settings nor Driver operands, it stands for the in-tree driver.
+    """
 
     names: labels.Names
     spec: KernelModule | None = None
@@ -111,7 +114,7 @@ class Revision:
 
     @property
     def config_maps(self) -> dict[str, str]:
-        """By name, the hash of each that its templates name."""
+        """The hash of each ConfigMap that the revision's templates name, by name."""
         entries = (*self.driver_operands.entries, *self.operands.entries)
         return {name: content for entry in entries for name, content in entry.config_maps.items()}
 
@@ -121,7 +124,7 @@ class Revision:
 
     @cached_property
     def hash(self) -> str:
-        """Of the driver alone."""
+        """Identifies the driver's settings and its Driver operands, but not the loader or the other operands."""
         return digests.settings_hash(self._whole_driver)
 
     @cached_property
@@ -130,7 +133,10 @@ class Revision:
 
     @cached_property
     def version(self) -> str:
-        """What a loader with versions is told. requireDevices is the agent's alone, and must not make a new one."""
+        """The version that a loader with versions is told.
+
+        requireDevices concerns only the agent, and is left out so that an edit to it reloads nothing.
+        """
         if self.spec and self.manual:
             return self.spec.version
         return digests.settings_hash(
@@ -142,13 +148,13 @@ class Revision:
         return bool(Spec.model_construct(kernel_module=self.spec).settings_beyond_kmm)
 
     def driver(self, kernel: str) -> Driver | None:
-        """None if the revision has no driver for that kernel."""
+        """The revision's driver for that kernel. None if it has none."""
         if kernel not in self._drivers:
             self._drivers[kernel] = resolve_whole(self.spec, self.driver_operands.entries, kernel, self.names)
         return self._drivers[kernel]
 
     def driver_key(self, kernel: str) -> str:
-        """Empty if there is no driver for that kernel."""
+        """Identifies the revision's driver for that kernel, and its loader. Empty if it has none."""
         driver = self.driver(kernel)
         return digests.driver_key(self.loader, driver.digest) if driver else ""
 
@@ -157,7 +163,7 @@ class Revision:
         return from_data(self.names, data)
 
     def driver_on(self, loader: str, *, manual: bool) -> "Revision":
-        """Its driver alone, for that loader."""
+        """The revision with the same driver on that loader, and no other operands than its Driver operands."""
         return revision_of(self.names, self.spec, loader, self.driver_operands, manual=manual)
 
     def gives(self, culprit: str, image_access: str) -> bool:
@@ -181,7 +187,10 @@ def _parse(names: labels.Names, data: bytes) -> Revision:
 
 
 def from_data(names: labels.Names, data: Json) -> Revision:
-    """Equal data gives the same object on every pass, so that each kernel is resolved only once."""
+    """The revision that the data describes.
+
+    Equal data gives the same object on every pass, so that each kernel is resolved only once.
+    """
     return _parse(names, orjson.dumps(data, option=orjson.OPT_SORT_KEYS))
 
 

@@ -15,6 +15,8 @@ from controller.snapshot.problem import Problem
 
 
 class Opening(NamedTuple):
+    """Whether a maintenance window is open now. With no windows, one always is."""
+
     is_open: bool = True
     # When the next window opens, or the first of the open ones closes.
     until: float = math.inf
@@ -23,11 +25,16 @@ class Opening(NamedTuple):
 
 @lru_cache(maxsize=256)
 def _first_start(schedule: str, time_zone: str, after_minute: int) -> float:
-    """As Debian's cron: a time that daylight saving skips starts just after the jump, and one that it repeats, once."""
+    """When the schedule next comes after that minute.
+
+    As in Debian's cron, a time that daylight saving skips comes just after the jump, and one that it repeats comes
+    once.
+    """
     return next(CronSim(schedule, datetime.fromtimestamp(after_minute * 60, ZoneInfo(time_zone)))).timestamp()
 
 
 def fault_in(window: Window, now: float) -> str:
+    """What is wrong with the window's schedule or time zone. Empty if nothing is."""
     try:
         _first_start(window.schedule, window.time_zone, int(now // 60))
     except CronSimError as error:
@@ -40,7 +47,7 @@ def fault_in(window: Window, now: float) -> str:
 
 
 def _unfinished_start(window: Window, now: float) -> float:
-    """That of the window which is open now, or else of the next. A duration is real time, whatever the clocks do."""
+    """The start of the window that is open now, or else of the next. Its duration is real time, whatever clocks do."""
     length = seconds(window.duration)
     start = _first_start(window.schedule, window.time_zone, int((now - length) // 60))
     return start if start + length > now else _first_start(window.schedule, window.time_zone, int(start // 60))
