@@ -1,4 +1,4 @@
-"""The explain command: the controller's own reasoning about one node."""
+"""The explain command: one account of a node, from the controller's own plan."""
 
 from collections.abc import Iterator
 from itertools import chain
@@ -8,32 +8,35 @@ import click
 from rich.text import Text
 
 from api import Json
-from api.reasons import CURES
-from controller.cli import live, options
+from controller.cli import live, liveness, options
+from controller.cli.advice import next_step
 from controller.cli.files import BadInput
+from controller.cli.node_report import report_on
 from controller.drivers.desired_revision import DesiredRevision
 from controller.drivers.resolve import find_mapping
 from controller.loaders.kmm.reading import KMM
 from controller.loaders.registry import Loaders
-from controller.node.transitions import Permit, reason_for_phase
-from controller.planning.cluster import plan_cluster
+from controller.node.transitions import reason_for_phase
 from controller.planning.policy import PolicyPlan
 from controller.rollout.managed_node import ManagedNode
 from controller.snapshot import pod as pods
-from controller.snapshot.clock import Clock, format_time, now
+from controller.snapshot.clock import format_time
 from controller.snapshot.node import Node
 from controller.snapshot.problem import Problem
-from controller.status.nodes import QUEUED, phase_of, running_image, wanted_image, why
-from controller.status.policy import refusals_in, refused_writes
+from controller.status.nodes import QUEUED
+from controller.status.policy import refused_writes
 from controller.status.result import PolicyResult
 from controller.stored.phases import Failed, Unknown
-from controller.stored.state import EMPTY
+from controller.stored.state import BY_OPERAND, EMPTY
 
 _SET_UP_ROLES = (pods.POST_LOAD, pods.DRIVER_OPERAND, pods.PRE_UNLOAD)
-_CAPTIONS = {"image": "wanted image"}
+# In text, the lines above the steps say the same.
+_STEPS_ONLY_IN_DATA = ("image", "rollout")
 
 
 class Step(NamedTuple):
+    """One thing that a node needs in order to have its driver, and whether it has that."""
+
     step: str
     ok: bool
     detail: str
@@ -54,106 +57,157 @@ def _image_steps(revision: DesiredRevision, node: Node) -> Iterator[Step]:
     yield Step("image", True, f"{driver.origin} (the last good one)" if rolled_back else driver.origin)
 
 
-def _driver_steps(plan: PolicyPlan, managed: ManagedNode) -> Iterator[Step]:
-    node, names, revision = managed.node, plan.context.names, managed.facts.revision
-    state = node.state(names)
-    yield from _image_steps(revision, node)
-    of_the_set_up = (plan.context.snapshot.pods_by_node(role, names.id).get(node.name, []) for role in _SET_UP_ROLES)
-    for pod in chain(*(loader.pods_on(node) for loader in Loaders(plan.context)), *of_the_set_up):
+def _pod_steps(plan: PolicyPlan, node: Node) -> Iterator[Step]:
+    """Each of the policy's driver pods on the node, with its agent's report from this boot."""
+    names, snapshot = plan.context.names, plan.context.snapshot
+    of_the_set_up = (snapshot.pods_by_node(role, names.id).get(node.name, []) for role in _SET_UP_ROLES)
+    found = chain(*(loader.pods_on(node) for loader in Loaders(plan.context)), *of_the_set_up)
+    # Loaders share some kinds of pod, and each lists them.
+    for pod in {pod.name: pod for pod in found}.values():
         trouble = pod.trouble.message if pod.trouble else pod.crash
         yield Step("pod", not trouble, f"{names.namespace}/{pod.name} {trouble}".strip())
         if (report := pod.report) and report.boot == node.boot:
-            yield Step("agent", report.reason == pods.SUCCEEDED, f"{report.reason}: {report.message}")
+            said = ": ".join(filter(None, (f"in its {pod.role} pod", report.reason, report.message)))
+            yield Step("agent", report.reason == pods.SUCCEEDED, said)
+
+
+def _rollout_step(managed: ManagedNode, phase: Json) -> Iterator[Step]:
+    state = managed.state
     is_first_load = state.phase.allows_a_load and not state.is_tainted
     if isinstance(state.phase, Unknown) or (isinstance(state.phase, Failed) and state.is_tainted):
         yield Step("rollout", False, f"its phase is {state.phase.name}")
-    elif not state.at_rest and not is_first_load:
-        yield Step("rollout", True, f"{state.phase.name.lower()} now")
-    elif managed.desired.differs and state.is_taken_on:
-        turn = f"waits for its turn. {managed.waits_for.message}" if managed.waits_for else "waits for its turn"
-        yield Step("rollout", True, "waits, since the rollout is paused" if revision.is_paused else turn)
-    if state.driver.loaded and not state.driver.is_ready:
-        yield Step("driver", False, "its postLoad hook has yet to succeed, or a Driver operand to be ready")
-    elif state.driver.loaded:
-        loader = KMM if state.driver.loader == KMM else f"the {state.driver.loader} loader"
-        yield Step("driver", True, f"{state.driver.module} is loaded by {loader}, in this boot")
-    elif revision.has_driver or state.driver:
-        yield Step("driver", False, "is not loaded")
-    else:
-        yield Step("driver", True, "the in-tree one; the policy has no kernelModule")
+    elif (not state.at_rest and not is_first_load) or (managed.desired.differs and state.is_taken_on):
+        yield Step("rollout", True, phase["next"])
 
 
-def _phase(plan: PolicyPlan, managed: ManagedNode | None) -> Json | None:
-    """The stored phase and the transition that led to it, and what the operator's next step would be."""
-    if managed is None or not managed.transitions:
-        return None
-    stored, following = managed.node.state(plan.context.names), managed.transitions[-1]
-    waits = why(plan.result, managed) if plan.result and managed.wants is Permit.START and not managed.problem else ""
-    return {
-        "name": stored.phase.name,
-        "queued": phase_of(live.as_stored(managed)) == QUEUED,
-        "since": format_time(stored.since) if stored.since else None,
-        "reason": reason_for_phase(stored),
-        "next": f"to {managed.state.phase.name}, since {following.reason}"
-        if following.move
-        else waits or following.reason,
-    }
+def _driver_step(managed: ManagedNode) -> Step:
+    driver = managed.state.driver
+    if managed.has_driver_ready:
+        loader = KMM if driver.loader == KMM else f"the {driver.loader} loader"
+        return Step("driver", True, f"{driver.module} is loaded by {loader}, in this boot")
+    if managed.has_driver_loaded and driver.loader == BY_OPERAND:
+        return Step("driver", False, "waits for its Driver operands to be ready")
+    if managed.has_driver_loaded:
+        return Step("driver", False, "is loaded, but its postLoad hook or a Driver operand is not done yet")
+    if not (managed.facts.revision.has_driver or driver):
+        return Step("driver", True, "the in-tree one; the policy has no kernelModule")
+    if not managed.node.up:
+        return Step("driver", False, "cannot be confirmed while the node is down")
+    return Step("driver", False, "is being taken off" if managed.found.driver.loaded else "is not loaded")
 
 
-def _images(plan: PolicyPlan, planned: ManagedNode | None) -> Json:
-    if plan.result is None or planned is None:
-        return {"runningImage": None, "wantedImage": None}
-    running, wanted = (image(plan.result, live.as_stored(planned)) for image in (running_image, wanted_image))
-    return {"runningImage": running or None, "wantedImage": wanted or None}
+def _driver_steps(plan: PolicyPlan, managed: ManagedNode, phase: Json) -> Iterator[Step]:
+    yield from _image_steps(managed.facts.revision, managed.node)
+    # The pods of a node that is down show how it was, not how it is.
+    yield from _pod_steps(plan, managed.node) if managed.node.up else ()
+    yield from _rollout_step(managed, phase)
+    yield _driver_step(managed)
+
+
+def _virtualization(result: PolicyResult, node: Node) -> tuple[list[Step], list[Problem | None]]:
+    steps, problems, passthrough = [], [], result.virtualization.passthrough
+    if kvm := (result.virtualization.kvm or {}).get(node.name):
+        found = (kvm.report and kvm.report.details) or {"/dev/kvm": kvm.label == "true"}
+        steps += [Step(need, bool(present), "yes" if present else "no") for need, present in found.items()]
+        problems.append(kvm.problem)
+    if node.name in passthrough.labels:
+        count = sum(passthrough.bound.get(node.name, {}).values())
+        steps.append(Step("passthrough", count > 0, f"{count} virtual functions are bound"))
+    return steps, [*problems, passthrough.problems.get(node.name)]
 
 
 def _stall(result: PolicyResult, managed: ManagedNode) -> Problem | None:
-    """What stalls the policy is nothing against a node that serves as the spec asks."""
+    """What stalls the policy, unless this node already has all that the spec asks for."""
     has_driver = result.is_updated(managed) or not result.decision.wanted.has_driver
     is_done = has_driver and managed.state.at_rest and not managed.why_not_serving and not managed.desired.differs
     return None if is_done and not result.revision.failure and not result.decision.stalled else result.stalled_by
 
 
-def _explain(plan: PolicyPlan, node: Node, managed: ManagedNode | None) -> tuple[list[Step], list[Problem]]:
-    spec, result = plan.policy.spec, plan.result
+def _problems(policy: str, node: Node, own: list[Problem | None], shared: list[Problem | None]) -> list[Json]:
+    """The node's own problems, and then those of the whole policy. Each cause is told once.
+
+    If the policy stalls on this very node, its message quotes the node's and says what follows. It then replaces it.
+    """
+    of_node = {problem.reason: problem for problem in reversed(own) if problem}
+    of_policy: list[Problem] = []
+    for problem in filter(None, dict.fromkeys(shared)):
+        if not (same := of_node.get(problem.reason)):
+            of_policy.append(problem)
+        elif f"On {node.name}: {same.message}" in problem.message:
+            of_node[problem.reason] = problem
+    return [
+        {**problem._asdict(), "next": next_step(problem.reason, policy, node.name) or "Wait.", "scope": scope}
+        for scope, problems in (("node", reversed(of_node.values())), ("policy", of_policy))
+        for problem in problems
+    ]
+
+
+def account(plan: PolicyPlan, node: Node) -> Json:
+    """What one policy has to do with the node, in the form that `-o json` prints."""
+    name, spec, result = plan.policy.name, plan.policy.spec, plan.result
+    told: Json = {"policy": name, "runningImage": None, "wantedImage": None, "phase": None}
     if result is None:
-        return [Step("policy", False, "cannot be acted on")], plan.effects.errors
+        steps = [Step("policy", False, "cannot be acted on")]
+        return told | {"steps": [steps[0]._asdict()], "problems": _problems(name, node, [], [*plan.effects.errors])}
     lacking = [f"{key}={value}" for key, value in spec.selector.items() if node.labels.get(key) != value]
     steps = [Step("selected", not lacking, f"the node lacks {', '.join(lacking)}" if lacking else "yes")]
-    if managed is None:
-        return steps, []
-    steps += _driver_steps(plan, managed) if spec.has_driver or managed.state != EMPTY else ()
-    problems = [managed.problem, *plan.effects.errors, *refused_writes(plan.context), _stall(result, managed)]
-    virtualization = result.virtualization
-    if kvm := (virtualization.kvm or {}).get(node.name):
-        found = (kvm.report and kvm.report.details) or {"/dev/kvm": kvm.label == "true"}
-        steps += [Step(need, bool(present), "yes" if present else "no") for need, present in found.items()]
-        problems.append(kvm.problem)
-    if node.name in virtualization.passthrough.labels:
-        count = sum(virtualization.passthrough.bound.get(node.name, {}).values())
-        steps.append(Step("passthrough", count > 0, f"{count} virtual functions are bound"))
-    return steps, [p for p in dict.fromkeys([*problems, virtualization.passthrough.problems.get(node.name)]) if p]
+    problems: list[Json] = []
+    if planned := next((each for each in result.nodes if each.node.name == node.name), None):
+        managed, report = live.as_stored(planned), report_on(name, result, planned)
+        told["runningImage"], told["wantedImage"] = report.running_image or None, report.wanted_image or None
+        told["phase"] = phase = {
+            "name": managed.state.phase.name,
+            "queued": report.phase == QUEUED,
+            "since": format_time(report.since) if report.since else None,
+            "reason": reason_for_phase(managed.state),
+            "next": report.why,
+        }
+        steps += _driver_steps(plan, managed, phase) if spec.has_driver or managed.state != EMPTY else ()
+        further_steps, further_problems = _virtualization(result, node)
+        steps += further_steps
+        shared = [*plan.effects.errors, *refused_writes(plan.context), _stall(result, managed)]
+        problems = _problems(name, node, [report.problem, *further_problems], shared)
+    return told | {"steps": [step._asdict() for step in steps], "problems": problems}
 
 
-def _print(node: Node, explained: list[Json]) -> None:
+def _phase_lines(policy: Json) -> Iterator[str]:
+    """How a node came to its phase, and what it does now, are left out where they would only confuse its problem."""
+    phase = policy["phase"]
+    has_a_problem = any(phase["next"].startswith(f"{each['reason']}: ") for each in policy["problems"])
+    since = f" since {phase['since']}" if phase["since"] else ""
+    reason = f": {phase['reason']}" if phase["reason"] and not (has_a_problem or phase["queued"]) else ""
+    yield f"{QUEUED if phase['queued'] else phase['name']}{since}{reason}."
+    if not has_a_problem:
+        yield f"Now:     {phase['next'].removesuffix('.')}."
+
+
+def lines_of(policy: Json) -> Iterator[Text]:
+    """An account as text."""
+    yield Text(f"Policy {policy['policy']}", "bold")
+    yield from (Text(f"  {line}") for line in (_phase_lines(policy) if policy["phase"] else ()))
+    if policy["runningImage"] or policy["wantedImage"]:
+        wanted = next((step["detail"] for step in policy["steps"] if step["step"] == "image"), "")
+        yield Text(f"  Running: {policy['runningImage'] or 'none'}")
+        yield Text(f"  Wanted:  {(policy['wantedImage'] and wanted) or policy['wantedImage'] or 'none'}")
+    for step in (step for step in policy["steps"] if step["step"] not in _STEPS_ONLY_IN_DATA):
+        mark = ("  ok ", "green") if step["ok"] else ("  NO ", "red")
+        yield Text.assemble(mark, f"{step['step']:<15} {step['detail']}")
+    for problem in policy["problems"]:
+        whose = "" if problem["scope"] == "node" else " (of the whole policy)"
+        yield Text(f"  {problem['reason']}{whose}: {problem['message']}", "yellow")
+        yield Text(f"    Next: {problem['next']}")
+
+
+def is_wrong(policy: Json) -> bool:
+    return bool(policy["problems"]) or any(step["step"] == "driver" and not step["ok"] for step in policy["steps"])
+
+
+def _print(node: Node, accounts: list[Json]) -> None:
     console = options.console()
     console.print(f"{node.name}: kernel {node.kernel or 'unknown'}, {'Ready' if node.up else 'not Ready'}")
-    for policy in explained:
-        console.print(f"\nPolicy {policy['policy']}", style="bold")
-        if policy["runningImage"] or policy["wantedImage"]:
-            console.print(
-                f"  Running: {policy['runningImage'] or 'none'}\n  Wanted:  {policy['wantedImage'] or 'none'}"
-            )
-        for step in policy["steps"]:
-            mark = Text("  ok ", "green") if step["ok"] else Text("  NO ", "red")
-            console.print(mark + f"{_CAPTIONS.get(step['step'], step['step']):<15} {step['detail']}")
-        if phase := policy["phase"]:
-            since, reason = phase["since"] and f" since {phase['since']}", phase["reason"] and f": {phase['reason']}"
-            console.print(f"  {phase['name']}{since or ''}{reason}.")
-            console.print(f"    Now{', Queued' * phase['queued']}: {phase['next'].removesuffix('.')}.")
-        for problem in policy["problems"]:
-            console.print(f"  {problem['reason']}: {problem['message']}\n    Next: {problem['next']}")
-    if not explained:
+    for policy in accounts:
+        console.print("", *lines_of(policy), sep="\n")
+    if not accounts:
         console.print("There is no ClusterPolicy.")
 
 
@@ -167,29 +221,15 @@ def explain(
     node_name: str, namespace: str | None, kubeconfig: str | None, context: str | None, output: str | None
 ) -> int:
     """Say why a node has or lacks its driver, and what to do next. Exits 1 if something is wrong."""
-    cluster = options.read_cluster(options.connect(kubeconfig, context), namespace)
-    snapshot = cluster.snapshot()
-    if not (node := snapshot.nodes.get(node_name)):
+    client = options.connect(kubeconfig, context)
+    cluster = live.read_cluster(client, namespace)
+    if not cluster.nodes.get(node_name):
         raise BadInput(f"there is no node {node_name}")
-    # For a user who may not list every pod, what the operator has stored on the node must do.
-    snapshot.workloads = cluster.read_workloads({node_name}).workloads
-    snapshot.refusals = {name: refusals_in(policy) for name, policy in snapshot.policies.items()}
-    explained: list[Json] = []
-    wrong = False
-    for plan in plan_cluster(snapshot, Clock(now())).policies:
-        managed = next((managed for managed in plan.nodes if managed.node.name == node.name), None)
-        steps, problems = _explain(plan, node, managed)
-        advice = [{**p._asdict(), "next": CURES.get(p.reason, "See docs/reasons.md.")} for p in problems]
-        explained.append(
-            {
-                "policy": plan.policy.name,
-                **_images(plan, managed),
-                "phase": _phase(plan, managed),
-                "steps": [s._asdict() for s in steps],
-                "problems": advice,
-            }
-        )
-        wrong |= bool(problems) or any(step.step == "driver" and not step.ok for step in steps)
-    data = {"node": node.name, "kernel": node.kernel, "policies": explained}
-    options.print_data(data, output) if output else _print(node, explained)
-    return int(wrong)
+    operator = liveness.check(client, cluster.settings.namespace)
+    operator.warn("This may be out of date, and the node will not move on.")
+    snapshot, plans = live.plan(cluster, operator)
+    node = snapshot.nodes[node_name]
+    accounts = [account(plan, node) for plan in plans]
+    data = {"node": node.name, "kernel": node.kernel, "operator": operator.data(), "policies": accounts}
+    options.print_data(data, output) if output else _print(node, accounts)
+    return int(operator.is_down or any(map(is_wrong, accounts)))

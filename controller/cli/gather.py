@@ -20,7 +20,7 @@ from controller.kube.client import ApiError, Client
 _MOST_PODS_WITH_LOGS, _LOG_LINES, _LOG_BYTES = 200, "2000", "1000000"
 _EVERYWHERE = (kinds.POLICY, kinds.NODE, kinds.MODULE, kinds.NODE_MODULES)
 _IN_OUR_NAMESPACE = (
-    *(kinds.REVISION, kinds.MODULE_IMAGES, kinds.DEPLOYMENT),
+    *(kinds.REVISION, kinds.MODULE_IMAGES, kinds.DEPLOYMENT, kinds.LEASE),
     *(kinds.DAEMON_SET, kinds.JOB, kinds.POD, kinds.EVENT),
 )
 _NODE_STATUS = ("conditions", "nodeInfo", "allocatable")

@@ -6,7 +6,7 @@ import click
 import orjson
 
 from api import Json
-from controller.cli import options
+from controller.cli import liveness, options
 from controller.cli.revisions import Revisions, knows_its_operands, read_revisions
 from controller.cli.table import lines_of
 from controller.drivers.history import History, Record
@@ -83,7 +83,7 @@ def rows(revisions: Revisions) -> list[Json]:
 
 
 def _table(listed: list[Json]) -> Iterator[tuple[str, ...]]:
-    yield "REVISION", "HASH", "SINCE", "FATE", "CHANGES"
+    yield "REVISION", "HASH", "SINCE", "RESULT", "CHANGES"
     for row in listed:
         said = [describe_change(change).replace(": (none) ->", ":") for change in row["changes"]]
         said += [f"{failure['reason']}: {failure['message']}"] if (failure := row["failure"]) else []
@@ -100,12 +100,15 @@ def _table(listed: list[Json]) -> Iterator[tuple[str, ...]]:
 @options.context
 @options.output
 def history(name: str, namespace: str | None, kubeconfig: str | None, context: str | None, output: str | None) -> None:
-    """List a policy's revisions, oldest first: what each changed, when, and its fate."""
-    revisions, notes = read_revisions(options.connect(kubeconfig, context), name, namespace)
+    """List a policy's revisions, oldest first: what each changed, when, and its result."""
+    client = options.connect(kubeconfig, context)
+    revisions, notes = read_revisions(client, name, namespace)
+    operator = liveness.check(client, revisions.snapshot.settings.namespace)
+    operator.warn("The results may be out of date, and later edits are not listed.")
     for note in notes:
         click.echo(f"note: {note}", err=True)
     listed = rows(revisions)
     if output:
-        options.print_data({"policy": name, "revisions": listed}, output)
+        options.print_data({"policy": name, "operator": operator.data(), "revisions": listed}, output)
     else:
         click.echo("\n".join(lines_of(list(_table(listed)))) if listed else f"Policy {name} has no revision yet.")

@@ -80,7 +80,14 @@ def _read_cluster(client: Client, namespace: str | None) -> tuple[Settings, list
 
 
 @click.command()
-@click.option("-f", "--filename", "file", type=click.File("rb"), help="Policies, in place of the cluster's.")
+@click.option(
+    "-f",
+    "--filename",
+    "files",
+    type=click.File("rb"),
+    multiple=True,
+    help="Policies, in place of the cluster's. Repeatable.",
+)
 @options.kernels
 @click.option("--image", callback=options.valid_image, help="The operator's image, in place of the cluster's.")
 @click.option("--mirror", callback=options.valid_mirror, help="Print beside each image its name in this mirror.")
@@ -89,7 +96,7 @@ def _read_cluster(client: Client, namespace: str | None) -> tuple[Settings, list
 @options.context
 @options.output
 def images(
-    file: BinaryIO | None,
+    files: tuple[BinaryIO, ...],
     kernels: tuple[str, ...],
     image: str | None,
     mirror: str | None,
@@ -104,7 +111,7 @@ def images(
     """
     settings = settings_from(namespace or DEFAULT_NAMESPACE, PLACEHOLDER_IMAGE, {})
     policies, nodes = list[Policy](), list[Node]()
-    if kubeconfig or context or not (file or image):
+    if kubeconfig or context or not (files or image):
         try:
             settings, policies, nodes = _read_cluster(options.connect(kubeconfig, context), namespace)
         except BadInput:
@@ -114,7 +121,7 @@ def images(
     if not image and settings.agent_image == PLACEHOLDER_IMAGE:
         _note(f"{PLACEHOLDER_IMAGE} stands for the operator's image; pass --image")
     found = set(_of_install(settings._replace(agent_image=image or settings.agent_image)))
-    for policy in read_policies(file) if file else policies:
+    for policy in read_policies(files) if files else policies:
         if policy.faults:
             _note(f"{policy.name} is left out, since it is not valid")
         running = _kernels_for(policy, nodes)

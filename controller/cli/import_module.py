@@ -7,12 +7,12 @@ import click
 from api import Json, kinds
 from api.v1alpha1.common import RESOURCE_PATTERN
 from controller.cli import import_daemon_set, options
-from controller.cli.files import BadInput, read_objects, to_yaml
+from controller.cli.files import BadInput, names_of, read_documents, to_yaml
 from controller.install.manifests import DEFAULT_NAMESPACE
 from controller.loaders.kmm.conversion.policies import convert
 from controller.loaders.kmm.conversion.source import Refusal
 
-_BESIDE_MODULES = "this DaemonSet is passed over, since it may be a Module's own; import it from a file with no Module"
+_BESIDE_MODULES = "this DaemonSet is skipped, since it may be a Module's own; import it from a file with no Module"
 
 
 def _print(policies: list[Json], output: str | None) -> None:
@@ -25,7 +25,7 @@ def _print(policies: list[Json], output: str | None) -> None:
 
 
 @click.command("import")
-@options.file
+@options.files
 @click.option(
     "--resource",
     "resources",
@@ -42,20 +42,20 @@ def _print(policies: list[Json], output: str | None) -> None:
     help="The operator's namespace.",
 )
 @options.output
-def import_module(file: BinaryIO, resources: tuple[str, ...], namespace: str, output: str | None) -> int:
+def import_module(files: tuple[BinaryIO, ...], resources: tuple[str, ...], namespace: str, output: str | None) -> int:
     """Turn KMM Modules, or vendors' DaemonSets, into ClusterPolicies.
 
     What was changed, and what to do next, goes to standard error. If something cannot be carried, it is named there
     and the exit status is 1.
     """
-    objects = read_objects(file, kinds.MODULE, kinds.DAEMON_SET)
+    objects = [each.obj for each in read_documents(files, kinds.MODULE, kinds.DAEMON_SET)]
     modules = [obj for obj in objects if obj["kind"] == kinds.MODULE.name]
     daemon_sets = [obj for obj in objects if obj["kind"] == kinds.DAEMON_SET.name]
     try:
         converted = convert(modules, namespace, resources) if modules else {}
         operands = [] if modules else import_daemon_set.convert(daemon_sets, namespace, resources)
     except Refusal as refusal:
-        raise BadInput(f"{file.name}: {refusal}") from None
+        raise BadInput(f"{names_of(files)}: {refusal}") from None
     _print([*converted.values(), *(each.policy for each in operands)], output)
     notes = [(source.name, note) for source in converted for note in source.notes]
     notes += [(each.policy["metadata"]["name"], note) for each in operands for note in each.notes]

@@ -10,6 +10,7 @@ from urllib3 import BaseHTTPResponse
 
 from api import Json
 from controller.cli import options
+from controller.cli.liveness import Liveness
 from controller.kube.client import Client
 from controller.node.transitions import Permit
 from controller.operands.own.settings import REFUSED, unwritten
@@ -17,9 +18,17 @@ from controller.planning.cluster import plan_cluster
 from controller.planning.policy import PolicyPlan
 from controller.planning.sources import SOURCES
 from controller.rollout.managed_node import ManagedNode
+from controller.snapshot.clock import Clock
+from controller.snapshot.problem import Problem
 from controller.snapshot.snapshot import Snapshot
 from controller.snapshot.watches import Cluster
+from controller.snapshot.workload_reader import Reading
+from controller.status.conditions import condition
+from controller.status.policy import refusals_in
 
+_SEEN_ONLY_OVER_TIME = ("NodeSilent", "LeaseUnreadable")
+# A node that turns out to be busy makes the plan ask about others. These bound that in a large fleet.
+_MOST_READINGS, _MOST_NEW_NODES = 3, 100
 _LIST_SECONDS = 60
 _WATCH_SECONDS = 60
 # A watch plans again no sooner than this after a change, and no later than this after none.
@@ -60,15 +69,43 @@ def _refused_templates(snapshot: Snapshot) -> dict[str, str]:
     return refused
 
 
-def plan(cluster: Cluster) -> tuple[Snapshot, list[PolicyPlan]]:
-    """Only the pods of nodes that are changing are read. If that is not allowed, what is stored on them must do."""
-    snapshot, clock = cluster.snapshot(), replace(cluster.clock(), watching_since=0.0, last_break=0.0)
+def _with_the_operators_stall(plan: PolicyPlan) -> PolicyPlan:
+    """Adds a stall that only the operator can find, since that takes reading a kubelet's Lease over time."""
+    stalled = condition(plan.policy, "Stalled")
+    if not plan.result or plan.result.stalled_by or stalled.get("reason") not in _SEEN_ONLY_OVER_TIME:
+        return plan
+    rollout = plan.result.rollout
+    progress = rollout.progress._replace(blocked=Problem(stalled["reason"], stalled["message"]))
+    return replace(plan, result=replace(plan.result, rollout=rollout._replace(progress=progress)))
+
+
+def _unread(plans: list[PolicyPlan]) -> set[str]:
+    """The nodes whose pods the operator would read next: those that are changing, and those next in line."""
+    lists = ((*each.unread.changing, *each.unread.queued, *sorted(each.unread.new)[:_MOST_NEW_NODES]) for each in plans)
+    return set().union(*lists)
+
+
+def plan_snapshot(snapshot: Snapshot, clock: Clock, read_workloads: Callable[[set[str]], Reading]) -> list[PolicyPlan]:
+    """Plans as the operator would. What it knows from its own writes is taken from the policies' status.
+
+    Which pods are read depends on the cluster alone and not on the command, so that all commands get the same plan.
+    If the user may not list pods, what the operator has stored on the nodes is used.
+    """
     snapshot.refused_templates = _refused_templates(snapshot)
-    plans = plan_cluster(snapshot, clock).policies
-    if changing := {name for each in plans for name in each.unread.changing}:
-        snapshot.workloads = cluster.read_workloads(changing).workloads
+    snapshot.refusals = {name: refusals_in(policy) for name, policy in snapshot.policies.items()}
+    plans, asked = plan_cluster(snapshot, clock).policies, set[str]()
+    for _ in range(_MOST_READINGS):
+        if not (nodes := _unread(plans) - asked):
+            break
+        asked |= nodes
+        snapshot.workloads = snapshot.workloads | read_workloads(nodes).workloads
         plans = plan_cluster(snapshot, clock).policies
-    return snapshot, plans
+    return list(map(_with_the_operators_stall, plans))
+
+
+def plan(cluster: Cluster, operator: Liveness) -> tuple[Snapshot, list[PolicyPlan]]:
+    snapshot = cluster.snapshot()
+    return snapshot, plan_snapshot(snapshot, operator.clock(), cluster.read_workloads)
 
 
 def as_stored(managed: ManagedNode) -> ManagedNode:

@@ -1,91 +1,28 @@
 """The nodes command."""
 
 import threading
-from collections.abc import Container, Iterator
-from typing import NamedTuple
+from collections.abc import Container
 
 import click
 
-from api import Json, kinds
-from controller.cli import live, options
+from api import kinds
+from controller.cli import live, liveness, options
+from controller.cli.advice import next_step
 from controller.cli.files import BadInput
+from controller.cli.liveness import Liveness
+from controller.cli.node_report import NodeReport, reports
 from controller.cli.table import Row, duration, lines_of, widths_of
 from controller.kube.cache import Cache
 from controller.kube.client import ApiError, Client
-from controller.planning.policy import PolicyPlan
-from controller.rollout.managed_node import ManagedNode
-from controller.snapshot.clock import format_time, now
-from controller.snapshot.node import Node
-from controller.snapshot.problem import Problem
-from controller.snapshot.watches import Cluster
-from controller.status.nodes import QUEUED, phase_of, running_image, wanted_image, why
-from controller.status.result import PolicyResult
-from controller.stored.phases import Unmanaged
+from controller.snapshot.clock import now
 
 _HEADINGS = ("NODE", "POLICY", "KERNEL", "RUNNING", "WANTED", "PHASE", "SINCE", "WHY")
 
 
-class Entry(NamedTuple):
-    """One node under one policy, or under none."""
-
-    node: str
-    policy: str
-    kernel: str
-    phase: str
-    why: str
-    running_image: str = ""
-    wanted_image: str = ""
-    since: float = 0.0
-    problem: Problem | None = None
-
-    def data(self) -> Json:
-        return {
-            "node": self.node,
-            "policy": self.policy or None,
-            "kernel": self.kernel,
-            "runningImage": self.running_image or None,
-            "wantedImage": self.wanted_image or None,
-            "phase": self.phase,
-            "since": format_time(self.since) if self.since else None,
-            "why": self.why,
-            "problem": self.problem and self.problem._asdict(),
-        }
-
-    def row(self, at: float) -> Row:
-        age = duration(round(at - self.since)) if self.since else ""
-        cells = self.node, self.policy, self.kernel, self.running_image, self.wanted_image, self.phase, age
-        return [*(cell or "-" for cell in cells), self.why]
-
-
-def _entry(policy: str, result: PolicyResult, planned: ManagedNode) -> Entry:
-    managed = live.as_stored(planned)
-    node, phase, since = managed.node, phase_of(managed), managed.state.since
-    if phase == QUEUED:
-        since = max(since, result.revision.fate.since, node.created)
-    images = running_image(result, managed), wanted_image(result, managed)
-    return Entry(node.name, policy, node.kernel, phase, why(result, planned), *images, since, managed.problem)
-
-
-def _entries_of(plan: PolicyPlan, nodes: dict[str, Node]) -> Iterator[Entry]:
-    if result := plan.result:
-        yield from (_entry(plan.policy.name, result, managed) for managed in result.nodes)
-        return
-    # Its selector is not known, but what it has put on nodes is.
-    cause, names = plan.effects.errors[0], plan.context.names
-    for node in (node for node in nodes.values() if names.state in node.states):
-        state, said = node.state(names), f"{cause.reason}: {cause.message}"
-        yield Entry(node.name, plan.policy.name, node.kernel, state.phase.name, said, "?", "?", state.since, cause)
-
-
-def _entries(cluster: Cluster, policy: str | None) -> list[Entry]:
-    snapshot, plans = live.plan(cluster)
-    chosen = (plan for plan in plans if policy in (None, plan.policy.name))
-    entries = [entry for plan in chosen for entry in _entries_of(plan, snapshot.nodes)]
-    if policy is None:
-        others = snapshot.nodes.keys() - {entry.node for entry in entries}
-        phase, reason = Unmanaged().name, "no policy selects it"
-        entries += (Entry(name, "", snapshot.nodes[name].kernel, phase, reason) for name in others)
-    return sorted(entries, key=lambda entry: entry[:2])
+def _row(report: NodeReport, at: float) -> Row:
+    age = duration(round(at - report.since)) if report.since else ""
+    cells = report.node, report.policy, report.kernel, report.running_image, report.wanted_image, report.phase, age
+    return [*(cell or "-" for cell in cells), report.why]
 
 
 def _selected(client: Client, selector: str) -> Cache[bool]:
@@ -101,25 +38,37 @@ def _selected(client: Client, selector: str) -> Cache[bool]:
 
 
 class _Printer:
-    """Each call goes on with the same table."""
+    """Each call goes on with the same table. Warnings and next steps go to standard error, each only once."""
 
     def __init__(self, output: str | None) -> None:
-        self._output, self._widths = output, list[int]()
+        self._output, self._widths, self._advised = output, list[int](), set[tuple[str, str]]()
+        self._was_down = False
 
-    def print(self, entries: list[Entry]) -> None:
+    def print(self, reports: list[NodeReport], operator: Liveness) -> None:
         if self._output:
-            options.print_data({"nodes": [entry.data() for entry in entries]}, self._output)
+            data = {"operator": operator.data(), "nodes": [report.data() for report in reports]}
+            options.print_data(data, self._output)
             return
         at = now()
-        rows = [*([] if self._widths else [_HEADINGS]), *(entry.row(at) for entry in entries)]
+        rows = [*([] if self._widths else [_HEADINGS]), *(_row(report, at) for report in reports)]
         needed = widths_of(rows)
         self._widths = list(map(max, needed, self._widths or needed))
         click.echo("\n".join(lines_of(rows, self._widths)))
+        causes = {(report.policy, report.problem.reason) for report in reports if report.problem}
+        for policy, reason in sorted(causes - self._advised):
+            if step := next_step(reason, policy):
+                click.echo(f"Next, for {reason} in policy {policy}: {step}", err=True)
+        self._advised |= causes
+
+    def warn(self, operator: Liveness) -> None:
+        if not self._was_down:
+            operator.warn("These rows may be out of date, and no node will move on.")
+        self._was_down = operator.is_down
 
 
 @click.command()
 @click.argument("policy", required=False, metavar="[POLICY]")
-@click.option("--problems", is_flag=True, help="Only nodes with a problem. Exits 1 if there are any.")
+@click.option("--problems", is_flag=True, help="Only nodes with a problem. Exits 1 for any, or with no operator.")
 @click.option("-l", "--selector", help="Only nodes that match this label selector, as for kubectl.")
 @click.option("-w", "--watch", is_flag=True, help="Then print each row that changes, until interrupted.")
 @options.namespace
@@ -143,15 +92,18 @@ def nodes(
     if policy and not cluster.policies.get(policy):
         raise BadInput(f"there is no ClusterPolicy {policy}")
 
-    def listed(shown_before: Container[tuple[str, str]] = ()) -> dict[tuple[str, str], Entry]:
+    def listed(operator: Liveness, shown_before: Container[tuple[str, str]] = ()) -> dict[tuple[str, str], NodeReport]:
         """A node that has been shown is followed, so that the end of its problem is seen too."""
-        entries = (each for each in _entries(cluster, policy) if not matching or matching.get(each.node))
-        return {each[:2]: each for each in entries if each.problem or not problems or each[:2] in shown_before}
+        snapshot, plans = live.plan(cluster, operator)
+        found = (each for each in reports(snapshot.nodes, plans, policy) if not matching or matching.get(each.node))
+        return {each[:2]: each for each in found if each.problem or not problems or each[:2] in shown_before}
 
-    printer, shown = _Printer(output), listed()
-    printer.print(list(shown.values()))
+    operator = liveness.check(client, cluster.settings.namespace)
+    printer, shown = _Printer(output), listed(operator)
+    printer.print(list(shown.values()), operator)
+    printer.warn(operator)
     if not watch:
-        return int(problems and bool(shown))
+        return int(problems and (bool(shown) or operator.is_down))
     changes = live.Changes()
     changes.watch(cluster)
     if matching:
@@ -160,11 +112,12 @@ def nodes(
     for _ in changes:
         if cluster.blindness:
             continue
-        present = listed(shown)
-        gone = (
-            Entry(*shown[key][:3], "Gone", "it is no longer listed") for key in sorted(shown.keys() - present.keys())
-        )
-        if changed := [*(entry for key, entry in present.items() if shown.get(key) != entry), *gone]:
-            printer.print(changed)
+        operator = liveness.check(client, cluster.settings.namespace)
+        present = listed(operator, shown)
+        left = sorted(shown.keys() - present.keys())
+        gone = (NodeReport(*shown[key][:3], "Gone", "it is no longer listed") for key in left)
+        if changed := [*(report for key, report in present.items() if shown.get(key) != report), *gone]:
+            printer.print(changed, operator)
+        printer.warn(operator)
         shown = present
     return 0

@@ -49,8 +49,14 @@ namespace = click.option(
     callback=valid_namespace,
     help=f"The operator's namespace. Found in the cluster, or {DEFAULT_NAMESPACE}.",
 )
-file = click.option(
-    "-f", "--filename", "file", type=click.File("rb"), required=True, help="YAML or JSON; - for standard input."
+files = click.option(
+    "-f",
+    "--filename",
+    "files",
+    type=click.File("rb"),
+    multiple=True,
+    required=True,
+    help="YAML or JSON; - for standard input. Repeatable.",
 )
 kernels = click.option(
     "--kernel",
@@ -71,11 +77,17 @@ def connect(path: str | None, context_name: str | None, kind: type[Client] = Cli
         raise BadInput(f"cannot use kubeconfig{f' {path}' if path else ''}: {' '.join(str(error).split())}") from None
 
 
+def find_namespace(client: Client, named: str | None) -> str:
+    """The operator's namespace: the one that the user named, or else the one that has its ServiceAccount."""
+    if named:
+        return named
+    accounts = client.items(kinds.SERVICE_ACCOUNT.path(), fieldSelector=f"metadata.name={NAME}")
+    return next((account["metadata"]["namespace"] for account in accounts), DEFAULT_NAMESPACE)
+
+
 def find_settings(client: Client, namespace_name: str | None) -> Settings:
     """The running operator's own, so that a plan here is the plan that it would make."""
-    if not namespace_name:
-        accounts = client.items(kinds.SERVICE_ACCOUNT.path(), fieldSelector=f"metadata.name={NAME}")
-        namespace_name = next((account["metadata"]["namespace"] for account in accounts), DEFAULT_NAMESPACE)
+    namespace_name = find_namespace(client, namespace_name)
     deployment = client.get(kinds.DEPLOYMENT.path(namespace_name, NAME))
     variables = deployment["spec"]["template"]["spec"]["containers"][0].get("env", ()) if deployment else ()
     found = {variable["name"]: variable.get("value", "") for variable in variables}

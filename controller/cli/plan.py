@@ -7,12 +7,13 @@ from typing import BinaryIO
 import click
 
 from api import Json, kinds, labels
-from controller.cli import options, plan_registry
-from controller.cli.files import BadInput, read_policies_and_config_maps
-from controller.cli.plan_nodes import dependents_changes, node_changes
-from controller.cli.waves import Kind
+from controller.cli import liveness, options, plan_registry
+from controller.cli.advice import next_step
+from controller.cli.files import Document, read_policies, read_policies_and_config_maps
+from controller.cli.plan_nodes import ReadPods, dependents_changes, node_changes
+from controller.cli.plan_text import print_plan
+from controller.cli.plan_unchanged import why_unchanged
 from controller.drivers.resolve import takes_no_modules, unmapped
-from controller.drivers.windows import opening
 from controller.install.manifests import DEFAULT_NAMESPACE
 from controller.kube.apply import differences
 from controller.kube.client import Client
@@ -30,18 +31,8 @@ from controller.reconcile.templates import refused_templates
 from controller.snapshot.clock import Clock, now
 from controller.snapshot.policy import Policy, with_mirror
 from controller.snapshot.snapshot import Settings, Snapshot
-from controller.snapshot.watches import Cluster
 
-_LISTS = ("nodes", "evictions", "awaited", "reboots", "held", "waves", "starts", "problems", "warnings")
-_NAMED_NODES = 20
-_WAVE_KINDS = {
-    Kind.UNDER_WAY: "under way",
-    Kind.CANARY: "canary",
-    Kind.CANARY_GROUP: "canary group",
-    Kind.ALL_AT_ONCE: "all at once",
-    Kind.ON_NEXT_BOOT: "each at its next boot",
-    Kind.WHEN_UP: "each once it is up",
-}
+_LISTS = ("nodes", "evictions", "awaited", "reboots", "held", "unchanged", "waves", "starts", "problems", "warnings")
 
 
 def _kernel_rows(policy: Policy, namespace: str, kernels: Counter[str]) -> list[Json]:
@@ -89,14 +80,13 @@ def _refused_templates(client: Client, snapshot: Snapshot) -> dict[str, str]:
     return {name: why for name, why in refused_templates(client, snapshot).items() if "is forbidden: User " not in why}
 
 
-def _against_cluster(
-    client: Client, cluster: Cluster, policies: list[Policy], config_maps: list[Json], kernels: tuple[str, ...]
-) -> Json:
-    snapshot = cluster.snapshot()
-    namespace = snapshot.settings.namespace
-    ours = {
-        each["metadata"]["name"]: each for each in config_maps if each["metadata"].get("namespace") in (None, namespace)
-    }
+def _as_if_applied(snapshot: Snapshot, policies: list[Policy], config_maps: list[Document]) -> Snapshot:
+    namespace, ours = snapshot.settings.namespace, {}
+    for document in config_maps:
+        if document.obj["metadata"].get("namespace") in (None, namespace):
+            ours[document.obj["metadata"]["name"]] = document.obj
+        else:
+            document.skip(f"a policy can use only the ConfigMaps of the operator's namespace, {namespace}")
     snapshot.objects[kinds.CONFIG_MAP] = {**snapshot.objects[kinds.CONFIG_MAP], **ours}
     for policy in policies:
         if live := snapshot.policies.get(policy.name):
@@ -104,16 +94,21 @@ def _against_cluster(
             edits["module_is_defaulted"] = policy.module_is_defaulted
             policy = replace(live, generation=live.generation + (live.spec != policy.spec), **edits)  # type: ignore[arg-type]
         snapshot.policies[policy.name] = policy
-    names = {policy.name for policy in policies}
-    snapshot.refused_templates = _refused_templates(client, snapshot)
-    plan = plan_cluster(snapshot, Clock(now(), now()))
+    return snapshot
+
+
+def forecast(
+    snapshot: Snapshot, at: float, read_pods: ReadPods, names: set[str], kernels: tuple[str, ...] = ()
+) -> Json:
+    """What would follow from the policies of those names, in a snapshot that has them as they are to be."""
+    plan = plan_cluster(snapshot, Clock(at, at))
     result: Json = {"kernels": [], "objects": _object_changes(plan, snapshot, names), **{key: [] for key in _LISTS}}
     for each in (each for each in plan.policies if each.policy.name in names):
         policy, decision = each.policy, each.result and each.result.decision
         running = Counter(sorted(m.node.kernel for m in each.nodes if m.selected and m.node.kernel))
         running.update(dict.fromkeys(kernels, 0))
         result["kernels"] += _kernel_rows(policy, snapshot.settings.namespace, running)
-        found, futile = node_changes(cluster, each, each.result) if each.result else ({}, [])
+        found, futile = node_changes(each, each.result, plan.policies, read_pods) if each.result else ({}, [])
         for key, entries in found.items():
             result[key] += entries
         result["warnings"] += [{"policy": policy.name, **asdict(warning)} for warning in each.effects.warnings]
@@ -126,6 +121,9 @@ def _against_cluster(
         for key, entries in dependents_changes(each, each.result, asked).items() if each.result else ():
             known = {tuple(entry.values()) for entry in result[key]}
             result[key] += (entry for entry in entries if tuple(entry.values()) not in known)
+    changed = {(row["policy"], row["node"]) for row in result["nodes"]}
+    for each in (each for each in plan.policies if each.policy.name in names and each.result):
+        result["unchanged"] += why_unchanged(each, changed)
     return result
 
 
@@ -133,68 +131,8 @@ def _is_uncovered(row: Json) -> bool:
     return row["reason"] == "NoKernelMapping" or row.get("registry", "Present") not in plan_registry.FINE
 
 
-def _print_nodes(what: str, rows: list[Json]) -> None:
-    if names := sorted({row["node"] for row in rows}):
-        click.echo(f"{what} ({len(names)}): {', '.join(names[:_NAMED_NODES])}{', ...' * (len(names) > _NAMED_NODES)}")
-
-
-def _print_order(start: Json, waves: list[Json]) -> None:
-    click.echo(f"{start['policy']}: the order, idle nodes first and with a budget of {start['budget']}:")
-    for number, wave in enumerate(waves, 1):
-        zone = "" if wave["zone"] is None else f"zone {wave['zone'] or '(none)'}"
-        about = ", ".join(filter(None, [_WAVE_KINDS.get(Kind(wave["kind"])), zone]))
-        click.echo(f"    wave {number}{about and f' ({about})'}: {', '.join(wave['nodes'])}")
-    if start["paused"]:
-        click.echo("    The rollout is paused, so no change would start.")
-    if start["nextWindow"]:
-        click.echo(f"    No window is open. The next opens at {start['nextWindow']}.")
-
-
-def _print(result: Json) -> None:
-    for row in result["kernels"]:
-        nodes = f" ({row['nodes']} node{'s' * (row['nodes'] > 1)})" if row["nodes"] else ""
-        outcome = row["image"] or (
-            "NOT COVERED: NoKernelMapping" if row["reason"] == "NoKernelMapping" else "the in-tree driver"
-        )
-        click.echo(f"{row['policy']}: kernel {row['kernel']}{nodes} -> {outcome}")
-        if "registry" in row:
-            click.echo(f"    {row['registry']}: {row['message']}")
-    for row in result["loaders"]:
-        click.echo(f"{row['policy']}: {row['message']}")
-    if "objects" in result:
-        _print_changes(result)
-    for warning in result.get("warnings", ()):
-        click.echo(f"{warning['policy']}: warning: {warning['reason']}: {warning['message']}")
-
-
-def _print_changes(result: Json) -> None:
-    for change in result["objects"]:
-        click.echo("\n    ".join([f"{change['action']} {change['kind']} {change['name']}", *change["diff"]]))
-    for action, text in {
-        "load": "load",
-        "reload": "reload",
-        "unload": "unload",
-        "replug": "change or lose their plugin",
-        "restart": "restart their operands",
-    }.items():
-        _print_nodes(f"Nodes that would {text}", [row for row in result["nodes"] if row["action"] == action])
-    _print_nodes("Nodes that would be drained of all their pods, and rebooted", result["reboots"])
-    _print_nodes("Nodes that are held, and would keep what they have", result["held"])
-    if not result["nodes"]:
-        click.echo("No node would change.")
-    for start in result["starts"]:
-        _print_order(start, [wave for wave in result["waves"] if wave["policy"] == start["policy"]])
-    for pod in result["awaited"]:
-        limit = f"for up to {pod['timeout']}, and then evict it" if pod["timeout"] else "however long it runs"
-        click.echo(f"wait for {pod['namespace']}/{pod['pod']} on {pod['node']}, {limit}")
-    for pod in result["evictions"]:
-        click.echo(f"evict {pod['namespace']}/{pod['pod']} from {pod['node']}")
-    for problem in result["problems"]:
-        click.echo(f"{problem['policy']}: {problem['reason']}: {problem['message']}")
-
-
 @click.command()
-@options.file
+@options.files
 @options.namespace
 @options.kernels
 @click.option("--check-registry", is_flag=True, help="Ask each image's registry whether it has the image.")
@@ -203,7 +141,7 @@ def _print_changes(result: Json) -> None:
 @options.context
 @options.output
 def plan(
-    file: BinaryIO,
+    files: tuple[BinaryIO, ...],
     namespace: str | None,
     kernels: tuple[str, ...],
     check_registry: bool,
@@ -215,13 +153,12 @@ def plan(
     """Show what applying a policy would do, and write nothing.
 
     With --kernel it needs no cluster, unless --kubeconfig or --context is given.
-    Exits 1 if a kernel has no mapping, an image that was asked for is not to be had, or the policy would stall.
+    Exits 1 if a kernel has no mapping, --check-registry finds an image missing, or the policy would stall.
     """
-    policies, config_maps = read_policies_and_config_maps(file)
-    for policy in policies:
-        if fault := opening(policy.spec.upgrade.windows, now()).fault:
-            raise BadInput(f"{file.name}: {policy.name}: {fault.message}")
+    if registry_auth and not check_registry:
+        raise click.UsageError("--registry-auth has no effect without --check-registry")
     if kernels and not kubeconfig and not context:
+        policies = read_policies(files)
         asked = Counter(dict.fromkeys(kernels, 0))
         result: Json = {
             "kernels": [row for p in policies for row in _kernel_rows(p, namespace or DEFAULT_NAMESPACE, asked)]
@@ -231,10 +168,16 @@ def plan(
         ]:
             result["warnings"] = warnings
     else:
+        policies, config_maps = read_policies_and_config_maps(files)
         client = options.connect(kubeconfig, context)
         cluster = options.read_cluster(client, namespace)
+        liveness.check(client, cluster.settings.namespace).warn("None of this would happen until the operator runs.")
         policies = [with_mirror(policy, cluster.settings.mirror) for policy in policies]
-        result = _against_cluster(client, cluster, policies, config_maps, kernels)
+        snapshot = _as_if_applied(cluster.snapshot(), policies, config_maps)
+        snapshot.refused_templates = _refused_templates(client, snapshot)
+        result = forecast(snapshot, now(), cluster.read_workloads, {policy.name for policy in policies}, kernels)
+    for cause in (cause for key in ("problems", "warnings", "unchanged") for cause in result.get(key, ())):
+        cause["next"] = next_step(cause["reason"], cause["policy"])
     result["loaders"] = [
         {"policy": policy.name, "loader": DAEMON_SET, "message": why.message}
         for policy in policies
@@ -244,5 +187,5 @@ def plan(
     for row in result["kernels"]:
         if check_registry and row["image"]:
             row |= plan_registry.ask_registry(by_name[row["policy"]], row["kernel"], row["image"], auths)
-    options.print_data(result, output) if output else _print(result)
+    options.print_data(result, output) if output else print_plan(result)
     return int(bool(result.get("problems")) or any(map(_is_uncovered, result["kernels"])))

@@ -1,11 +1,12 @@
 """What a plan would do to nodes: to which, in what order, and to which of their pods."""
 
+from collections.abc import Callable
 from dataclasses import asdict, replace
 
 import click
 
 from api import Json, labels
-from controller.cli.waves import waves
+from controller.cli.waves import Kind, Neighbours, Wave, waves
 from controller.node.desired import AWAITS_LEAVE
 from controller.node.facts import HELD
 from controller.node.handlers import change, next_boot, staying
@@ -14,14 +15,17 @@ from controller.operands.node_pods import PolicyPods
 from controller.operands.plugin import Delegation
 from controller.operands.registry import Operands
 from controller.planning.policy import PolicyPlan
+from controller.rollout.gate import Gate
 from controller.rollout.managed_node import ManagedNode
 from controller.snapshot.clock import format_time
 from controller.snapshot.node import Node
 from controller.snapshot.problem import Problem
-from controller.snapshot.watches import Cluster
+from controller.snapshot.workload_reader import Reading
 from controller.status.result import PolicyResult
 from controller.stored.state import Change
 
+ReadPods = Callable[[set[str]], Reading]
+_NAMED_NODES = 5
 _DRIVER_ACTIONS = ("load", "reload", "unload")
 
 
@@ -63,12 +67,14 @@ def _about_to_reboot(managed: ManagedNode, names: labels.Names) -> Node:
     return managed.node._replace(states=managed.node.states | {names.state: state})
 
 
-def node_changes(cluster: Cluster, plan: PolicyPlan, result: PolicyResult) -> tuple[Json, list[Problem]]:
-    """Entries for the keys of plan's output, and why any node would be passed over."""
+def node_changes(
+    plan: PolicyPlan, result: PolicyResult, plans: list[PolicyPlan], read_pods: ReadPods
+) -> tuple[Json, list[Problem]]:
+    """Entries for the keys of plan's output, and why any node would be skipped. `plans` has every policy's."""
     context, names, policy = plan.context, plan.context.names, plan.policy.name
     fleet = [replace(managed, state=managed.found) for managed in result.nodes]
     moving = [(managed, action) for managed in fleet if (action := _action(managed))]
-    workloads, errors = cluster.read_workloads({managed.node.name for managed, _ in moving})
+    workloads, errors = read_pods({managed.node.name for managed, _ in moving})
     context.snapshot.workloads |= workloads
     if errors:
         raise click.ClickException(f"the pods of node {min(errors)} cannot be read: {errors[min(errors)]}")
@@ -98,11 +104,19 @@ def node_changes(cluster: Cluster, plan: PolicyPlan, result: PolicyResult) -> tu
     live = (each.node for each, action in moving if action in _DRIVER_ACTIONS and not _is_rebooted(each, action))
     found["warnings"] = [{"policy": policy, **asdict(each)} for each in warnings.undrained(context, pods, live)]
     found["held"] = [{"policy": policy, "node": managed.node.name} for managed in fleet if _is_held(managed)]
+    neighbours = Neighbours.of(plan, plans)
+    ahead = waves(result.revision, fleet, going, result.rollout.account.limit, neighbours)
     found["waves"] = [
-        {"policy": policy, "kind": wave.kind.value, "zone": wave.zone, "nodes": [each.node.name for each in wave.nodes]}
-        for wave in waves(result.revision, fleet, going, result.rollout.account.limit)
+        {
+            "policy": policy,
+            "kind": wave.kind.value,
+            "zone": wave.zone,
+            "nodes": [each.node.name for each in wave.nodes],
+            "soakSeconds": wave.soak,
+        }
+        for wave in ahead
     ]
-    found["starts"] = [_start(policy, result)] if going else []
+    found["starts"] = [_start(policy, result, neighbours, ahead)] if going else []
     return found, futile
 
 
@@ -121,12 +135,32 @@ def dependents_changes(plan: PolicyPlan, result: PolicyResult, beneath: list[Jso
     return found
 
 
-def _start(policy: str, result: PolicyResult) -> Json:
-    window = result.revision.window
+def _why_no_room(gate: Gate, ahead: list[Wave]) -> str | None:
+    """Names a budget that keeps the first wave from starting, unless the nodes that fill it are on their way back."""
+    first = ahead[0]
+    if first.kind not in (Kind.CANARY, Kind.CANARY_GROUP, Kind.BATCH):
+        return None
+    if any(gate.has_room(managed.node.name, is_healthy=True) for managed in first.nodes):
+        return None
+    full = next(iter(gate.full.values()))
+    out = sorted(set.union(*gate.out_of(full)))
+    if any(name in account.passing for name in out for account in gate.accounts):
+        return None
+    by = ", ".join(out[:_NAMED_NODES]) or "changed nodes that were deleted"
+    return f"The maxUnavailable of policy {full.policy} is used up by {by}."
+
+
+def _start(policy: str, result: PolicyResult, neighbours: Neighbours, ahead: list[Wave]) -> Json:
+    window, own = result.revision.window, result.rollout.account
+    going = {managed.node.name for wave in ahead for managed in wave.nodes}
+    tighter = (each for each in neighbours.accounts if each.limit < min(own.limit, len(going & set(each.served))))
     is_closed = not window.is_open and result.revision.waits_for_windows
     return {
         "policy": policy,
-        "budget": result.rollout.account.limit,
+        "budget": own.limit,
+        "limitedBy": [{"policy": each.policy, "budget": each.limit} for each in tighter],
+        "leastSeconds": sum(wave.soak for wave in ahead),
+        "noRoom": _why_no_room(Gate(own, neighbours.accounts), ahead),
         # The pause in which a Module is made ready for its takeover passes by itself.
         "paused": replace(result.revision, awaits_takeover=False).is_paused,
         "nextWindow": format_time(window.until) if is_closed else None,

@@ -1,8 +1,7 @@
 """plan --check-registry: whether each kernel's image exists."""
 
+import json
 from typing import BinaryIO
-
-import orjson
 
 from api import Json
 from api.v1alpha1.kernel_module import RegistryTLS
@@ -19,7 +18,7 @@ def read_auths(file: BinaryIO | None) -> Json:
     if file is None:
         return {}
     try:
-        return dict(orjson.loads(file.read())["auths"])
+        return dict(json.loads(file.read())["auths"])
     except (ValueError, LookupError, TypeError):
         raise BadInput(f'{file.name} is not a Docker config.json with "auths"') from None
 

@@ -7,7 +7,7 @@ from api import Json
 from api.v1alpha1.common import seconds
 from controller.cli import live
 from controller.cli.table import duration, lines_of
-from controller.cli.waves import Kind, Wave, waves
+from controller.cli.waves import Kind, Neighbours, Wave, waves
 from controller.node.facts import HELD
 from controller.node.handlers.draining import is_blocked
 from controller.node.transitions import Permit
@@ -59,12 +59,13 @@ def _waits(result: PolicyResult, nodes: list[ManagedNode]) -> list[Json]:
     return [{"why": reason, "count": len(names), "nodes": names[:_NAMED_NODES]} for reason, names in by_reason.items()]
 
 
-def _seconds_a_wave(result: PolicyResult, nodes: list[ManagedNode]) -> float | None:
+def _seconds_a_wave(result: PolicyResult, nodes: list[ManagedNode], neighbours: Neighbours) -> float | None:
     """From when the changed nodes came to rest: each began as the one a whole budget before it ended.
 
     The median leaves out the odd long gap, such as a pause or a closed window.
     """
-    fate, budget = result.revision.fate, result.rollout.account.limit
+    fate = result.revision.fate
+    budget = neighbours.budget(result.rollout.account.limit, {each.node.name for each in nodes})
     changed = (each.state for each in nodes if each.node.uid in fate.ledger.changed and _standing(each) == "done")
     ends = sorted(state.since for state in changed if state.since >= fate.since)
     if not ends:
@@ -90,11 +91,11 @@ def _why_unknown(result: PolicyResult, nodes: list[ManagedNode], ahead: list[Wav
     return ""
 
 
-def _estimate(result: PolicyResult, nodes: list[ManagedNode]) -> Json:
+def _estimate(result: PolicyResult, nodes: list[ManagedNode], neighbours: Neighbours) -> Json:
     revision = result.revision
     left = [managed for managed in nodes if _standing(managed) in ("changing", "waiting")]
-    ahead = waves(revision, nodes, left, result.rollout.account.limit)
-    each = _seconds_a_wave(result, nodes)
+    ahead = waves(revision, nodes, left, result.rollout.account.limit, neighbours)
+    each = _seconds_a_wave(result, nodes, neighbours)
     if (cause := _why_unknown(result, nodes, ahead)) or each is None:
         return {"seconds": None, "note": cause or "no node has finished yet"}
     canary = revision.upgrade.canary
@@ -106,14 +107,14 @@ def _estimate(result: PolicyResult, nodes: list[ManagedNode]) -> Json:
     return {"seconds": round(total), "note": ", ".join(notes)}
 
 
-def progress_of(result: PolicyResult) -> Json:
+def progress_of(result: PolicyResult, neighbours: Neighbours) -> Json:
     nodes, window = list(map(live.as_stored, result.nodes)), result.revision.window
     has_a_time = bool(result.revision.upgrade.windows) and not window.fault
     return {
         "zones": _zones(result, nodes),
         "waits": _waits(result, nodes),
         "windowCloses": format_time(window.until) if has_a_time and window.is_open else None,
-        "timeLeft": _estimate(result, nodes),
+        "timeLeft": _estimate(result, nodes, neighbours),
     }
 
 

@@ -3,7 +3,7 @@
 import click
 
 from api import kinds, labels
-from controller.cli import options
+from controller.cli import liveness, options
 from controller.cli.files import BadInput
 from controller.snapshot import clock
 from controller.snapshot.policy import trim_policy
@@ -11,9 +11,10 @@ from controller.snapshot.policy import trim_policy
 
 @click.command()
 @click.argument("name", metavar="POLICY", callback=options.valid_name)
+@options.namespace
 @options.kubeconfig
 @options.context
-def rebuild(name: str, kubeconfig: str | None, context: str | None) -> None:
+def rebuild(name: str, namespace: str | None, kubeconfig: str | None, context: str | None) -> None:
     """Build and sign a policy's images again, under the same tags. No node reloads.
 
     It leaves an image that the operator's own Jobs did not push, and those that a rollback would go back to.
@@ -28,3 +29,4 @@ def rebuild(name: str, kubeconfig: str | None, context: str | None) -> None:
     # The old image may have failed the revision.
     client.patch(path, {"metadata": {"annotations": {labels.REBUILD: stamp, labels.RETRY: stamp}}})
     click.echo(f"{name}: rebuilding")
+    liveness.warn_of_a_request(client, namespace)

@@ -6,7 +6,7 @@ import click
 
 from api import kinds
 from api.labels import Names
-from controller.cli import live, options
+from controller.cli import live, liveness, options
 from controller.cli.files import BadInput
 from controller.node.facts import HELD
 from controller.planning.cluster import plan_cluster
@@ -42,7 +42,7 @@ def _outlook(result: PolicyResult, planned: ManagedNode, names: Names) -> Iterat
     if revision.is_paused:
         yield "The rollout is paused, and it waits until that ends."
     if revision.halted or result.rollout.progress.blocked:
-        yield "The rollout is stalled, and it may wait until that is mended; see kmod-operator status."
+        yield "The rollout is stalled, and it may wait until that is fixed; see kmod-operator status."
     window = revision.window
     if not window.is_open:
         yield window.fault.message if window.fault else f"It waits for the next window, at {format_time(window.until)}."
@@ -59,21 +59,26 @@ def _on_node(plans: list[PolicyPlan], node: str) -> Iterator[tuple[PolicyPlan, P
 
 @click.command()
 @click.argument("node_name", metavar="NODE")
-@click.option("--policy", help="Only this policy's driver. By default each that is loaded on the node.")
+@click.option(
+    "--policy",
+    "policies",
+    multiple=True,
+    help="Only this policy's driver. Repeatable. Defaults to all.",
+)
 @options.namespace
 @options.kubeconfig
 @options.context
 def reload(
-    node_name: str, policy: str | None, namespace: str | None, kubeconfig: str | None, context: str | None
+    node_name: str, policies: tuple[str, ...], namespace: str | None, kubeconfig: str | None, context: str | None
 ) -> None:
     """Have one node's driver unloaded and loaded again, through the usual drain and within the budget."""
     client = options.connect(kubeconfig, context)
     snapshot = options.read_cluster(client, namespace).snapshot()
     if not (node := snapshot.nodes.get(node_name)):
         raise BadInput(f"there is no node {node_name}")
-    if policy and policy not in snapshot.policies:
-        raise BadInput(f"there is no ClusterPolicy {policy}")
-    names = {name: Names(name, snapshot.settings.namespace) for name in snapshot.policies if policy in (None, name)}
+    if unknown := set(policies) - snapshot.policies.keys():
+        raise BadInput(f"there is no ClusterPolicy {min(unknown)}")
+    names = {name: Names(name, snapshot.settings.namespace) for name in policies or snapshot.policies}
     snapshot.nodes[node_name] = node._replace(labels=node.labels | {each.reload: "true" for each in names.values()})
     plans = [plan for plan in plan_cluster(snapshot, Clock(now())).policies if plan.policy.name in names]
 
@@ -88,8 +93,10 @@ def reload(
             refusals.append(f"policy {plan.policy.name}: {refusal}")
         else:
             outlooks[plan.policy.name] = list(_outlook(result, managed, plan.context.names))
+    elsewhere = (plan.policy.name for plan in plans if plan.result and not any(_on_node([plan], node_name)))
+    refusals += (f"policy {name} does not select it" for name in elsewhere if name in policies)
     if not outlooks:
-        none = f"policy {policy} does not select it" if policy else "no policy selects it"
+        none = "no policy selects it"
         raise BadInput(f"there is nothing to reload on {node_name}: {'; '.join(refusals) or none}")
     asked = {names[name].reload: "true" for name in outlooks}
     client.patch(kinds.NODE.path(name=node_name), {"metadata": {"labels": asked}})
@@ -97,3 +104,4 @@ def reload(
         click.echo("\n  ".join([f"{node_name}: the driver of policy {name} will be reloaded, after a drain", *outlook]))
     for refusal in refusals:
         click.echo(f"note: not reloaded: {refusal}", err=True)
+    liveness.warn_of_a_request(client, snapshot.settings.namespace)

@@ -18,7 +18,7 @@ from controller.snapshot.snapshot import Settings
 
 
 @click.command()
-@options.file
+@options.files
 @click.option("-n", "--namespace", default=DEFAULT_NAMESPACE, show_default=True, callback=options.valid_namespace)
 @click.option(
     "--loader", type=click.Choice([KMM, DAEMON_SET]), help="Defaults to the policy's, and for Auto to KMM if it can."
@@ -27,14 +27,19 @@ from controller.snapshot.snapshot import Settings
 @click.option("--agent-image", default=PLACEHOLDER_IMAGE, callback=options.valid_image, help="The operator's image.")
 @options.output
 def render(
-    file: BinaryIO, namespace: str, loader: str | None, kernels: tuple[str, ...], agent_image: str, output: str | None
+    files: tuple[BinaryIO, ...],
+    namespace: str,
+    loader: str | None,
+    kernels: tuple[str, ...],
+    agent_image: str,
+    output: str | None,
 ) -> int:
     """Print the objects that a policy gives. Needs no cluster.
 
-    Each kernel has a DaemonSet that loads or proves its driver, so name them. Exits 1 if one has no mapping.
+    Each kernel has a DaemonSet that loads or checks its driver, so name them. Exits 1 if one has no mapping.
     """
     objects, uncovered = {}, []
-    for policy in read_policies(file):
+    for policy in read_policies(files):
         driver, names = policy.spec.kernel_module, labels.Names(policy.name, namespace)
         beyond_kmm = why_not_kmm(policy.spec)
         if beyond_kmm and loader == KMM:

@@ -5,18 +5,18 @@ from datetime import UTC, datetime
 import click
 
 from api import kinds, labels
-from controller.cli import options
+from controller.cli import liveness, options
 from controller.cli.files import BadInput
-from controller.cli.status import condition
 from controller.snapshot.policy import trim_policy
+from controller.status.conditions import condition
 
 
 @click.command()
 @click.argument("name", required=False, metavar="[POLICY]")
-@click.option("-n", "--namespace", expose_value=False, hidden=True)
+@options.namespace
 @options.kubeconfig
 @options.context
-def retry(name: str | None, kubeconfig: str | None, context: str | None) -> None:
+def retry(name: str | None, namespace: str | None, kubeconfig: str | None, context: str | None) -> None:
     """Try a failed rollout again, with the spec as it is. POLICY may be left out if only one is stalled."""
     client = options.connect(kubeconfig, context)
     policies = [trim_policy(obj) for obj in client.items(kinds.POLICY.path())]
@@ -28,3 +28,4 @@ def retry(name: str | None, kubeconfig: str | None, context: str | None) -> None
     stamp = {labels.RETRY: datetime.now(UTC).isoformat()}
     client.patch(kinds.POLICY.path(name=chosen[0]), {"metadata": {"annotations": stamp}})
     click.echo(f"{chosen[0]}: retrying")
+    liveness.warn_of_a_request(client, namespace)

@@ -1,101 +1,60 @@
-"""The status command. It reads only the policies, and the rest of the cluster while one is rolling out."""
+"""The status command. It reads the policies and the operator's Lease, and the rest of the cluster only if it must."""
 
 import threading
 from functools import cached_property
 
 import click
-from rich.console import Group, RenderableType
+from rich.console import Group
 from rich.live import Live
-from rich.table import Table
-from rich.text import Text
 
 from api import Json, kinds
-from controller.cli import live, options
+from controller.cli import live, liveness, options
 from controller.cli.files import BadInput
-from controller.cli.progress import describe, progress_of
+from controller.cli.liveness import Liveness
+from controller.cli.progress import progress_of
+from controller.cli.status_text import Shown, text_of
+from controller.cli.waves import Neighbours
 from controller.kube.cache import Cache
 from controller.kube.client import ApiError, Client
+from controller.planning.policy import PolicyPlan
 from controller.snapshot.policy import Policy, trim_policy
 from controller.snapshot.watches import Cluster
-
-_BAR = 30
-_COUNTS = {
-    "kmmStatus": "driver",
-    "devicePluginStatus": "device plugin",
-    "draStatus": "DRA",
-    "xpuManagerStatus": "XPU Manager",
-    "kvmStatus": "KVM",
-}
+from controller.status.conditions import condition
+from controller.status.policy import refused_writes
 
 
-def condition(policy: Policy, kind: str) -> Json:
-    """Empty if the operator has not yet seen the present spec."""
-    found: Json = next((c for c in policy.status.get("conditions", ()) if c["type"] == kind), {})
-    return found if found.get("observedGeneration") == policy.generation else {}
+def _needs_the_nodes(policy: Policy, operator: Liveness) -> bool:
+    """Whether there is more to show than the status holds: a rollout, reasons for errors, or a doubt to settle."""
+    shown = Shown(policy)
+    if operator.running is None and shown.is_ready:
+        return True
+    is_rolling = bool(condition(policy, "Reconciling")) and not operator.is_down
+    return is_rolling or not all(cause.reason for cause in shown.causes)
 
 
-def _operand_count(operand: Json) -> str:
-    excluded = f" (kept off {count} more)" if (count := operand.get("excluded")) else ""
-    return f"{operand['name']} {operand['ready']}/{operand['desired']}{excluded}"
+def _why_not_ready(plan: PolicyPlan) -> str:
+    """What the nodes show against a status that says Ready. It stands in for a Lease that cannot tell."""
+    nodes = map(live.as_stored, plan.nodes) if plan.policy.spec.has_driver else ()
+    if lacking := [each.node.name for each in nodes if each.selected and not each.has_driver_ready]:
+        return f"Node {min(lacking)} has no driver, which the status does not show. Check that the operator is running."
+    return ""
 
 
-def _describe(policy: Policy, rollout: Json | None) -> list[RenderableType]:
-    status, ready = policy.status, condition(policy, "Ready")
-    if not ready:
-        return [Text(f"{policy.name}: the operator has not yet seen this spec. Is it running?", "yellow")]
-    module, good = status.get("kernelModule", {}), ready["status"] == "True"
-    verdict = "Ready" if good else f"{'Stalled' if condition(policy, 'Stalled') else 'Not ready'} ({ready['reason']})"
-    counts = [f"{name} {status[key]}" for key, name in _COUNTS.items() if status.get(key, "N/A") != "N/A"]
-    counts += map(_operand_count, status.get("operands", ()))
-    counts += [f"loader {module['loader']}, revision {module['revision'] or 'in-tree'}"] if module else []
-    parts: list[RenderableType] = [
-        Text(f"{policy.name}: {verdict}", "bold green" if good else "bold red"),
-        "  " + ", ".join(counts),
-    ]
-    parts += [f"  {module['loaderReason']}"] if "loaderReason" in module else []
-    parts += [f"  {line}" for line in dict.fromkeys([*([] if good else [ready["message"]]), *status.get("errors", ())])]
-    parts += [Text(f"  warning: {each['message']}", "yellow") for each in status.get("warnings", ())]
-    if upcoming := condition(policy, "UpcomingKernelsReady"):
-        parts.append(f"  Upcoming kernels: {upcoming['reason']}. {upcoming['message']}")
-    if (progress := condition(policy, "Reconciling")) and module.get("selected"):
-        done = _BAR * module["updated"] // module["selected"]
-        bar = f"[{'#' * done}{'.' * (_BAR - done)}]"
-        parts.append(f"  {bar} {module['updated']}/{module['selected']} updated. {progress['message']}")
-    parts += [f"  The next window opens at {opens}."] if (opens := status.get("nextWindow")) else []
-    parts += [f"  {line}".rstrip() for line in describe(rollout)] if rollout else []
-    if module.get("kernels"):
-        table = Table(box=None, padding=(0, 0, 0, 2))
-        for heading in ("KERNEL", "READY", "WANTED", "RUNNING"):
-            table.add_column(heading, overflow="fold")
-        for row in module["kernels"]:
-            running = "\n".join(f"{each['image']} ({each['nodes']})" for each in row.get("running", ())) or "-"
-            wanted = row.get("image", "(no mapping)")
-            table.add_row(Text(row["kernel"]), f"{row['ready']}/{row['nodes']}", Text(wanted), Text(running))
-        parts += ["", table]
-    virtualization = status.get("virtualization", {})
-    for resource in virtualization.get("passthrough", ()):
-        parts.append(f"  {resource['resourceName']}: {resource['functions']} functions on {resource['nodes']} nodes")
-    parts += [f"  KubeVirt: {virtualization['kubeVirt']}"] if "kubeVirt" in virtualization else []
-    for problem in (*module.get("problems", ()), *virtualization.get("problems", ())):
-        more = problem["count"] - len(problem["nodes"])
-        nodes = ", ".join(problem["nodes"]) + (f" and {more} more" if more else "")
-        parts += ["", Text(f"  {problem['reason']}: {nodes}", "yellow"), f"    {problem['message']}"]
-    return parts
+def shown_of(policy: Policy, operator: Liveness, plans: list[PolicyPlan]) -> Shown:
+    """`plans` are those of every policy, or none if the cluster has not been read."""
+    plan = next((each for each in plans if each.policy.name == policy.name), None)
+    shown = Shown(policy, stale=operator.message if operator.is_down else "")
+    if plan is None:
+        return shown
+    if operator.running is None and shown.is_ready:
+        shown = shown._replace(stale=_why_not_ready(plan))
+    if plan.result and condition(policy, "Reconciling") and not shown.stale:
+        shown = shown._replace(rollout=progress_of(plan.result, Neighbours.of(plan, plans)))
+    known = (*plan.effects.errors, *plan.effects.notes, *refused_writes(plan.context))
+    return shown._replace(error_reasons={problem.message: problem.reason for problem in known})
 
 
-Shown = list[tuple[Policy, Json | None]]
-
-
-def _screen(shown: Shown) -> Group:
-    parts = [part for policy, rollout in shown for part in ("", *_describe(policy, rollout))]
-    return Group(*(parts[1:] or ["There is no ClusterPolicy."]))
-
-
-def _data(shown: Shown) -> Json:
-    return {"policies": [{"name": each.name, "status": each.status, "rollout": rollout} for each, rollout in shown]}
-
-
-class _Rollouts:
+class _Plans:
     """Reads the cluster once it is first needed. For a user who may read only policies, there is no more to show."""
 
     def __init__(self, client: Client, namespace: str | None, changes: live.Changes | None) -> None:
@@ -106,20 +65,35 @@ class _Rollouts:
         try:
             cluster = live.read_cluster(self._client, self._namespace)
         except ApiError as error:
-            click.echo(f"note: zones and the time left are not shown: {error}", err=True)
+            click.echo(f"note: only the policies' status is shown, as the rest cannot be read: {error}", err=True)
             return None
         if self._changes:
             self._changes.watch(cluster)
         return cluster
 
-    def beside(self, policies: list[Policy]) -> Shown:
-        rolling = {policy.name for policy in policies if condition(policy, "Reconciling")}
-        cluster = self._cluster if rolling else None
-        plans = live.plan(cluster)[1] if cluster and not cluster.blindness else []
-        found = {
-            each.policy.name: progress_of(each.result) for each in plans if each.result and each.policy.name in rolling
+    def beside(self, policies: list[Policy], operator: Liveness) -> list[Shown]:
+        cluster = self._cluster if any(_needs_the_nodes(policy, operator) for policy in policies) else None
+        plans = live.plan(cluster, operator)[1] if cluster and not cluster.blindness else []
+        return [shown_of(policy, operator, plans) for policy in policies]
+
+
+def _screen(operator: Liveness, policies: list[Shown]) -> Group:
+    parts = [part for shown in policies for part in ("", *text_of(shown))]
+    return Group(*(parts[1:] or ["There is no ClusterPolicy.", *[operator.message] * operator.is_down]))
+
+
+def _data(operator: Liveness, policies: list[Shown]) -> Json:
+    entries = [
+        {
+            "name": each.policy.name,
+            "status": each.policy.status,
+            "stale": each.stale or None,
+            "rollout": each.rollout,
+            "next": each.next_steps,
         }
-        return [(policy, found.get(policy.name)) for policy in policies]
+        for each in policies
+    ]
+    return {"operator": operator.data(), "policies": entries}
 
 
 @click.command()
@@ -137,28 +111,37 @@ def status(
     context: str | None,
     output: str | None,
 ) -> int:
-    """Show the fleet by kernel, problems by cause, and a rollout's progress. Exits 1 unless every policy is Ready."""
-    cache, console = Cache(options.connect(kubeconfig, context), kinds.POLICY, trim_policy), options.console()
+    """Show each policy's nodes by kernel, its problems with their next steps, and a rollout's progress.
+
+    Exits 1 unless every policy is Ready and the operator is running.
+    """
+    client, console, changes = options.connect(kubeconfig, context), options.console(), live.Changes()
+    cache = Cache(client, kinds.POLICY, trim_policy)
     cache.list()
-    changes = live.Changes()
-    rollouts = _Rollouts(options.connect(kubeconfig, context, live.BulkClient), namespace, changes if watch else None)
-
-    def current() -> list[Policy]:
-        return [policy for key, policy in sorted(cache.snapshot().items()) if name in (None, key)]
-
-    def show(shown: Shown) -> None:
-        options.print_data(_data(shown), output) if output else console.print(_screen(shown))
-
-    if name and not current():
+    if name and not cache.get(name):
         raise BadInput(f"there is no ClusterPolicy {name}")
+    plans = _Plans(options.connect(kubeconfig, context, live.BulkClient), namespace, changes if watch else None)
+
+    def read() -> tuple[Liveness, list[Shown]]:
+        operator = liveness.check(client, namespace)
+        policies = [policy for key, policy in sorted(cache.snapshot().items()) if name in (None, key)]
+        return operator, plans.beside(policies, operator)
+
+    def show(operator: Liveness, policies: list[Shown]) -> None:
+        options.print_data(_data(operator, policies), output) if output else console.print(_screen(operator, policies))
+
     if not watch:
-        show(rollouts.beside(current()))
-        return int(any(condition(policy, "Ready").get("status") != "True" for policy in current()))
+        operator, policies = read()
+        show(operator, policies)
+        if operator.running is None and not output:
+            click.echo(f"note: {operator.message}", err=True)
+        return int(operator.is_down or not all(each.is_ready for each in policies))
     cache.notify, last = changes.notify, None
     threading.Thread(target=cache.run, args=(60,), daemon=True).start()
     with Live(console=console, auto_refresh=False, redirect_stdout=False) as screen:
         for _ in changes:
-            if (shown := rollouts.beside(current())) != last:
-                screen.update(_screen(shown), refresh=True) if console.is_terminal and not output else show(shown)
-                last = shown
+            found = read()
+            if _data(*found) != last:
+                screen.update(_screen(*found), refresh=True) if console.is_terminal and not output else show(*found)
+                last = _data(*found)
     return 0

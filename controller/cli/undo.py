@@ -7,11 +7,10 @@ from pydantic import ValidationError
 
 from api import Json, kinds, labels
 from api.v1alpha1.spec import Spec, describe_errors
-from controller.cli import options
+from controller.cli import liveness, options
 from controller.cli.files import BadInput
 from controller.cli.history import changes, describe_change
 from controller.cli.revisions import Revisions, is_restorable, knows_its_operands, merge_patch, read_revisions
-from controller.cli.status import condition
 from controller.drivers.history import Record
 from controller.drivers.windows import opening
 from controller.kube.client import Client
@@ -20,6 +19,7 @@ from controller.operands.own.config_maps import content_of, names_in
 from controller.rollout.terms import AWAITING_WINDOW
 from controller.snapshot.clock import format_time, now
 from controller.snapshot.policy import trim_policy
+from controller.status.conditions import condition
 
 
 def choose(revisions: Revisions, asked: str | None) -> Record:
@@ -75,12 +75,12 @@ def _the_wait(name: str, revision: object, restored: Spec) -> Iterator[str]:
 
 
 def _refuse_to_undo_an_undo(revisions: Revisions, record: Record) -> None:
-    """One who repeats the command with --now means to hurry the way back, and not to turn round."""
+    """One who repeats the command with --now means to hurry the way back, and not to reverse it."""
     policy, current = revisions.policy, revisions.current
     if current and current.fate.good and condition(policy, "Reconciling").get("reason") == AWAITING_WINDOW:
         raise BadInput(
             f"the nodes are on their way back to revision {current.number}; add --to-revision {current.number} to "
-            f"hurry that, or --to-revision {record.number} to turn round"
+            f"hurry that, or --to-revision {record.number} to reverse it"
         )
 
 
@@ -158,3 +158,5 @@ def undo(
         click.echo(
             f"{name}: the spec already has revision {record.number}" + ", which now waits for no window" * is_urgent
         )
+    if not dry_run:
+        liveness.warn_of_a_request(client, revisions.snapshot.settings.namespace)

@@ -4,14 +4,17 @@ It takes every node to need the same time. In truth one starts whenever a place 
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 from enum import Enum
 from typing import NamedTuple
 
 from controller.drivers.desired_revision import DesiredRevision
 from controller.node.handlers import next_boot
+from controller.planning.neighbours import Neighbour
+from controller.planning.policy import PolicyPlan
 from controller.rollout.exposure import lanes, needs_canary, width
+from controller.rollout.gate import Account
 from controller.rollout.managed_node import ManagedNode
 from controller.rollout.order import in_order
 
@@ -33,6 +36,34 @@ class Wave(NamedTuple):
     nodes: list[ManagedNode]
     # None if zones do not matter to it.
     zone: str | None = None
+    # In seconds: the longest soak of any of its nodes. 0 for nodes whose time is not the rollout's to choose.
+    soak: int = 0
+
+
+class Neighbours(NamedTuple):
+    """The other policies, as far as they slow one policy's rollout.
+
+    Say a GPU policy has a budget of 4, and a NIC policy on the same nodes has a budget of 1. A node that is out is out
+    for both, so the GPU driver goes to one node at a time.
+    """
+
+    accounts: Sequence[Account] = ()
+    # By policy. A driver that depends on this one is loaded again with it, and soaks too.
+    soaks: Mapping[str, int] = {}
+
+    @classmethod
+    def of(cls, plan: PolicyPlan, plans: Iterable[PolicyPlan]) -> "Neighbours":
+        others = [each for each in plans if each is not plan]
+        # The operator counts a policy that cannot be planned by what it has stored on its nodes.
+        accounts = [
+            each.result.rollout.account if each.result else Neighbour.before_its_plan(each.context, None).account
+            for each in others
+        ]
+        return cls(accounts, {each.policy.name: each.result.revision.soak for each in others if each.result})
+
+    def budget(self, own: int, nodes: Set[str]) -> int:
+        """How many of those nodes may be out at once."""
+        return min([own, *(each.limit + len(nodes - each.served) for each in self.accounts)])
 
 
 def _loses_nothing(managed: ManagedNode) -> bool:
@@ -43,8 +74,10 @@ def _loses_nothing(managed: ManagedNode) -> bool:
 class _Forecast:
     """Plays the rollout on a ledger of its own, so that the real order and widths rule each stage."""
 
-    def __init__(self, revision: DesiredRevision, fleet: list[ManagedNode], waiting: list[ManagedNode]) -> None:
-        self._revision = revision
+    def __init__(
+        self, revision: DesiredRevision, fleet: list[ManagedNode], waiting: list[ManagedNode], neighbours: Neighbours
+    ) -> None:
+        self._revision, self._neighbours = revision, neighbours
         self._fleet = {managed.node.name: managed for managed in fleet}
         self._waiting = {managed.node.name: managed for managed in waiting}
         self._time = max((managed.state.since for managed in fleet), default=0.0)
@@ -56,6 +89,7 @@ class _Forecast:
 
     def _passed(self, kind: Kind, nodes: list[ManagedNode], zone: str | None = None) -> Wave:
         self._time += 1
+        soak = max(map(self._soak, nodes))
         for managed in nodes:
             del self._waiting[managed.node.name]
             self._fleet[managed.node.name] = replace(managed, state=managed.state._replace(since=self._time))
@@ -64,7 +98,13 @@ class _Forecast:
         proven = fate.ledger.proven.union(managed.key for managed in nodes)
         ledger = fate.ledger._replace(changed=(*fate.ledger.changed, *changed), proven=proven)
         self._revision = replace(self._revision, fate=fate._replace(ledger=ledger))
-        return Wave(kind, nodes, zone)
+        return Wave(kind, nodes, zone, soak)
+
+    def _soak(self, managed: ManagedNode) -> int:
+        above = managed.facts.stack.above if managed.desired.driver_differs else ()
+        build = managed.desired.build
+        own = self._revision.soak if build is None else self._revision.soak_of(managed.node, build)
+        return max([own, *(self._neighbours.soaks.get(each.policy, 0) for each in above)])
 
     def set_apart(self, kind: Kind, wanted: Callable[[ManagedNode], object]) -> list[Wave]:
         """Nodes whose time is not the rollout's to choose."""
@@ -87,12 +127,15 @@ class _Forecast:
             yield self._passed(kind, nodes, self._zone(nodes[0]))
 
     def _next(self, queue: list[ManagedNode], budget: int) -> list[ManagedNode]:
-        """As many of the first node's zone as the budget and their lanes allow."""
-        nodes, on_trial = list[ManagedNode](), Counter[str | None]()
+        """As many of the first node's zone as their lanes allow, and the budget of each policy that is on them."""
+        nodes, on_trial, out = list[ManagedNode](), Counter[str | None](), Counter[str]()
         for managed in (each for each in queue if self._zone(each) == self._zone(queue[0])):
             its_lanes = lanes(self._revision, managed)
-            if max(on_trial[each] for each in its_lanes) < width(self._revision, managed, self._soaked):
+            shared = [each for each in self._neighbours.accounts if managed.node.name in each.served]
+            has_room = not nodes or all(out[each.policy] < each.limit for each in shared)
+            if has_room and max(on_trial[each] for each in its_lanes) < width(self._revision, managed, self._soaked):
                 on_trial.update(its_lanes)
+                out.update(each.policy for each in shared)
                 nodes.append(managed)
             if len(nodes) == budget:
                 break
@@ -104,10 +147,14 @@ class _Forecast:
 
 
 def waves(
-    revision: DesiredRevision, fleet: Iterable[ManagedNode], waiting: Iterable[ManagedNode], budget: int
+    revision: DesiredRevision,
+    fleet: Iterable[ManagedNode],
+    waiting: Iterable[ManagedNode],
+    budget: int,
+    neighbours: Neighbours,
 ) -> list[Wave]:
     """`waiting` are the nodes that have yet to change or to finish. All have their stored states."""
-    forecast = _Forecast(revision, list(fleet), list(waiting))
+    forecast = _Forecast(revision, list(fleet), list(waiting), neighbours)
     last = [
         *forecast.set_apart(Kind.WHEN_UP, lambda each: not each.node.up and not each.state.change),
         *forecast.set_apart(

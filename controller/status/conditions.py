@@ -23,6 +23,12 @@ _UPCOMING = "UpcomingKernelsReady"
 _UNREADABLE = ("KMMUnavailable", "APIUnavailable")
 
 
+def condition(policy: Policy, kind: str) -> Json:
+    """The policy's stored condition of that type. Empty if there is none, or it is about an earlier spec."""
+    found: Json = next((each for each in policy.status.get("conditions", ()) if each["type"] == kind), {})
+    return found if found.get("observedGeneration") == policy.generation else {}
+
+
 def conditions(policy: Policy, now: float, statuses: dict[str, str], found: dict[str, Problem | None]) -> list[Json]:
     """Each appears only if it has a cause, and is true unless `statuses` says otherwise."""
     before = {(c["type"], c["status"]): c["lastTransitionTime"] for c in policy.status.get("conditions", ())}
@@ -52,7 +58,8 @@ def judge(policy: Policy, result: PolicyResult, effects: Effects, errors: list[P
         for each in result.nodes
         if each.problem and each.problem.reason == FEWER_DEVICES
     )
-    notes = [*(note.message for note in effects.notes), *islice(short, _NAMED_NODES)]
+    # The choice of loader has a field of its own.
+    notes = [*(note.message for note in effects.notes if note.reason != "BeyondKMM"), *islice(short, _NAMED_NODES)]
     fine = Problem("Ready", " ".join(["Every selected node is ready.", *notes]))
     found = {"Ready": cause or fine, "Reconciling": progress, "Stalled": stalled, _UPCOMING: _upcoming(result)}
     return conditions(policy, now, {"Ready": ready, _UPCOMING: str(not any(result.upcoming.values()))}, found)
@@ -126,7 +133,7 @@ def _progress(policy: Policy, result: PolicyResult) -> Problem | None:
         return Problem("OperandsStarting", f"Not every {result.operands.pending[0]} pod is ready.")
     starting = (each for each in result.nodes if each.state.offered and each.selected and not each.problem)
     if name := next((each.node.name for each in starting if each.why_not_serving), None):
-        return Problem("OperandsStarting", f"Node {name} has yet to offer its devices again.")
+        return Problem("OperandsStarting", f"Node {name} does not offer its devices again yet.")
     if virtualization.pending:
         return Problem("PreparingVirtualization", f"Nodes and KubeVirt entries to go: {virtualization.pending}.")
     return None

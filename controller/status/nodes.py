@@ -3,7 +3,7 @@
 from controller.node.transitions import Action, Permit
 from controller.rollout.managed_node import ManagedNode
 from controller.status.result import PolicyResult
-from controller.stored.state import AssignedDriver
+from controller.stored.state import BY_OPERAND, AssignedDriver
 
 QUEUED = "Queued"
 UNKNOWN_IMAGE = "(unknown)"
@@ -24,8 +24,12 @@ def image_of(result: PolicyResult, assigned: AssignedDriver) -> str:
 
 
 def running_image(result: PolicyResult, managed: ManagedNode) -> str:
-    """The one that is proven to be loaded in this boot. Empty if none is."""
-    return image_of(result, managed.state.driver) if managed.has_driver_loaded else ""
+    """The image that is confirmed to be loaded in this boot. Empty if none is.
+
+    A Driver operand that loads its own modules shows that it has done so only by becoming ready.
+    """
+    is_running = managed.has_driver_ready if managed.state.driver.loader == BY_OPERAND else managed.has_driver_loaded
+    return image_of(result, managed.state.driver) if is_running else ""
 
 
 def wanted_image(result: PolicyResult, managed: ManagedNode) -> str:
@@ -44,7 +48,10 @@ def why(result: PolicyResult, managed: ManagedNode) -> str:
     if managed.wants is not Permit.NONE and managed.state.at_rest:
         return _why_queued(result, managed)
     last = managed.transitions[-1]
-    return "it is about to get its first driver" if Action.READ_NEW_NODE in last.actions else last.reason
+    if Action.READ_NEW_NODE in last.actions:
+        return "it is about to get its first driver"
+    is_moving_on = last.move and managed.state.phase.name != managed.found.phase.name
+    return f"it moves on to {managed.state.phase.name}, since {last.reason}" if is_moving_on else last.reason
 
 
 def _why_queued(result: PolicyResult, managed: ManagedNode) -> str:
@@ -59,4 +66,4 @@ def _why_queued(result: PolicyResult, managed: ManagedNode) -> str:
         return "it is among the next to start"
     if target and revision.needs_canary(target.key):
         return "it waits until its new driver has passed the image check and a canary"
-    return "it waits for its turn, and a place in the budget"
+    return "it waits for its turn, and for room in the budget (maxUnavailable)"

@@ -65,7 +65,7 @@ class PolicyResult:
             if going_back and (blocked := self.rollout.progress.blocked) and blocked.reason in _STOP_A_ROLLBACK:
                 action = f"The rollback cannot go on. {blocked.message}"
             return Problem(
-                failure.reason, f"{failure.message} {action} Mend that in the policy, or run kmod-operator retry."
+                failure.reason, f"{failure.message} {action} Fix that in the policy, or run kmod-operator retry."
             )
         left_out = (
             Problem(each.problem.reason, f"On {each.node.name}: {each.problem.message}")

@@ -6,10 +6,11 @@ import subprocess
 import threading
 
 from api import kinds, labels
+from api.reasons import CURES
 from controller.objects.manifests import manifest
-from hack.lab.lab import COMMAND
+from hack.lab.lab import COMMAND, NAMESPACE
 from hack.lab.process import clean_environment
-from tests.fleet import FLATCAR, RHEL, UBUNTU, cli, image
+from tests.fleet import FLATCAR, RHEL, UBUNTU, cli, data, image, run
 
 MAPPINGS = [{"regexp": "el9", "containerImage": image("el9")}, {"regexp": "generic"}]
 
@@ -29,6 +30,8 @@ def test_status_and_explain(daemon_set_fleet):
     assert shown.returncode == 1 and "\x1b" not in shown.stdout
     assert [UBUNTU, "1/1", image("v1"), image("v1"), "(1)"] in [line.split() for line in shown.stdout.splitlines()]
     assert "and 2 more" in shown.stdout
+    for reason in ("NoKernelMapping", "UnknownSymbol"):
+        assert shown.stdout.count(f"Next: {CURES[reason]}") == 1
 
     logged = [json.loads(line) for line in fleet.lab.operators[0].log.read_text().splitlines() if good.name in line]
     assert [(line["from"], line["to"]) for line in logged if line["message"] == "transition" and line["reason"]] == [
@@ -125,3 +128,33 @@ def test_plan_says_what_would_happen_and_writes_nothing(fleet):
     assert text.returncode == 0
     assert (f'"{image("v1")}" -> "{image("v2")}"' if fleet.loader == "KMM" else "create DaemonSet") in text.stdout
     assert fleet.lab.writes(f":{fleet.pool}") == [] and labels.RETRY not in str(fleet.client.get(fleet.path))
+
+
+def test_every_command_says_when_no_operator_is_running(idle_lab, fleets):
+    operator, fleet = idle_lab.start_operator("--leader-elect", "--lease-seconds=3"), fleets(idle_lab, "DaemonSet")
+    (node,) = fleet.start(1, resourceRegistration="dp")
+    healthy = run(fleet, "history", fleet.name, "-o", "json")
+    assert (healthy.stderr, json.loads(healthy.stdout)["operator"]["running"]) == ("", True)
+    shown = run(fleet, "status", fleet.name)
+    assert (shown.returncode, shown.stdout.splitlines()[0], shown.stderr) == (0, f"{fleet.name}: Ready", "")
+
+    operator.child.kill()
+    fleet.add()
+    fleet.wait(lambda: data(fleet, "status", fleet.name)["operator"]["running"] is False, "the Lease to expire")
+    shown = run(fleet, "status", fleet.name)
+    assert shown.returncode == 1 and f"{fleet.name}: Stale (it was last Ready)\n  No operator has run" in shown.stdout
+    for code, *command in (
+        (1, "nodes", fleet.name, "--problems"),
+        (1, "explain", node.name),
+        (0, "history", fleet.name),
+        (0, "plan", "-f", "-"),
+        (0, "retry", fleet.name),
+        (0, "reload", node.name),
+    ):
+        result = run(fleet, *command, stdin=json.dumps(fleet.client.get(fleet.path)))
+        assert result.returncode == code and re.match("warning: .* No operator has run since", result.stderr), command
+
+    # With no Lease to go by, the nodes themselves show that the status is behind.
+    fleet.client.delete(kinds.LEASE.path(NAMESPACE, labels.OPERATOR))
+    shown = run(fleet, "status", fleet.name)
+    assert shown.returncode == 1 and f"Node {fleet.machines[1].name} has no driver" in shown.stdout

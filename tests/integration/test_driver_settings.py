@@ -57,7 +57,8 @@ def test_the_nodes_own_modules_need_no_image_in_any_pod_or_command(lab, fleets):
     (node,) = fleet.start(1, {"source": "Host", "image": "", "moduleName": "nvme-tcp"})
     assert [each["name"] for each in loader_pod(fleet, node)["initContainers"]] == ["agent"]
     assert node.image("nvme-tcp") == FROM_HOST and not fleet.module() and "errors" not in fleet.status()
-    assert "kernelModule.source, as KMM" in run(fleet, "status", fleet.name).stdout
+    for form in ((), ("-o", "json")):
+        assert run(fleet, "status", fleet.name, *form).stdout.count("kernelModule.source, as KMM") == 1
     for command in (("status", fleet.name), ("nodes", fleet.name), ("explain", node.name)):
         assert "(host modules)" in run(fleet, *command).stdout, command
 

@@ -325,7 +325,7 @@ def test_the_admin_is_told_what_a_daemon_set_does_not_say_and_who_would_make_it_
 
 def test_a_daemon_set_beside_a_module_is_named_and_passed_over():
     result = imported(module(), daemon_set())
-    assert list(result.policies) == ["acme"] and "acme.plugin: this DaemonSet is passed over" in result.said
+    assert list(result.policies) == ["acme"] and "acme.plugin: this DaemonSet is skipped" in result.said
 
 
 @pytest.mark.parametrize(

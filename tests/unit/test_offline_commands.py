@@ -206,7 +206,7 @@ def test_import_merges_the_containers_build_and_names_what_it_cannot_carry():
 
 def test_every_reason_for_a_problem_has_advice():
     source = "".join(path.read_text() for path in (ROOT / "controller").rglob("*.py"))
-    progress = {"Ready", "Deleting", "Paused", "Loading", "OperandsStarting", "PreparingVirtualization"}
+    progress = {"Ready", "Deleting", "Paused", "Loading", "OperandsStarting", "PreparingVirtualization", "UpToDate"}
     assert set(re.findall(r'(?:Problem|Failure|_crash)\(\s*"(\w+)"', source)) - progress <= CURES.keys()
     assert [reason for reason in CURES if f'"{reason}"' not in source] == []
 
@@ -219,3 +219,55 @@ def test_plan_refuses_a_bad_window(window, cause):
     upgrade = {"windows": [{"schedule": "0 1 * * sat", "duration": "4h"} | window]}
     result = run("plan", "--kernel=6.8.0", text=policy({"kernelModule": {"image": "r/xe:1", "upgradePolicy": upgrade}}))
     assert result.exit_code == 2 and cause in result.output
+
+
+def from_files(folder, command, *texts):
+    files = []
+    for number, text in enumerate(texts):
+        (folder / f"{number}.yaml").write_text(text)
+        files += ["-f", str(folder / f"{number}.yaml")]
+    return CliRunner().invoke(commands, [*command, *files])
+
+
+def first_and_second(command):
+    """Two files for the command, whose drivers have different images."""
+    specs = [{"kernelModule": {"image": f"r/{name}:1"}} for name in ("first", "second")]
+    objects = [
+        rendered(each)["Module", "p-gpu"] if command == ["import"] else json.loads(policy(each)) for each in specs
+    ]
+    return [json.dumps(obj | {"metadata": {"name": name}}) for obj, name in zip(objects, "ab", strict=True)]
+
+
+@pytest.mark.parametrize("command", [["plan", "--kernel=6.1.1"], ["render"], ["images"], ["import"]], ids=str)
+class TestEachCommandThatTakesFiles:
+    def test_reads_every_file(self, tmp_path, command):
+        first, second = first_and_second(command)
+        result = from_files(tmp_path, command, first, second)
+        assert "r/first:1" in result.stdout and "r/second:1" in result.stdout
+        assert result.stdout == from_files(tmp_path, command, f"{first}\n---\n{second}").stdout
+
+    def test_names_what_it_skips(self, tmp_path, command):
+        first, _ = first_and_second(command)
+        others = "kind: Secret\nmetadata: {name: pull}\n---\njust words\n"
+        result = from_files(tmp_path, command, first, others, "# empty")
+        assert "r/first:1" in result.stdout
+        for note in ("1.yaml: skipped Secret pull: it is not a", "1.yaml: skipped document 2", "2.yaml: it is empty"):
+            assert note in result.stderr
+
+    @pytest.mark.parametrize("misspell", [str.lower, lambda kind: kind[:-1], lambda kind: f"{kind}s", lambda _: None])
+    def test_refuses_a_misspelt_kind(self, tmp_path, command, misspell):
+        first, second = first_and_second(command)
+        kind = json.loads(second)["kind"]
+        result = from_files(
+            tmp_path, command, f"{first}\n---\n{json.dumps(json.loads(second) | {'kind': misspell(kind)})}"
+        )
+        assert result.exit_code == 2 and re.search(f"0.yaml: document 2 has .*; write kind: {kind}", result.stderr)
+
+
+def test_a_policy_that_is_in_two_files_is_refused(tmp_path):
+    result = from_files(tmp_path, ["render"], SAMPLE, SAMPLE)
+    assert result.exit_code == 2 and re.search("1.yaml: policy driver is given twice, also in .*0.yaml", result.stderr)
+
+
+def test_plan_does_not_call_a_kernel_that_takes_no_modules_in_tree():
+    assert "NOT COVERED: ModulesDisabled" in run("plan", "--kernel", fleet.TALOS, text=SAMPLE).stdout
