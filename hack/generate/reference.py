@@ -4,7 +4,7 @@ import json
 from collections.abc import Collection, Iterator
 
 from api import Json, crd
-from api.reasons import ADVICE
+from api.reasons import REASONS
 from api.v1alpha1.spec import Spec
 from api.v1alpha1.status import Status
 
@@ -63,9 +63,10 @@ def reasons() -> str:
         _HEADER,
         "# Reasons",
         "",
-        "Every reason that status, an Event or `kmod-operator explain` gives for a problem.",
+        "A reason is the one word that names a problem in a policy's status, in an Event, or in a command's output.",
+        "`kmod-operator status` and `kmod-operator explain NODE` print the same next steps as this page.",
     ]
-    for title, cures in ADVICE.items():
-        lines += ["", f"## {title}", "", "| Reason | What to do |", "|---|---|"]
-        lines += [f"| {reason} | {cure.replace('<', '&lt;')} |" for reason, cure in cures.items()]
+    for title, group in REASONS.items():
+        lines += ["", f"## {title}", "", "| Reason | What it means | What to do |", "|---|---|---|"]
+        lines += [f"| {name} | {each.meaning} | {each.cure} |".replace("<", "&lt;") for name, each in group.items()]
     return "\n".join(lines) + "\n"

@@ -206,7 +206,7 @@ def test_import_merges_the_containers_build_and_names_what_it_cannot_carry():
 
 def test_every_reason_for_a_problem_has_advice():
     source = "".join(path.read_text() for path in (ROOT / "controller").rglob("*.py"))
-    progress = {"Ready", "Deleting", "Paused", "Loading", "OperandsStarting", "PreparingVirtualization", "UpToDate"}
+    progress = {"Ready", "Deleting", "Loading", "OperandsStarting", "PreparingVirtualization", "UpToDate"}
     assert set(re.findall(r'(?:Problem|Failure|_crash)\(\s*"(\w+)"', source)) - progress <= CURES.keys()
     assert [reason for reason in CURES if f'"{reason}"' not in source] == []
 
