@@ -111,7 +111,7 @@ class Demo:
         lab = self._lab
         for name, kernel in _NODES.items():
             lab.add_node(name, kernel, {"example.com/accelerator": "true"})
-        lab.start_operator()
+        lab.start_operator("--leader-elect")
         self.say("1/7 There is no KMM, so the operator's own DaemonSets load the driver")
         self.kubectl("apply", "-f", "config/samples/driver.yaml")
         print("   Each changed node soaks for a minute by default, which is too long for a demo", flush=True)

@@ -59,6 +59,13 @@ class Document(NamedTuple):
         click.echo(f"note: {self.file}: skipped {what or f'document {self.number}'}: {why}", err=True)
 
 
+def _quoted_line(data: bytes, index: int) -> str:
+    """With escapes, since the fault is often a character that an editor does not show, such as a tab."""
+    line = b"".join(data.splitlines()[index : index + 1])[:80]
+    is_utf_16 = b"\0" in line
+    return f", in the line {line.decode(errors='replace')!a}" if line and not is_utf_16 else ""
+
+
 def _documents_of(file: BinaryIO) -> list[Document]:
     """Opens each List, and leaves out empty documents. One that is no mapping becomes an object with no fields."""
     data = file.read(_LARGEST_FILE + 1)
@@ -67,9 +74,8 @@ def _documents_of(file: BinaryIO) -> list[Document]:
     try:
         documents = documents_in(data)
     except yaml.MarkedYAMLError as error:
-        raise BadInput(
-            f"{file.name}:{error.problem_mark.line + 1 if error.problem_mark else 1}: {error.problem}"
-        ) from None
+        line = error.problem_mark.line if error.problem_mark else 0
+        raise BadInput(f"{file.name}:{line + 1}: {error.problem}{_quoted_line(data, line)}") from None
     except (yaml.YAMLError, RecursionError, UnicodeError) as error:
         raise BadInput(f"{file.name}: not readable as YAML: {str(error).splitlines()[0]}") from None
     listed = [d["items"] if isinstance(d, dict) and isinstance(d.get("items"), list) else [d] for d in documents]
@@ -91,6 +97,8 @@ def _check_header(document: Document, kind: Kind) -> None:
     if obj.get("apiVersion") != kind.api_version:
         raise BadInput(f"{file}: apiVersion: must be {kind.api_version}, not {obj.get('apiVersion')}")
     name = obj["metadata"].get("name") if isinstance(obj.get("metadata"), dict) else None
+    if name is None:
+        raise BadInput(f"{file}: metadata.name: document {document.number} has none")
     if not isinstance(name, str) or len(name) > 253 or not re2.search(NAME_PATTERN, name):
         raise BadInput(f"{file}: metadata.name: {name!a:.80} is not 1 to 253 of a-z, 0-9, - and .")
     if unknown := obj.keys() - {"apiVersion", "kind", "metadata", "spec", "status"}:

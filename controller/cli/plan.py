@@ -14,7 +14,7 @@ from controller.cli.plan_nodes import ReadPods, dependents_changes, node_changes
 from controller.cli.plan_text import print_plan
 from controller.cli.plan_unchanged import why_unchanged
 from controller.drivers.resolve import takes_no_modules, unmapped
-from controller.install.manifests import DEFAULT_NAMESPACE
+from controller.install.manifests import DEFAULT_NAMESPACE, PLACEHOLDER_IMAGE
 from controller.kube.apply import differences
 from controller.kube.client import Client
 from controller.loaders.daemonset.loader import DAEMON_SET, loader_pods
@@ -173,6 +173,8 @@ def plan(
         cluster = options.read_cluster(client, namespace)
         liveness.check(client, cluster.settings.namespace).warn("None of this would happen until the operator runs.")
         policies = [with_mirror(policy, cluster.settings.mirror) for policy in policies]
+        if cluster.settings.agent_image == PLACEHOLDER_IMAGE:
+            click.echo("note: the operator's image is not known, so ignore any change to it below", err=True)
         snapshot = _as_if_applied(cluster.snapshot(), policies, config_maps)
         snapshot.refused_templates = _refused_templates(client, snapshot)
         result = forecast(snapshot, now(), cluster.read_workloads, {policy.name for policy in policies}, kernels)

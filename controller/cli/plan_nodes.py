@@ -121,7 +121,7 @@ def node_changes(
 
 
 def dependents_changes(plan: PolicyPlan, result: PolicyResult, beneath: list[Json]) -> Json:
-    """For a policy that steps aside. `beneath` are the rows so far."""
+    """What a policy does because a driver that it depends on changes. `beneath` are the rows of `nodes` so far."""
     actions = {(row["policy"], row["node"]): row["action"] for row in beneath if row["action"] in ("reload", "unload")}
     pods = PolicyPods(plan.context, Operands(plan.context), result.decision, Delegation())
     found: Json = {"nodes": [], "evictions": []}

@@ -28,4 +28,6 @@ def retry(name: str | None, namespace: str | None, kubeconfig: str | None, conte
     stamp = {labels.RETRY: datetime.now(UTC).isoformat()}
     client.patch(kinds.POLICY.path(name=chosen[0]), {"metadata": {"annotations": stamp}})
     click.echo(f"{chosen[0]}: retrying")
+    if any(policy.name == name and condition(policy, "Ready").get("status") == "True" for policy in policies):
+        click.echo(f"note: {name} is Ready, so there may be nothing to retry", err=True)
     liveness.warn_of_a_request(client, namespace)

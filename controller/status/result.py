@@ -64,9 +64,9 @@ class PolicyResult:
             action = "Changed nodes return to the last good revision." if going_back else "The rollout is stopped."
             if going_back and (blocked := self.rollout.progress.blocked) and blocked.reason in _STOP_A_ROLLBACK:
                 action = f"The rollback cannot go on. {blocked.message}"
-            return Problem(
-                failure.reason, f"{failure.message} {action} Fix that in the policy, or run kmod-operator retry."
-            )
+            # It may end with a line of the kernel's log.
+            cause = failure.message if failure.message.endswith(".") else f"{failure.message}."
+            return Problem(failure.reason, f"{cause} {action} Fix that in the policy, or run kmod-operator retry.")
         left_out = (
             Problem(each.problem.reason, f"On {each.node.name}: {each.problem.message}")
             for each in self.nodes

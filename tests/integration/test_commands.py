@@ -2,6 +2,7 @@
 
 import json
 import re
+import signal
 import subprocess
 import threading
 
@@ -152,9 +153,17 @@ def test_every_command_says_when_no_operator_is_running(idle_lab, fleets):
         (0, "reload", node.name),
     ):
         result = run(fleet, *command, stdin=json.dumps(fleet.client.get(fleet.path)))
-        assert result.returncode == code and re.match("warning: .* No operator has run since", result.stderr), command
+        assert result.returncode == code and re.search("warning: .* No operator has run since", result.stderr), command
+
+    # An operator that is shut down gives up its Lease, which shows at once.
+    successor = idle_lab.start_operator("--leader-elect", "--lease-seconds=3")
+    fleet.wait_status(kmmStatus="2/2"), fleet.wait_ready()
+    assert data(fleet, "status", fleet.name)["operator"]["running"] is True
+    successor.stop(signal.SIGTERM)
+    (unseen,) = fleet.add()
+    assert data(fleet, "status", fleet.name)["operator"]["running"] is False
 
     # With no Lease to go by, the nodes themselves show that the status is behind.
     fleet.client.delete(kinds.LEASE.path(NAMESPACE, labels.OPERATOR))
     shown = run(fleet, "status", fleet.name)
-    assert shown.returncode == 1 and f"Node {fleet.machines[1].name} has no driver" in shown.stdout
+    assert shown.returncode == 1 and f"Node {unseen.name} has no driver" in shown.stdout

@@ -116,6 +116,8 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for 
     [
         ("", "holds no ClusterPolicy"),
         ("a: [}", ":1: did not find expected"),
+        (SAMPLE.replace("  name: driver", "\tname: driver"), r"in the line '\tname: driver'"),
+        (SAMPLE.replace("  name: driver", "  labels: {}"), "metadata.name: document 1 has none"),
         (b"\xff\x00\x01", "not readable as YAML"),
         (SAMPLE + "    image: other:1\n", "image is given twice"),
         (SAMPLE.replace("intel.com/v1alpha1", "nvidia.com/v1"), "apiVersion: must be"),
