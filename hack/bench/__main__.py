@@ -16,6 +16,7 @@ from hack.bench.builds import builds, built_policy
 from hack.bench.fleet import NAMES, POLICY, Row, add_nodes, apply_and_wait, fleet, policy, start_operator, wait_ready
 from hack.bench.large_fleets import changes, policies
 from hack.bench.real_node import node
+from hack.bench.waves import soaks, waves
 from hack.lab.lab import KMM_MANAGER, NAMESPACE, Lab, Operator
 from hack.lab.process import wait_for
 
@@ -61,9 +62,9 @@ def install(size: int) -> Iterator[Row]:
     )
     yield "Writes for that, per node", f"{ours.writes:.2f}", f"KMM {kmm.writes:.1f}" if kmm else "", "2.5"
     ratio = f"{rollout.seconds:.0f} s, {rollout.seconds / rolling.seconds:.2f} x"
-    yield f"Rollout to {size} nodes", ratio, f"a DaemonSet's rolling update {rolling.seconds:.0f} s", "1.5 x"
+    yield f"Rollout to {size} nodes", ratio, f"a DaemonSet's rolling update {rolling.seconds:.0f} s", "2 x"
     yield _control_plane(rollout, rolling)
-    yield "Writes for that, per node", f"{rollout.writes:.1f}", "", ""
+    yield "Writes for that, per node", f"{rollout.writes:.1f}", "", "5"
     _, small = _install_and_upgrade(size // 10)
     yield (
         f"CPU for a rollout to {size} nodes",
@@ -184,12 +185,12 @@ def failover(size: int) -> Iterator[Row]:
 def main() -> None:
     parts = {
         part.__name__: part
-        for part in (install, node, builds, edit, changes, memory, policies, listing, soak, failover)
+        for part in (install, waves, soaks, node, builds, edit, changes, memory, policies, listing, soak, failover)
     }
     parser = argparse.ArgumentParser(description="Prints each figure beside its baseline.")
     parser.add_argument("--only", action="append", choices=parts)
     parser.add_argument(
-        "--nodes", type=int, default=1000, help="changes, memory, policies and listing use five times as many"
+        "--nodes", type=int, default=1000, help="the size for install; the other parts take theirs in proportion"
     )
     arguments = parser.parse_args()
     print("| Measure | kmod-operator | Baseline | Target |\n|---|---|---|---|")

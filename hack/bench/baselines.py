@@ -86,6 +86,19 @@ def floor(size: int) -> tuple[Install, Install]:
         return installed, _rolling_update(lab, objects[1:])
 
 
+def trivial_rolling_update(size: int) -> Install:
+    """Of one DaemonSet whose pods have a single container, and nothing else."""
+    selector = {"app": "trivial"}
+    template = {"metadata": {"labels": selector}, "spec": {"containers": [{"name": "c", "image": "r.example.com/c"}]}}
+    spec = {"selector": {"matchLabels": selector}, "template": template}
+    daemon_set = manifest(kinds.DAEMON_SET, "trivial", NAMESPACE, spec=spec)
+    with fleet(size) as lab:
+        lab.install([daemon_set])
+        path = path_of(daemon_set)
+        wait_for(lambda: lab.client.request("GET", path)["status"]["numberAvailable"] == size, "its pods", 3600)
+        return _rolling_update(lab, [daemon_set])
+
+
 def time_listings(kubectl: Path, kubeconfig: Path, size: int, rounds: int = 5) -> tuple[float, float]:
     """The medians of our nodes command and of kubectl get nodes. They take turns, so that both meet the same load."""
 

@@ -49,7 +49,7 @@ def changes(size: int) -> Iterator[Row]:
     baseline = f"{size // 2} nodes, {_FEW} at a time: {small:.0f} ms"
     for budget, cost in zip((_FEW, _FEW * 10), large, strict=True):
         measure = f"CPU for each node changed, {size * 5} nodes, {budget} at a time"
-        yield measure, f"{cost:.0f} ms, {cost / small:.1f} x", baseline, "2 x"
+        yield measure, f"{cost:.0f} ms, {cost / small:.1f} x", baseline, "1.5 x"
 
 
 def _with_its_pods(lab: Lab, node: str) -> list[Json]:
