@@ -16,13 +16,18 @@ T = TypeVar("T")
 
 
 def wait_for(condition: Callable[[], T | None], what: str = "", timeout: float = 60, every: float = 0.1) -> T:
+    """Polls the condition until it is true, and returns its value.
+
+    An error that comes of looking into an object which is not there yet counts as false. Any other is raised at once.
+    """
     deadline, last = time.monotonic() + timeout, ""
     while True:
         try:
             if result := condition():
                 return result
         except (ApiError, OSError, LookupError, TypeError) as error:
-            # Also what comes of looking into an object that is not there yet.
+            if isinstance(error, TypeError) and "'NoneType'" not in str(error):
+                raise
             last = f" (last error: {error!r})"
         if time.monotonic() > deadline:
             raise TimeoutError(f"waited {timeout} s for {what or condition}{last}")

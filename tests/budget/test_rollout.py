@@ -64,14 +64,18 @@ def test_the_agent_checks_an_image_on_a_node_of_that_kernel(daemon_set_fleet):
 
 
 def test_a_check_that_times_out_stalls(fleet):
-    (node,) = fleet.start(1, {"upgradePolicy": {"loadTimeout": "2s"}})
-    for machine in fleet.kubelet.machines.values():
-        machine.up = False
-    fleet.edit({"image": image("v2")})
-    assert "in time" in fleet.wait_stalled()["message"]
-    for machine in fleet.kubelet.machines.values():
-        machine.up = True
-    fleet.kubelet.touch()
+    (node,) = fleet.start(1)
+    # The lab's machines are shared with later tests.
+    running = [machine for machine in fleet.kubelet.machines.values() if machine.up]
+    try:
+        for machine in running:
+            machine.up = False
+        fleet.edit({"image": image("v2"), "upgradePolicy": {"loadTimeout": "2s"}})
+        assert "in time" in fleet.wait_stalled()["message"]
+    finally:
+        for machine in running:
+            machine.up = True
+        fleet.kubelet.touch()
     fleet.settle()
     assert (node.image(), fleet.most_tainted) == (image("v1"), 0), "a check that passes too late starts nothing"
 
