@@ -56,7 +56,10 @@ def _network(driver: Driver | None) -> Json:
 
 
 def driver_pod(context: PlanContext, action: str, driver: Driver, **extra: object) -> Json:
-    """The driver's image, if any, copies its files out, and then the agent acts. `extra` is added to its request."""
+    """The spec of a pod in which the driver's image, if any, copies its files out, and the agent then acts on them.
+
+    `extra` is added to the agent's request.
+    """
     request = {
         "digest": driver.digest,
         "kernel": driver.kernel,
@@ -81,12 +84,15 @@ def driver_pod(context: PlanContext, action: str, driver: Driver, **extra: objec
 
 
 def retry_of(context: PlanContext) -> Json:
-    """For a request to load. Each new value lifts the node's own bar on a build."""
+    """The policy's retry annotation, as part of a request to load.
+
+    Each new value lifts the node's own bar on a build.
+    """
     return {"retry": labels.short_hash(context.policy.retry)} if context.policy.retry else {}
 
 
 def warnings_in(details: Json | None) -> tuple[Effect, ...]:
-    """Those of a report."""
+    """The warnings in the details of an agent's report."""
     found = (details or {}).get("warnings", {})
     return tuple(Warn(reason, str(found[reason]), "kernelModule") for reason in _WARNINGS if reason in found)
 
@@ -96,7 +102,7 @@ def _hook_in(request: Json, key: str) -> Command | None:
 
 
 def driver_in(pod: Json) -> Driver:
-    """The inverse of `driver_pod`."""
+    """The driver that a pod's spec was made for. It is the inverse of `driver_pod`."""
     by_name = {container["name"]: container for container in pod["initContainers"]}
     request = orjson.loads(by_name[pods.AGENT_CONTAINER]["command"][-1])
     copy = {"image": ""} if request.get("source") == "Host" else by_name[pods.COPY_CONTAINER]
@@ -129,7 +135,10 @@ def check_pod(context: PlanContext, driver: Driver, **extra: object) -> Json:
 def check_image(
     context: PlanContext, driver: Driver, nodes: list[Node], revision: DesiredRevision, opinion: object, **extra: object
 ) -> ImageCheck:
-    """On the first of the nodes, or the next where the pod does not start. Each `opinion` is a check of its own."""
+    """Has the agent check the image on the first of the nodes, or on the next if the pod does not start there.
+
+    Each `opinion` is a separate check.
+    """
     identity = [driver.digest, nodes[0].architecture, revision.fate.attempt, context.image_access, opinion, extra]
     spec, timeout = partial(check_pod, context, driver, **extra), revision.load_timeout
     result = one_shot_pods.run_on_any(context, pods.CHECK, identity, nodes, spec, revision.fate.since, timeout)
@@ -144,7 +153,7 @@ def check_image(
 
 
 def _readying_pod(context: PlanContext, driver: Driver, *, pulls: bool, **questions: object) -> Json:
-    """It runs the images that the load needs, and does nothing with the driver's."""
+    """The spec of a pod that has the node pull the images that the load needs, and asks the agent those questions."""
     unpack = _copy_container(driver) | {"command": ["/bin/sh", "-c", ":"]} if pulls else None
     request = {"pull": True, "module": driver.module, **questions}
     return agent_pod(context, "check", request, before=unpack, stays=False) | _network(driver)
@@ -153,7 +162,7 @@ def _readying_pod(context: PlanContext, driver: Driver, *, pulls: bool, **questi
 def ready_node(
     context: PlanContext, driver: Driver, node: Node, revision: DesiredRevision, *, pulls: bool, **questions: object
 ) -> Pull:
-    """Before its drain a node pulls the image, and says if the change is one that it cannot take."""
+    """Has a node pull the image before its drain, and say if it cannot take the change."""
     if driver.at_boot:
         questions["atBoot"] = True
     if not revision.changes_at_boot:
@@ -172,7 +181,7 @@ def _run(context: PlanContext, role: str, node: Node, state: NodeState, action: 
 
 
 def do_nothing(context: PlanContext, node: Node, state: NodeState) -> Result:
-    """To learn whether a pod can run on the node at all."""
+    """Runs a pod that does nothing, to learn whether one of ours can run on the node at all."""
     return _run(context, pods.CHECK, node, state, "check", {"pull": True})
 
 
@@ -181,7 +190,10 @@ def _services_of(driver: Driver | None) -> Json:
 
 
 def stop_services(context: PlanContext, node: Node, state: NodeState, units: list[str], modules: list[str]) -> Result:
-    """For another loader's unload. The next agent that proves or unloads one of the modules starts them again."""
+    """Stops the host's units ahead of an unload by KMM.
+
+    The next agent that proves or unloads one of the modules starts them again.
+    """
     return _run_apart(context, node, state, "services", {"stop": units, "for": modules})
 
 
@@ -190,13 +202,13 @@ def start_services(context: PlanContext, node: Node, state: NodeState) -> Result
 
 
 def _run_apart(context: PlanContext, node: Node, state: NodeState, action: str, request: Json) -> Result:
-    """Beside any other check that the node runs in the same phase."""
+    """Runs the agent in a pod that is named for its request, so that it can run beside another in the same phase."""
     spec = partial(agent_pod, context, action, request, stays=False)
     return one_shot_pods.run(context, pods.CHECK, [node.name, state.since, request], node, spec, since=state.since)
 
 
 def note(context: PlanContext, node: Node, state: NodeState, driver: Driver | None, *, with_image: bool) -> Result:
-    """The agent records what another loader's load is about to displace: devices, and the firmware of the image."""
+    """Has the agent record what KMM's load will displace: the devices, and firmware that the image overwrites."""
     request = {"note": state.driver.module, "remove": driver.remove if driver else ()} | _services_of(driver)
     copy = _copy_container(driver) if driver and with_image else None
     spec = partial(agent_pod, context, "check", request, before=copy, stays=False)

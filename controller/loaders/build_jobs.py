@@ -32,7 +32,7 @@ class Answer(NamedTuple):
     """What a Job has found, or has to say so far."""
 
     problem: Problem | None = None
-    # The registry has said 404, and the Job has failed to mend that.
+    # The registry has said 404, and the Job has failed to build the image.
     is_absent: bool = False
     is_outdated: bool = False
     has_pushed: bool = False
@@ -47,7 +47,10 @@ class Answer(NamedTuple):
 
     @property
     def rules_out_a_pull(self) -> bool:
-        """After any other failure the image may be there all the same, and nodes may be able to pull it."""
+        """Whether the image is known not to be in the registry yet.
+
+        After any other failure it may be there all the same, and nodes may be able to pull it.
+        """
         return self.is_pending or self.is_absent
 
 
@@ -65,28 +68,30 @@ class Handoff(NamedTuple):
 
     @classmethod
     def decode(cls, text: str) -> "Handoff":
-        """Format 2 had no task, and each of its Jobs could build."""
+        """Reads a Job's annotation. Format 2 stored no task, and each of its Jobs could build."""
         failures, attempt, edition, task = [*text.split("/"), "", "", ""][:4]
         return cls(int(failures), attempt, edition, Task(task or Task.BUILD))
 
 
 class BuildJob(NamedTuple):
+    """A build Job, and what it has found."""
+
     obj: Json
     # One more than that of the Job before it.
     number: int
     handoff: Handoff
-    # 0 until it has.
+    # When it ended; 0 while it runs.
     ended: float
     answer: Answer
 
     @property
     def is_stuck(self) -> bool:
-        """Its pod cannot be made, placed or started."""
+        """Whether the Job's pod cannot be created, scheduled or started."""
         return not self.ended and not self.answer.is_pending
 
     @property
     def next_task(self) -> Task | None:
-        """For one that has ended with no last word, since that takes secrets which it had not."""
+        """The task of a Job that must follow this one, which ended with no answer for lack of secrets. Else None."""
         if not self.ended or not self.answer.problem:
             return None
         if self.answer.is_pending:
@@ -96,11 +101,15 @@ class BuildJob(NamedTuple):
 
     @property
     def edition(self) -> str:
-        """Nodes check the image afresh for each edition: after a push or a recovery, and not after a routine look."""
+        """Identifies what the registry has under the image's name.
+
+        Nodes check the image again for each edition. A push or a recovery begins one, and a routine look does not.
+        """
         is_news = self.answer.has_pushed or self.handoff.failures or not self.handoff.edition
         return str(self.obj["metadata"]["name"]) if is_news and not self.answer.problem else self.handoff.edition
 
     def handoff_for(self, attempt: str) -> Handoff:
+        """What the Job after this one is told, in that attempt."""
         if self.next_task:
             return self.handoff._replace(attempt=attempt, task=self.next_task)
         if not self.answer.problem:
@@ -118,7 +127,7 @@ def _live(context: PlanContext, prefix: str) -> list[Json]:
 
 
 def jobs_named(context: PlanContext, prefix: str, image: str) -> list[BuildJob]:
-    """Oldest first."""
+    """The Jobs for the image whose names have that prefix, oldest first."""
     return sorted((_read(context, image, each) for each in _live(context, prefix)), key=lambda job: job.number)
 
 
@@ -130,7 +139,7 @@ def last_word_on(context: PlanContext, image: str) -> BuildJob | None:
 
 
 def unbuilt_images(context: PlanContext) -> frozenset[str]:
-    """Those whose last Job has failed to make them. One that could not ask the registry says nothing of that."""
+    """The images whose last Job failed to build them. A Job that could not ask the registry does not count."""
     jobs = _live(context, f"{context.names.module}-build-")
     images = {image for each in jobs if (image := each["metadata"].get("annotations", {}).get(IMAGE))}
     answers = {image: job.answer for image in images if (job := last_word_on(context, image))}

@@ -46,7 +46,10 @@ _STORE = "/var/lib/kmod-operator"
 
 
 def build_key(driver: Driver) -> str:
-    """Parameters and the like do not change what is compiled."""
+    """Identifies a compiled build on the node.
+
+    Parameters and the like are left out, since they change nothing in it.
+    """
     return content_hash([driver.kernel, driver.image])
 
 

@@ -21,11 +21,16 @@ _HOOKS = {pods.POST_LOAD: ("postLoad", "PostLoadFailed"), pods.PRE_UNLOAD: ("pre
 
 
 class Hooks:
+    """Runs one policy's hooks, each in a one-shot pod, and reads how they went."""
+
     def __init__(self, context: PlanContext, revision: DesiredRevision) -> None:
         self._context, self._revision = context, revision
 
     def _observed(self, run: Result, what: str, reason: str) -> SetUpObservation:
-        """`what` begins a sentence. A pod that cannot start is no word on the hook, and keeps its own reason."""
+        """What the pod's run shows of the step called `what`.
+
+        A pod that cannot start says nothing against the hook, and keeps its own reason.
+        """
         if run.done:
             return SetUpObservation(effects=run.effects)
         late = Problem(reason, f"{what} did not end within {self._revision.upgrade.load_timeout}.")
@@ -43,7 +48,7 @@ class Hooks:
         return self._observed(one_shot_pods.run(context, role, identity, node, spec, since=state.since), field, reason)
 
     def after_load(self, node: Node, state: NodeState, driver: Driver | None) -> SetUpObservation:
-        """A preUnload that was called off must have ended first, or it would undo this."""
+        """Runs postLoad. A preUnload that was called off must have ended first, or it would undo that."""
         if not driver or not driver.post_load:
             return NOTHING_TO_SET_UP
         if node.name in self._context.snapshot.pods_by_node(pods.PRE_UNLOAD, self._context.names.id):
@@ -53,7 +58,7 @@ class Hooks:
     def before_unload(
         self, node: Node, state: NodeState, loader: LoaderTraits, old: Driver | None, new: Driver | None
     ) -> SetUpObservation:
-        """For a node whose operands stop for a change from the `old` driver to the `new`, or to none."""
+        """Runs preUnload and stops hostServices, for a change from the `old` driver to the `new`, or to none."""
         hook = self._pre_unload(node, state, old, new)
         units = sorted({unit for driver in (old, new) if driver for unit in driver.host_services})
         needs_help = loader.unloads_when_released and not (state.change and state.change.reboots)
@@ -65,9 +70,9 @@ class Hooks:
         return services._replace(effects=hook.effects + services.effects)
 
     def _pre_unload(self, node: Node, state: NodeState, old: Driver | None, new: Driver | None) -> SetUpObservation:
-        """That of the old driver. Where that has none, or it fails, that of the new one has the last word.
+        """Runs the old driver's preUnload. If that has none, or it fails, the new driver's decides.
 
-        Otherwise no edit could ever mend a hook that is broken. Nor does one hold up a driver that does not work.
+        Otherwise no edit could ever fix a broken hook. A hook that fails never keeps on a driver that was not set up.
         """
         given = state.driver
         if not given.ever_loaded or state.no_consumers or given.set_up is SetUp.UNLOADED:

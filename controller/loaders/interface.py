@@ -33,7 +33,10 @@ class Fleet(NamedTuple):
 
 
 class Loader(Protocol):
-    """The defaults are for one that has no objects, labels or pods of its own."""
+    """A way to get a driver into a node's kernel.
+
+    The defaults are for one with no objects, labels or pods of its own.
+    """
 
     # As in spec.kernelModule.loader, in status and in stored states.
     name: str
@@ -45,7 +48,7 @@ class Loader(Protocol):
     holding_labels: tuple[str, ...] = ()
 
     def is_readable(self) -> bool:
-        """If not, nothing is known of its nodes."""
+        """Whether the loader's objects can be read. If not, nothing is known of its nodes."""
         return True
 
     def is_available(self, version: str) -> bool:
@@ -62,21 +65,24 @@ class Loader(Protocol):
         """
 
     def catch_up(self, node: Node, state: NodeState, decision: RevisionDecision) -> list[Transition]:
-        """What it has done to one of its nodes without being told by us."""
+        """The transitions that record what the loader has done to one of its nodes without being told by us."""
         return []
 
     def observe(self, node: Node, state: NodeState, driver: Driver | None) -> LoaderObservation:
         """What it shows of one of its nodes. `driver` is None if no revision has the node's settings any more."""
 
     def check_image(self, target: Target, waiting: list[ManagedNode], opinion: int) -> ImageCheck:
-        """Checks an image on the first of the nodes that wait for it, and touches none of them."""
+        """Checks an image on the first of the nodes that wait for it, and changes none of them.
+
+        Each `opinion` is a separate check.
+        """
 
     def ready_node(self, target: Target, node: Node, revision: DesiredRevision) -> Pull:
-        """For a node that is next, and still works: it pulls the image, and may refuse the change."""
+        """Has a node that is next pull the image while it still works. The node may also refuse the change."""
         return NOTHING_TO_PULL
 
     def prepare(self, nodes: list[ManagedNode], revision: DesiredRevision) -> list[ManagedNode]:
-        """The nodes, with anything noted in their states that it needs ahead of their turn."""
+        """The nodes, with whatever the loader needs noted in their states ahead of their turn."""
         return nodes
 
     def node_labels(self, state: NodeState, before: NodeState) -> NodeLabels:
@@ -88,5 +94,5 @@ class Loader(Protocol):
         return ()
 
     def pods_on(self, node: Node) -> list[Pod]:
-        """For explaining a node."""
+        """The loader's pods on the node, for `explain` to show."""
         return []

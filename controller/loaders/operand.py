@@ -44,5 +44,8 @@ class OperandLoader(Loader):
         return LOADED if state.driver.kernel == node.kernel else NOTHING_KNOWN
 
     def check_image(self, target: Target, waiting: list[ManagedNode], opinion: int) -> ImageCheck:
-        """Nothing tells what a vendor's container unloads, so a node that was there before is drained for it."""
+        """Passes, and says that the load displaces a module.
+
+        Nothing tells what a vendor's container unloads, so a node that was there before the policy is drained for it.
+        """
         return ImageCheck(passed=True, displaces=True)

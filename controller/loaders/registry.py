@@ -28,6 +28,8 @@ PREFERRED = KMMLoader.name
 
 
 class Loaders:
+    """All the loaders, as one policy sees them in one pass."""
+
     def __init__(self, context: PlanContext) -> None:
         self._names, kmm = context.names, KMMLoader(context)
         self._kmm = kmm.live
@@ -40,12 +42,16 @@ class Loaders:
         return iter(self.by_name.values())
 
     def choose(self, asked: str, latest: Revision, nodes: list[FoundNode]) -> Choice:
+        """Chooses the policy's loader. `asked` is the spec's, and `latest` is the policy's latest revision."""
         # A loader that nobody chose says nothing of whether KMM works.
         previous = "" if latest.loader in (FOREIGN, BY_OPERAND) or latest.is_beyond_kmm else latest.loader
         return choose_loader(self._kmm, asked, previous, DaemonSetLoader.name, nodes)
 
     def with_a_detour(self, wanted: Revision, history: History, nodes: list[FoundNode]) -> Revision:
-        """The revision on another loader, while its own could take it up only by reloading every node at once."""
+        """The revision to roll out first.
+
+        That is the wanted one on the DaemonSet loader, if KMM could take it up only by reloading every node at once.
+        """
         if not unversioned.is_to_be_emptied(self._kmm, wanted, history, nodes):
             return wanted
         return wanted.driver_on(DaemonSetLoader.name, manual=wanted.manual)
@@ -57,7 +63,10 @@ class Loaders:
         return plugin.fallback_notes(self._kmm, mode)
 
     def decide(self, proposal: Proposal, nodes: list[FoundNode]) -> RevisionDecision:
-        """The proposal goes ahead, unless a loader would then act on nodes behind the rollout's back."""
+        """Decides which revision nodes go to.
+
+        It is the proposed one, unless KMM would then change nodes outside the rollout.
+        """
         if plugin.keeps_driver_out(self._kmm, proposal.wanted, nodes):
             return proposal.roll_out(Revision(self._names))
         if unversioned.applies(self._kmm, proposal, nodes):
@@ -67,7 +76,7 @@ class Loaders:
         return proposal.roll_out(proposal.wanted)
 
     def complete(self, desired: DesiredRevision, nodes: list[FoundNode]) -> DesiredRevision:
-        """Adds what the revision's loader makes of it."""
+        """Fills in what depends on the revision's loader: whether it is available, the version, and any takeover."""
         desired = unversioned.as_way_back(self._kmm, desired, nodes)
         if desired.revision.loader == FOREIGN:
             # The old Module brings its own.

@@ -45,7 +45,7 @@ def _name(context: PlanContext, duty: Duty, digest: str) -> str:
 
 
 def _terms(context: PlanContext, driver: Driver) -> Json:
-    """When the agent may load, as keys of its request."""
+    """The keys of the agent's request that say when it may load."""
     spec = context.policy.spec
     terms = {
         "inThisBootOnly": bool(spec.depends_on),
@@ -80,7 +80,7 @@ def _daemon_set(context: PlanContext, duty: Duty, driver: Driver) -> Json:
 
 
 class ResidentPods:
-    """One DaemonSet for each driver."""
+    """A loader's resident pods for one policy, with one DaemonSet for each driver."""
 
     def __init__(self, context: PlanContext, duty: Duty) -> None:
         self._context, self._clock, self._duty = context, context.clock, duty
@@ -93,7 +93,7 @@ class ResidentPods:
         return self._context.snapshot.get(kinds.DAEMON_SET, self._name(digest))
 
     def objects(self, digest: str, driver: Driver | None) -> list[Effect]:
-        """`driver` is None if its settings are lost."""
+        """The DaemonSet for that digest. If the driver's settings are lost, the live one is kept as it is."""
         if driver:
             return [Child(self.daemon_set(driver))]
         return [Child(live, frozen=True)] if (live := self.live(digest)) else []
@@ -102,6 +102,7 @@ class ResidentPods:
         return _daemon_set(self._context, self._duty, driver)
 
     def observe(self, node: Node, state: NodeState, driver: Driver | None) -> LoaderObservation:
+        """What the node's resident pod shows of its driver. Only a report from the present boot counts."""
         present = self.by_node.get(node.name, ())
         if not present:
             return LoaderObservation(waiting=self._context.snapshot.why_no_pod(self._name(state.driver.digest)))
@@ -128,7 +129,10 @@ class ResidentPods:
         return LoaderObservation(lost=True, failure=Problem(report.reason, report.message), effects=self._renew(pod))
 
     def _after_success(self, pod: Pod, node: Node, state: NodeState) -> LoaderObservation:
-        """The readiness probe says whether the same build is still in the kernel, and still has its devices."""
+        """What a pod shows once its agent has succeeded.
+
+        Its readiness probe says whether the same build is still in the kernel, and still has its devices.
+        """
         since = pod.unready_since
         if since is None or not node.up or not self._clock.overdue(since, UNREADY_SECONDS):
             seen = LOADED if since is None else LOADED._replace(is_in_doubt=True)
@@ -139,7 +143,7 @@ class ResidentPods:
         return LoaderObservation(lost=True, waiting=gone, effects=(DeletePod(pod),) if is_due else ())
 
     def _with_no_report(self, pod: Pod, node: Node, state: NodeState) -> LoaderObservation:
-        """No agent has reported in this boot."""
+        """What a pod shows while its agent has not reported in this boot. One that never will is replaced."""
         if pod.report and pod.report.reason == pods.UNREADABLE:
             # The kubelet runs an agent again only if it has failed.
             is_due = pod.agent_done and self._clock.has_backed_off(pod.created, state.since, _SHORTEST_LIFE_SECONDS)
@@ -154,7 +158,10 @@ class ResidentPods:
         return LoaderObservation(has_not_started=pod.being_set_up, waiting=pod.waiting, effects=effects)
 
     def _renew(self, stuck: Pod) -> tuple[Effect, ...]:
-        """With OnDelete, a stuck pod would never get a mended pull secret, setting or agent image."""
+        """Deletes a stuck pod whose DaemonSet has changed since.
+
+        With OnDelete it would otherwise never get a corrected pull secret, setting or agent image.
+        """
         if not (live := self.live(stuck.driver)):
             return ()
         config = live["spec"]["template"]["metadata"].get("annotations", {}).get(labels.CONFIG_HASH)
@@ -162,9 +169,10 @@ class ResidentPods:
 
 
 def proof_pods(context: PlanContext) -> ResidentPods:
-    """They look, and never load."""
+    """The resident pods whose agent only checks a driver, and never loads it."""
     return ResidentPods(context, Duty(pods.PROOF, "prove", "proof", context.names.proof))
 
 
 def is_evidence_of_loss(proof: LoaderObservation) -> bool:
+    """Whether a proof pod shows that the driver is gone, and not merely that it cannot tell."""
     return proof.lost and not (proof.failure and proof.failure.reason in _INCONCLUSIVE)

@@ -36,7 +36,7 @@ _OLD_PODS = Problem(_FAILED, "A Driver operand's pod from before the load has no
 
 
 def _is_stale(pod: Pod, state: NodeState) -> bool:
-    """After a reboot a pod shows what it did before, until the kubelet gets round to it."""
+    """Whether the pod's status is still that of the last boot, as it is until the kubelet gets round to the pod."""
     return pod.run in state.driver.ended_runs.split()
 
 
@@ -45,7 +45,7 @@ def _problem(placed: Placed) -> Problem:
 
 
 class SetUps:
-    """Those of one policy's nodes."""
+    """Sets up the drivers of one policy's nodes."""
 
     def __init__(self, context: PlanContext, decision: RevisionDecision) -> None:
         self._context, self._decision, self._clock = context, decision, context.clock
@@ -54,7 +54,10 @@ class SetUps:
     def advance(
         self, node: Node, state: NodeState, driver: Driver | None
     ) -> tuple[Transition | None, SetUpObservation]:
-        """The step that the node has taken, if any, and what it waits for. `driver` is None if no revision has it."""
+        """Takes the node's next step in setting up. Returns that step, if there is one, and what the node waits for.
+
+        `driver` is None if no revision has the node's driver any more.
+        """
         given = state.driver
         if isinstance(state.phase, Unknown) or not (given.set_up or self._has_steps(given.digest, driver)):
             return None, NOTHING_TO_SET_UP
@@ -79,9 +82,10 @@ class SetUps:
         return bool(driver.post_load or driver.pre_unload or driver.operands)
 
     def _after_a_boot(self, node: Node, state: NodeState) -> Transition | None:
-        """The kubelet starts Driver operands again by itself. They stop until the load, unless they make it themselves.
+        """Stops the Driver operands that the kubelet restarted after a reboot, until the driver is loaded.
 
-        Once one is ready it stays, since jobs may have come while the operator was away.
+        They stay if they make the load themselves. So does one that is ready, since jobs may have come while the
+        operator was away.
         """
         if any(pod.ready and not _is_stale(pod, state) for pod in self.operands.pods.get(node.name, ())):
             in_use = state._replace(no_consumers=False)
@@ -91,13 +95,14 @@ class SetUps:
         return Transition(state.with_driver(runs_operands=False), "its Driver operands stop until its driver is loaded")
 
     def _step(self, state: NodeState, to: SetUp, reason: str) -> Transition:
-        """Each step of a load has the whole of loadTimeout."""
+        """Moves the driver to that stage. Each stage of a load has the whole of loadTimeout."""
         is_timed = isinstance(state.phase, Verifying | Serving) and not state.driver.is_set_up
         return Transition(state.with_set_up(to)._replace(since=self._clock.now if is_timed else state.since), reason)
 
     def _follow_operands(
         self, node: Node, state: NodeState, driver: Driver | None
     ) -> tuple[Transition | None, SetUpObservation]:
+        """Starts the node's Driver operands, and then follows whether they are ready."""
         given = state.driver
         entries = self.operands.entries(given.digest, driver)
         if entries and not given.runs_operands:
@@ -118,7 +123,11 @@ class SetUps:
         return self._step(state, SetUp.UNREADY, "a Driver operand is not ready") if is_news else None, seen
 
     def _counts_as_ready(self, placed: Placed, state: NodeState) -> bool:
-        """A kubelet that restarts calls every container unready until its first probe, which must not drop a label."""
+        """Whether a Driver operand is ready, or has only just ceased to be.
+
+        A kubelet that restarts calls every container unready until its first probe, which must not drop the ready
+        label.
+        """
         if (pod := placed.pod) is None or _is_stale(pod, state):
             return False
         if pod.ready or pod.unready_since is None or state.driver.set_up is not SetUp.DONE:
@@ -126,7 +135,11 @@ class SetUps:
         return not self._clock.overdue(pod.unready_since, UNREADY_SECONDS)
 
     def _awaiting(self, state: NodeState, why: Problem) -> SetUpObservation:
-        """A change has a time limit of its own, and waits for a sign of life before it fails."""
+        """Waits for a Driver operand.
+
+        Outside a change, that is a failure after loadTimeout, or at once if the operand was ready before. A change has
+        a time limit of its own, and waits for a sign of life before it fails.
+        """
         has_been_ready = state.driver.is_set_up
         is_told = not state.change and (
             has_been_ready or self._clock.overdue(state.since, self._decision.desired.load_timeout)
@@ -154,7 +167,10 @@ class SetUps:
     def with_services_started(
         self, node: Node, state: NodeState, loader: LoaderTraits, seen: LoaderObservation
     ) -> LoaderObservation:
-        """Where another loader's swap has failed or was called off, no agent comes by itself to start them again."""
+        """Starts hostServices again after a swap by KMM has failed or was called off.
+
+        No agent would come by itself to do so, and the node does not count as loaded until one has.
+        """
         was_put_back = isinstance(state.phase, Reloading) and state.last_move == Move.PUT_BACK.name
         has_failed = isinstance(state.phase, Failed) and not state.driver.loaded
         if not loader.unloads_when_released or not (was_put_back or has_failed) or not self._stops_services:

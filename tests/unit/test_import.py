@@ -96,7 +96,7 @@ def test_modprobes_arguments_are_carried_or_said(modprobe, settings, code, said)
 def test_raw_args_with_no_folder_load_the_nodes_own_modules():
     result = imported(module(modprobe=raw("-a x y acme")))
     assert result.spec["kernelModule"] == named(source="Host", modules=[{"name": "x"}, {"name": "y"}])
-    assert "serves every kernel" in result.said and result.code == 1
+    assert "covers every kernel" in result.said and result.code == 1
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ def _wanted(managed: ManagedNode) -> str:
 
 
 def _runs(context: PlanContext, nodes: list[ManagedNode], revision: DesiredRevision) -> dict[str, Result]:
-    """By node, for those whose host is yet to be told. A node that waits to reboot goes first."""
+    """The pod's run on each node whose host has not been told yet, by name. Nodes that wait to reboot go first."""
     is_asked = revision.revision.spec is not None and revision.revision.spec.load_at_boot
     concerned = (each for each in nodes if (is_asked or each.state.driver.kept) and each.node.up)
     due = sorted((each for each in concerned if _wanted(each) != each.state.driver.kept), key=_rank)
@@ -47,6 +47,8 @@ def _run(context: PlanContext, managed: ManagedNode) -> Result:
 
 
 def with_outcomes(context: PlanContext, nodes: list[ManagedNode], revision: DesiredRevision) -> list[ManagedNode]:
+    """The nodes, with what each host now loads at boot noted in its state, or else why it was not told."""
+
     def after(managed: ManagedNode, run: Result) -> ManagedNode:
         if run.done:
             return replace(managed, state=managed.state.with_driver(kept=_wanted(managed)))
@@ -67,5 +69,5 @@ def effects(context: PlanContext, nodes: list[ManagedNode], revision: DesiredRev
         yield Note(_NOT_YET)
     for name in context.policy.spec.depends_on:
         if name in policies and (lower := policies[name].spec.kernel_module) and not lower.load_at_boot:
-            message = f"No node can load the driver at boot, since policy {name} beneath it has no loadAtBoot."
+            message = f"No node can load the driver at boot, since policy {name} in dependsOn has no loadAtBoot."
             yield Warn("NotLoadedAtBoot", message, name)

@@ -51,7 +51,10 @@ class DaemonSetLoader(Loader):
             return None
 
     def recover(self, node: Node, operands_digest: str) -> NodeState | None:
-        """keep-drivers leaves no label of this loader's, but one for the driver's Driver operands if it has any."""
+        """The node's state, from its labels.
+
+        keep-drivers leaves only the label of the Driver operands, if there are any.
+        """
         policy, names = self._context.policy, self._names
         spec, digest, loaded = policy.spec.kernel_module, node.labels.get(names.load), names.ready in node.labels
         if not digest and spec and not policy.deleting and names.kmm not in node.labels:
@@ -75,7 +78,7 @@ class DaemonSetLoader(Loader):
         return NOTHING_KNOWN if node.name in self._unloading else self._resident.observe(node, state, driver)
 
     def _what_to_forget(self, node: Node, driver: Driver | None) -> dict[str, bool]:
-        """A node keeps its DKMS builds through any unload but that by which it leaves the policy."""
+        """Tells the agent to delete its DKMS builds, if the node is leaving the policy. Any other unload keeps them."""
         policy = self._context.policy
         stays = (
             not policy.deleting and policy.spec.kernel_module and policy.spec.selector.items() <= node.labels.items()
@@ -83,7 +86,10 @@ class DaemonSetLoader(Loader):
         return {"forgetBuilds": True} if not stays and driver and driver.dkms else {}
 
     def _watch(self, node: Node, state: NodeState, driver: Driver | None) -> LoaderObservation:
-        """A pod that only looks stands in for the loader's. It speaks against a load, and never for one."""
+        """What a proof pod shows of a driver on standby.
+
+        It can show that the driver is gone, but never that it has loaded.
+        """
         if not state.driver.loaded:
             return NOTHING_KNOWN
         seen = self._watching.observe(node, state, driver)
@@ -94,7 +100,7 @@ class DaemonSetLoader(Loader):
         return agent.check_image(self._context, target.driver, nodes, waiting[0].facts.revision, opinion)
 
     def ready_node(self, target: Target, node: Node, revision: DesiredRevision) -> Pull:
-        """A node has the source of a DKMS driver from compiling it."""
+        """Has the node pull the image, unless it is DKMS source, which the node has from compiling it."""
         driver = target.driver
         return agent.ready_node(self._context, driver, node, revision, pulls=bool(driver.image) and not driver.dkms)
 
@@ -102,7 +108,10 @@ class DaemonSetLoader(Loader):
         return keeping.with_outcomes(self._context, nodes, revision)
 
     def node_labels(self, state: NodeState, before: NodeState) -> NodeLabels:
-        """A pod that stops unloads nothing, so it goes with the operands, ahead of the unload."""
+        """The label that puts the loader's pod on the node, or on standby a proof pod.
+
+        A pod that stops unloads nothing, so it goes with the operands, ahead of the unload.
+        """
         has_pod = state.driver.loader == self.name and not state.phase.removes_driver
         if has_pod and state.driver.standby:
             return {self._names.load: None, self._names.proof: state.driver.digest if state.driver.loaded else None}

@@ -1,6 +1,7 @@
-"""KMM reloads every node of a version at once if the Module so much as words their driver differently.
+"""Keeps the wording of a version that nodes already run, where someone else wrote it.
 
-So where someone else wrote the version that nodes run, its wording stays, and ours waits for the next version.
+KMM reloads every node of a version at once if the Module so much as words their driver differently. So our wording
+waits for the next version.
 """
 
 from collections.abc import Iterable
@@ -16,7 +17,7 @@ from controller.loaders.kmm.reading import Entry
 
 
 def _is_of(revision: Revision, entry: Entry) -> bool:
-    """If not, someone has edited the Module, and that is to be repaired."""
+    """Whether KMM's entry has the revision's driver. If not, someone has edited the Module, and that is repaired."""
     if not (driver := revision.driver(entry.kernel)):
         return False
     ours = driver.image, driver.module, driver.order, driver.parameters, driver.firmware
@@ -25,7 +26,7 @@ def _is_of(revision: Revision, entry: Entry) -> bool:
 
 
 def worded_as_running(loader: Json, revision: Revision, entries: Iterable[Entry]) -> Json:
-    """`loader` is a Module's moduleLoader for the revision, and `entries` are those of its version."""
+    """The revision's moduleLoader section, reworded to match the `entries` that nodes on its version have."""
     running = {entry.kernel: entry for entry in sorted(set(entries), key=repr) if _is_of(revision, entry)}
     if not running:
         return loader
@@ -38,7 +39,7 @@ def worded_as_running(loader: Json, revision: Revision, entries: Iterable[Entry]
 
 
 def _with_running_removal_lists(container: Json, revision: Revision, entries: Iterable[Entry]) -> Json:
-    """Each kernel that runs with another list gets a mapping of its own."""
+    """The container, with a mapping of its own for each kernel whose nodes run with another inTreeModulesToRemove."""
     assert revision.spec
     mappings, default, pinned = container["kernelMappings"], container[REMOVE], []
     for entry in entries:

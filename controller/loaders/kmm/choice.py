@@ -13,6 +13,8 @@ _SILENT = Problem("KMMNotWorking", "KMM's API is served, but its controller has 
 
 
 class Choice(NamedTuple):
+    """The loader that a policy gets, and what the admin is told about that."""
+
     # Empty while it is too early to tell.
     loader: str
     effects: tuple[Effect, ...] = ()
@@ -20,14 +22,17 @@ class Choice(NamedTuple):
 
 
 def why_not_kmm(spec: Spec) -> Problem | None:
-    """None if KMM can express the spec's driver."""
+    """Why KMM cannot load the spec's driver. None if it can."""
     causes = [f"{each.field}, as KMM {each.why}" for each in spec.settings_beyond_kmm]
     message = f"The operator's DaemonSets load the driver because of {'; and of '.join(causes)}."
     return Problem("BeyondKMM", message) if causes else None
 
 
 def choose_loader(kmm: LiveKMM, asked: str, previous: str, fallback: str, nodes: list[FoundNode]) -> Choice:
-    """`asked` is the spec's loader, and `previous` that of the latest revision."""
+    """Chooses KMM if it works and can load the driver, and otherwise the fallback, unless the spec insists.
+
+    `asked` is the spec's loader, and `previous` that of the latest revision.
+    """
     if asked == fallback:
         return Choice(fallback)
     if reason := why_not_kmm(kmm.context.policy.spec):

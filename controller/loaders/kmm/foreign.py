@@ -55,11 +55,14 @@ class ForeignModules:
 
     @cached_property
     def marked(self) -> list[Module]:
-        """Those that the policy has begun to take over, whatever its annotation says now."""
+        """The Modules that the policy has begun to take over, whatever its annotation says now."""
         return [module for module in self.all.values() if self.context.names.old in module.marks]
 
     def _is_contested(self, key: Key, found: NodeModule) -> bool:
-        """By the node's own record too, which outlasts an edit to the Module, or its deletion."""
+        """Whether a Module on a node has one of the policy's kernel modules.
+
+        The node's own record counts too, since that survives an edit to the Module, or its deletion.
+        """
         if key in self._of_policies:
             return False
         if (module := self.all.get(key)) and (module in self.in_the_way or module in self.marked):
@@ -68,7 +71,7 @@ class ForeignModules:
         return not self._contested.isdisjoint(map(canonical, names))
 
     def on(self, node: Node) -> NodeModules:
-        """What those in the way have loaded on the node, or have been told to."""
+        """What the Modules in the policy's way have loaded on the node, or have been told to load."""
         config = self._configs.get(node.name)
         if not config or config.keys() <= self._of_policies:
             return {}
@@ -88,7 +91,10 @@ class ForeignModules:
         return Problem("Conflict", message)
 
     def why_not_from_beneath(self, node: Node) -> Problem | None:
-        """KMM unloads a Module that selects on another's ready label as soon as that goes, with no drain."""
+        """Why a Module cannot be taken over on the node: another selects on its ready label.
+
+        KMM would unload that one as soon as the label went, with no drain.
+        """
         present = self._configs.get(node.name, {})
         for lower in (module for module in self.to_take_over if module.key in present):
             above = (self.all[key] for key in present if key in self.all and lower.is_selected_on_by(self.all[key]))
@@ -110,7 +116,7 @@ class ForeignModules:
         )
 
     def notes(self, changing: list[Node]) -> Iterator[Effect]:
-        """`changing` are the nodes that are to be tainted."""
+        """Warns of a take-over with no effect, and of Modules that our taint on the `changing` nodes unloads."""
         for key, module in self.all.items():
             if module not in self.in_the_way and self.context.policy.takes_over(*key):
                 message = f"{labels.TAKE_OVER} names Module {'/'.join(key)}, which loads none of the policy's modules."

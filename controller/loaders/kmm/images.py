@@ -35,6 +35,10 @@ class Images:
         return driver.built and not self._kmm.context.push_secret
 
     def problem(self, driver: Driver, attempt_began: float = 0.0) -> Problem | None:
+        """Why the image cannot be pulled yet, as far as KMM or our build Job shows.
+
+        None if nothing is known against it.
+        """
         status, pull = self._states.get(driver.image), self._pulls.get(driver.image)
         if driver.built and not self.builds(driver) and status != "Exists":
             job = last_word_on(self._kmm.context, driver.image)
@@ -53,15 +57,20 @@ class Images:
         return pull.waiting
 
     def _build_has_failed(self, attempt_began: float) -> bool:
-        """KMM goes on saying that the image does not exist while it builds it again, and for a moment after."""
+        """Whether KMM's build has failed in this attempt.
+
+        Its status does not tell: it says that the image does not exist while it builds it again, and for a moment
+        after.
+        """
         if not self._builds:
             return not self._kmm.context.policy.retry
         return any(pod.crash and not pod.terminating and not _is_older(pod, attempt_began) for pod in self._builds)
 
     def _is_outdated(self, pod: Pod, attempt_began: float) -> bool:
-        """KMM replaces neither a pod that has failed, nor one that waits with an earlier pull secret.
+        """Whether one of KMM's pods is stuck for a reason that has gone, so that a new pod would do better.
 
-        And one that could not pull an image before our Job pushed it would back off for minutes.
+        KMM replaces neither a pod that has failed, nor one that waits with an earlier pull secret. And one that could
+        not pull an image before our Job pushed it would back off for minutes.
         """
         job = last_word_on(self._kmm.context, pod.driver) if pod.role == PULL_POD and pod.waiting else None
         if job and not job.answer.problem and pod.created <= job.ended:
@@ -74,7 +83,7 @@ class Images:
         return self._states.get(driver.image) == "Exists"
 
     def check(self, driver: Driver, revision: DesiredRevision, shown: float) -> ImageCheck:
-        """`shown` is when KMM was first given a node that needs the image."""
+        """KMM's part of the image check. `shown` is when KMM was first given a node that needs the image."""
         if self.exists(driver):
             return ImageCheck(passed=True)
         problem, pull = self.problem(driver, revision.fate.since), self._pulls.get(driver.image)
@@ -88,7 +97,10 @@ class Images:
         return ImageCheck(waiting=problem)
 
     def free_stuck_pods(self, attempt_began: float) -> list[Effect]:
-        """KMM makes each again. They tolerate every taint, so they can also be placed on a dead node and wait there."""
+        """Deletes KMM's pull and build pods that are stuck, so that it makes them again.
+
+        They tolerate every taint, so they can also be scheduled to a dead node and wait there.
+        """
         kmm, context = self._kmm, self._kmm.context
 
         def is_stuck(pod: Pod) -> bool:
@@ -101,5 +113,5 @@ class Images:
 
 
 def _is_older(pod: Pod, attempt_began: float) -> bool:
-    """A pod's time is in whole seconds."""
+    """Whether the pod was made before the attempt began. A pod's time is in whole seconds."""
     return pod.created < int(attempt_began)

@@ -17,7 +17,7 @@ def _in_tree(source: Json) -> Json:
 
 
 def _combined(parent: Json, own: Json, lists: tuple[str, ...]) -> Json:
-    """KMM lays a mapping's build or sign over the container's; a policy has only the mapping's."""
+    """A mapping's build or sign, laid over the container's as KMM does it. A policy has only the mapping's."""
     return {**parent, **present(**own), **{name: (parent.get(name) or []) + (own.get(name) or []) for name in lists}}
 
 

@@ -63,12 +63,12 @@ class LiveKMM:
 
     @property
     def is_working(self) -> bool:
-        """KMM's finalizer is the only sign that its controller runs."""
+        """Whether KMM's controller has taken up the Module. Its finalizer is the only sign of that."""
         return FINALIZER in self.module.get("metadata", {}).get("finalizers", ()) and not self.is_being_deleted
 
     @property
     def is_unversioned(self) -> bool:
-        """As Intel's operator makes it."""
+        """Whether the Module has a driver and no version, as those of Intel's operator do."""
         return bool(self.container) and not self.version
 
     def may_yet_answer(self) -> bool:
@@ -98,7 +98,7 @@ class LiveKMM:
         return (entry for found in map(self.on, self._configs) for entry in (found.wanted, found.loaded) if entry)
 
     def running(self, version: str) -> Iterator[Entry]:
-        """For each node on that version, what it has loaded, or failing that is to load."""
+        """The entry of each node on that version: what it has loaded, or else what it is to load."""
         entries = (found.loaded or found.wanted for found in map(self.on, self._configs))
         return (entry for entry in entries if entry and entry.version == version)
 

@@ -107,7 +107,7 @@ class KMMLoader(Loader):
         return taken
 
     def _follow(self, node: Node, state: NodeState, decision: RevisionDecision) -> list[Transition]:
-        """KMM acts on an admin's version label, and on a new kernel, without asking us."""
+        """Records what KMM does without asking us: it follows an admin's version label, and loads for a new kernel."""
         taken, old, revision = [], state.driver, decision.desired
         if revision.version_label and (version := node.labels.get(revision.version_label, "")) != old.version:
             unknown = AssignedDriver(KMM, "", old.module, old.kernel, version, manual=True, boot=old.boot)
@@ -128,7 +128,10 @@ class KMMLoader(Loader):
         return taken
 
     def _driver_of_its_version(self, node: Node, state: NodeState, decision: RevisionDecision) -> Driver | None:
-        """What the Module gives the node. That stays as it was while the policy goes, or moves to another loader."""
+        """The driver that the Module gives the node for its version and kernel, or None.
+
+        The Module stays as it was while the policy is deleted, or moves to another loader.
+        """
         target, assigned = decision.desired.target(node), state.driver
         if target and target.loader == KMM:
             return target.driver if target.version == assigned.version else None
@@ -138,7 +141,7 @@ class KMMLoader(Loader):
         return next((revision.driver(node.kernel) for revision in given_by if revision.loader == KMM), None)
 
     def _advance_proof(self, node: Node, state: NodeState) -> Transition | None:
-        """The agent notes the devices, KMM loads, and then the agent's pod looks."""
+        """Takes the next step of a load: the agent notes the devices, KMM loads, and then the agent's pod checks."""
         if awaits_note(state):
             is_over = self._has_been_told(node, state) or self._note(node, state, None).done
             return Transition(state.with_driver(noted=True), "its devices are noted") if is_over else None
@@ -151,7 +154,10 @@ class KMMLoader(Loader):
         return None
 
     def _has_been_told(self, node: Node, state: NodeState) -> bool:
-        """By an earlier release, or before an admin's label or a new kernel chose this driver."""
+        """Whether KMM has already been told to load on the node, so that it is too late to note its devices.
+
+        An earlier release, an admin's label or a new kernel can do that.
+        """
         has_version = node.labels.get(self._names.kmm_version, "") == state.driver.version
         return (self._names.kmm in node.labels and has_version) or self.live.on(node.name).wanted is not None
 
@@ -188,7 +194,7 @@ class KMMLoader(Loader):
         return self._workers.observe_load(node, state, driver, is_assigned=is_assigned)
 
     def _restore(self, node: Node, state: NodeState, driver: Driver | None) -> LoaderObservation:
-        """The agent puts back what KMM displaced. A KMM that is gone has unloaded nothing, so it does that too."""
+        """Has the agent put back what KMM displaced. If KMM is uninstalled, the agent first makes the unload too."""
         module = [state.driver.module]
         left_loaded = {"order": (driver and driver.order) or module} if self.live.absent else {}
         return agent.unload(
@@ -196,7 +202,7 @@ class KMMLoader(Loader):
         )
 
     def check_image(self, target: Target, waiting: list[ManagedNode], opinion: int) -> ImageCheck:
-        """KMM finds or builds the image, and the agent looks into it."""
+        """Has KMM find or build the image, and the agent look into it."""
         driver, first = target.driver, waiting[0]
         by_kmm = self._find_image(driver, waiting)
         if by_kmm.failure and by_kmm.failure.reason != "CheckTimeout":
@@ -228,7 +234,7 @@ class KMMLoader(Loader):
         return self._images.check(driver, revision, shown)
 
     def _can_be_pulled(self, driver: Driver) -> bool:
-        """KMM may build an image only when it is asked to load it."""
+        """Whether the image exists by now. KMM may build one only when it is asked to load it."""
         return not driver.built or self._images.exists(driver)
 
     def ready_node(self, target: Target, node: Node, revision: DesiredRevision) -> Pull:
@@ -237,7 +243,10 @@ class KMMLoader(Loader):
         return agent.ready_node(self._context, driver, node, revision, pulls=pulls, parametersByKMM=driver.parameters)
 
     def _note(self, node: Node, state: NodeState, driver: Driver | None) -> Result:
-        """With the image at hand, the agent also saves the host's files that its firmware would overwrite."""
+        """Has the agent note the node's devices.
+
+        If the image can be pulled, it also saves the host's files that the image's firmware would overwrite.
+        """
         has_firmware = driver is not None and bool(driver.firmware) and self._can_be_pulled(driver)
         return agent.note(self._context, node, state, driver, with_image=has_firmware)
 
@@ -261,7 +270,10 @@ class KMMLoader(Loader):
 
 
 def _drivers(entry: Entry, node: Node) -> list[Driver]:
-    """What a policy may have said to get this entry: each module to remove in one spelling, or as they are listed."""
+    """The drivers that a policy may have described to get this entry.
+
+    They differ in how the modules to remove are listed.
+    """
     kernel = node.kernel if trimmed(node.kernel) == entry.kernel else entry.kernel
     # A policy always removes the in-tree module of its own name, and someone else's Module may not.
     itself = () if canonical(entry.module) in map(canonical, entry.remove) else (entry.module,)

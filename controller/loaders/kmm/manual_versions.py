@@ -18,7 +18,7 @@ from controller.snapshot.problem import Problem
 
 
 class Difference(Enum):
-    """Between the settings that nodes were given, and those that the spec has now."""
+    """How the settings that nodes were given differ from those that the spec has now."""
 
     NONE = auto()
     # The same drivers, written in another way. KMM would reload for that too.
@@ -56,7 +56,10 @@ def difference(given: Revision | None, wanted: Revision, nodes: list[FoundNode])
 
 
 def decide(kmm: LiveKMM, proposal: Proposal, nodes: list[FoundNode]) -> RevisionDecision:
-    """Nodes on the spec's version keep the settings that they were given, until the version changes too."""
+    """Decides the revision under an admin's version.
+
+    Nodes on that version keep the settings that they were given, and an edit stalls until the version changes too.
+    """
     wanted = proposal.wanted
     on_version = [found for found in nodes if found.state.driver and found.state.driver.version == wanted.version]
     given = settings_of_version(kmm, proposal.history, wanted.version, wanted.loader) if on_version else None

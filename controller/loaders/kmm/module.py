@@ -37,7 +37,11 @@ def _mapping(context: PlanContext, spec: KernelModule, mapping: KernelMapping) -
 def module_loader(
     context: PlanContext, spec: KernelModule, version: str, uncovered: Sequence[tuple[str, str]] = ()
 ) -> Json:
-    """`uncovered` is (kernel, image) for nodes that hold our driver and have no mapping, which KMM would unload."""
+    """The Module's moduleLoader section.
+
+    `uncovered` has a kernel and an image for nodes that hold our driver and no longer have a mapping. Each gets one, or
+    KMM would unload them.
+    """
     modprobe = present(
         moduleName=spec.module_name,
         dirName="/opt",
@@ -60,7 +64,7 @@ def module_loader(
 
 @memoized
 def module(context: PlanContext, sections: Json) -> Json:
-    """It tolerates every taint, since KMM unloads the driver and stops the plugin on any that it does not."""
+    """The policy's Module. It tolerates every taint, since KMM unloads the driver and stops the plugin on any other."""
     names, secret = context.names, context.policy.spec.pull_secret
     mode = "dra" if "dra" in sections else "dp"
     spec = {

@@ -50,7 +50,10 @@ def plan_module(kmm: LiveKMM, fleet: Fleet) -> Iterator[Effect]:
 
 
 def _awaits_labels(kmm: LiveKMM, fleet: Fleet, holders: list[ManagedNode]) -> bool:
-    """Our selector would take the driver, or the plugin, from the nodes that do not have our label yet."""
+    """Whether the Module must keep its selector for now.
+
+    Ours would take the driver, or the plugin, from nodes on which KMM has not seen our label yet.
+    """
     names, selector = kmm.context.names, kmm.spec.get("selector", {})
     selects_by_gate_alone = names.plugin in selector and names.delegated not in selector
     if selects_by_gate_alone and fleet.operands.awaits_delegated_labels:
@@ -63,6 +66,7 @@ def _awaits_labels(kmm: LiveKMM, fleet: Fleet, holders: list[ManagedNode]) -> bo
 
 
 def _is_held(managed: ManagedNode) -> bool:
+    """Whether KMM may still have the driver on the node, so that the Module must stay."""
     phase = managed.state.phase
     if isinstance(phase, Restoring):
         return False
@@ -112,7 +116,10 @@ def _loader_section(kmm: LiveKMM, fleet: Fleet, holders: list[ManagedNode]) -> J
 
 
 def _runs_with_one_spelling(kmm: LiveKMM, version: str) -> bool:
-    """As an earlier release or another operator wrote it. KMM would reload that version's nodes for a correction."""
+    """Whether the version lists a module to remove in only one spelling.
+
+    An earlier release or another operator wrote it so, and KMM would reload that version's nodes for a correction.
+    """
     lists = {entry.remove for entry in kmm.entries() if entry.version == version}
     in_module = module.removal_lists(kmm.container) if kmm.version == version else []
     return any(map(lacks_a_spelling, (*lists, *in_module)))

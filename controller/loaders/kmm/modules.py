@@ -41,7 +41,7 @@ class Module(NamedTuple):
 
     @property
     def own_selector(self) -> dict[str, str]:
-        """As it was before any policy narrowed it."""
+        """The selector as it was before any policy narrowed it."""
         return {label: value for label, value in self.selector.items() if label not in self.marks}
 
     @property
@@ -54,6 +54,7 @@ class Module(NamedTuple):
         )
 
     def is_selected_on_by(self, other: "Module") -> bool:
+        """Whether the other Module selects on this one's ready label."""
         prefix = f"{labels.KMM_PREFIX}{self.namespace}.{self.name}"
         return not other.selector.keys().isdisjoint((f"{prefix}.ready", f"{prefix}.version.ready"))
 

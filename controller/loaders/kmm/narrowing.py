@@ -41,7 +41,10 @@ class Narrowing:
 
     @property
     def pending(self) -> list[Module]:
-        """Those that would still unload a node that we tainted, or keep one that we took."""
+        """The Modules to take over that are not narrowed yet.
+
+        They would unload a node that we tainted, or keep one that we took.
+        """
         modules = self._modules.to_take_over
         return [each for each in modules if self._label not in each.selector or not each.tolerates_our_taint]
 
@@ -51,12 +54,15 @@ class Narrowing:
 
     @property
     def _leaves_all_as_it_is(self) -> bool:
-        """The old Module must not load over drivers that a deleted policy leaves behind."""
+        """Whether the policy is being deleted with keep-drivers.
+
+        The old Module then stays narrowed, so that it does not load over the drivers that are left behind.
+        """
         policy = self._context.policy
         return policy.deleting and policy.is_on(labels.KEEP_DRIVERS)
 
     def label_changes(self, nodes: list[ManagedNode]) -> dict[str, str | None]:
-        """By node, of all in the cluster."""
+        """The new value of our label on each node of the cluster where it must change. None removes it."""
         if self._leaves_all_as_it_is:
             return {}
         selectors = [each.own_selector.items() for each in (*self._modules.to_take_over, *self._modules.marked)]
@@ -73,7 +79,10 @@ class Narrowing:
         return changes
 
     def _stays_with_the_module(self, node: Node, managed: ManagedNode | None) -> bool:
-        """Only a step of the node's own takes the label from under a driver."""
+        """Whether the node keeps the label, and so the old Module.
+
+        One that has the old driver loses it only in its own change.
+        """
         if managed is None:
             return True
         state = managed.state
@@ -96,6 +105,7 @@ class Narrowing:
         return "true" not in self.label_changes(nodes).values()
 
     def _has_lost_nodes(self, module: Module, nodes: list[ManagedNode]) -> bool:
+        """Whether any node that the Module would select again has our driver, or is in a change."""
         selector = module.own_selector.items()
         ours = (
             each for each in nodes if _has_our_driver(each.state) or _has_our_driver(each.found) or each.state.change

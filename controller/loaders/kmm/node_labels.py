@@ -1,4 +1,4 @@
-"""The node labels that steer KMM: ours, on which the Module selects, and KMM's version label. And our proof's."""
+"""The node labels that steer KMM and our proof pod: the one that the Module selects on, the version, and the digest."""
 
 from dataclasses import replace
 
@@ -33,7 +33,7 @@ def node_labels(names: labels.Names, state: NodeState, before: NodeState) -> Nod
 
 
 def _left_behind(names: labels.Names) -> list[str]:
-    """KMM's own labels. Where it was uninstalled they linger, and would keep a later KMM from loading."""
+    """KMM's own labels for the Module. They linger if KMM is uninstalled, and would keep a later KMM from loading."""
     module = f"{names.namespace}.{names.module}"
     return [
         *(f"{labels.KMM_PREFIX}{module}.{suffix}" for suffix in ("ready", "version.ready")),
@@ -48,7 +48,10 @@ def checks_images(revision: DesiredRevision) -> bool:
 
 
 def stage(names: labels.Names, nodes: list[ManagedNode], revision: DesiredRevision) -> list[ManagedNode]:
-    """KMM checks only the images of nodes that its Module selects, so one for each check is selected ahead of time."""
+    """Has the Module select one waiting node for each image check, ahead of its turn.
+
+    KMM checks only the images of nodes that it selects.
+    """
     checking = checks_images(revision)
     if not checking and not any(managed.state.staged for managed in nodes):
         return nodes
@@ -68,7 +71,7 @@ def _is_next(managed: ManagedNode) -> bool:
 
 
 def _with_staged(managed: ManagedNode) -> ManagedNode:
-    """Turns it over. The check's time runs from when it is staged."""
+    """The node staged if it was not, and unstaged if it was. The check's time runs from when it is staged."""
     state = managed.state
     since = managed.facts.now if not state.staged and state.at_rest else state.since
     return replace(managed, state=state._replace(staged=not state.staged, since=since))

@@ -114,7 +114,10 @@ def is_to_run_it(kmm: LiveKMM, wanted: Revision, history: History, nodes: list[F
 
 
 def _has_a_fixed_version(kmm: LiveKMM, wanted: Revision, nodes: list[FoundNode]) -> bool:
-    """Under an admin's version, or none, who runs the plugin changes only with the next one."""
+    """Whether nodes are on the admin's version, or on none.
+
+    Who runs the plugin can then change only with the next version.
+    """
     versions = {found.state.driver.version for found in nodes if found.state.driver.loader == KMM}
     return wanted.loader == KMM and ("" in versions or (wanted.manual and wanted.version in versions))
 
@@ -129,12 +132,15 @@ def _fits_the_module(kmm: LiveKMM, wanted: Revision, history: History) -> bool:
 
 
 def keeps_driver_out(kmm: LiveKMM, wanted: Revision, nodes: list[FoundNode]) -> bool:
-    """Giving the Module a driver would stop the plugin that it runs with none."""
+    """Whether the driver must wait, since the Module runs a plugin with no driver.
+
+    Adding one would stop that plugin.
+    """
     return wanted.loader == KMM and bool(kmm.module) and not kmm.container and _is_in_use(nodes)
 
 
 def version_of(desired: DesiredRevision, nodes: list[FoundNode]) -> str:
-    """The revision's own, unless the plugin needs one that no node has yet."""
+    """The Module's version. It is the revision's own, unless a change to the plugin needs one that no node has yet."""
     revision, settings = desired.revision, desired.revision.operands
     if revision.manual:
         return revision.version
@@ -173,7 +179,10 @@ def sections(kmm: LiveKMM, fleet: Fleet, module_loader: Json) -> Json:
 
 
 def _with_running_args(wanted: Json, kmm: LiveKMM, operand: PluginOperand, settings: OperandSettings) -> Json:
-    """Where they will do, since KMM would restart every node's plugin to change them."""
+    """The plugin's section, with the arguments that it runs with if those will do.
+
+    KMM would restart every node's plugin to change them.
+    """
     key = SECTION_OF_MODE[operand.mode]
     running = _live_section(kmm).get(key, {}).get("container", {}).get("args")
     if not running or not operand.plugin(settings, health_port=_HEALTH_PORT).can_keep(running):
@@ -182,6 +191,7 @@ def _with_running_args(wanted: Json, kmm: LiveKMM, operand: PluginOperand, setti
 
 
 def section(operand: PluginOperand, settings: OperandSettings, *, with_classes: bool) -> Json:
+    """The Module's devicePlugin or dra section for that operand."""
     plugin, left_to_kmm = operand.plugin(settings, health_port=_HEALTH_PORT), _LEFT_TO_KMM[operand.mode]
     paths = [path for path in plugin.paths if (path.mount or path.path) not in left_to_kmm]
     carried = ("image", "command", "args", "resources")

@@ -15,9 +15,9 @@ from controller.stored.state import NO_DRIVER, NodeState
 
 
 def awaits_note(state: NodeState) -> bool:
-    """KMM is not told of a node until the agent has noted its devices, and saved the host's firmware.
+    """Whether the agent must note the node's devices, and save the host's firmware, before KMM is told to load.
 
-    It has the devices already from proving an earlier load.
+    It has the devices already if it has proved an earlier load.
     """
     driver = state.driver
     if driver.noted or driver.ever_loaded or not state.phase.allows_a_load:
@@ -31,7 +31,10 @@ class Proof:
         self.pods = proof_pods(context)
 
     def start(self, node: Node, state: NodeState) -> Transition | None:
-        """For a node on which KMM says that the driver is loaded. From then on a pod can use it, proved or not."""
+        """Lets the proof pod run, once KMM says that it has loaded the driver.
+
+        From then on pods can use the driver, proved or not.
+        """
         # A pod from before the load, as after a reboot, has looked too early and must go first.
         inserted = state.driver.inserted or node.name not in self.pods.by_node
         if inserted == state.driver.inserted and not state.no_consumers:
@@ -40,7 +43,10 @@ class Proof:
         return Transition(started, "KMM says that it has loaded the driver")
 
     def observe(self, node: Node, state: NodeState, driver: Driver | None) -> LoaderObservation:
-        """For a node on which KMM says that the driver is loaded."""
+        """What the proof pod shows of a driver that KMM says it has loaded.
+
+        One that was proved stays loaded until there is evidence against it.
+        """
         seen = self.pods.observe(node, state, driver) if state.driver.inserted else LoaderObservation()
         if seen.loaded:
             return seen
@@ -53,5 +59,8 @@ class Proof:
 
 
 def _is_leaving_a_proven_load(state: NodeState) -> bool:
-    """Its change has begun, which takes the ready label before anything is unloaded."""
+    """Whether the driver is still in the kernel though the state no longer says so.
+
+    A change clears `loaded`, and so the ready label, before anything is unloaded.
+    """
     return state.driver.ever_loaded and state.driver.inserted and not state.phase.allows_a_load

@@ -32,7 +32,7 @@ def lacks_a_spelling(names: Sequence[str]) -> bool:
 
 
 def as_written(names: Sequence[str]) -> list[str]:
-    """The inverse of `in_every_spelling`. Any other list stays as it is."""
+    """The list from which `in_every_spelling` made this one. Any other list is returned as it is."""
     first_of_each: dict[str, str] = {}
     for name in names:
         first_of_each.setdefault(canonical(name), name)

@@ -77,7 +77,10 @@ class ForeignLoader(Loader):
         return replace(found, state=state._replace(phase=state.resting_phase if theirs.loaded else state.loading_phase))
 
     def _stays_noted(self, found: FoundNode) -> bool:
-        """A node is simply forgotten once the takeover is called off, unless its Module has been told to let go."""
+        """Whether the node's state keeps its foreign driver.
+
+        That is forgotten once the takeover is called off, unless the Module has already been told to let go.
+        """
         state = found.state
         if state.phase.is_irreversible or not state.phase.keeps_driver or not self.is_readable():
             return True
@@ -85,7 +88,7 @@ class ForeignLoader(Loader):
         return found.selected and bool(self._modules.to_take_over) and not has_new_kernel
 
     def _driver(self, node: Node, found: NodeModule) -> Driver:
-        """Only as much as names it. Its Module has the rest, and is never written from this."""
+        """Just enough of the foreign driver to name it. Its Module has the rest, and is never written from this."""
         entry, spec = found.loaded or found.wanted, self._context.policy.spec.kernel_module
         assert entry
         module = entry.module or (spec.module_name if spec else "")
@@ -111,7 +114,7 @@ class ForeignLoader(Loader):
         return None
 
     def catch_up(self, node: Node, state: NodeState, decision: RevisionDecision) -> list[Transition]:
-        """Whatever the old Module runs is the way back, so a rollback changes no node that still has it."""
+        """Counts whatever the old Module runs as the way back, so that a rollback changes no node that still has it."""
         target = decision.desired.target(node)
         if not target or target.loader != FOREIGN or target.driver.digest == state.driver.digest:
             return []
@@ -132,7 +135,7 @@ class ForeignLoader(Loader):
             return NOTHING_KNOWN if is_wanted else agent.reboot(self._context, node, state)
         if isinstance(state.phase, Unloading):
             if present or self._context.names.old in node.labels:
-                return LoaderObservation(waiting=self._if_overdue(state, "UnloadStuck", "has not let go"))
+                return LoaderObservation(waiting=self._if_overdue(state, "UnloadStuck", "has not released the node"))
             return LoaderObservation(released=True)
         if any(_is_loaded(node, found) for found in present.values()):
             return LOADED
@@ -141,7 +144,7 @@ class ForeignLoader(Loader):
         return LoaderObservation(lost=self._modules.knows(node), empty=not will_load, waiting=late)
 
     def _probe(self, node: Node, state: NodeState) -> LoaderObservation:
-        """The devices are noted while the old driver has them, so that ours is held to them."""
+        """Notes the node's devices while the old driver has them, so that ours must bind them too, and then probes."""
         spec = self._context.policy.spec.kernel_module
         note = agent.note_devices_for(self._context, node, state, spec.module_name if spec else state.driver.module)
         if not note.done:
@@ -153,13 +156,16 @@ class ForeignLoader(Loader):
         return seen._replace(effects=(*note.effects, *seen.effects))
 
     def _if_overdue(self, state: NodeState, reason: str, what: str) -> Problem | None:
-        """Its pods can be in any namespace, and are not watched."""
+        """The problem to report once loadTimeout has passed.
+
+        It gives no cause, since the Module's pods can be in any namespace and are not watched.
+        """
         if not self._context.clock.overdue(state.since, seconds(self._context.policy.spec.upgrade.load_timeout)):
             return None
         return Problem(reason, f"The Module that is being taken over {what}. Look at KMM's worker pod beside it.")
 
     def check_image(self, target: Target, waiting: list[ManagedNode], opinion: int) -> ImageCheck:
-        """Its pull secret is in another's namespace, so nothing of its is checked or pulled."""
+        """Passes with no check, since the old Module's pull secret is in someone else's namespace."""
         return ImageCheck(passed=True)
 
     def objects(self, fleet: Fleet) -> Iterable[Effect]:

@@ -20,7 +20,7 @@ def applies(kmm: LiveKMM, proposal: Proposal, nodes: list[FoundNode]) -> bool:
 
 
 def is_to_be_emptied(kmm: LiveKMM, wanted: Revision, history: History, nodes: list[FoundNode]) -> bool:
-    """Whether its nodes are to go by way of another loader, one by one, so that it can be made again with a version."""
+    """Whether the Module's nodes go to the DaemonSet loader one by one, so that it can be made again with a version."""
     is_asked = kmm.context.policy.takes_over(kmm.context.names.namespace, kmm.context.names.module)
     if not is_asked or _is_allowed(kmm) or wanted.loader != KMM or not kmm.is_unversioned or not _on_kmm(nodes):
         return False
@@ -29,7 +29,7 @@ def is_to_be_emptied(kmm: LiveKMM, wanted: Revision, history: History, nodes: li
 
 
 def as_way_back(kmm: LiveKMM, desired: DesiredRevision, nodes: list[FoundNode]) -> DesiredRevision:
-    """A rollback to the Module goes with no version too, for as long as other nodes keep it from getting one."""
+    """The revision with no version, if it is a rollback to a Module that other nodes keep from getting one."""
     revision = desired.revision
     if desired.direction != "back" or revision.loader != KMM or not kmm.is_unversioned or not _on_kmm(nodes):
         return desired
@@ -48,7 +48,10 @@ def _on_kmm(nodes: list[FoundNode]) -> list[FoundNode]:
 
 
 def decide(kmm: LiveKMM, proposal: Proposal, nodes: list[FoundNode]) -> RevisionDecision:
-    """The Module stays as it is, unless the spec asks for a change and the admin has agreed to what that costs."""
+    """Decides the revision.
+
+    The Module stays as it is, unless the spec changes it and the admin has set allow-recreate.
+    """
     wanted, nodes = proposal.wanted, _on_kmm(nodes)
     assert wanted.spec is not None
     spec = wanted.spec.model_copy(update={"version": ""})

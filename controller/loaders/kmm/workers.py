@@ -25,7 +25,7 @@ class Workers:
     def observe_load(
         self, node: Node, state: NodeState, driver: Driver | None, *, is_assigned: bool
     ) -> LoaderObservation:
-        """`is_assigned` says that KMM wants this very driver on the node."""
+        """What KMM's workers show of a load. `is_assigned` says that KMM wants this very driver on the node."""
         wanted, loaded, boot = self._kmm.on(node.name)
         loading = self._loading.get(node.name, [])
         seen = LoaderObservation(
@@ -51,19 +51,25 @@ class Workers:
         return self._with_cause_of_no_pod(node, state, seen)
 
     def _renew(self, loading: list[Pod]) -> tuple[Effect, ...]:
-        """KMM replaces a worker only once it has run, which one that cannot pull its image never does."""
+        """Deletes workers that wait with an old pull secret.
+
+        KMM replaces a worker only once it has run, which those never do.
+        """
         clock = self._kmm.context.clock
         stuck = (pod for pod in loading if self._kmm.lacks_its_pull_secret(pod) and not pod.terminating)
         return tuple(DeletePod(pod) for pod in stuck if clock.passed(pod.created + SHORTEST_LIFE_SECONDS))
 
     def _with_cause_of_no_pod(self, node: Node, state: NodeState, seen: LoaderObservation) -> LoaderObservation:
-        """KMM only logs that its pod was refused. One of ours, under the same account, gets us the server's words."""
+        """Adds why KMM has made no worker pod.
+
+        KMM only logs a refusal, so we create a pod under the same account to get the API server's error.
+        """
         if seen.waiting or self.on(node) or not self._images.has_made_no_pod(state.since):
             return seen
         ours = agent.do_nothing(self._kmm.context, node, state)
         if not ours.waiting or ours.waiting.reason != CANNOT_START:
             return seen._replace(effects=ours.effects)
-        message = f"KMM has made no worker pod, and one of ours fares no better. {ours.waiting.message}"
+        message = f"KMM has made no worker pod, and one of ours fails too. {ours.waiting.message}"
         return seen._replace(waiting=Problem(CANNOT_START, message), effects=ours.effects)
 
 

@@ -40,7 +40,7 @@ def _links(source: Source, by_name: dict[str, list[Source]]) -> list[Link]:
 
 
 def _narrow(source: Source, selector: dict[str, str], lower: Source, lower_selector: dict[str, str]) -> None:
-    """The ready label was only ever on the lower Module's nodes, so its selector takes the label's place."""
+    """Puts the lower Module's selector in place of its ready label, which only its own nodes ever had."""
     for key, value in lower_selector.items():
         if selector.setdefault(key, value) != value:
             raise source.refusal(f"it selects no node: {lower.name}, which it waits for, has another value for {key}")

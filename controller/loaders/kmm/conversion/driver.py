@@ -13,7 +13,7 @@ _MODULE_VARIABLE = re.compile(r"\$\{(MOD_NAME(?:SPACE)?)\}|\$(MOD_NAME(?:SPACE)?
 
 
 def _keep_image_names(source: Source, driver: Json) -> None:
-    """The policy's Module has another name and namespace, which would make these variables name other images."""
+    """Fills in MOD_NAME and MOD_NAMESPACE, where the policy's Module would make them name other images."""
     was = {"MOD_NAME": source.name, "MOD_NAMESPACE": source.namespace}
     will_be = {"MOD_NAME": source.names.module, "MOD_NAMESPACE": source.names.namespace}
     changed: set[str] = set()
@@ -45,7 +45,7 @@ def _keep_image_names(source: Source, driver: Json) -> None:
 
 def _from_host(source: Source, driver: Json) -> Json:
     source.say("rawArgs with no -d load the node's own modules under KMM 2, so the policy has source: Host")
-    source.lose("spec.moduleLoader.container.kernelMappings", "source: Host has no image, and serves every kernel")
+    source.lose("spec.moduleLoader.container.kernelMappings", "source: Host has no image, and covers every kernel")
     if "firmwarePath" in driver:
         source.lose("spec.moduleLoader.container.modprobe.firmwarePath", "source: Host has no image")
     kept = ("moduleName", "parameters", "inTreeModulesToRemove", "version")
@@ -60,7 +60,7 @@ def _removes_its_namesake(driver: Json) -> bool:
 
 
 def _build_selector(container: Json) -> Json:
-    """A policy has one for all of its builds. Empty unless the Module's agree."""
+    """The one node selector that a policy has for all of its builds. Empty unless the Module's builds agree."""
     shared = container.get("build") or {}
     builds = [shared | (each.get("build") or {}) for each in container.get("kernelMappings", ())]
     first, *others = [build.get("selector") or {} for build in builds if build] or [{}]

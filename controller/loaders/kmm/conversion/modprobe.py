@@ -53,7 +53,7 @@ class Arguments(NamedTuple):
 
 
 def _parse(arguments: list[str]) -> Arguments:
-    """As modprobe does, which takes an option from anywhere on its line."""
+    """Splits a command line into its parts as modprobe does, which takes an option from anywhere on the line."""
     if not isinstance(arguments, list) or not all(isinstance(each, str) for each in arguments):
         raise TypeError("modprobe's arguments and parameters must be lists of strings")
     # KMM 1's shell would have split an entry such as "-d /opt".
@@ -88,7 +88,10 @@ def _leave_out(source: Source, options: dict[str, str], field: str, carried: tup
 
 
 def _without_shell_syntax(source: Source, parameter: str) -> list[str]:
-    """KMM 1 ran modprobe through a shell. Double quotes around a value stay, since the kernel removes those itself."""
+    """The parameters that a shell would have made of this one, since KMM 1 ran modprobe through a shell.
+
+    Double quotes around a value stay, since the kernel removes those itself.
+    """
     if not _SHELL_QUOTED.fullmatch(parameter) and not _SEVERAL_PARAMETERS.fullmatch(parameter):
         return [parameter]
     try:
@@ -103,7 +106,7 @@ def _without_shell_syntax(source: Source, parameter: str) -> list[str]:
 
 
 def _in_loading_order(modules: list[str]) -> Json:
-    """A Module's list runs the other way: its last entry loads first."""
+    """moduleName and modulesLoadingOrder for modules that load in this order. A Module's list runs the other way."""
     return present(moduleName=modules[-1], modulesLoadingOrder=modules[::-1] if len(modules) > 1 else None)
 
 

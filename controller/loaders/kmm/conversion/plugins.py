@@ -68,7 +68,7 @@ _DRA = Preset(
 
 
 def _last_of_each(key: str, *lists: Sequence[Json] | None) -> list[Json]:
-    """Server-side apply refuses a list that has a key twice."""
+    """Joins the lists, and keeps the last entry for each key. Server-side apply refuses a list that has one twice."""
     return list({entry[key]: entry for entries in lists for entry in entries or ()}.values())
 
 
@@ -126,6 +126,6 @@ def _dra(source: Source) -> Json:
 
 
 def operands_of(source: Source, resources: Sequence[str]) -> list[Json]:
-    """`resources` are those that its device plugin offers."""
+    """The operands for the Module's devicePlugin and dra. `resources` are those that its device plugin offers."""
     operands = [_device_plugin(source, resources)] if source.spec.get("devicePlugin") else []
     return [*operands, _dra(source)] if source.spec.get("dra") else operands

@@ -21,7 +21,10 @@ _CARRIED = ("selector", "tolerations", "imageRepoSecret", "moduleLoader", "devic
 
 
 def _name_policies(modules: list[Json], namespace: str) -> list[Source]:
-    """A policy's Module is <policy>-gpu, so a Module of such a name keeps it. Policies have no namespace."""
+    """Gives each Module's policy a name that is unique, since policies have no namespace.
+
+    A policy's Module is <policy>-gpu, so a Module of such a name keeps it.
+    """
     short_names = [module["metadata"]["name"].removesuffix("-gpu") for module in modules]
     uses, sources = Counter(short_names), dict[str, Source]()
     for module, name in zip(modules, short_names, strict=True):
@@ -56,7 +59,10 @@ def _policy(source: Source, placement: Placement, resources: Sequence[str]) -> J
 
 
 def convert(modules: list[Json], namespace: str, resources: Sequence[str]) -> dict[Source, Json]:
-    """`namespace` is the operator's, and `resources` are those of the one device plugin. Raises Refusal."""
+    """The policy for each Module. Raises Refusal if one cannot be made.
+
+    `namespace` is the operator's, and `resources` are those of the one device plugin.
+    """
     sources = _name_policies(modules, namespace)
     placed, policies = place(sources), {}
     plugins = sum(bool(source.spec.get("devicePlugin")) for source in sources)

@@ -28,7 +28,7 @@ class Source:
 
     @property
     def namespace(self) -> str:
-        """Empty where the file leaves it to kubectl."""
+        """The Module's namespace. Empty where the file leaves it to kubectl."""
         return self.module["metadata"].get("namespace") or ""
 
     @property
@@ -61,7 +61,10 @@ class Source:
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        """No schema has checked the file, so any field may be missing or of the wrong type."""
+        """Turns any error in reading the Module into a Refusal.
+
+        No schema has checked the file, so a field may be missing or of the wrong type.
+        """
         try:
             yield
         except (AttributeError, LookupError, TypeError, ValueError) as error:
