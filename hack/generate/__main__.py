@@ -25,7 +25,8 @@ def main() -> None:
         **packaging.olm(arguments.image, arguments.bundle_image, arguments.catalog_image),
         **packaging.alerts(),
         "config/monitoring/dashboard.json": json.dumps(dashboard.dashboard(), indent=2) + "\n",
-        "docs/architecture.md": phases.filled_in((ROOT / "docs/architecture.md").read_text()),
+        "docs/architecture.md": phases.with_diagram((ROOT / "docs/architecture.md").read_text()),
+        "docs/internals.md": phases.with_tables((ROOT / "docs/internals.md").read_text()),
         "docs/fields.md": reference.fields(),
         "docs/reasons.md": reference.reasons(),
     }
