@@ -69,14 +69,26 @@ def _refused_templates(snapshot: Snapshot) -> dict[str, str]:
     return refused
 
 
-def _with_the_operators_stall(plan: PolicyPlan) -> PolicyPlan:
-    """Adds a stall that only the operator can find, since that takes reading a kubelet's Lease over time."""
-    stalled = condition(plan.policy, "Stalled")
-    if not plan.result or plan.result.stalled_by or stalled.get("reason") not in _SEEN_ONLY_OVER_TIME:
+def _with_the_silent_nodes(plan: PolicyPlan) -> PolicyPlan:
+    """Adds, from status, what only the operator can find: it takes reading a kubelet's Lease over time."""
+    if not (result := plan.result):
         return plan
-    rollout = plan.result.rollout
-    progress = rollout.progress._replace(blocked=Problem(stalled["reason"], stalled["message"]))
-    return replace(plan, result=replace(plan.result, rollout=rollout._replace(progress=progress)))
+    rollout, stalled = result.rollout, condition(plan.policy, "Stalled")
+    if stalled.get("reason") in _SEEN_ONLY_OVER_TIME and not result.stalled_by:
+        blocked = Problem(stalled["reason"], stalled["message"])
+        rollout = rollout._replace(progress=rollout.progress._replace(blocked=blocked))
+    stored = plan.policy.status.get("kernelModule", {}).get("problems", ())
+    silent = {
+        node: Problem(each["reason"], each["message"])
+        for each in stored
+        if each["reason"] in _SEEN_ONLY_OVER_TIME
+        for node in each["nodes"]
+    }
+    nodes = [
+        replace(each, problem=silent[each.node.name]) if each.node.name in silent and not each.problem else each
+        for each in rollout.nodes
+    ]
+    return replace(plan, result=replace(result, rollout=rollout._replace(nodes=nodes)))
 
 
 def _unread(plans: list[PolicyPlan]) -> set[str]:
@@ -100,7 +112,7 @@ def plan_snapshot(snapshot: Snapshot, clock: Clock, read_workloads: Callable[[se
         asked |= nodes
         snapshot.workloads = snapshot.workloads | read_workloads(nodes).workloads
         plans = plan_cluster(snapshot, clock).policies
-    return list(map(_with_the_operators_stall, plans))
+    return list(map(_with_the_silent_nodes, plans))
 
 
 def plan(cluster: Cluster, operator: Liveness) -> tuple[Snapshot, list[PolicyPlan]]:

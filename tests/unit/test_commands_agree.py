@@ -16,9 +16,12 @@ from controller.cli.node_report import reports
 from controller.cli.status import shown_of
 from controller.cli.status_text import condition, text_of
 from controller.snapshot.clock import Clock
+from controller.snapshot.heartbeats import after_reading
 from controller.snapshot.workload_reader import Reading
+from tests.simulation import operator
+from tests.simulation.cases import phases, run_until, settled, spec
 from tests.simulation.history import play
-from tests.simulation.host import FROM_HOST
+from tests.simulation.host import FROM_HOST, KERNELS
 from tests.simulation.oracle import Oracle
 
 # Pairs that share a fleet, since its first install takes most of the time. They include a stack and a Driver operand.
@@ -130,23 +133,38 @@ def situation(world):
 
 def check_history(seed, monkeypatch):
     """Asks the commands after passes in which the operator saw the world as it is, and had nothing to write."""
-    phases, seen, after_pass = set(), set(), Oracle.after_pass
+    met, seen, after_pass = set(), set(), Oracle.after_pass
 
     def and_then_ask(oracle, *, with_status):
         after_pass(oracle, with_status=with_status)
         if with_status and (outline := situation(oracle.world)) not in seen:
             seen.add(outline)
-            phases.update(check_commands(oracle.world))
+            met.update(check_commands(oracle.world))
 
     with monkeypatch.context() as patch:
         patch.setattr(Oracle, "after_pass", and_then_ask)
         play(seed)
-    return phases
+    return met
 
 
 def test_status_nodes_and_explain_agree_with_each_other_and_with_the_hosts(monkeypatch):
-    phases = set().union(*(check_history(seed, monkeypatch) for seed in SEEDS))
-    assert phases >= {"Unmanaged", "Queued", "Draining", "Soaking", "Serving"}
+    met = set().union(*(check_history(seed, monkeypatch) for seed in SEEDS))
+    assert met >= {"Unmanaged", "Queued", "Draining", "Soaking", "Serving"}
+
+
+def test_a_silent_node_that_only_the_operator_can_see_is_told_by_all_three(monkeypatch):
+    world, hosts = settled(spec("1"), 2, kernels=KERNELS[:1])
+    world.set_spec(spec("2"))
+    run_until(world, lambda: "Soaking" in phases(hosts))
+    monkeypatch.setattr(operator, "after_reading", lambda before, renewal, at: after_reading(before, "same", at))
+    for _ in range(10):
+        # This world has a pass when a Lease changes, and these never seem to.
+        world.changed = True
+        world.run(30)
+    assert world.operator.blocked("p") == "NodeSilent"
+    check_commands(world)
+    snapshot, plans = read_as_a_command(world, {"p": world.operator.status()})
+    assert all("NodeSilent" in row.why for row in reports(snapshot.nodes, plans))
 
 
 if __name__ == "__main__":
