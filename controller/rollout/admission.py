@@ -24,12 +24,15 @@ _READ_AHEAD = 250
 
 
 def has_just_rebooted(managed: ManagedNode) -> bool:
-    """Under OnNextBoot, so that it has its turn now or not until its next boot."""
+    """Whether the node has just rebooted under OnNextBoot, so that it has its turn now or not until its next boot."""
     return next_boot.has_come(managed.state, managed.facts, managed.desired)
 
 
 def is_held_back(revision: DesiredRevision, managed: ManagedNode, stall: Problem | None) -> bool:
-    """Whether the node will not start until someone acts. One that has failed is kept only from a new driver."""
+    """Whether the verdict keeps the node from starting until someone acts.
+
+    One that has failed is kept only from a new driver.
+    """
     if managed.facts.is_claimed or (managed.state.failure and not managed.desired.new_driver):
         return False
     is_stalled = stall is not None and not managed.desired.is_safe and not managed.state.holds_a_place
@@ -37,7 +40,10 @@ def is_held_back(revision: DesiredRevision, managed: ManagedNode, stall: Problem
 
 
 def _is_paused(revision: DesiredRevision, managed: ManagedNode) -> bool:
-    """Not a node that is taken off a driver that failed there, nor a joiner that gets a good revision's build."""
+    """Whether a pause keeps the node from starting.
+
+    It does not keep a node on a driver that failed there, nor a joiner from a good revision's build.
+    """
     desired = managed.desired
     is_mended = managed.state.failure and desired.is_safe and desired.build is None
     if not revision.is_paused or is_mended or (desired.is_interim and managed.wants is Permit.LOAD):
@@ -47,11 +53,16 @@ def _is_paused(revision: DesiredRevision, managed: ManagedNode) -> bool:
 
 
 def _may_be_busy(managed: ManagedNode) -> bool:
+    """Whether the node's pods must be read to tell what its change would disturb."""
     return occupancy(managed) is Occupancy.UNKNOWN and not managed.state.change and not has_just_rebooted(managed)
 
 
 class Admission:
-    """Goes through the queue once. A node that has a place keeps it for this pass alone, until it can start."""
+    """Goes through the queue once, and decides which nodes start in this pass.
+
+    A node that is granted a place but cannot start yet, as while it pulls its image, keeps that place for this pass
+    alone.
+    """
 
     def __init__(
         self, revision: DesiredRevision, terms: Terms, checks: ImageChecks, pulls: Pulls, exposure: Exposure, gate: Gate
@@ -69,7 +80,10 @@ class Admission:
         self._next_in_line: list[ManagedNode] = []
 
     def admit(self, queue: list[ManagedNode], busy: Mapping[str, str], unreadable: Set[str], limit: int) -> None:
-        """`queue` is in the order in which nodes should go. `busy` has the other policy that is changing each node."""
+        """Gives each queued node a place, or a reason to wait.
+
+        `queue` is in the order in which nodes should go. `busy` has the other policy that is changing each node.
+        """
         awaits_canaries = self._exposure.awaits_canaries(
             each for each in queue if not self._terms.awaits_the_group(each)
         )
@@ -97,7 +111,11 @@ class Admission:
             self._pulls.begin_ahead(filter(self._checks.allow, self._next_in_line), limit)
 
     def _grant(self, managed: ManagedNode, exemption: Exemption = Exemption.NONE) -> Place | None:
-        """A node that has no driver after a boot or a loss, or has just joined, has nothing more to lose."""
+        """Asks the gate for a place.
+
+        A node that has no driver after a boot or a loss, or has just joined, has nothing more to lose, and so does not
+        count as healthy.
+        """
         has_nothing = managed.state.lacks_its_driver or (managed.is_bare and managed.facts.is_newcomer)
         return self._gate.grant(managed.node.name, is_healthy=not has_nothing, exemption=exemption)
 
@@ -109,10 +127,11 @@ class Admission:
         self.waits[managed.node.name] = why
         self._next_in_line.append(managed)
         if why.reason == AWAITING_WINDOW:
-            # If the window would open to no purpose, the admin can mend that beforehand.
+            # If the window would open to no purpose, the admin can fix that beforehand.
             self._gate.has_room(managed.node.name, is_healthy=True)
 
     def _take_turn(self, managed: ManagedNode, unreadable: Set[str], *, awaits_canaries: bool) -> None:
+        """Starts a node whose terms are met, if it is alive and both its build's wave and the budget have room."""
         name, is_canary = managed.node.name, needs_canary(self._revision, managed)
         if has_just_rebooted(managed):
             # It is out in any case, so only the proof of its build can keep it waiting.
@@ -141,7 +160,10 @@ class Admission:
             self._start(managed, place)
 
     def _what_it_lacks(self, managed: ManagedNode, unreadable: Set[str]) -> str:
-        """A node is read before it pulls, or a busy fleet would be pulled to, node by node, before any started."""
+        """What a node with a place still waits for, in words, and asks for that. Empty if it can start.
+
+        Its pods are read before it pulls. Otherwise every node of a busy fleet would pull before any started.
+        """
         name, needs_a_sign_of_life = managed.node.name, self._revision.soak and not managed.state.is_tainted
         if not self._pulls.is_under_way(managed) and _may_be_busy(managed) and name not in unreadable:
             self.to_read.add(name)
@@ -155,7 +177,10 @@ class Admission:
         return "it starts once its kubelet has renewed its Lease" if is_unheard else ""
 
     def _read_ahead(self, queue: list[ManagedNode]) -> None:
-        """One more for each that has been found busy, so that a busy fleet takes few passes to look through."""
+        """Asks for more queued nodes' pods to be read: one more for each that has been found busy.
+
+        A busy fleet then takes few passes to look through.
+        """
         busy = sum(occupancy(managed) > Occupancy.UNKNOWN for managed in queue)
         further = (each.node.name for each in queue if each.node.name not in self.waits and _may_be_busy(each))
         self.to_read.update(islice(further, min(len(self.to_read) + busy, _READ_AHEAD)))

@@ -15,7 +15,7 @@ ObservedNodes = Mapping[str, Mapping[str, ManagedNode]]
 
 
 def _paths_from(start: str, policies: Mapping[str, Policy]) -> dict[str, tuple[str, ...]]:
-    """The shortest to each policy that it depends on, directly or not. That includes itself, if it is in a cycle."""
+    """The shortest path to each policy that `start` depends on, directly or not. In a cycle that includes itself."""
     paths: dict[str, tuple[str, ...]] = {}
     pending: list[tuple[str, ...]] = [(start,)]
     for path in pending:
@@ -27,7 +27,10 @@ def _paths_from(start: str, policies: Mapping[str, Policy]) -> dict[str, tuple[s
 
 
 def beneath(name: str, policies: Mapping[str, Policy]) -> list[str]:
-    """Within a cycle there is no order, and each would wait for the other for ever."""
+    """The policies that this one depends on, directly or not.
+
+    Those in a cycle with it are left out, or each would wait for the other for ever.
+    """
     return [lower for lower in _paths_from(name, policies) if name not in _paths_from(lower, policies)]
 
 
@@ -37,6 +40,7 @@ def lowest_first(oldest_first: list[Policy]) -> list[Policy]:
 
 
 def fault(policy: Policy, policies: Mapping[str, Policy]) -> Problem | None:
+    """What is wrong with the policy's dependsOn: a policy that is missing or has no driver, or a cycle."""
     for name in policy.spec.depends_on:
         if name not in policies:
             return Problem("DependencyMissing", f"dependsOn names policy {name}, which does not exist.")
@@ -49,7 +53,7 @@ def fault(policy: Policy, policies: Mapping[str, Policy]) -> Problem | None:
 
 
 class Stacks:
-    """One policy's."""
+    """Works out one policy's stack on each of its nodes."""
 
     def __init__(self, policy: Policy, snapshot: Snapshot, observed: ObservedNodes) -> None:
         policies, self._observed, self._name = snapshot.policies, observed, policy.name
@@ -61,7 +65,10 @@ class Stacks:
         self.fault = None if policy.deleting else fault(policy, policies)
 
     def on(self, node: Node, successor: str) -> Stack:
-        """The dependents of a policy that is taking the node over from this one lie on this one's driver until then."""
+        """The policy's stack on the node.
+
+        In a handover, the dependents of the `successor` count as this policy's, since they use its driver until then.
+        """
         if not self._any:
             return NO_STACK
         order = self._beneath | {name: self._last_known(node, name) for name in self._in_doubt}
@@ -75,7 +82,10 @@ class Stacks:
         return [each for each in node.state(self._names[name]).driver.lies_on.split() if each in self._names]
 
     def noted(self, state: NodeState) -> NodeState:
-        """With what its driver lies on, so that a typo in dependsOn does not undo the order."""
+        """The state with the policies beneath its driver stored in it.
+
+        A typo in dependsOn then does not undo the order.
+        """
         lies_on = " ".join(self._beneath[self._name])
         is_current = not state.driver or self._name in self._in_doubt or state.driver.lies_on == lies_on
         return state if is_current else state.with_driver(lies_on=lies_on)
@@ -92,7 +102,10 @@ class Stacks:
         return Above(name, node.state(names), names.hold if node.is_held(names) else "", name in self._reboots)
 
     def obstacle(self, state: NodeState, stack: Stack) -> Problem | None:
-        """For a node that the policy selects. One that has its driver keeps it."""
+        """What in dependsOn keeps the policy from taking on a node that it selects.
+
+        One that has its driver keeps it.
+        """
         lacking = stack.absent or ("" if state.driver or state.change else stack.awaited)
         awaits = Problem(AWAITING_DEPENDENCY, f"It waits for the driver of policy {lacking}.") if lacking else None
         return self.fault or awaits

@@ -31,13 +31,16 @@ def needs_canary(revision: DesiredRevision, managed: ManagedNode) -> bool:
 
 
 def lanes(revision: DesiredRevision, managed: ManagedNode) -> tuple[str | None, ...]:
-    """The nodes of one lane count against each other's width. Each build has one, and an upgrade's canaries another."""
+    """The lanes in which the node counts. Each build has one, and the canaries of an upgrade share another."""
     is_an_upgrade = needs_canary(revision, managed) and not managed.is_first
     return (managed.desired.build, _UPGRADE) if is_an_upgrade else (managed.desired.build,)
 
 
 def width(revision: DesiredRevision, managed: ManagedNode, passed: Counter[str | None]) -> float:
-    """How many nodes of its lane may be on trial at once. `passed` is by build."""
+    """How many nodes of this one's lane may be on trial at once.
+
+    `passed` counts the nodes that have soaked, by build.
+    """
     if needs_canary(revision, managed):
         return 1
     has_waves = managed.desired.build is not None and not managed.desired.is_safe
@@ -45,7 +48,7 @@ def width(revision: DesiredRevision, managed: ManagedNode, passed: Counter[str |
 
 
 def is_ours_to_choose(managed: ManagedNode) -> bool:
-    """Of a node that waits to load: it has neither just joined, nor booted a new kernel."""
+    """Whether we choose when a waiting node loads. We do not for one that has just joined, or booted a new kernel."""
     return not managed.facts.is_newcomer and not managed.state.driver.ever_loaded
 
 
@@ -64,7 +67,11 @@ def loads_at_once(revision: DesiredRevision, managed: ManagedNode) -> bool:
 
 
 def _is_on_trial(managed: ManagedNode) -> bool:
-    """A node whose build an edit has replaced queues again, unless it is still trying the same first driver."""
+    """Whether a changing node takes up room in its lane.
+
+    One that has failed does not. Nor does one whose build an edit has replaced, unless it is still trying the same
+    first driver.
+    """
     state, is_overtaken = managed.state, managed.desired.driver_differs or not managed.is_first
     if (state.failure and not isinstance(state.phase, Draining)) or (managed.wants is Permit.START and is_overtaken):
         return False
@@ -73,7 +80,10 @@ def _is_on_trial(managed: ManagedNode) -> bool:
 
 
 def _with_the_build_that_it_tries(revision: DesiredRevision, managed: ManagedNode) -> ManagedNode:
-    """A node that has lost its label in its soak is to have no build any more, but is still trying one."""
+    """The node, counted under the build that it runs.
+
+    One that is no longer selected in its soak is to have no build, but is still trying one.
+    """
     target, state = revision.target(managed.node), managed.state
     if managed.desired.build is None and target and state.is_disrupted and state.driver.digest == target.driver.digest:
         return replace(managed, desired=replace(managed.desired, build=target.key))
@@ -122,11 +132,14 @@ class Exposure:
         self._started.add(managed.node.name)
 
     def _is_no_stand_in(self, managed: ManagedNode) -> bool:
-        """The canary of its build cannot be drained, and it is too busy to be the canary instead."""
+        """Whether the canary of the node's build cannot be drained, and this node is too busy to replace it."""
         is_canary = managed.desired.build in self._blocked and needs_canary(self._revision, managed)
         return is_canary and not managed.state.change and occupancy(managed) >= Occupancy.IN_USE
 
     def awaits_canaries(self, queue: Iterable[ManagedNode]) -> bool:
-        """The rest of an upgrade waits until every kernel's canary has passed, or is blocked with no idle stand-in."""
+        """Whether the rest of an upgrade must wait.
+
+        It does until every kernel's canary has passed, or is blocked with no idle node to stand in.
+        """
         to_come = (each for each in queue if _UPGRADE in lanes(self._revision, each))
         return self._at[Permit.START][_UPGRADE] > 0 or not all(map(self._is_no_stand_in, to_come))

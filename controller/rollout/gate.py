@@ -22,7 +22,7 @@ from controller.stored.state import Exemption, NodeState
 
 
 class Member(Protocol):
-    """A node, as one policy sees it."""
+    """What the gate needs to know of a node, as one policy sees it."""
 
     @property
     def node(self) -> Node: ...
@@ -53,7 +53,10 @@ class Account(NamedTuple):
 def account(
     names: Names, upgrade: UpgradePolicy, members: Iterable[Member], ledger: Ledger, present: Mapping[str, Node]
 ) -> Account:
-    """`present` is every Node of the cluster, by UID. A held node costs nothing once it is left alone."""
+    """Counts one policy's places and ailing nodes.
+
+    `present` is every Node of the cluster, by UID. A node with the hold label costs nothing once it is left alone.
+    """
     served, passing, ailing, changed = set[str](), set[str](), dict[str, Problem](), set(ledger.changed)
     # A deletion forgets its state on a node that stays down.
     failed = filter(None, map(present.get, ledger.failed_nodes))
@@ -78,9 +81,13 @@ def account(
 
 
 def _why_ailing(member: Member, is_changed: bool) -> Problem | None:
-    """A node that something else has rebooted counts too while it reloads, and so does one with an exemption."""
+    """Why a node that holds no place is ailing, or None.
+
+    Besides changed nodes, that covers one that is reloading after someone else's reboot, and one whose change has an
+    exemption.
+    """
     if change := member.state.change:
-        soaking = Problem("Loading", "It has yet to serve through its soak.")
+        soaking = Problem("Loading", "It has not finished its soak yet.")
         return None if change.exemption is Exemption.FREED else member.why_not_serving or soaking
     return member.why_not_serving if is_changed or member.is_starting_up else None
 
@@ -96,7 +103,7 @@ class Gate:
         self.full: dict[str, Account] = {}
 
     def out_of(self, each: Account) -> tuple[set[str], set[str]]:
-        """Its places and its ailing nodes, whichever policy's change they come from."""
+        """The places and the ailing nodes that count against that account, whichever policy's change they come from."""
         places = {name for name in self._places if name in each.served or name in each.places}
         return places, {name for name in self._ailing if name in each.served}
 
@@ -113,7 +120,10 @@ class Gate:
         return True
 
     def grant(self, name: str, *, is_healthy: bool, exemption: Exemption = Exemption.NONE) -> Place | None:
-        """A node that holds a place goes on. An exemption is used only where there is no room."""
+        """Gives the node a place, or returns None.
+
+        A node that holds one keeps it, and an exemption is used only where there is no room.
+        """
         if name in self._places or self.has_room(name, is_healthy=is_healthy):
             exemption = Exemption.NONE
         elif not exemption:

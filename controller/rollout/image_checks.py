@@ -21,7 +21,7 @@ class ImageCheck(NamedTuple):
     effects: tuple[Effect, ...] = ()
     # Where it runs, once it has a pod.
     node: str = ""
-    # Each of its nodes is kept from it by a fault of its own, so it holds up no other image.
+    # Every node that waits for the image has a fault of its own, so the check holds up no other image.
     is_moot: bool = False
     # Its node runs another build that an agent has loaded.
     replaces: bool = False
@@ -39,6 +39,8 @@ ImageChecker = Callable[[Target, list[ManagedNode], int], ImageCheck]
 
 
 class Checked(NamedTuple):
+    """The check of one build's image, with the nodes that wait for it."""
+
     target: Target
     nodes: list[ManagedNode]
     is_first_install: bool
@@ -63,8 +65,10 @@ class Checked(NamedTuple):
 
 
 class ImageChecks:
+    """The outcome of all of one pass's image checks."""
+
     def __init__(self, checked: list[Checked], unready: Mapping[str, Problem], *, closed: bool = False) -> None:
-        """The `unready` nodes must first make the driver for themselves. With `closed`, only a good driver passes."""
+        """`unready` has the nodes that must first compile the driver. With `closed`, only a good driver passes."""
         self.checked, self._unready, self._closed = checked, unready, closed
         self._unpassed = {each.target.key for each in checked if not each.result.passed}
         self.failed_keys = {each.target.key for each in checked if each.result.failure}
@@ -77,6 +81,7 @@ class ImageChecks:
         self.effects = [effect for each in checked for effect in each.result.effects]
 
     def allow(self, managed: ManagedNode) -> bool:
+        """Whether the checks let the node be given its new driver, if it has one coming."""
         if (target := managed.desired.new_driver) is None:
             return True
         if self._closed or managed.node.name in self._unready:
@@ -87,7 +92,7 @@ class ImageChecks:
         return target.key not in self._unpassed and (self._upgrade_passed or managed.is_first)
 
     def problems(self) -> dict[str, Problem]:
-        """By node, what its image waits or fails for."""
+        """By node, why the check of its image has failed or is waiting."""
         found = ((each.nodes, each.result.failure or each.result.waiting) for each in self.checked)
         shared = {managed.node.name: problem for nodes, problem in found if problem for managed in nodes}
         return {**self._unready, **shared}
@@ -122,7 +127,7 @@ def _unfitness(managed: ManagedNode) -> tuple[bool, bool]:
 
 
 def _where_there_is_room(checked: Checked, unreadable: Set[str]) -> Checked:
-    """A check's pod is not made on a node whose pods have yet to be read, unless that is known to be as good as any."""
+    """Puts off creating a check's pod until its node's pods have been read, so that a node with room can be chosen."""
     effects = checked.result.effects
     chosen = {each.obj["spec"]["nodeName"] for each in effects if isinstance(each, CreatePod)} - set(unreadable)
     unread = (
@@ -137,6 +142,7 @@ def _where_there_is_room(checked: Checked, unreadable: Set[str]) -> Checked:
 
 
 def _check(target: Target, nodes: list[ManagedNode], check: ImageChecker) -> Checked:
+    """Checks one build's image. A first driver is checked on two nodes, where there are two."""
     by_name = sorted(nodes, key=lambda each: each.node.name)
     nodes, from_the_last = sorted(by_name, key=_unfitness), by_name[::-1]
     if not all(each.is_first for each in nodes):

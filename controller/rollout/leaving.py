@@ -9,9 +9,10 @@ _HOUR = 3600
 
 
 def let_go(revision: DesiredRevision, nodes: list[ManagedNode], limit: int, clock: Clock) -> dict[str, float]:
-    """By UID, when each node was allowed to leave. A node leaves only once that is stored.
+    """Lets waiting nodes leave, up to the limit. Returns when each was allowed to, by UID.
 
-    The hour does not run out while any node is held, or a typo would strip the fleet overnight all the same.
+    A node leaves only once that is stored. The hour does not run out while any node waits, or a typo would strip the
+    fleet overnight all the same.
     """
     waiting = sorted((each for each in nodes if each.desired.problem is AWAITS_LEAVE and each.node.up), key=_name)
     if not waiting and not revision.fate.let_go:

@@ -17,7 +17,7 @@ _NAMES_KEPT = 20
 
 
 def _culprits(managed: ManagedNode, reason: str) -> tuple[str, ...]:
-    """What the failure says is bad. Changing any of these, and nothing else, is worth another try."""
+    """What a failure of the node for that reason is blamed on. An edit to any of these earns another try."""
     revision, desired, target = managed.facts.revision, managed.desired, managed.desired.target
     if desired.build is None or (desired.is_safe and not managed.is_first):
         return ()
@@ -36,6 +36,7 @@ def _culprits(managed: ManagedNode, reason: str) -> tuple[str, ...]:
 
 
 def _entry(managed: ManagedNode, state: NodeState, ledger: Ledger, failure: Failure | None = None) -> Entry:
+    """The ledger's entry for a node that is changing, or has had that failure."""
     revision, desired, reason = managed.facts.revision, managed.desired, failure.reason if failure else ""
     entry = ledger.changing.get(managed.node.uid)
     # What it was given can differ from what it is to get next: it is to leave, is quarantined, or has a new kernel.
@@ -83,7 +84,9 @@ def catch_up(revision: DesiredRevision, nodes: list[ManagedNode], present: Mappi
             has_ended(uid)
             excused.add(uid)
         elif uid not in present and not entry.is_excused and uid not in had_failed:
-            failed[uid, entry.key] = entry._replace(reason=NODE_VANISHED, message="The node was deleted in its change.")
+            failed[uid, entry.key] = entry._replace(
+                reason=NODE_VANISHED, message="The node was deleted during its change."
+            )
     for managed in nodes:
         uid, state = managed.node.uid, managed.state
         # The write that was to enter a failure may have been lost, and the node be moving on from it in this pass.
@@ -121,7 +124,7 @@ def catch_up(revision: DesiredRevision, nodes: list[ManagedNode], present: Mappi
 
 
 def _is_news(uid: str, failure: Failure, ledger: Ledger) -> bool:
-    """A node has one entry for each build, which its first repeat replaces."""
+    """Whether the failure must be entered. A node has one entry for each build, which its first repeat replaces."""
     if failure.build is None:
         return uid not in ledger.failed_nodes
     entered = ledger.failed.get((uid, failure.build))
@@ -129,7 +132,7 @@ def _is_news(uid: str, failure: Failure, ledger: Ledger) -> bool:
 
 
 def _is_still_watched(managed: ManagedNode) -> bool:
-    """Like a soak, a watch ends only on a sign of life."""
+    """Whether a changed node's watch goes on. Like a soak, it ends only on a sign of life."""
     watch, facts = managed.state.watch, managed.facts
     if not watch or not watch.was_changed or not watching.is_watched(managed.state, facts, managed.desired):
         return False
@@ -146,7 +149,10 @@ def _has_group_passed(nodes: list[ManagedNode]) -> bool:
 
 
 def _lost_joiners(ledger: Ledger, nodes: list[ManagedNode]) -> dict[str, float]:
-    """Each is known by the end of its watch. One that joined after them and has outlived its watch ends the row."""
+    """The joiners that were lost in a row on a good build, by name, each with the end of its watch.
+
+    A node that joined after them and has outlived its watch ends the row.
+    """
     lost, survived = dict(ledger.lost_joiners), 0.0
     for managed in nodes:
         watch, facts = managed.found.watch, managed.facts
@@ -163,7 +169,10 @@ def _lost_joiners(ledger: Ledger, nodes: list[ManagedNode]) -> dict[str, float]:
 
 
 def _is_forgiven(managed: ManagedNode, failure: Entry) -> bool:
-    """Of a node whose change has ended. One that has come through still counts against a build that is on trial."""
+    """Whether a failure is dropped from the ledger, now that its node's change has ended.
+
+    It still counts against an upgrade that is on trial.
+    """
     if failure.is_first_install:
         return not failure.is_loss and managed.desired.build == failure.key and managed.serves_its_build
     return (managed.node.up or managed.facts.is_held) and not (failure.culprits and managed.facts.revision.on_trial)

@@ -22,7 +22,7 @@ from controller.stored.state import NodeState
 
 @dataclass(slots=True)
 class FoundNode:
-    """As the pass finds it: with its stored state, or one rebuilt from its labels."""
+    """A node as the pass finds it: with its stored state, or one rebuilt from its labels."""
 
     node: Node
     state: NodeState
@@ -35,6 +35,8 @@ class FoundNode:
 
 @dataclass(slots=True)
 class ManagedNode:
+    """A node with all that one pass knows of it, and the steps that it has taken so far."""
+
     node: Node
     # The state that this pass will store.
     state: NodeState
@@ -54,7 +56,7 @@ class ManagedNode:
 
     @property
     def is_bare(self) -> bool:
-        """The pass found nothing of the policy's on it, and no other policy is handing it over."""
+        """Whether the pass found nothing of the policy's on the node, and no other policy is handing it over."""
         return not self.found.is_taken_on and not self.facts.handover.predecessor
 
     @property
@@ -63,12 +65,15 @@ class ManagedNode:
 
     @property
     def has_driver_ready(self) -> bool:
-        """Loaded and set up."""
+        """Whether the node is up, with its driver loaded and set up."""
         return self.state.driver.is_ready and self.node.up
 
     @property
     def is_served(self) -> bool:
-        """Percentages are of these nodes, and not of those that the policy selects and cannot take on."""
+        """Whether the policy has, or will give, anything on the node.
+
+        Percentages are of these nodes, and not of those that it selects and cannot take on.
+        """
         state = self.state
         return bool(self.desired.target or state.is_taken_on or state.quarantined or self.facts.handover.predecessor)
 
@@ -85,11 +90,12 @@ class ManagedNode:
 
     @property
     def key(self) -> str:
-        """That of the driver that it is to have. Empty if there is none."""
+        """The key of the build that the node is to have. Empty if it is to have no driver."""
         return self.desired.target.key if self.desired.target else ""
 
     @property
     def is_first(self) -> bool:
+        """Whether the node is getting a driver, and has none to go back to."""
         return is_first_install(self.state, self.facts, self.desired)
 
     @property
@@ -106,10 +112,11 @@ class ManagedNode:
         return state.operands == desired.operands == self.facts.operands.mode and not self.why_not_serving
 
     def waiting(self, reason: str) -> "ManagedNode":
-        """In place of a step."""
+        """The node with a reason to wait, in place of a step."""
         return replace(self, transitions=(*self.transitions, Transition(self.state, reason)))
 
     def stepped(self, permit: Permit | Place) -> "ManagedNode":
+        """The node after one step with that permit or place, and any further steps that need no wait."""
         if isinstance(permit, Place):
             taken = take_place(self.state, self.facts, self.desired, self.wants, permit)
         else:

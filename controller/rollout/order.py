@@ -10,7 +10,7 @@ from controller.rollout.managed_node import ManagedNode
 
 
 def occupancy(managed: ManagedNode) -> Occupancy:
-    """As far as the change would disturb what runs there."""
+    """How much work the node's change would disturb. One that needs no drain counts as idle."""
     if not needs_a_drain(managed.state, managed.facts, managed.desired):
         return Occupancy.IDLE
     return managed.facts.pods.occupancy(managed.node)
@@ -34,7 +34,10 @@ def in_order(
     fleet: Iterable[ManagedNode],
     doubtful: Set[str] = frozenset(),
 ) -> list[ManagedNode]:
-    """`doubtful` names nodes that would make poor canaries, besides those that the revision knows."""
+    """The waiting nodes in the order in which they should go.
+
+    `doubtful` names nodes that would make poor canaries, besides those that the revision knows.
+    """
     last_changes = _last_changes(revision, fleet)
 
     def rank(managed: ManagedNode) -> tuple[object, ...]:
@@ -42,7 +45,7 @@ def in_order(
         is_canary, by_zone = build is not None and revision.needs_canary(build), (-last_changes.get(zone, 0.0), zone)
         is_poor = node.name in doubtful or node.is_marked_for_removal or node.uid in revision.poor_canaries
         return (
-            # A node that is out already is mended first.
+            # A node that is out already is fixed first.
             not state.holds_a_place,
             not revision.is_in_canary_group(node),
             # A zone that has begun is finished, but a canary is the idlest node of any.

@@ -44,12 +44,12 @@ class Surroundings(NamedTuple):
     # The guard has refused to let them be tainted.
     guarded: Set[str]
     clock: Clock
-    # By node, why it has yet to make its new driver for itself.
+    # By node, why it has not compiled its new driver yet.
     unready: Mapping[str, Problem] = {}
 
 
 class Permits:
-    """Those of one pass."""
+    """The permits of one pass, and the queue of the nodes that want one."""
 
     def __init__(
         self,
@@ -85,7 +85,10 @@ class Permits:
         self._permits: dict[str, Permit | Place] = {}
 
     def hand_out_permits(self, limit: int) -> None:
-        """Nodes that are further along come first, so that they keep their turn in their lane."""
+        """Decides which nodes may load, stop their operands, and start.
+
+        Those that are further along come first, so that they keep their turn in their lane.
+        """
         revision, around = self._revision, self._around
         for managed in in_order(revision, self._loading, (), self._doubtful):
             is_checked = not needs_canary(revision, managed) or self._checks.allow(managed)
@@ -107,7 +110,10 @@ class Permits:
         self._permits |= self.admission.places
 
     def _permit_if_room(self, managed: ManagedNode, permit: Permit) -> None:
-        """Stopping loses nothing more on a node that is out already, or where all must unload together."""
+        """Gives the permit if the node's lane has room.
+
+        A node that is out already needs no room to stop, and nor do nodes that must all unload together.
+        """
         is_free = permit is Permit.STOP and (managed.state.is_disrupted or self._revision.all_at_once)
         if is_free or self._exposure.has_room(managed, permit):
             self._exposure.enter(managed, permit)
@@ -127,7 +133,10 @@ class Permits:
         )
 
     def stepped(self, managed: ManagedNode, problems: Mapping[str, Problem], let_go: Container[str]) -> ManagedNode:
-        """With its permit, if it has one, and with what keeps it waiting. A node's own problem comes first."""
+        """The node after its step with any permit that it got, and with what keeps it waiting.
+
+        Its own problem comes first.
+        """
         name = managed.node.name
         if (permit := self._permits.get(name)) is not None:
             managed = managed.stepped(permit)
@@ -141,7 +150,11 @@ class Permits:
 
 
 def step_alone(managed: ManagedNode, around: Surroundings) -> ManagedNode:
-    """Taking a driver off a node with no consumers needs no place, but a node changes for one policy at a time."""
+    """Takes the step for which the node needs no permit.
+
+    Taking a driver off a node with no consumers needs no place, but still waits for another policy's change of that
+    node.
+    """
     after = managed.stepped(Permit.NONE)
     if after.transitions[-1].move not in (Move.REDIRECTED, Move.UNLOAD) or managed.facts.is_claimed:
         return after
@@ -150,7 +163,10 @@ def step_alone(managed: ManagedNode, around: Surroundings) -> ManagedNode:
 
 
 def _is_compiling(managed: ManagedNode, around: Surroundings) -> bool:
-    """A node looks at its own build again after each boot, and must not miss its turn for that."""
+    """Whether the node is compiling its driver.
+
+    It checks its build again after each boot, and must not miss its turn for that.
+    """
     unready = around.unready.get(managed.node.name)
     return unready is not None and unready.reason == BUILD_PENDING
 
@@ -184,7 +200,11 @@ def _would_take_down(managed: ManagedNode) -> bool:
 
 
 def _drained(revision: DesiredRevision, changing: list[ManagedNode], queue: list[ManagedNode]) -> Iterable[ManagedNode]:
-    """Where all must unload together, one blocked pod would otherwise leave every other node with no driver."""
+    """The drained nodes that may stop their operands.
+
+    Where all must unload together, none may until all are drained, or one blocked pod would leave every other node with
+    no driver.
+    """
     draining = [managed for managed in changing if isinstance(managed.state.phase, Draining)]
     drained = [managed for managed in draining if managed.wants is Permit.STOP]
     is_incomplete = len(drained) < len(draining) or any(managed.wants is Permit.START for managed in queue)

@@ -21,6 +21,8 @@ from controller.stored.revisions import Fate
 
 
 class Rollout(NamedTuple):
+    """What one pass has planned for a policy's nodes."""
+
     # Each with its next state.
     nodes: list[ManagedNode]
     # What to store of the policy's latest revision, and the builds to add to those of its last good one.
@@ -29,7 +31,7 @@ class Rollout(NamedTuple):
     # With the nodes that start in this pass.
     account: Account = Account()
     effects: tuple[Effect, ...] = ()
-    # Has failed the revision in this pass.
+    # Why the revision has failed, if it did so in this pass.
     failure: Problem | None = None
     progress: Progress = Progress()
     # The queued nodes in the order in which they would go, and the nodes whose pods, and whose Leases, are to be read.
@@ -41,6 +43,7 @@ class Rollout(NamedTuple):
 
 
 def plan_rollout(revision: DesiredRevision, nodes: list[ManagedNode], around: Surroundings) -> Rollout:
+    """Plans one pass: steps each node, judges the ledger, checks the images, and hands out the permits."""
     nodes = [step_alone(managed, around) for managed in nodes]
     entries = ledger.catch_up(revision, nodes, around.present)
     verdict = judge(entries, revision.upgrade, on_trial=revision.on_trial)
@@ -110,7 +113,7 @@ def _failure(
     if entry := verdict.fatal:
         return Problem(entry.reason, told(entry)), entry.culprits
     for checked in checks.checked if revision.on_trial else ():
-        # With nothing to go back to, a bad image only blocks its own nodes, so that mending it needs no retry.
+        # With nothing to go back to, a bad image only blocks its own nodes, so that fixing it needs no retry.
         if checked.failure and revision.can_fall_back(checked.target):
             culprit = digests.settings_culprit(revision.revision.hash, revision.revision.loader, image_access)
             return checked.failure, (culprit,)

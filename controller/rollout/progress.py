@@ -43,7 +43,10 @@ def report(
     queue: list[ManagedNode],
     pulls: Pulls,
 ) -> Progress:
-    """The kubelet tries a failed pull again, so that stalls the policy only while no other node is on its way."""
+    """Sums up the rollout for status: how many nodes are moving or queued, and what blocks them.
+
+    The kubelet tries a failed pull again, so that stalls the policy only while no other node is on its way.
+    """
     changing = [managed for managed in nodes if managed.state.change]
     moving = [managed for managed in changing if _is_moving(managed)]
     stuck = {*admission.places, *pulls.failures}
@@ -71,7 +74,10 @@ def report(
 
 
 def _why_no_room(gate: Gate, nodes: list[ManagedNode]) -> Problem:
-    """AwaitingBudget if some node that is out will come back by itself, and otherwise BudgetSpent."""
+    """Names the nodes that use up the budget.
+
+    The reason is AwaitingBudget if one of them will come back by itself, and otherwise BudgetSpent.
+    """
     full, ours = next(iter(gate.full.values())), {each.node.name: each for each in nodes}
     out, passes = [], False
     for name in sorted(set.union(*gate.out_of(full))):
@@ -83,7 +89,7 @@ def _why_no_room(gate: Gate, nodes: list[ManagedNode]) -> Problem:
         passes |= name in holder.passing
     names = f" Out: {', '.join(out[:_NAMED_NODES])}." if out else ""
     gone = f" Changed, and then deleted: {full.vanished}." if full.vanished else ""
-    message = f"No node can start, since the budget of {full.limit} of policy {full.policy} is spent.{names}{gone}"
+    message = f"No node can start, since maxUnavailable ({full.limit}) of policy {full.policy} is used up.{names}{gone}"
     return Problem("AwaitingBudget" if passes else _SPENT, message)
 
 
@@ -120,6 +126,7 @@ def _first_fault(changing: list[ManagedNode], checks: ImageChecks, *, goes_on: b
 
 
 def _is_moving(changing: ManagedNode) -> bool:
+    """Whether a node that is in a change will get further with nobody's help."""
     if changing.problem is STOPPED:
         return False
     if isinstance(changing.state.phase, Rebooting):
@@ -135,14 +142,17 @@ def _is_moving(changing: ManagedNode) -> bool:
 
 
 def _has_failed_by_the_change(changing: ManagedNode) -> bool:
-    """And is not being drained to be mended, where whatever blocks it needs the admin."""
+    """Whether the node's change has failed, and it is not being drained for a fix.
+
+    Whatever blocks such a drain needs the admin.
+    """
     state = changing.state
     has_counted = state.failure is not None and (state.failure.counts or not state.holds_a_place)
     return has_counted and not isinstance(state.phase, Draining)
 
 
 def _stalling_problem(changing: ManagedNode) -> Problem | None:
-    """A node that waits for something in its own time has a problem too, but stalls nothing."""
+    """The node's problem, if it stalls the policy. One that will end or time out by itself does not."""
     problem = changing.problem
     if problem and changing.state.failure:
         return Problem(problem.reason, f"On {changing.node.name}: {problem.message}")

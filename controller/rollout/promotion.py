@@ -45,7 +45,10 @@ def _is_on_its_way(managed: ManagedNode) -> bool:
 
 
 def _outlived(nodes: list[ManagedNode], fate: Fate) -> frozenset[str]:
-    """The builds that are good already, or that a node serves with after its watch. One that is gone shows nothing."""
+    """The builds that are good already, or that a node still serves with after its watch.
+
+    A deleted node shows nothing.
+    """
     builds = set[str]()
     for managed in nodes:
         if managed.key in builds or managed.node.uid in fate.ledger.watched or not managed.serves_its_build:
@@ -56,6 +59,7 @@ def _outlived(nodes: list[ManagedNode], fate: Fate) -> frozenset[str]:
 
 
 def _is_unfinished(revision: DesiredRevision, managed: ManagedNode) -> bool:
+    """Whether the node keeps the revision from being complete."""
     node, state, desired, ledger = managed.node, managed.state, managed.desired, revision.fate.ledger
     if desired.problem and desired.problem.reason == "NoKernelMapping" and managed.has_driver_loaded:
         # A revision that has lost a kernel's mapping is no way back for that kernel's nodes.

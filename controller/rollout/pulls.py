@@ -19,7 +19,7 @@ _MOST_FAILING = 10
 
 
 class Pull(NamedTuple):
-    """Of the images that one node needs."""
+    """How far one node has got in pulling the images that it needs."""
 
     has_begun: bool = False
     # The images are there, or there is no way to get them there ahead of the change.
@@ -45,14 +45,17 @@ def together(pulls: Sequence[Pull]) -> Pull:
 
 
 def _gains_by_pulling(managed: ManagedNode) -> bool:
-    """A node that is in the budget already, or has lost its driver, or is not to be tainted, gains nothing."""
+    """Whether the node should pull ahead of its change.
+
+    There is no point if it is in the budget already, has lost its driver, or is not to be tainted.
+    """
     state, desired = managed.state, managed.desired
     is_working = managed.wants is Permit.START and not state.change and (state.driver.loaded or not state.driver)
     return is_working and bool(desired.new_driver or (desired.operands_differ and desired.operands))
 
 
 class Pulls:
-    """Those of one pass. A pull that has begun goes on for as long as its node is queued."""
+    """The pulls of one pass. One that has begun goes on for as long as its node is queued."""
 
     def __init__(self, pull: Puller, queue: Iterable[ManagedNode], with_pods: Container[str]) -> None:
         """No pull can have begun on a node that is not among `with_pods`."""
@@ -67,7 +70,7 @@ class Pulls:
         return self._pull(managed) if _gains_by_pulling(managed) else NOTHING_TO_PULL
 
     def cannot_end(self, managed: ManagedNode) -> bool:
-        """It has failed, or is not to begin for now."""
+        """Whether the node's pull has failed, or may not begin since too many others have."""
         name = managed.node.name
         if name in self._wanted:
             return name in self.failures
@@ -81,7 +84,7 @@ class Pulls:
             self._wanted[managed.node.name] = self._of(managed)
 
     def begin_ahead(self, next_in_line: Iterable[ManagedNode], budget: int) -> None:
-        """For one more wave, whose pulls then pass while the present one changes and soaks."""
+        """Begins the pulls of the next wave, so that they run while the present one changes and soaks."""
         for managed in islice(filterfalse(self.cannot_end, next_in_line), min(budget, _MOST_AHEAD)):
             self.begin(managed)
 

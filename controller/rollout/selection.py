@@ -66,7 +66,7 @@ def selector_matches_nothing(policy: Policy, names: labels.Names, snapshot: Snap
 
 
 class _Other:
-    """Another policy, as far as it may contend for a node."""
+    """A policy, as far as it may contend with others for a node."""
 
     def __init__(self, policy: Policy, snapshot: Snapshot, clock: Clock, *, is_older: bool) -> None:
         self.policy, self.is_older, self._snapshot, self._clock = policy, is_older, snapshot, clock
@@ -113,9 +113,10 @@ class _Other:
 
 
 class Conflicts:
-    """The policy that has a module or the plugin on a node keeps it. Where none has, the oldest that wants it wins.
+    """Decides which policy has a node that two of them want.
 
-    A node that one policy is giving up, and another wants, is handed over in one change.
+    The policy that has a module or the plugin on a node keeps it. Where none has, the oldest that wants it wins. A node
+    that one policy is giving up, and another wants, is handed over in one change.
     """
 
     def __init__(self, policy: Policy, oldest_first: list[Policy], snapshot: Snapshot, clock: Clock) -> None:
@@ -143,7 +144,10 @@ class Conflicts:
         return None, handover
 
     def _heir_of_the_driver(self, node: Node, theirs: NodeState) -> str:
-        """Where a policy is split in two, the one with the driver takes each node first."""
+        """The policy that must take the node's driver over before ours takes its plugin, or empty.
+
+        That happens where a policy is split in two.
+        """
         if not theirs.driver or not self._us.wants_only_plugins:
             return ""
         driver = _holds(theirs) - {_PLUGIN}
@@ -151,12 +155,15 @@ class Conflicts:
         return next((other.policy.name for other in heirs if _has_nothing(node.state(other.names))), "")
 
     def _is_to_have(self, other: _Other, node: Node) -> bool:
-        """A newer policy that only lacks a toleration is taken for a rename with a typo."""
+        """Whether the other policy is to get the node.
+
+        A newer one that only lacks a toleration is, since that is likely a rename with a typo.
+        """
         is_a_rename = not other.is_older and not self._us.policy.is_on(labels.ALLOW_LEAVE)
         return other.selects(node) if is_a_rename else other.takes_on(node)
 
     def successor(self, node: Node, state: NodeState) -> Handover:
-        """For a node that our policy is giving up: the policy that is to have it, if any."""
+        """The handover of a node that our policy is giving up, to the policy that is to have it, if any."""
         for other in sorted(self._others, key=lambda each: (not each.takes_on(node), each.wants_only_plugins)):
             theirs = node.state(other.names)
             if _has_nothing(theirs) and self._is_to_have(other, node) and other.wants & self._us.has(node, theirs):

@@ -1,6 +1,7 @@
-"""A node that was in the cluster before the policy took it on may be doing work with a module of its own.
+"""The survey: an image check on the nodes that were in the cluster before the policy took them on.
 
-However it came to be selected, and however well the driver does elsewhere, the image check first looks at such nodes.
+Such a node may be doing work with a module of its own, which a first load would displace. So it is checked, however it
+came to be selected and however well the driver does elsewhere.
 """
 
 from collections.abc import Set
@@ -12,20 +13,28 @@ from controller.stored.revisions import Fate
 
 
 def is_long_standing(managed: ManagedNode) -> bool:
-    """And is yet to get its first driver."""
+    """Whether the node has not just joined, and has no driver yet.
+
+    Such a node may have something to displace, so it is checked first.
+    """
     return managed.is_bare and managed.desired.target is not None and not managed.facts.is_newcomer
 
 
 def is_due(revision: DesiredRevision, key: str) -> bool:
-    """Once the driver is known to displace a module, all such nodes are drained for it in any case."""
+    """Whether that build still needs its survey.
+
+    None does once a driver is known to displace a module, since all such nodes are then drained.
+    """
     return not revision.fate.displaces and key not in revision.fate.surveyed
 
 
 def keys_awaited(nodes: list[ManagedNode]) -> set[str]:
+    """The keys of the builds that long-standing nodes wait for."""
     return {managed.key for managed in nodes if not managed.found.driver.loader and is_long_standing(managed)}
 
 
 def recorded(fate: Fate, awaited: Set[str], checks: ImageChecks) -> Fate:
+    """The fate, with what this pass's checks have surveyed and found."""
     passed = {each.target.key for each in checks.checked if each.result.passed and each.has_first_loads}
     surveyed = frozenset((fate.surveyed | passed) & awaited)
     return fate._replace(displaces=fate.displaces or checks.displaces, surveyed=surveyed)

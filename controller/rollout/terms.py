@@ -17,7 +17,11 @@ _AWAITS_CANARIES = Problem("AwaitingCanaries", "The nodes of canary.nodeSelector
 
 
 def _is_under_way(managed: ManagedNode) -> bool:
-    """A node that has failed within maxFailures must not hold the others up for ever, unless it is being mended."""
+    """Whether the node's change keeps its zone's turn open.
+
+    One that has failed within maxFailures does not, unless it is being drained for a fix, or it would hold the others
+    up for ever.
+    """
     state = managed.state
     if not state.change or not state.change.takes_node_out:
         return False
@@ -25,7 +29,7 @@ def _is_under_way(managed: ManagedNode) -> bool:
 
 
 def _is_yet_to_pass(managed: ManagedNode) -> bool:
-    """It is changing or queued, or will queue once a consumer that is not evicted has gone."""
+    """Whether the node is changing or queued, or will queue once a consumer that is not evicted has gone."""
     state = managed.state
     return bool(managed.wants is not Permit.NONE or state.returning or (state.change and not state.failure))
 
@@ -38,7 +42,11 @@ class Terms:
         self._for_group = _AWAITS_CANARIES if revision.awaits_its_canary_group and any(group) else NO_CANARY
 
     def why_wait(self, managed: ManagedNode) -> Problem | None:
-        """A node that soaks has work again, so a further change is a new start. A first load ends no work."""
+        """Which of the admin's terms keeps the node from starting. None if all are met.
+
+        A tainted node has started already. One that soaks has work again, so a further change is a new start. A first
+        load ends no work, and waits only for the canary group.
+        """
         state, facts, desired = managed.state, managed.facts, managed.desired
         if state.is_tainted or (state.failure and (state.holds_a_place or desired.is_safe)):
             return None
@@ -65,7 +73,7 @@ class Terms:
         return desired.build is not None and not desired.is_safe and not revision.is_in_canary_group(managed.node)
 
     def _for_zone(self, managed: ManagedNode) -> Problem | None:
-        """A node that could not wait for its zone's turn does not give that zone one."""
+        """Why the node waits for another zone to finish, if it does. One that has nothing to lose waits for no zone."""
         if not self._revision.upgrade.topology_key:
             return None
         others = self._zones - {self._revision.zone_of(managed.node)}
@@ -74,6 +82,6 @@ class Terms:
         return Problem("AwaitingZone", f"Zone {min(others) or '(none)'} goes first.")
 
     def note_turn(self, managed: ManagedNode) -> None:
-        """The node is next, so its zone is."""
+        """Gives the turn to the zone of a node that is next, unless that node did not have to wait for one."""
         if managed.wants is Permit.START and has_something_to_lose(managed.state, managed.facts):
             self._zones.add(self._revision.zone_of(managed.node))

@@ -17,6 +17,8 @@ from controller.stored.ledger import IN_A_ROW, Entry, Ledger
 
 
 class Verdict(NamedTuple):
+    """What the ledger's failures mean for the rollout."""
+
     # Fails the revision that is on trial.
     fatal: Entry | None = None
     # By key, the builds that have failed with nothing to go back to. No further node gets one.
@@ -30,7 +32,8 @@ class Verdict(NamedTuple):
 
 
 def told(entry: Entry) -> str:
-    return f"On {entry.node}: {entry.message}" if entry.node else "A node has failed in its change, or soon after it."
+    """The entry's failure as a message, with its node's name if that was kept."""
+    return f"On {entry.node}: {entry.message}" if entry.node else "A node failed during its change, or soon after it."
 
 
 def _count(entries: list[Entry]) -> int:
@@ -38,7 +41,10 @@ def _count(entries: list[Entry]) -> int:
 
 
 def judge(ledger: Ledger, upgrade: UpgradePolicy, *, on_trial: bool) -> Verdict:
-    """A first driver is judged for each kernel by itself, since its failure on one says nothing of another."""
+    """Works out the verdict from the ledger.
+
+    A first driver is judged for each kernel by itself, since its failure on one says nothing of another.
+    """
     tolerated = upgrade.tolerated_failures(ledger.fleet)
     upgrades, by_build = list[Entry](), defaultdict[str, list[Entry]](list)
     for entry in ledger.failed.values():
@@ -49,12 +55,16 @@ def judge(ledger: Ledger, upgrade: UpgradePolicy, *, on_trial: bool) -> Verdict:
 
 
 def _fatal(entries: list[Entry], tolerated: int) -> Entry | None:
+    """The failure that rolls an upgrade back, if any: a fault past maxFailures, or a canary's fault or loss."""
     faults = [entry for entry in entries if not entry.is_loss]
     return faults[0] if _count(faults) > tolerated else next((entry for entry in entries if entry.is_canary), None)
 
 
 def _why_failed(entries: list[Entry], tolerated: int) -> Problem | None:
-    """One odd node is not held against a first driver: a fault that left the canary alive earns it a second."""
+    """Why a build with nothing to go back to has failed, or None.
+
+    One odd node does not fail a first driver: a fault that left the canary alive earns it a second.
+    """
     canaries = [entry for entry in entries if entry.is_canary]
     faults = [entry for entry in entries if not entry.is_loss]
     decisive = next((entry for entry in canaries if entry.is_loss or not entry.is_first_install), None)
@@ -64,7 +74,10 @@ def _why_failed(entries: list[Entry], tolerated: int) -> Problem | None:
 
 
 def _halt(ledger: Ledger, tolerated: int) -> Problem | None:
-    """One loss is always tolerated, unless the node had yet to get the build: then the change itself may be unsafe."""
+    """Why losses halt the rollout, or None.
+
+    One loss is always tolerated, unless the node had not got the build yet: then the change itself may be unsafe.
+    """
     losses = [entry for entry in ledger.failed.values() if entry.is_loss and not entry.is_good]
     early = [entry for entry in losses if not entry.was_given]
     late = [entry for entry in losses if entry.was_given and not entry.is_canary]
@@ -72,16 +85,19 @@ def _halt(ledger: Ledger, tolerated: int) -> Problem | None:
         return None
     names = ", ".join(dict.fromkeys(entry.node for entry in late[-5:] if entry.node))
     what = (
-        f"{told(early[0])} It had yet to get the new build." if early else f"Nodes were lost: {names}. {told(late[-1])}"
+        f"{told(early[0])} It did not have the new build." if early else f"Nodes were lost: {names}. {told(late[-1])}"
     )
-    return Problem("RolloutHalted", f"{what} Nodes that serve stay as they are. Run kmod-operator retry, or undo.")
+    return Problem("RolloutHalted", f"{what} Healthy nodes stay as they are. Run kmod-operator retry, or undo.")
 
 
 def _stall(ledger: Ledger) -> Problem | None:
-    """An autoscaler that removes each node as we empty it would otherwise have us evict for ever."""
+    """Stops the rollout after three excused losses in a row.
+
+    An autoscaler that removes each node as we empty it would otherwise have us evict for ever.
+    """
     if not ledger.has_a_row_of_excuses:
         return None
-    last = f", lately {ledger.last_excused}" if ledger.last_excused else ""
+    last = f", most recently {ledger.last_excused}" if ledger.last_excused else ""
     message = f"Something else has removed or rebooted three changed nodes in a row{last}."
     return Problem("NodesKeepGoing", f"{message} No further node starts until kmod-operator retry is run.")
 

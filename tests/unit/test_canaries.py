@@ -158,4 +158,4 @@ def test_status_says_that_a_dead_canary_keeps_the_place_that_another_kernel_wait
     world, hosts = fleet(4, KERNELS[::-1])
     world.set_spec(spec("fussy"))
     assert run(world)["Stalled"] == "NodeLost"
-    assert f"is spent. Out: {hosts[0].name}" in str(world.operator.status()["conditions"])
+    assert f"is used up. Out: {hosts[0].name}" in str(world.operator.status()["conditions"])
