@@ -31,6 +31,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Plan:
+    """All that one pass is to write."""
+
     policies: list[PolicyPlan]
     # Each with the policy that asked for it first.
     children: list[tuple[PolicyPlan, Child]]
@@ -42,6 +44,7 @@ class Plan:
 
 
 def plan_cluster(snapshot: Snapshot, clock: Clock) -> Plan:
+    """Plans one pass for every policy. It does no I/O."""
     plans = _plan_each(snapshot, clock)
     children = _children(plans)
     pruning = find_unwanted(plans, [child for _, child in children], snapshot, clock)
@@ -58,7 +61,10 @@ def plan_cluster(snapshot: Snapshot, clock: Clock) -> Plan:
 
 
 def _plan_each(snapshot: Snapshot, clock: Clock) -> list[PolicyPlan]:
-    """Oldest first, but after those that it depends on. Each knows what those before it have just started."""
+    """Plans each policy, oldest first but after those that it depends on.
+
+    Each knows what those before it have just started.
+    """
     policies = (orphaning.as_planned(policy, snapshot) for policy in snapshot.policies.values())
     oldest_first = sorted(policies, key=lambda policy: (policy.created, policy.name))
     contexts = {policy.name: PlanContext(policy, snapshot, clock) for policy in lowest_first(oldest_first)}
@@ -102,7 +108,7 @@ def _on_hold_if_it_fails(context: PlanContext, plans: dict[str, PolicyPlan]) -> 
 
 
 def _children(plans: list[PolicyPlan]) -> list[tuple[PolicyPlan, Child]]:
-    """An object that several policies ask for follows the oldest."""
+    """The objects that the policies ask for, each once. One that several ask for follows the oldest."""
     asked = [(plan, child) for plan in plans for child in plan.effects.children]
     if active := next((plan for plan in plans if plan.result and not plan.policy.deleting), None):
         asked += ((active, Child(obj)) for obj in monitoring.objects(active.context))
@@ -134,7 +140,10 @@ def _node_edits(plans: list[PolicyPlan], snapshot: Snapshot) -> dict[str, NodeEd
 
 
 def _kvm_edits(plans: list[PolicyPlan], snapshot: Snapshot) -> dict[str, NodeEdit]:
-    """The label is the node's and not a policy's, so any policy that has an answer gives it."""
+    """The edits to the nodes' KVM label.
+
+    That is the node's and not a policy's, so any policy that has an answer gives it.
+    """
     answers: dict[str, str | None] = {}
     for result in (plan.result for plan in plans if plan.result):
         for name, found in (result.virtualization.kvm or {}).items():

@@ -7,7 +7,7 @@ from controller.snapshot.pod import Pod
 
 
 def stranded_pods(context: PlanContext, operands: Operands, delegation: Delegation) -> list[Pod]:
-    """Only of the nodes that the policy has given up, or never had a driver on."""
+    """The pods of a deleted policy on the down nodes that it has abandoned, or never had a driver on."""
     if not context.policy.deleting:
         return []
     nodes, names = context.snapshot.nodes, context.names

@@ -37,6 +37,7 @@ _NO_NAMESPACE = Problem(
 def decide_revision(
     context: PlanContext, nodes: list[FoundNode], loaders: Loaders, operands: Operands
 ) -> tuple[RevisionDecision, list[Effect]]:
+    """Decides the policy's revision for this pass. Also returns the errors and notes that status is to show."""
     policy = context.policy
     history, history_notes = load_history(context)
     upgrade = _upgrade_policy(policy, history, nodes)
@@ -101,7 +102,10 @@ def _asked(policy: Policy) -> Asked:
 
 
 def _for_deletion(context: PlanContext, history: History, request: Request) -> RevisionDecision:
-    """Its ledger is kept with the latest revision, where a retry clears it."""
+    """The decision for a deleted policy, whose nodes go back to the in-tree driver.
+
+    The deletion's ledger is kept with the latest revision, where a retry clears it.
+    """
     in_tree = Revision(context.names)
     keep = context.policy.is_on(labels.KEEP_DRIVERS)
     desired = DesiredRevision(in_tree, request.upgrade, deleting=True, keep_drivers=keep)
@@ -115,7 +119,10 @@ def _for_deletion(context: PlanContext, history: History, request: Request) -> R
 def _with_running_operands_adopted(
     decision: RevisionDecision, asked: OperandSettings, nodes: list[FoundNode], operands: Operands
 ) -> RevisionDecision:
-    """Pods of an earlier release, or of another operator, do not say what their settings are, and are left running."""
+    """Takes operand pods that do not say what their settings are to have the spec's, so that they keep running.
+
+    They are those of an earlier release, or of another operator.
+    """
     is_delegated = any(found.state.delegated for found in nodes)
     running = asked.as_delegated() if is_delegated else asked
     adopted = (running if operands.run_as(asked) else NO_OPERANDS).config
@@ -125,7 +132,10 @@ def _with_running_operands_adopted(
 
 
 def _upgrade_policy(policy: Policy, history: History, nodes: list[FoundNode]) -> UpgradePolicy:
-    """Removing kernelModule removes its upgradePolicy too, so nodes leave by the last one, though never paused."""
+    """The upgradePolicy that applies.
+
+    Removing kernelModule removes that too, so nodes then leave by the last one, though never paused.
+    """
     spec = policy.spec
     if spec.has_driver or spec.upgrade_policy or not history.latest:
         return spec.upgrade

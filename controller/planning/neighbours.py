@@ -15,7 +15,7 @@ from controller.stored.state import NodeState
 
 
 class _Stored(NamedTuple):
-    """A node of a policy that cannot be planned."""
+    """A node of a policy that cannot be planned, known only by its stored state."""
 
     node: Node
     state: NodeState
@@ -28,13 +28,15 @@ class _Stored(NamedTuple):
 
 
 class Neighbour(NamedTuple):
+    """Another policy's budget and changes."""
+
     account: Account
     # Its state on each node that it is changing.
     changing: Mapping[str, NodeState]
 
     @classmethod
     def before_its_plan(cls, context: PlanContext, nodes: list[ManagedNode] | None) -> "Neighbour":
-        """`nodes` is None for a policy that cannot be planned."""
+        """The policy as the pass finds it. `nodes` is None for one that cannot be planned."""
         names, snapshot = context.names, context.snapshot
         stored = [_Stored(node, state) for node in snapshot.nodes.values() if (state := node.state(names)).is_taken_on]
         members: Sequence[Member] = stored if nodes is None else nodes
@@ -46,7 +48,10 @@ class Neighbour(NamedTuple):
         return cls(found._replace(places=found.places | held), changing)
 
     def after(self, nodes: list[ManagedNode], planned: Account) -> "Neighbour":
-        """With what it has just been planned to start. A place that it frees counts only once that is stored."""
+        """The policy with the changes that it has just planned to start.
+
+        A place that it frees counts only once that is stored.
+        """
         changing = {**self.changing, **{each.node.name: each.state for each in nodes if each.state.is_changing}}
         places, passing = planned.places | self.account.places, planned.passing | self.account.passing
         return Neighbour(planned._replace(places=places, passing=passing | (places - self.account.places)), changing)

@@ -11,7 +11,7 @@ from controller.stored.state import EMPTY, NodeState
 
 
 class _Wanted:
-    """The labels that follow from a state, in a form that is quick to hold against a node's."""
+    """The labels that follow from a state, in a form that is quick to compare with a node's."""
 
     def __init__(self, labels: NodeLabels) -> None:
         self.labels = labels
@@ -23,7 +23,7 @@ class _Wanted:
 
 
 class NodeEditor:
-    """A node's labels follow from its state, and both change in one write."""
+    """Turns planned states into node edits. A node's labels follow from its state, and both change in one write."""
 
     def __init__(self, context: PlanContext, loaders: Loaders, operands: Operands, *, keep_drivers: bool) -> None:
         self._names, self._loaders, self._operands = context.names, loaders, operands
@@ -53,7 +53,10 @@ class NodeEditor:
         return wanted
 
     def _drifted(self, node: Node, stored: NodeState, changes: NodeLabels) -> tuple[str, ...]:
-        """Of the labels that are to change, those that the stored state already asked for."""
+        """The labels that someone else has changed.
+
+        They must change now, though the stored state already asked for that.
+        """
         if stored == EMPTY:
             return ()
         names, asked = self._names, self._wanted(node, stored, stored).labels.items()
@@ -62,7 +65,7 @@ class NodeEditor:
         return tuple(label for label in watched if label in changes and (label, changes[label]) in asked)
 
     def edit(self, node: Node, state: NodeState, further_labels: NodeLabels | None) -> NodeEdit | None:
-        """None if the node is as it should be."""
+        """The edit that stores the state on the node, with its labels. None if the node is as it should be."""
         stored = node.state(self._names)
         wanted = self._wanted(node, state, stored)
         is_stored = state is stored and (stored is not EMPTY or self._annotation not in node.states)
@@ -94,6 +97,7 @@ class NodeEditor:
 
 
 def _shown(state: NodeState) -> object:
+    """All of a state that labels depend on, as a key for caching them. A field that steers a label must be in it."""
     driver, phase = state.driver, state.phase
     return (
         (driver.loader, driver.digest, driver.module, driver.version, driver.manual, driver.loaded),

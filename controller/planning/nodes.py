@@ -31,7 +31,10 @@ _NO_LOADER = LoaderTraits()
 
 
 def _recover(node: Node, names: labels.Names, loaders: Loaders, operands: Operands) -> NodeState:
-    """For a node with no stored state: it is new, another operator set it up, or someone removed our annotation."""
+    """Rebuilds the state of a node that has none stored, from its labels and the loaders' objects.
+
+    The node is new, another operator set it up, or someone removed our annotation.
+    """
     digest = node.labels.get(names.driver_operands, "")
     state = next(filter(None, (loader.recover(node, digest) for loader in loaders)), EMPTY)
     if state.driver and digest:
@@ -58,7 +61,7 @@ def _with_true_delegation(
 def find_nodes(
     context: PlanContext, oldest_first: list[Policy], loaders: Loaders, operands: Operands, stacks: Stacks
 ) -> list[FoundNode]:
-    """Those that the policy selects, and those that still have something of its."""
+    """The nodes that the policy selects, and those that still have something of its."""
     policy, names, delegation = context.policy, context.names, loaders.delegation
     conflicts = Conflicts(policy, oldest_first, context.snapshot, context.clock) if len(oldest_first) > 1 else None
     selector, annotation, found = policy.spec.selector.items(), names.state, []
@@ -92,7 +95,10 @@ def _stacked(found: FoundNode, stacks: Stacks) -> FoundNode:
 
 
 def _asked_for(context: PlanContext, leaving: FoundNode) -> Driver | None:
-    """By the policy that is to have the node next, or else by its own. An edit to that can mend a hook."""
+    """The driver that a leaving node's next policy asks for, or else its own policy.
+
+    An edit there can then fix a broken preUnload.
+    """
     policy = context.snapshot.policies.get(leaving.handover.successor, context.policy)
     return asked_driver(replace(context, policy=policy), leaving.node.kernel)
 
@@ -107,6 +113,7 @@ def observe_nodes(
     observer: OperandObserver,
     set_ups: SetUps,
 ) -> list[ManagedNode]:
+    """Brings each node's state up to date, gathers its facts, and works out what it should run."""
     revision, clock, now = decision.desired, context.clock, context.clock.now
     drivers: dict[tuple[str, str], Driver | None] = {}
 

@@ -21,7 +21,7 @@ from controller.virtualization.plan import plan_virtualization
 
 
 def render(policy: Policy, settings: Settings, loader: str, kernels: list[str]) -> list[Json]:
-    """For a cluster that is not OpenShift, and has every API that the policy asks for."""
+    """The policy's objects, for a cluster that is not OpenShift and has every API that the policy asks for."""
     spec, driver, mode = policy.spec, policy.spec.kernel_module, policy.spec.resource_registration or ""
     # With no ConfigMap to copy, templates keep the names that they have.
     snapshot = Snapshot(settings, served={kind: kind not in (kinds.SCC, kinds.CONFIG_MAP) for kind in kinds.CHILDREN})

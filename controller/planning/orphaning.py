@@ -17,7 +17,10 @@ _FINALIZER = "orphan"
 
 
 def _witness_name(policy: Policy, namespace: str) -> str:
-    """With the UID, so that a restored copy, which has lost its owner too, is not taken for this policy's."""
+    """The name of the policy's witness.
+
+    It has the UID in it, so that a restored copy, which has lost its owner too, is not taken for this policy's.
+    """
     return names_of(policy.name, namespace).child(f"owner-{policy.uid[:8]}")
 
 
@@ -32,7 +35,7 @@ def witness(context: PlanContext) -> list[Child]:
 
 
 def as_planned(policy: Policy, snapshot: Snapshot) -> Policy:
-    """A policy that is being orphaned is planned as a live one that starts nothing."""
+    """The policy as planning sees it. One that is being orphaned is planned as a live one that starts nothing."""
     if not policy.deleting:
         return policy
     found = snapshot.get(kinds.CONFIG_MAP, _witness_name(policy, snapshot.settings.namespace))
@@ -41,7 +44,7 @@ def as_planned(policy: Policy, snapshot: Snapshot) -> Policy:
 
 
 def may_end(nodes: list[ManagedNode]) -> bool:
-    """No node is left half changed, unless it cannot go on."""
+    """Whether an orphaned policy may go. It waits while a node is half changed, unless that node cannot go on."""
     checks = _is_half_changed, _awaits_its_own_driver, _awaits_another_policys_driver
     return not any(check(managed) for managed in nodes for check in checks)
 
@@ -52,13 +55,16 @@ def _is_half_changed(managed: ManagedNode) -> bool:
 
 
 def _awaits_its_own_driver(managed: ManagedNode) -> bool:
-    """As after a reboot. Its operands are stopped until then."""
+    """Whether the node's operands are stopped until its driver loads, as after a reboot."""
     is_loading = isinstance(managed.state.phase, AwaitingLoad) and managed.node.up and not managed.problem
     return is_loading and bool(managed.state.stopped_operands)
 
 
 def _awaits_another_policys_driver(managed: ManagedNode) -> bool:
-    """An operand stops for that, and nobody would start it again."""
+    """Whether another policy is changing a driver under the node's operands.
+
+    They stop for that, and nobody would start them again.
+    """
     if not managed.state.operands or not managed.node.up:
         return False
     others = (state for state in managed.node.states.values() if state and state is not managed.found)

@@ -1,7 +1,7 @@
-"""pauseLabels: other people's DaemonSets leave a node while its driver changes, since a label that they select on does.
+"""pauseLabels: we change a label that other people's DaemonSets select on, so that they leave a changing node.
 
-A paused label holds its own value before a suffix. So nothing has to remember that, and any later pass restores it.
-It is changed and not removed, since the GPU operator puts back a label that is missing.
+A paused label keeps its own value, with a suffix. So nothing has to remember that, and any later pass restores it. It
+is changed and not removed, since the GPU operator puts back a label that is missing.
 """
 
 from collections.abc import Iterator
@@ -12,7 +12,10 @@ from controller.snapshot.node import Node
 
 
 def _asked_by(plan: PolicyPlan, nodes: list[Node]) -> Iterator[tuple[str, frozenset[str]]]:
-    """By node. A policy that could not be planned keeps paused what is."""
+    """Each node on which the policy wants labels paused, with their keys.
+
+    A policy that could not be planned keeps paused what is.
+    """
     if plan.result:
         keys = plan.context.pausable(plan.result.revision.upgrade.pause_labels)
         yield from ((each.node.name, keys) for each in plan.nodes if keys and others_are_paused(each.state))
@@ -21,7 +24,10 @@ def _asked_by(plan: PolicyPlan, nodes: list[Node]) -> Iterator[tuple[str, frozen
 
 
 def plan_pauses(plans: list[PolicyPlan], nodes: list[Node]) -> dict[str, NodeLabels]:
-    """By node, the labels to change. Each is one for the whole node, and so follows from every policy's state there."""
+    """By node, the labels to pause or restore.
+
+    A label is the whole node's, so it follows from every policy's state there.
+    """
     asked: dict[str, frozenset[str]] = {}
     for name, keys in (each for plan in plans for each in _asked_by(plan, nodes)):
         asked[name] = keys | asked.get(name, keys)

@@ -47,6 +47,8 @@ from controller.virtualization.plan import plan_virtualization
 
 @dataclass(frozen=True)
 class PolicyPlan:
+    """What one pass is to do for one policy."""
+
     context: PlanContext
     effects: Effects
     # None for a policy that cannot be planned, all of whose objects and nodes are left as they are.
@@ -97,7 +99,10 @@ class Observed(NamedTuple):
 
 
 def observe_policy(context: PlanContext, oldest_first: list[Policy], beneath: ObservedNodes) -> Observed:
-    """`beneath` has the nodes of at least the policies that it depends on."""
+    """Finds the policy's nodes, decides its revision, and works out what each node should run.
+
+    `beneath` has the nodes of at least the policies that it depends on.
+    """
     loaders, operands = Loaders(context), Operands(context)
     stacks = Stacks(context.policy, context.snapshot, beneath)
     found = find_nodes(context, oldest_first, loaders, operands, stacks)
@@ -112,6 +117,7 @@ def observe_policy(context: PlanContext, oldest_first: list[Policy], beneath: Ob
 
 
 def plan_policy(context: PlanContext, seen: Observed, neighbours: list[Neighbour]) -> PolicyPlan:
+    """Steps the policy's nodes through the rollout, and builds the objects and edits that their new states need."""
     loaders, operands, decision, decision_effects, pods, observer, set_ups, observed = seen
     policy, revision = context.policy, decision.desired
     images = Images(context, revision, observed)
@@ -228,7 +234,10 @@ def _nodes_by_action(nodes: list[ManagedNode]) -> dict[Action, list[ManagedNode]
 
 
 def _set_up_pods(nodes: list[ManagedNode], unloading: list[ManagedNode]) -> Iterator[Effect]:
-    """What comes before an unload is begun only on the `unloading` nodes, whose operands have all stopped."""
+    """The effects of the nodes' hooks and Driver operands.
+
+    What comes before an unload is begun only on the `unloading` nodes, whose operands have all stopped.
+    """
     due = {managed.node.name for managed in unloading}
     for managed in (each for each in nodes if each.facts.set_up.effects):
         may_begin = managed.node.name in due or (managed.state.driver.loaded and managed.found.driver.loaded)
@@ -259,14 +268,17 @@ def _awaited_jobs(revision: DesiredRevision, nodes: list[ManagedNode]) -> str:
 
 
 def _drivers_in_use(names: Names, nodes: list[ManagedNode]) -> list[AssignedDriver]:
-    """Until a node's write is made, it needs the objects of its old state as well as its new."""
+    """The drivers that nodes have, before this pass's writes or after them.
+
+    Until its write is made, a node needs the objects of its old state too.
+    """
     drivers = [managed.state.driver for managed in nodes]
     drivers += [managed.node.state(names).driver for managed in nodes if managed.found is not managed.state]
     return list({(each.loader, each.digest, each.kernel): each for each in drivers if each.loader}.values())
 
 
 def _own_objects(context: PlanContext, fleet: Fleet, rollout: Rollout) -> Iterator[Effect]:
-    """Those that belong to no loader or operand."""
+    """The policy's objects that belong to no loader or operand: the agent's account, the witness and the revisions."""
     policy, decision = context.policy, fleet.decision
     runs_agent = not policy.deleting and (policy.spec.has_driver or policy.spec.virtualization)
     if runs_agent or fleet.drivers_in_use or any(context.names.passthrough in each.node.labels for each in fleet.nodes):
@@ -299,6 +311,7 @@ def _reading_errors(context: PlanContext, unread: Unread) -> Iterator[Effect]:
 def _is_released(
     context: PlanContext, decision: RevisionDecision, nodes: list[ManagedNode], unreadable_loaders: set[str]
 ) -> bool:
+    """Whether a deleted or orphaned policy has nothing left to do on any node."""
     names, policy = context.names, context.policy
     if not policy.deleting:
         return policy.orphaning and orphaning.may_end(nodes)

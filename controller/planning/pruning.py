@@ -37,7 +37,7 @@ def _owner(obj: Json, plans: list[PolicyPlan]) -> str:
 
 
 def _has_orphans(plans: list[PolicyPlan], snapshot: Snapshot) -> bool:
-    """The operands of a policy that was orphaned still run, and still need the objects that policies share."""
+    """Whether the operands of an orphaned policy still run. They need the objects that policies share."""
     ids = {plan.context.names.id for plan in plans}
     templates = ((obj, obj["spec"]["template"]) for obj in snapshot.objects.get(kinds.DAEMON_SET, {}).values())
     return any(

@@ -29,7 +29,7 @@ class Readying:
         }
 
     def check(self, target: Target, waiting: list[ManagedNode], opinion: int) -> ImageCheck:
-        """A driver whose Driver operands have no image for its kernel fails as one with no modules for it does."""
+        """Checks the driver's image, and then those of its Driver operands. A missing one of either fails the check."""
         checked = self._images.check(target, waiting, opinion, self._loaders.by_name[target.loader])
         for entry in target.driver.operands:
             nodes = [each.node for each in waiting if may_run_on(entry, self._context.names, each.node)]
@@ -41,6 +41,7 @@ class Readying:
         return checked
 
     def pull(self, managed: ManagedNode) -> Pull:
+        """Has the node pull the images of its new driver and of its new operands."""
         node, state, desired, revision = managed.node, managed.state, managed.desired, self._revision
         # A plugin that the loader runs changes with the driver.
         is_the_same = state.operands and not (desired.operands_differ or state.delegated)

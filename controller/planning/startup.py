@@ -37,7 +37,7 @@ def _has_served(managed: ManagedNode, plan: PolicyPlan) -> bool:
 
 
 def _is_prepared_for_vms(node: str, virtualization: VirtualizationPlan) -> bool:
-    """That a node has no KVM, or no such device, is an answer too."""
+    """Whether virtualization is done with the node. Finding that it has no KVM, or no such device, counts as done."""
     kvm, passthrough = (virtualization.kvm or {}).get(node), virtualization.passthrough
     if kvm and kvm.label is None:
         return False
@@ -55,13 +55,19 @@ def _is_of_another_pool(node: Node, plan: PolicyPlan) -> bool:
 
 
 def _is_ruled_out_by_nfd(node: Node, plan: PolicyPlan) -> bool:
-    """NFD writes all of a node's labels at once, and some of its own on every node."""
+    """Whether NFD has labelled the node, and not with a feature that the policy selects on.
+
+    NFD writes all of a node's labels at once, and some of its own on every node.
+    """
     lacks_a_feature = any(_NFD_DOMAIN in key and key not in node.labels for key in plan.policy.spec.selector)
     return lacks_a_feature and any(key.startswith(_NFD_DOMAIN) for key in node.labels)
 
 
 def _may_yet_take_on(node: Node, plan: PolicyPlan) -> bool:
-    """A label can still arrive, and another controller's startup taint can go."""
+    """Whether the policy may still take the node on.
+
+    A label can still arrive, and another controller's startup taint can go.
+    """
     spec = plan.policy.spec
     if not (spec.has_driver or spec.runs_operands or spec.virtualization):
         return False

@@ -17,6 +17,7 @@ from controller.stored import digests
 def with_a_way_back(
     context: PlanContext, history: History, wanted: Revision, nodes: list[FoundNode], loaders: Loaders
 ) -> History:
+    """The history with a good revision and its good builds, rebuilt from what the nodes run if it lacks them."""
     if not history.last_good:
         found = loaders.foreign.way_back(nodes) or _recovered(context, history, wanted, nodes, loaders)
         found = found or _inherited(context, wanted, nodes)
@@ -28,7 +29,7 @@ def with_a_way_back(
 
 
 def _left_serving(good: Revision, nodes: list[FoundNode]) -> frozenset[str]:
-    """For a revision that does not list its good builds: those for the kernels on which a driver has worked."""
+    """The good builds of a revision that does not list them: those for the kernels on which a driver has worked."""
     keys = set()
     for found in nodes:
         state, handover = found.state, found.handover
@@ -46,7 +47,7 @@ def _left_serving(good: Revision, nodes: list[FoundNode]) -> frozenset[str]:
 def _recovered(
     context: PlanContext, history: History, wanted: Revision, nodes: list[FoundNode], loaders: Loaders
 ) -> Revision | None:
-    """After the revisions were lost, as in a restore: what the loader shows that the nodes run."""
+    """A revision for what the loaders show that the nodes run, after the revisions were lost, as in a restore."""
     running: dict[str, Counter[Driver]] = {}
     for found in nodes:
         assigned = found.state.driver
@@ -69,7 +70,7 @@ def _recovered(
 
 
 def _inherited(context: PlanContext, wanted: Revision, nodes: list[FoundNode]) -> Revision | None:
-    """For a policy that is taking over another's nodes: the other one's last good revision."""
+    """The last good revision of the policy whose nodes this one is taking over, if there is one."""
     if not (name := next(filter(None, (found.handover.predecessor for found in nodes)), "")):
         return None
     theirs, _ = load_history(replace(context, policy=context.snapshot.policies[name]))
