@@ -167,7 +167,7 @@ def waves(
 
     def needs_no_place(managed: ManagedNode) -> bool:
         has_proof_off = not revision.soak or revision.revision.manual
-        return _loses_nothing(managed) and (has_proof_off or managed.facts.is_newcomer)
+        return _loses_nothing(managed) and (has_proof_off or managed.facts.is_joiner)
 
     return [
         *forecast.together(Kind.UNDER_WAY, lambda each: each.state.change),

@@ -42,9 +42,9 @@ def turned(ledger: Ledger, direction: str) -> Ledger:
 
 
 def after_the_rollout(ledger: Ledger, failed_builds: Container[str]) -> Ledger:
-    """What is kept once the rollout has ended.
+    """The ledger to keep once the rollout has ended.
 
-    Failed builds are, so that a first driver that has failed is not tried again on each node that joins.
+    It keeps the entries of failed builds. Otherwise a first driver that has failed would be tried on each new node.
     """
     failed = {at: entry for at, entry in ledger.failed.items() if entry.key in failed_builds}
     kept = Ledger(ledger.direction, failed=failed, fleet=ledger.fleet) if failed else Ledger()

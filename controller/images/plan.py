@@ -94,8 +94,8 @@ class Images:
     def _is_the_way_back(self, driver: Driver) -> bool:
         """Such an image must stay as it was tried. The Dockerfile may have changed for the revision after it."""
         good = self._revision.last_good
-        proven = good.revision.driver(driver.kernel) if good and not self._revision.fate.good else None
-        return proven is not None and proven.image == driver.image
+        way_back = good.revision.driver(driver.kernel) if good and not self._revision.fate.good else None
+        return way_back is not None and way_back.image == driver.image
 
     def _stopgap_orders(self, nodes: list[ManagedNode]) -> list[Order]:
         """For the nodes that are to have the last good driver while another is on trial."""

@@ -2,9 +2,9 @@
 
     load -> postLoad -> Driver operands -> the ready label, and the other operands
 
-Say a node loads NVIDIA's modules. Its postLoad pod makes the device nodes and ends. Then its gate opens to the pod
-with the libraries. Once that is ready the node gets its ready label, and its device plugin starts. If the libraries'
-pod later fails its probe the label goes, and nothing is stopped, since jobs may still run.
+Say a node loads NVIDIA's modules. Its postLoad pod makes the device nodes and ends. Then it gets the run label of the
+pod with the libraries. Once that is ready the node gets its ready label, and its device plugin starts. If the
+libraries' pod later fails its probe the label goes, and nothing is stopped, since jobs may still run.
 """
 
 from collections.abc import Iterator

@@ -315,7 +315,7 @@ def _interim(state: NodeState, facts: Facts, target: Target) -> Target | None:
     driver = state.driver
     if _has(state, interim):
         return interim if state.change or not driver.loaded else None
-    is_new_here = driver.kernel != facts.node.kernel if driver else facts.is_newcomer and not state.operands
+    is_new_here = driver.kernel != facts.node.kernel if driver else facts.is_joiner and not state.operands
     return interim if is_new_here and not state.failure else None
 
 

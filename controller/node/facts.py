@@ -22,7 +22,7 @@ VERIFY_FAILED, HELD, PRE_UNLOAD_FAILED = "VerifyFailed", "Held", "PreUnloadFaile
 # A kubelet reports its devices every ten seconds, and may still report a moment when the plugin was away.
 REPORT_SECONDS = 20
 # For this long after it joins, a node is taken to carry no work that a first load could disturb.
-_NEWCOMER_SECONDS = 3600
+_JOINER_SECONDS = 3600
 
 
 class LoaderObservation(NamedTuple):
@@ -307,14 +307,14 @@ class Facts:
         return self.selected and self.revision.has_driver
 
     @property
-    def is_newcomer(self) -> bool:
+    def is_joiner(self) -> bool:
         """Whether the node joined after the revision was made, and so recently that it is taken to run no work."""
-        return self.node.created >= max(self.revision.fate.since, self.now - _NEWCOMER_SECONDS)
+        return self.node.created >= max(self.revision.fate.since, self.now - _JOINER_SECONDS)
 
     @property
     def would_lose_a_module(self) -> bool:
         """Whether a first load would take one of the host's own modules away from work that may be using it."""
-        return self.revision.fate.displaces and not self.is_newcomer
+        return self.revision.fate.displaces and not self.is_joiner
 
     @property
     def is_in_use(self) -> bool:

@@ -93,7 +93,7 @@ class Move(Enum):
     LEFT = Row((Stopping, Unloading, Restoring, Suspended), (*_RESTING, Verifying), "it is back on the in-tree driver")
     LOADED = Row(_LOADING, (Serving, Verifying), "the loader shows the driver loaded, in this boot")
     TEST = Row((Verifying, Soaking, Failed), (Testing,), "it is healthy, and the verify pod is to test it")
-    SERVES = Row((Verifying, Testing, Failed), (Soaking,), "its driver is loaded, and its operands offer its devices")
+    SERVES = Row((Verifying, Testing, Failed), (Soaking,), "its driver is loaded, and any operands are ready")
     RESTACKED = Row((Soaking,), (Verifying,), "a driver that depends on this one has tainted it again")
     SOAKED = Row((Soaking,), _RESTING, "it has finished its soak")
 

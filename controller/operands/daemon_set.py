@@ -1,4 +1,4 @@
-"""An operand's pod, and the DaemonSet that runs it on the nodes whose gate label is open."""
+"""An operand's pod, and the DaemonSet that runs it on the nodes that have its run label."""
 
 from typing import NamedTuple
 
@@ -27,7 +27,7 @@ class OperandPod(NamedTuple):
         return running_args in (args, [each for each in args if each not in self.optional_args])
 
     def daemon_set(self, context: PlanContext, settings: OperandSettings, part: str, **pod_fields: object) -> Json:
-        """Only the gate, which is in `pod_fields`, ever starts or stops a pod: no edit does, and no taint."""
+        """Only the run label, which is in `pod_fields`, ever starts or stops a pod: no edit does, and no taint."""
         security = {**LOCKED_DOWN, "runAsUser": 0, **self.container.get("securityContext", {})}
         if self.selinux_type != "spc_t" or context.snapshot.served.get(kinds.SCC):
             security["seLinuxOptions"] = {"type": self.selinux_type}

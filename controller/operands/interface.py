@@ -41,8 +41,8 @@ class Operand(Protocol):
     column: str
     stops: Stops
     live: LiveDaemonSet
-    # False if it shares its gate, and so cannot run on while another operand restarts.
-    has_its_own_gate: bool
+    # False if it shares its run label, and so cannot run on while another operand restarts.
+    has_its_own_run_label: bool
 
     def runs_in(self, operands: str, settings: OperandSettings) -> bool:
         """Whether it must be ready on a node that is open to this lineup, for the node to serve."""
@@ -57,7 +57,7 @@ class Operand(Protocol):
         """Identifies the settings that are its own, so that a pod with another mark may do. Empty if none may."""
 
     def node_labels(self, node: Node, state: NodeState) -> NodeLabels:
-        """Its gate: the label that lets it run on the node."""
+        """Its run label: the label that lets it run on the node."""
 
     def owners_to_stop(self, node: Node) -> Iterable[str]:
         """The DaemonSets whose pods of this role must go for the node's change."""

@@ -64,7 +64,7 @@ class PolicyPods:
     ) -> None:
         self._context, self._snapshot, self._revision = context, context.snapshot, decision.desired
         self._operands, upgrade = operands.all, decision.desired.upgrade
-        self._delegated = {delegation.pod_identity: Stops.WITH_THE_PLUGIN} if delegation.follows_gate else {}
+        self._delegated = {delegation.pod_identity: Stops.WITH_THE_PLUGIN} if delegation.follows_run_label else {}
         self._selector, self._awaited = upgrade.pod_selector, upgrade.wait_for and upgrade.wait_for.pod_selector
         self._pausable = context.pausable(upgrade.pause_labels)
         offered = (name for entry in decision.desired.revision.operands.entries for name in entry.offers)

@@ -97,7 +97,7 @@ class OperandObserver:
         """On a node that has failed, one that is not ready gets a fresh start."""
         found, wanted = set[str](), self._settings.lineup
         for operand, pods, is_ours in self.expected(state.operands or state.stopped_operands, state.delegated):
-            pod = _live_pod(pods, node) if is_ours and operand.has_its_own_gate else None
+            pod = _live_pod(pods, node) if is_ours and operand.has_its_own_run_label else None
             is_current = pod and operand.runs_in(wanted, self._settings) and not self._is_outdated(operand, pod)
             if pod and is_current and (pod.ready or not state.failure):
                 found.add(operand.role)

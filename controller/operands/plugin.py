@@ -30,8 +30,8 @@ class Delegation(NamedTuple):
     # Its plugin pods, by node, and their role and owner.
     pods: Mapping[str, list[Pod]] = {}
     pod_identity: tuple[str, str] = ("", "")
-    # They follow our gate, as ours do. Otherwise they come and go with the driver.
-    follows_gate: bool = False
+    # They follow our run label, as ours do. Otherwise they come and go with the driver.
+    follows_run_label: bool = False
     has_device_classes: bool = False
     # Why its pods cannot be made.
     refusal: Problem | None = None
@@ -46,7 +46,7 @@ class PluginOperand(ABC):
     dra_driver = ""
     # Its resources, or its DRA driver.
     offers: tuple[str, ...]
-    stops, has_its_own_gate = Stops.WITH_THE_PLUGIN, True
+    stops, has_its_own_run_label = Stops.WITH_THE_PLUGIN, True
 
     def __init__(self, context: PlanContext) -> None:
         self.context = context
@@ -86,7 +86,7 @@ class PluginOperand(ABC):
         return {"containers": [self.plugin(settings).container]}
 
     def node_labels(self, node: Node, state: NodeState) -> NodeLabels:
-        """Both modes have the same gate, so it says nothing of one that is closed."""
+        """The run label, if this plugin may run. Both modes share it, so the caller removes it if neither may."""
         is_open = mode_of(lineup_for(self.role, state, uses_the_device=False)) == self.mode
         return {self.context.names.plugin: self.mode} if is_open else {}
 
@@ -126,5 +126,8 @@ def _needs(
 @memoized
 def _daemon_set(context: PlanContext, kind: type[PluginOperand], settings: OperandSettings) -> Json:
     operand, names = kind(context), context.names
-    gate = {"nodeSelector": {names.plugin: operand.mode}, "affinity": node_affinity(names.delegated, "DoesNotExist")}
-    return operand.plugin(settings).daemon_set(context, settings, operand.part_of(settings), **gate)
+    run_label = {
+        "nodeSelector": {names.plugin: operand.mode},
+        "affinity": node_affinity(names.delegated, "DoesNotExist"),
+    }
+    return operand.plugin(settings).daemon_set(context, settings, operand.part_of(settings), **run_label)

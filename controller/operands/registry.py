@@ -75,7 +75,7 @@ class Operands:
         return found
 
     @property
-    def gates(self) -> list[str]:
+    def run_labels(self) -> list[str]:
         """The labels whose loss would stop a plugin."""
         names = self._context.names
         plugins = (each.entry for each in self.all if isinstance(each, OwnOperand) and each.entry.offers)

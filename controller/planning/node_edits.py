@@ -60,8 +60,8 @@ class NodeEditor:
         if stored == EMPTY:
             return ()
         names, asked = self._names, self._wanted(node, stored, stored).labels.items()
-        gates = *self._operands.gates, names.driver_operands
-        watched = (names.ready, *(label for loader in self._loaders for label in loader.own_labels), *gates)
+        run_labels = *self._operands.run_labels, names.driver_operands
+        watched = (names.ready, *(label for loader in self._loaders for label in loader.own_labels), *run_labels)
         return tuple(label for label in watched if label in changes and (label, changes[label]) in asked)
 
     def edit(self, node: Node, state: NodeState, further_labels: NodeLabels | None) -> NodeEdit | None:

@@ -116,7 +116,7 @@ class Admission:
         A node that has no driver after a boot or a loss, or has just joined, has nothing more to lose, and so does not
         count as healthy.
         """
-        has_nothing = managed.state.lacks_its_driver or (managed.is_bare and managed.facts.is_newcomer)
+        has_nothing = managed.state.lacks_its_driver or (managed.is_bare and managed.facts.is_joiner)
         return self._gate.grant(managed.node.name, is_healthy=not has_nothing, exemption=exemption)
 
     def _start(self, managed: ManagedNode, place: Place | None) -> None:

@@ -49,7 +49,7 @@ def width(revision: DesiredRevision, managed: ManagedNode, passed: Counter[str |
 
 def is_ours_to_choose(managed: ManagedNode) -> bool:
     """Whether we choose when a waiting node loads. We do not for one that has just joined, or booted a new kernel."""
-    return not managed.facts.is_newcomer and not managed.state.driver.ever_loaded
+    return not managed.facts.is_joiner and not managed.state.driver.ever_loaded
 
 
 def loads_at_once(revision: DesiredRevision, managed: ManagedNode) -> bool:

@@ -79,7 +79,10 @@ class ManagedNode:
 
     @property
     def is_starting_up(self) -> bool:
-        """Whether it has rebooted and is on its way back by itself. One that cannot reload is so only for a while."""
+        """Whether the node has rebooted, and is loading its driver or starting its operands with nobody's help.
+
+        The rollout waits for such a node without stalling. After loadTimeout it no longer counts as starting up.
+        """
         state, facts = self.state, self.facts
         is_reloading = isinstance(state.phase, Reloading) and state.no_consumers and not facts.observation.failure
         has_reloaded = state.last_move == Move.LOADED.name or has_just_been_set_up(state)

@@ -195,7 +195,10 @@ def _is_taking_down(state: NodeState) -> bool:
 
 
 def _would_take_down(managed: ManagedNode) -> bool:
-    """Whether a fresh start would stop something that runs. Another's drain may need a dead plugin or driver mended."""
+    """Whether starting the node's change again would stop a driver or operand that still works.
+
+    If they are dead, the node need not wait. The other policy's drain may be stuck until they have been repaired.
+    """
     return managed.wants is Permit.START and managed.facts.operands.ready and not managed.state.lacks_its_driver
 
 

@@ -17,7 +17,7 @@ def is_long_standing(managed: ManagedNode) -> bool:
 
     Such a node may have something to displace, so it is checked first.
     """
-    return managed.is_bare and managed.desired.target is not None and not managed.facts.is_newcomer
+    return managed.is_bare and managed.desired.target is not None and not managed.facts.is_joiner
 
 
 def is_due(revision: DesiredRevision, key: str) -> bool:

@@ -21,7 +21,7 @@ from tests.simulation.terms import Terms
 from tests.simulation.trials import Trials
 from tests.simulation.wishes import DRIVER, GPUS, Wish, is_yes
 
-_NEWCOMER_SECONDS = 3600
+_JOINER_SECONDS = 3600
 # From the loss of a module until its probe has failed for long enough, also after an outage.
 _PROBE_SECONDS = 30
 _LONGEST_BLIP_SECONDS = 15
@@ -263,7 +263,7 @@ class Oracle:
         record, wish = self.records[host], self.wishes[build.policy]
         if DEVICE_OF[build.module] in record.starting_up or record.moved_by_admin or wish.is_manual:
             return False
-        return is_tainted(host) or host.node.created < self.world.now - _NEWCOMER_SECONDS
+        return is_tainted(host) or host.node.created < self.world.now - _JOINER_SECONDS
 
     def _is_new(self, host, build):
         # Allowance, limit 4: KMM loads by itself at boot and on a new kernel, whether or not the build is proven.

@@ -7,7 +7,7 @@ from api import labels
 from api.v1alpha1.common import seconds
 from tests.simulation.host import PLUGINS
 
-_NEWCOMER_SECONDS = 3600
+_JOINER_SECONDS = 3600
 # One to the new driver, and one back.
 _REBOOTS_AN_EDIT = 2
 
@@ -98,7 +98,7 @@ class Terms:
         if record.moved_by_admin or record.starting_up or host in self.unseen_boots:
             return False
         has_something = any(each.policy in names for each in (*host.modules.values(), *host.operands(*PLUGINS)))
-        return has_something or host.node.created <= self.world.now - _NEWCOMER_SECONDS
+        return has_something or host.node.created <= self.world.now - _JOINER_SECONDS
 
     def _objection(self, host, wish):
         name = wish.policy.name

@@ -27,7 +27,7 @@ def plan_module(kmm: LiveKMM, fleet: Fleet) -> Iterator[Effect]:
     if fleet.decision.desired.keep_drivers and "moduleLoader" in kmm.spec:
         yield from _leave_behind(kmm, fleet.nodes)
         return
-    holders = [managed for managed in fleet.nodes if managed.state.driver.loader == KMM and _is_held(managed)]
+    holders = [managed for managed in fleet.nodes if managed.state.driver.loader == KMM and _may_be_loaded(managed)]
     if _was_deleted_under_nodes(kmm, fleet.nodes, holders) and not context.policy.deleting:
         message = f"Module {names.module} was deleted, so KMM unloads every node. It is made again once it is gone."
         yield Error(Problem("ModuleRemoved", message))
@@ -55,8 +55,8 @@ def _awaits_labels(kmm: LiveKMM, fleet: Fleet, holders: list[ManagedNode]) -> bo
     Ours would take the driver, or the plugin, from nodes on which KMM has not seen our label yet.
     """
     names, selector = kmm.context.names, kmm.spec.get("selector", {})
-    selects_by_gate_alone = names.plugin in selector and names.delegated not in selector
-    if selects_by_gate_alone and fleet.operands.awaits_delegated_labels:
+    selects_by_run_label_alone = names.plugin in selector and names.delegated not in selector
+    if selects_by_run_label_alone and fleet.operands.awaits_delegated_labels:
         return True
     if any(names.state not in managed.node.states for managed in holders):
         return True
@@ -65,7 +65,7 @@ def _awaits_labels(kmm: LiveKMM, fleet: Fleet, holders: list[ManagedNode]) -> bo
     return not kmm.context.clock.passed(max(managed.found.since for managed in holders) + KMM_CACHE_SECONDS)
 
 
-def _is_held(managed: ManagedNode) -> bool:
+def _may_be_loaded(managed: ManagedNode) -> bool:
     """Whether KMM may still have the driver on the node, so that the Module must stay."""
     phase = managed.state.phase
     if isinstance(phase, Restoring):

@@ -76,7 +76,7 @@ def delegation(kmm: LiveKMM) -> Delegation:
         is_known=not kmm.unreadable,
         pods=kmm.pods_by_node(PLUGIN_POD),
         pod_identity=(PLUGIN_POD, kmm.context.names.module),
-        follows_gate=not kmm.container,
+        follows_run_label=not kmm.container,
         has_device_classes=bool(section.get("dra", {}).get("deviceClasses")),
         refusal=_why_no_plugin_pod(kmm) if section else None,
     )

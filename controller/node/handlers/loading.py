@@ -180,8 +180,8 @@ def _is_to_be_loaded_afresh(state: NodeState, facts: Facts, desired: Desired) ->
 
 def as_loaded(state: NodeState) -> NodeState:
     """The state of a node whose driver has just been shown loaded. Pods may use it from now on."""
-    proven = state.with_driver(loaded=True, ever_loaded=True, reboots=0, awaits_boot=False)
-    return proven.with_set_up(SetUp.POST_LOAD)._replace(no_consumers=False)
+    loaded = state.with_driver(loaded=True, ever_loaded=True, reboots=0, awaits_boot=False)
+    return loaded.with_set_up(SetUp.POST_LOAD)._replace(no_consumers=False)
 
 
 def redirect(state: NodeState, facts: Facts, desired: Desired, *, worth_finishing: bool) -> Transition | None:

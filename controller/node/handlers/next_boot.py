@@ -23,7 +23,10 @@ def waits_for_it(state: NodeState, facts: Facts, desired: Desired) -> bool:
 
 
 def has_come(state: NodeState, facts: Facts, desired: Desired) -> bool:
-    """Whether the node has just rebooted, so that its turn is now or at the next boot."""
+    """Whether the node has just rebooted, and has loaded no driver yet.
+
+    It can take the new driver only in this moment. If it gets no permit, it loads the old one until its next reboot.
+    """
     is_fresh = isinstance(state.phase, Reloading) and state.last_move == Move.REBOOTED.name
     return is_fresh and _applies(state, facts, desired)
 

@@ -13,7 +13,7 @@ def has_something_to_lose(state: NodeState, facts: Facts) -> bool:
     """
     if state.failure or state.lacks_its_driver:
         return False
-    return bool(state.driver or state.operands or facts.handover.predecessor) or not facts.is_newcomer
+    return bool(state.driver or state.operands or facts.handover.predecessor) or not facts.is_joiner
 
 
 def _has_its_driver(state: NodeState, desired: Desired) -> bool:

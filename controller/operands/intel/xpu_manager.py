@@ -30,7 +30,7 @@ class XPUManager:
     role, column = gpus.MONITOR, "xpuManagerStatus"
     # It holds a claim or a device, and crashes if the driver goes first.
     stops = Stops.BEFORE_THE_PLUGIN
-    has_its_own_gate = True
+    has_its_own_run_label = True
 
     def __init__(self, context: PlanContext) -> None:
         self._context, self._names = context, context.names
@@ -149,10 +149,14 @@ def _claim_template(context: PlanContext) -> Json:
 
 @memoized
 def _daemon_set(context: PlanContext, settings: OperandSettings, config_map: str, in_both_modes: bool) -> Json:
-    gate, manager = context.names.monitor, XPUManager(context)
+    run_label, manager = context.names.monitor, XPUManager(context)
     fields: Json = {"volumes": [XPUMD_SOCKETS.volume(), {"name": "config", "configMap": {"name": config_map}}]}
     # While the mode is being switched, nodes that are still in the other one keep their pods.
-    fields |= {"affinity": node_affinity(gate, "Exists")} if in_both_modes else {"nodeSelector": {gate: settings.mode}}
+    fields |= (
+        {"affinity": node_affinity(run_label, "Exists")}
+        if in_both_modes
+        else {"nodeSelector": {run_label: settings.mode}}
+    )
     if settings.mode == "dra":
         template = context.names.child("monitor-claim")
         fields["resourceClaims"] = [{"name": "monitor-claim", "resourceClaimTemplateName": template}]

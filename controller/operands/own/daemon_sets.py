@@ -29,7 +29,7 @@ def names_an_account(pod_template: Json) -> bool:
 
 @memoized
 def build(
-    context: PlanContext, entry: Entry, mark: str, gate: Json, pull_secret: Json | None, lineups: list[str] | None
+    context: PlanContext, entry: Entry, mark: str, run_label: Json, pull_secret: Json | None, lineups: list[str] | None
 ) -> Json:
     """With no `lineups` it is for a Driver operand, and `mark` is its driver's digest."""
     names, is_driver = context.names, lineups is None
@@ -42,7 +42,7 @@ def build(
     pod = template.confined(
         config_maps.with_copies(names, entry.template, entry.config_maps),
         selector=selector,
-        gate=gate,
+        run_label=run_label,
         # These go before a drain has ended, or with another operand, and would take a DRA plugin from its consumers.
         not_on=(names.ready, names.own_plugins, names.own_others, names.driver_operands),
         defaults=defaults,

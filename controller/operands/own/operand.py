@@ -1,7 +1,7 @@
 """One version of one of spec.operands that is no part of the driver.
 
-Each version has a DaemonSet and a gate of its own, whichever lineups it is in. So it restarts only for its own change,
-and a node that loses its pod gets back the very one that it had.
+Each version has a DaemonSet and a run label of its own, whichever lineups it is in. So it restarts only for its own
+change, and a node that loses its pod gets back the very one that it had.
 """
 
 from collections.abc import Iterator
@@ -23,14 +23,14 @@ from controller.stored.state import NodeState
 
 
 def lineup_labels(names: labels.Names, state: NodeState) -> NodeLabels:
-    """They name the node's lineup, should its state be lost. They are also the gates of format 2's DaemonSets."""
+    """The labels that name the node's lineup, should its state be lost. Format 2's DaemonSets also select on them."""
     own = own_of(state.operands) or None
     return {names.own_plugins: own, names.own_others: own if device_is_usable(state) else None}
 
 
 def may_run_on(entry: Entry, names: labels.Names, node: Node) -> bool:
-    gates = names.own_plugins, names.own_others, names.operand_gate(entry.version), names.driver_operands
-    return is_placed(entry.template.get("spec") or {}, node, but_for=(*gates, names.ready))
+    run_labels = names.own_plugins, names.own_others, names.operand_gate(entry.version), names.driver_operands
+    return is_placed(entry.template.get("spec") or {}, node, but_for=(*run_labels, names.ready))
 
 
 def from_format_2(context: PlanContext, own: str, entry: Entry) -> Entry | None:
@@ -50,7 +50,7 @@ class OwnOperand:
         """`own` is one of the lineups that it is in. With no `settings`, its DaemonSet is all that is left of it."""
         self._context, self._names, self._settings = context, context.names, settings
         self.entry = entry = from_format_2(context, own, entry) or entry
-        self.lineups, self._mark, self.has_its_own_gate = {own}, entry.version or own, bool(entry.version)
+        self.lineups, self._mark, self.has_its_own_run_label = {own}, entry.version or own, bool(entry.version)
         self.role = self.column = template.role_of(entry.name)
         # An exporter may hold a device or a claim.
         self.stops = Stops.WITH_THE_PLUGIN if entry.offers else Stops.BEFORE_THE_PLUGIN
@@ -74,7 +74,7 @@ class OwnOperand:
 
     def node_labels(self, node: Node, state: NodeState) -> NodeLabels:
         is_open = own_of(lineup_for(self.role, state, uses_the_device=not self.entry.offers)) in self.lineups
-        return {self._names.operand_gate(self._mark): "true" if is_open else None} if self.has_its_own_gate else {}
+        return {self._names.operand_gate(self._mark): "true" if is_open else None} if self.has_its_own_run_label else {}
 
     def owners_to_stop(self, node: Node) -> list[str]:
         return [self._names.id]
@@ -94,8 +94,8 @@ class OwnOperand:
     def daemon_set(self, lineups: list[str]) -> Json:
         assert self._settings
         names, entry = self._names, self.entry
-        shared_gate = {names.own_plugins if entry.offers else names.own_others: self._mark}
-        gate = {names.operand_gate(self._mark): "true"} if self.has_its_own_gate else shared_gate
+        shared_run_label = {names.own_plugins if entry.offers else names.own_others: self._mark}
+        run_label = {names.operand_gate(self._mark): "true"} if self.has_its_own_run_label else shared_run_label
         return daemon_sets.build(
-            self._context, entry, self._mark, gate, self._settings.fields.get("pullSecret"), lineups
+            self._context, entry, self._mark, run_label, self._settings.fields.get("pullSecret"), lineups
         )

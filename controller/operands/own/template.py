@@ -35,13 +35,13 @@ def confined(
     template: Json,
     *,
     selector: Json,
-    gate: Json,
+    run_label: Json,
     not_on: Sequence[str],
     defaults: Json,
     pull_secret: Json | None,
     own: str,
 ) -> Json:
-    """Only the gate starts or stops its pods, and no label of the template's makes them pass for others of ours.
+    """Only the run label starts or stops its pods, and no label of the template's makes them pass for others of ours.
 
     `not_on` has the node labels that it may not select on.
     """
@@ -49,7 +49,7 @@ def confined(
     if not isinstance(pod, dict) or not isinstance(metadata, dict):
         return template
     pod = defaults | {key: value for key, value in pod.items() if value is not None and key != "nodeName"}
-    pod["nodeSelector"] = _with(_without(pod.get("nodeSelector"), *not_on), gate)
+    pod["nodeSelector"] = _with(_without(pod.get("nodeSelector"), *not_on), run_label)
     pod["tolerations"] = EVERY_TAINT
     if pull_secret and isinstance(secrets := pod.get("imagePullSecrets", []), list) and pull_secret not in secrets:
         pod["imagePullSecrets"] = [*secrets, pull_secret]
