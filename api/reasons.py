@@ -378,7 +378,7 @@ REASONS = {
         ),
         "NodeLost": Reason(
             "The node went down during its change, or soon after.",
-            "Look at its console, since the change may have hung it. Then reboot the node, or delete it. "
+            "The change may have hung it. If the node still exists, look at its console, and then reboot or delete it. "
             f"{_REVERT_OR_RETRY}",
         ),
         "NodeRebooted": Reason(

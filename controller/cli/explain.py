@@ -151,6 +151,7 @@ def account(plan: PolicyPlan, node: Node) -> Json:
         return told | {"steps": [steps[0]._asdict()], "problems": _problems(name, node, [], [*plan.effects.errors])}
     lacking = [f"{key}={value}" for key, value in spec.selector.items() if node.labels.get(key) != value]
     steps = [Step("selected", not lacking, f"the node lacks {', '.join(lacking)}" if lacking else "yes")]
+    steps += [Step("policy", False, "is being deleted")] if plan.policy.deleting else ()
     problems: list[Json] = []
     if planned := next((each for each in result.nodes if each.node.name == node.name), None):
         managed, report = live.as_stored(planned), report_on(name, result, planned)

@@ -11,6 +11,7 @@ from controller.cli.revisions import Revisions, knows_its_operands, read_revisio
 from controller.cli.table import lines_of
 from controller.drivers.history import History, Record
 from controller.snapshot.clock import format_time
+from controller.status.conditions import condition
 
 
 def _fields(record: Record, *, with_operands: bool) -> Json:
@@ -65,6 +66,7 @@ def _fate(record: Record, history: History) -> str:
 
 def rows(revisions: Revisions) -> list[Json]:
     history, current = revisions.history, revisions.current
+    stalled = condition(revisions.policy, "Stalled").get("reason")
     return [
         {
             "revision": record.number,
@@ -74,6 +76,7 @@ def rows(revisions: Revisions) -> list[Json]:
             "fate": _fate(record, history),
             "failure": record.failure and record.failure._asdict(),
             "current": record is current,
+            "stalled": stalled if record is current and not record.is_judged else None,
             "lastGood": record is history.last_good,
             "against": before and before.number,
             "changes": changes(before, record),
@@ -87,6 +90,7 @@ def _table(listed: list[Json]) -> Iterator[tuple[str, ...]]:
     for row in listed:
         said = [describe_change(change).replace(": (none) ->", ":") for change in row["changes"]]
         said += [f"{failure['reason']}: {failure['message']}"] if (failure := row["failure"]) else []
+        said += [f"Stalled by {row['stalled']}; see kmod-operator status"] if row["stalled"] else []
         first, *rest = said or ["-"]
         fate = row["fate"] + ", in the spec" * row["current"]
         yield str(row["revision"]), row["hash"] or "in-tree", row["since"] or "-", fate, first
@@ -105,7 +109,7 @@ def history(name: str, namespace: str | None, kubeconfig: str | None, context: s
     revisions, notes = read_revisions(client, name, namespace)
     operator = liveness.check(client, revisions.snapshot.settings.namespace)
     operator.warn("The results may be out of date, and later edits are not listed.")
-    for note in notes:
+    for note in (*notes, *[f"{name} is being deleted"] * revisions.policy.deleting):
         click.echo(f"note: {note}", err=True)
     listed = rows(revisions)
     if output:

@@ -51,7 +51,8 @@ def report_on(policy: str, result: PolicyResult, planned: ManagedNode) -> NodeRe
     managed = live.as_stored(planned)
     node, phase, since = managed.node, phase_of(managed), managed.state.since
     if phase == QUEUED:
-        since = max(since, result.revision.fate.since, node.created)
+        # Nothing records when a node that the policy has never had came to be selected.
+        since = max(since, result.revision.fate.since) if managed.found.is_taken_on else 0.0
     images = running_image(result, managed), wanted_image(result, managed)
     return NodeReport(node.name, policy, node.kernel, phase, why(result, planned), *images, since, managed.problem)
 

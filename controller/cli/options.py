@@ -16,6 +16,7 @@ from controller.install.settings import AGENT_IMAGE_VARIABLE, settings_from
 from controller.kube.client import Client
 from controller.planning.sources import SOURCES
 from controller.snapshot.mirror import MIRROR
+from controller.snapshot.policy import Policy
 from controller.snapshot.snapshot import Settings
 from controller.snapshot.watches import Cluster
 
@@ -98,6 +99,12 @@ def read_cluster(client: Client, namespace_name: str | None) -> Cluster:
     cluster = Cluster(client, find_settings(client, namespace_name), SOURCES)
     cluster.read_once()
     return cluster
+
+
+def refuse_if_deleting(policy: Policy) -> None:
+    """For a command that would seem to work, though no node gets a driver from that policy any more."""
+    if policy.deleting:
+        raise BadInput(f"ClusterPolicy {policy.name} is being deleted; apply it again once it has gone")
 
 
 def print_data(data: object, form: str) -> None:

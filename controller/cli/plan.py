@@ -29,10 +29,17 @@ from controller.operands.warnings import default_module, unproved
 from controller.planning.cluster import Plan, plan_cluster
 from controller.reconcile.templates import refused_templates
 from controller.snapshot.clock import Clock, now
+from controller.snapshot.mirror import at
+from controller.snapshot.pod import AGENT_CONTAINER
 from controller.snapshot.policy import Policy, with_mirror
+from controller.snapshot.problem import Problem
 from controller.snapshot.snapshot import Settings, Snapshot
 
-_LISTS = ("nodes", "evictions", "awaited", "reboots", "held", "unchanged", "waves", "starts", "problems", "warnings")
+_LISTS = (
+    *("nodes", "dependents", "evictions", "awaited", "reboots", "held", "unchanged"),
+    *("waves", "starts", "problems", "warnings"),
+)
+_DELETING = Problem("Deleting", "The policy is being deleted, and no edit stops that. Apply it again once it has gone.")
 
 
 def _kernel_rows(policy: Policy, namespace: str, kernels: Counter[str]) -> list[Json]:
@@ -80,6 +87,16 @@ def _refused_templates(client: Client, snapshot: Snapshot) -> dict[str, str]:
     return {name: why for name, why in refused_templates(client, snapshot).items() if "is forbidden: User " not in why}
 
 
+def _agent_image_in_use(snapshot: Snapshot) -> str:
+    """For an operator that has no Deployment to tell its image. Any other would show as a change to each DaemonSet."""
+    daemon_sets = snapshot.objects[kinds.DAEMON_SET].values()
+    ours = (
+        each for each in daemon_sets if each["metadata"].get("labels", {}).get(labels.MANAGED_BY) == labels.OPERATOR
+    )
+    containers = (container for each in ours for container in at(each, "spec", "template", "spec", "initContainers"))
+    return next((str(each["image"]) for each in containers if each["name"] == AGENT_CONTAINER), PLACEHOLDER_IMAGE)
+
+
 def _as_if_applied(snapshot: Snapshot, policies: list[Policy], config_maps: list[Document]) -> Snapshot:
     namespace, ours = snapshot.settings.namespace, {}
     for document in config_maps:
@@ -114,13 +131,14 @@ def forecast(
         result["warnings"] += [{"policy": policy.name, **asdict(warning)} for warning in each.effects.warnings]
         conflicts = (m.problem for m in each.nodes if m.problem and m.problem.reason == "Conflict")
         stalls = (decision.stalled, decision.desired.failure) if decision else ()
-        problems = dict.fromkeys([*each.effects.errors, *conflicts, *stalls, *futile])
+        problems = dict.fromkeys([*[_DELETING] * policy.deleting, *each.effects.errors, *conflicts, *stalls, *futile])
         result["problems"] += [{"policy": policy.name, **problem._asdict()} for problem in problems if problem]
     asked = list(result["nodes"])
     for each in plan.policies:
         for key, entries in dependents_changes(each, each.result, asked).items() if each.result else ():
             known = {tuple(entry.values()) for entry in result[key]}
             result[key] += (entry for entry in entries if tuple(entry.values()) not in known)
+    result["dependents"] = result["nodes"][len(asked) :]
     changed = {(row["policy"], row["node"]) for row in result["nodes"]}
     for each in (each for each in plan.policies if each.policy.name in names and each.result):
         result["unchanged"] += why_unchanged(each, changed)
@@ -173,9 +191,9 @@ def plan(
         cluster = options.read_cluster(client, namespace)
         liveness.check(client, cluster.settings.namespace).warn("None of this would happen until the operator runs.")
         policies = [with_mirror(policy, cluster.settings.mirror) for policy in policies]
-        if cluster.settings.agent_image == PLACEHOLDER_IMAGE:
-            click.echo("note: the operator's image is not known, so ignore any change to it below", err=True)
         snapshot = _as_if_applied(cluster.snapshot(), policies, config_maps)
+        if snapshot.settings.agent_image == PLACEHOLDER_IMAGE:
+            snapshot.settings = snapshot.settings._replace(agent_image=_agent_image_in_use(snapshot))
         snapshot.refused_templates = _refused_templates(client, snapshot)
         result = forecast(snapshot, now(), cluster.read_workloads, {policy.name for policy in policies}, kernels)
     for cause in (cause for key in ("problems", "warnings", "unchanged") for cause in result.get(key, ())):

@@ -85,11 +85,16 @@ def _print_changes(result: Json) -> None:
         "restart": "restart their operands",
     }.items():
         _print_nodes(f"Nodes that would {text}", [row for row in result["nodes"] if row["action"] == action])
+    for policy, action in sorted({(row["policy"], row["action"]) for row in result["dependents"]}):
+        rows = [row for row in result["dependents"] if (row["policy"], row["action"]) == (policy, action)]
+        _print_nodes(f"Policy {policy} depends on that driver, and would {action} too", rows)
     _print_nodes("Nodes that would be drained of all their pods, and rebooted", result["reboots"])
     _print_nodes("Nodes that are held, and would keep what they have", result["held"])
     if not result["nodes"]:
         click.echo("No node would change.")
+    told_below = {(problem["policy"], problem["reason"]) for problem in result["problems"]}
     for cause in (each for each in result["unchanged"] if each["reason"] != HELD):
+        cause = cause | {"next": None} if (cause["policy"], cause["reason"]) in told_below else cause
         _print_cause(cause, f"no change on {_named(cause['nodes'])}: " if cause["nodes"] else "")
     for start in result["starts"]:
         _print_order(start, [wave for wave in result["waves"] if wave["policy"] == start["policy"]])

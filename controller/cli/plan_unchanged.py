@@ -26,6 +26,8 @@ def _why(plan: PolicyPlan, managed: ManagedNode) -> Problem:
     assert plan.result
     if cause := managed.obstacle or managed.desired.problem or managed.problem:
         return cause
+    if plan.policy.deleting:
+        return Problem("Deleting", "The policy has nothing left on them.")
     if stall := plan.result.decision.stalled or plan.result.revision.failure:
         return Problem(stall.reason, "The policy would be stalled.")
     return _UP_TO_DATE if managed.found.is_taken_on else _NOTHING_TO_RUN

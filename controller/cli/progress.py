@@ -13,7 +13,7 @@ from controller.node.handlers.draining import is_blocked
 from controller.node.transitions import Permit
 from controller.rollout.managed_node import ManagedNode
 from controller.snapshot.clock import format_time
-from controller.status.nodes import why
+from controller.status.nodes import reloads_with, why
 from controller.status.result import PolicyResult
 from controller.stored.phases import Failed, WaitingForJobs
 
@@ -31,7 +31,7 @@ def _standing(managed: ManagedNode) -> str:
         return "blocked"
     if state.change or not state.at_rest:
         return "changing"
-    if managed.wants is not Permit.NONE:
+    if managed.wants is not Permit.NONE or reloads_with(managed):
         return "waiting"
     if managed.desired.differs:
         return "blocked" if managed.problem else "waiting"
@@ -80,6 +80,8 @@ def _why_unknown(result: PolicyResult, nodes: list[ManagedNode], ahead: list[Wav
         return "the rollout is paused"
     if result.rollout.progress.blocked or result.revision.window.fault or revision.halted:
         return "the rollout is stalled"
+    if lower := next(filter(None, map(reloads_with, nodes)), ""):
+        return f"its nodes are reloaded by the rollout of policy {lower}"
     if any(isinstance(managed.state.phase, WaitingForJobs) for managed in nodes):
         return "a node waits for its jobs to end"
     if any(is_blocked(managed.state, managed.facts) for managed in nodes):
@@ -118,7 +120,8 @@ def progress_of(result: PolicyResult, neighbours: Neighbours) -> Json:
     }
 
 
-def describe(progress: Json) -> list[str]:
+def describe(progress: Json, *, but_for: str) -> list[str]:
+    """The progress as lines of text. `but_for` is a node that the caller has told of, and that is not told of twice."""
     left, note = progress["timeLeft"]["seconds"], progress["timeLeft"]["note"]
     lines = [
         f"Time left: unknown, since {note}."
@@ -128,7 +131,8 @@ def describe(progress: Json) -> list[str]:
     lines += [f"The window closes at {closes}."] if (closes := progress["windowCloses"]) else []
     for wait in progress["waits"][:_MOST_WAITS]:
         more = wait["count"] - len(wait["nodes"])
-        lines.append(f"{', '.join(wait['nodes'])}{f' and {more} more' if more else ''}: {wait['why']}")
+        if names := ", ".join(name for name in wait["nodes"] if name != but_for):
+            lines.append(f"{names}{f' and {more} more' if more else ''}: {wait['why']}")
     if further := sum(wait["count"] for wait in progress["waits"][_MOST_WAITS:]):
         lines.append(f"Further nodes: {further}. kmod-operator nodes lists them all.")
     if zones := progress["zones"]:

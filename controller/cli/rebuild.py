@@ -22,7 +22,8 @@ def rebuild(name: str, namespace: str | None, kubeconfig: str | None, context: s
     client, path = options.connect(kubeconfig, context), kinds.POLICY.path(name=name)
     if not (policy := client.get(path)):
         raise BadInput(f"there is no ClusterPolicy {name}")
-    module = trim_policy(policy).spec.kernel_module
+    options.refuse_if_deleting(trimmed := trim_policy(policy))
+    module = trimmed.spec.kernel_module
     if not module or not module.makes_images:
         raise BadInput(f"{name} has no mapping with build or sign")
     stamp = f"{policy['metadata']['generation']}@{clock.now() * 1000:.0f}"

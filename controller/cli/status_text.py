@@ -1,5 +1,6 @@
 """A policy's status as text: the verdict, the fleet by kernel, and each cause once with its next step."""
 
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -11,9 +12,12 @@ from api import Json
 from controller.cli.advice import next_step
 from controller.cli.progress import describe
 from controller.snapshot.policy import Policy
-from controller.status.conditions import condition
+from controller.status.conditions import LEAVING, condition
 
 _BAR = 30
+# The node that a progress message tells of, after its counts.
+_NODE_IN_PROGRESS = re.compile(r"Nodes waiting: \d+\. (\S+): ")
+_LEAVING = re.compile(f"{LEAVING}.*")
 _COUNTS = {
     "kmmStatus": "driver",
     "devicePluginStatus": "device plugin",
@@ -93,6 +97,8 @@ def _heading(shown: Shown, ready: Json) -> Iterator[RenderableType]:
     policy = shown.policy
     trouble = "Stalled" if condition(policy, "Stalled") else "Not ready"
     verdict = "Ready" if ready["status"] == "True" else f"{trouble} ({ready['reason']})"
+    if policy.deleting:
+        verdict = "Being deleted" if ready["reason"] == "Deleting" else f"Being deleted, {verdict}"
     if shown.stale:
         yield Text(f"{policy.name}: Stale (it was last {verdict})", "bold yellow")
         yield f"  {shown.stale}"
@@ -101,7 +107,8 @@ def _heading(shown: Shown, ready: Json) -> Iterator[RenderableType]:
     status, module = policy.status, policy.status.get("kernelModule", {})
     counts = [f"{name} {status[key]}" for key, name in _COUNTS.items() if status.get(key, "N/A") != "N/A"]
     counts += map(_operand_count, status.get("operands", ()))
-    counts += [f"loader {module['loader']}, revision {module['revision'] or 'in-tree'}"] if module else []
+    if module and not policy.deleting:
+        counts.append(f"loader {module['loader']}, revision {module['revision'] or 'in-tree'}")
     yield from ["  " + ", ".join(counts)] if counts else ()
     yield from [f"  {module['loaderReason']}"] if "loaderReason" in module else ()
 
@@ -113,23 +120,26 @@ def _progress(shown: Shown) -> Iterator[str]:
     progress = condition(policy, "Reconciling")
     is_told = any(cause.message == progress.get("message") for cause in _explained(shown))
     said = progress["message"] if progress and not is_told else ""
-    if progress and module.get("selected"):
+    if shown.is_ready and (leaving := _LEAVING.search(condition(policy, "Ready")["message"])):
+        yield leaving[0]
+    if progress and module.get("selected") and not policy.deleting:
         done = _BAR * module["updated"] // module["selected"]
         yield f"[{'#' * done}{'.' * (_BAR - done)}] {module['updated']}/{module['selected']} updated. {said}"
     elif said:
         yield said
     if opens := policy.status.get("nextWindow"):
         yield f"The next window opens at {opens}."
-    yield from describe(shown.rollout) if shown.rollout else ()
+    named = _NODE_IN_PROGRESS.search(said)
+    yield from describe(shown.rollout, but_for=named[1] if named else "") if shown.rollout else ()
 
 
-def _kernels(rows: list[Json]) -> Table:
+def _kernels(rows: list[Json], with_no_image: str) -> Table:
     table = Table(box=None, padding=(0, 0, 0, 2))
     for heading in ("KERNEL", "READY", "WANTED", "RUNNING"):
         table.add_column(heading, overflow="fold")
     for row in rows:
         running = "\n".join(f"{each['image']} ({each['nodes']})" for each in row.get("running", ())) or "-"
-        wanted = row.get("image", "(no mapping)")
+        wanted = row.get("image", with_no_image)
         table.add_row(Text(row["kernel"]), f"{row['ready']}/{row['nodes']}", Text(wanted), Text(running))
     return table
 
@@ -160,7 +170,8 @@ def text_of(shown: Shown) -> Iterator[RenderableType]:
     yield from _heading(shown, ready)
     yield from (f"  {line}".rstrip() for line in _progress(shown))
     if rows := status.get("kernelModule", {}).get("kernels"):
-        yield from ("", _kernels(rows))
+        wants_a_driver = policy.spec.has_driver and not policy.deleting
+        yield from ("", _kernels(rows, "(no mapping)" if wants_a_driver else "-"))
     virtualization = status.get("virtualization", {})
     for resource in virtualization.get("passthrough", ()):
         yield f"  {resource['resourceName']}: {resource['functions']} functions on {resource['nodes']} nodes"

@@ -126,6 +126,7 @@ def undo(
     """
     client = options.connect(kubeconfig, context)
     revisions, _ = read_revisions(client, name, namespace)
+    options.refuse_if_deleting(revisions.policy)
     record = choose(revisions, asked)
     if is_urgent and asked is None:
         _refuse_to_undo_an_undo(revisions, record)

@@ -101,6 +101,9 @@ class _Forecast:
         return Wave(kind, nodes, zone, soak)
 
     def _soak(self, managed: ManagedNode) -> int:
+        """The longest soak that the node's change waits for. A node that leaves the policy has none."""
+        if not managed.selected or self._revision.deleting:
+            return 0
         above = managed.facts.stack.above if managed.desired.driver_differs else ()
         build = managed.desired.build
         own = self._revision.soak if build is None else self._revision.soak_of(managed.node, build)
@@ -167,7 +170,9 @@ def waves(
 
     def needs_no_place(managed: ManagedNode) -> bool:
         has_proof_off = not revision.soak or revision.revision.manual
-        return _loses_nothing(managed) and (has_proof_off or managed.facts.is_joiner)
+        # While a new policy's loader has yet to be chosen there is no rollout that a node could have joined.
+        has_joined = managed.facts.is_joiner and bool(revision.fate.attempt)
+        return _loses_nothing(managed) and (has_proof_off or has_joined)
 
     return [
         *forecast.together(Kind.UNDER_WAY, lambda each: each.state.change),

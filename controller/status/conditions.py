@@ -12,12 +12,15 @@ from controller.rollout.managed_node import ManagedNode
 from controller.snapshot.clock import format_time
 from controller.snapshot.policy import Policy
 from controller.snapshot.problem import Problem
+from controller.status.nodes import is_to_leave, reloads_with
 from controller.status.problems import group
 from controller.status.result import PolicyResult
 from controller.stored.phases import Soaking
 from controller.stored.state import EMPTY
 
 UNKNOWN = "Unknown"
+# Begins the last note in the message of a Ready policy.
+LEAVING = "Nodes that are no longer selected, and will leave"
 _NAMED_NODES = 3
 _UPCOMING = "UpcomingKernelsReady"
 _UNREADABLE = ("KMMUnavailable", "APIUnavailable")
@@ -60,6 +63,9 @@ def judge(policy: Policy, result: PolicyResult, effects: Effects, errors: list[P
     )
     # The choice of loader has a field of its own.
     notes = [*(note.message for note in effects.notes if note.reason != "BeyondKMM"), *islice(short, _NAMED_NODES)]
+    if leaving := [each.node.name for each in result.nodes if is_to_leave(each)]:
+        names = ", ".join(sorted(leaving)[:_NAMED_NODES])
+        notes.append(f"{LEAVING}: {len(leaving)}. Among them: {names}.")
     fine = Problem("Ready", " ".join(["Every selected node is ready.", *notes]))
     found = {"Ready": cause or fine, "Reconciling": progress, "Stalled": stalled, _UPCOMING: _upcoming(result)}
     return conditions(policy, now, {"Ready": ready, _UPCOMING: str(not any(result.upcoming.values()))}, found)
@@ -105,6 +111,12 @@ def _awaits_its_driver(managed: ManagedNode) -> bool:
     return not managed.problem or managed.problem.reason == BUILD_PENDING
 
 
+def _count_waiting(result: PolicyResult) -> int:
+    """The nodes that are queued, those that wait for a pod to end first, and those that another policy will reload."""
+    unqueued = (each for each in result.nodes if not each.state.change and each.wants is Permit.NONE)
+    return result.rollout.progress.queued + sum(bool(each.state.returning or reloads_with(each)) for each in unqueued)
+
+
 def _progress(policy: Policy, result: PolicyResult) -> Problem | None:
     rollout, revision, virtualization = result.rollout, result.revision, result.virtualization
     progress = rollout.progress
@@ -118,14 +130,13 @@ def _progress(policy: Policy, result: PolicyResult) -> Problem | None:
         bare = progress.waits_for.message if progress.waits_for and progress.waits_for.reason == "Paused" else ""
         return Problem("Paused", f"The rollout is paused. Nodes waiting: {progress.queued}. {bare}".strip())
     if (wait := progress.waits_for) and not rollout.failure:
-        return Problem(
-            wait.reason, f"{wait.message} Nodes changing: {progress.changing}. Nodes waiting: {progress.queued}."
-        )
+        counts = f"Nodes changing: {progress.changing}. Nodes waiting: {_count_waiting(result)}."
+        return Problem(wait.reason, f"{wait.message} {counts}")
     if progress.changing or progress.queued or rollout.failure:
         reason = "RollingBack" if revision.failure or rollout.failure else "RollingOut"
         soaking = sum(isinstance(managed.state.phase, Soaking) for managed in result.nodes if managed.state.change)
         of_which = f", of which soaking: {soaking}" if soaking else ""
-        counts = f"Nodes changing: {progress.changing}{of_which}. Nodes waiting: {progress.queued}."
+        counts = f"Nodes changing: {progress.changing}{of_which}. Nodes waiting: {_count_waiting(result)}."
         return Problem(reason, f"{counts} {progress.detail}".strip())
     if count := sum(map(_awaits_its_driver, result.nodes)):
         return Problem("Loading", f"Nodes waiting for their driver: {count}.")

@@ -2,6 +2,7 @@
 
 from controller.node.transitions import Action, Permit
 from controller.rollout.managed_node import ManagedNode
+from controller.snapshot.clock import format_time
 from controller.status.result import PolicyResult
 from controller.stored.state import BY_OPERAND, AssignedDriver
 
@@ -39,6 +40,25 @@ def wanted_image(result: PolicyResult, managed: ManagedNode) -> str:
     return driver.origin if driver else ""
 
 
+def is_to_leave(managed: ManagedNode) -> bool:
+    """Whether the policy no longer selects the node, and is leaving it alone for now."""
+    state = managed.state
+    return not managed.selected and state.is_taken_on and state.at_rest and managed.wants is Permit.NONE
+
+
+def reloads_with(managed: ManagedNode) -> str:
+    """The policy whose rollout will unload the node's driver and load it again, if the node waits for nothing else."""
+    is_left_alone = managed.state.at_rest and managed.state.driver.loaded and managed.wants is Permit.NONE
+    return managed.facts.stack.outdated if is_left_alone else ""
+
+
+def _why_it_stays(result: PolicyResult, managed: ManagedNode) -> str:
+    if result.revision.leaving_is_blocked:
+        return "it is no longer selected, but stays while the selector matches no node"
+    due = format_time(managed.state.unselected_since + result.revision.leave_grace_period)
+    return f"it is no longer selected, and leaves the policy once leaveGracePeriod has passed, at {due}"
+
+
 def why(result: PolicyResult, managed: ManagedNode) -> str:
     """Its problem, or else what it waits for."""
     if cause := managed.problem or managed.waits_for:
@@ -47,6 +67,10 @@ def why(result: PolicyResult, managed: ManagedNode) -> str:
         return "the policy has nothing to give it"
     if managed.wants is not Permit.NONE and managed.state.at_rest:
         return _why_queued(result, managed)
+    if is_to_leave(managed):
+        return _why_it_stays(result, managed)
+    if lower := reloads_with(managed):
+        return f"it is reloaded when policy {lower} changes its driver here"
     last = managed.transitions[-1]
     if Action.READ_NEW_NODE in last.actions:
         return "it is about to get its first driver"

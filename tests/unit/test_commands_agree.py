@@ -19,7 +19,7 @@ from controller.snapshot.clock import Clock
 from controller.snapshot.heartbeats import after_reading
 from controller.snapshot.workload_reader import Reading
 from tests.simulation import operator
-from tests.simulation.cases import phases, run_until, settled, spec
+from tests.simulation.cases import fleet, phases, run, run_until, settled, spec
 from tests.simulation.history import play
 from tests.simulation.host import FROM_HOST, KERNELS
 from tests.simulation.oracle import Oracle
@@ -67,6 +67,7 @@ def check_status(shown, rows):
         console.print(*text_of(shown), sep="\n")
     for cause in shown.causes:
         assert cause.reason and cause.message in capture.get()
+    assert ("Being deleted" in capture.get()) == shown.policy.deleting
     if stalled := condition(shown.policy, "Stalled"):
         assert capture.get().count(f"Next: {shown.next_steps[stalled['reason']]}") >= 1
 
@@ -118,6 +119,8 @@ def check_commands(world):
         assert not shown_of(plan.policy, Liveness(None), plans).stale
         for row in its_rows:
             check_host(world, row)
+            is_selected = plan.policy.spec.selector.items() <= world.hosts[row.node].node.labels.items()
+            assert is_selected or row.why != "nothing on it is to change"
             check_explain(explain.account(plan, snapshot.nodes[row.node]), row, shown)
     return {row.phase for row in rows}
 
@@ -165,6 +168,44 @@ def test_a_silent_node_that_only_the_operator_can_see_is_told_by_all_three(monke
     check_commands(world)
     snapshot, plans = read_as_a_command(world, {"p": world.operator.status()})
     assert all("NodeSilent" in row.why for row in reports(snapshot.nodes, plans))
+
+
+def told(world, name):
+    """The text of `status` for that policy, and the WHY of each of its nodes."""
+    snapshot, plans = read_as_a_command(world, {each: world.operator.status(each) for each in world.policies})
+    console = Console(markup=False, soft_wrap=True, width=200)
+    with console.capture() as capture:
+        console.print(*text_of(shown_of(snapshot.policies[name], Liveness(True), plans)), sep="\n")
+    return capture.get(), [row.why for row in reports(snapshot.nodes, plans, name)]
+
+
+def test_a_node_in_its_grace_period_is_said_to_be_leaving():
+    world, hosts = settled(spec("1") | {"nodeSelector": {"pool": "a"}}, 2)
+    world.relabel(hosts[0], {"pool": "b"})
+    assert run(world, 10) == {"Ready": "Ready"}
+    status, (leaving, staying) = told(world, "p")
+    assert "will leave: 1. Among them: n0." in status and "leaveGracePeriod" in leaving and "nothing" in staying
+
+
+def test_a_dependent_counts_the_nodes_that_the_rollout_beneath_has_yet_to_reload():
+    world, _ = fleet(3, KERNELS[:1])
+    world.set_spec(spec("1", plugin=None, moduleName="ice"), "nic")
+    world.set_spec(spec("1") | {"dependsOn": ["nic"]})
+    run(world, 3000)
+    world.set_spec(spec("2", plugin=None, moduleName="ice"), "nic")
+    run(world, 50)
+    status, (_, *waiting) = told(world, "p")
+    assert "Nodes waiting: 2." in status and "Time left: unknown" in status and status.count("n0: ") == 1
+    assert waiting == ["it is reloaded when policy nic changes its driver here"] * 2
+
+
+def test_status_shows_no_driver_as_wanted_by_a_policy_that_is_being_deleted():
+    world, hosts = settled(spec("1"), 2)
+    hosts[0].busy = hosts[1].busy = True
+    world.delete_policy()
+    run(world, 60)
+    status, _ = told(world, "p")
+    assert status.startswith("p: Being deleted") and not any(each in status for each in ("no mapping", "updated"))
 
 
 if __name__ == "__main__":

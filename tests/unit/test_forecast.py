@@ -46,6 +46,8 @@ def test_the_waves_of_a_stacked_policy_are_those_that_then_run(edited, theirs, s
     assert [len(wave["nodes"]) for wave in plan["waves"]] == sizes and start["leastSeconds"] == soak * len(sizes)
     assert start["limitedBy"] == [{"policy": other, "budget": theirs["budget"]}] * (theirs["budget"] < 4)
 
+    assert {row["policy"] for row in plan["dependents"]} == ({"gpu"} if edited == "nic" else set())
+
     began, out = world.now, []
 
     def is_over():
@@ -55,6 +57,28 @@ def test_the_waves_of_a_stacked_policy_are_those_that_then_run(edited, theirs, s
     world.run(SETTLING_SECONDS, until=is_over)
     assert max(out) == max(sizes)
     assert 0 <= world.now - began - start["leastSeconds"] <= LONGEST_CHANGE_SECONDS * len(sizes)
+
+
+@pytest.mark.parametrize("loader", ["Auto", "DaemonSet"])
+def test_a_first_install_on_young_nodes_goes_in_waves_on_either_loader(loader):
+    world, _ = fleet(0)
+    for _ in range(3):
+        world.add_host(KERNELS[0], age=60)
+    plan = planned(world, spec("1", loader, plugin=None))
+    assert [(wave["kind"], len(wave["nodes"])) for wave in plan["waves"]] == [("Canary", 1), ("Batch", 1), ("Batch", 1)]
+
+
+def test_nodes_that_leave_have_no_soak():
+    world, hosts = settled(spec("1"), 2)
+    world.relabel(hosts[0], {"gpu": "yes"})
+    (start,) = planned(world, spec("1") | {"nodeSelector": {"gpu": "yes"}})["starts"]
+    assert start["leastSeconds"] == 0
+
+
+def test_plan_says_that_an_edit_does_not_stop_a_deletion():
+    world, _ = settled(spec("1"), 2)
+    world.delete_policy()
+    assert [each["reason"] for each in planned(world, spec("2"))["problems"]] == ["Deleting"]
 
 
 def test_plan_says_when_the_budget_has_no_room():
