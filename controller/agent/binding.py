@@ -115,7 +115,7 @@ def confirm(
 
 
 def summary(held: list[Device]) -> str:
-    return f" It is responsible for {len(held)} device(s)." if held else ""
+    return f" It answers for {len(held)} device(s)." if held else ""
 
 
 def await_return(known: list[Device], modules: list[str]) -> list[Device]:

@@ -47,7 +47,7 @@ def _why_unavailable() -> str:
         return f"The node's {_UNITS} is read-only"
     for folder in (_UNITS, STATE):
         if system.run("stat", "--file-system", "--format=%T", folder).stdout.strip() in ("tmpfs", "ramfs"):
-            return f"The node's {folder} does not survive a reboot"
+            return f"The node's {folder} does not outlast a reboot"
     lacking = system.run(
         "sh", "-c", 'for name; do command -v "$name" > /dev/null || echo "$name"; done', "-", *_PROGRAMS.split()
     )

@@ -67,7 +67,7 @@ def _image(request: Json) -> tuple[str, Json]:
         kmm_worker.check(plan, record.module, _names(request, "order"), remove)
     displaced = swap.in_the_way(plan, remove, record.running)
     source, names = "node" if wanted.from_host(request) else "image", [file.name for file in plan.files] + plan.shared
-    message = f"The {source} suits this kernel, with {', '.join(names)}."
+    message = f"The {source} can serve this kernel with {', '.join(names)}."
     found = {
         "displaces": displaced,
         "replaces": [] if record.runs(request["digest"]) else record.running,

@@ -116,7 +116,7 @@ def _refuse_after_a_reboot() -> None:
     """A dependent's pod is made once the drivers beneath are in. When a boot runs it again, they may not be."""
     first_boot = WORK / "boot"
     if kernel.read(first_boot) not in ("", kernel.boot_id()):
-        raise Failure("OutOfTurn", "The node has rebooted, so the drivers that this one depends on must load first.")
+        raise Failure("OutOfTurn", "The node has rebooted, so the drivers beneath this one must load first.")
     first_boot.write_text(kernel.boot_id())
 
 

@@ -22,7 +22,7 @@ class _Section(NamedTuple):
 class Elf:
     def __init__(self, content: mmap) -> None:
         if content[:5] != _MAGIC:
-            raise ValueError("it is not a 64-bit ELF file")
+            raise ValueError("it is no 64-bit ELF file")
         self._content, self._order = content, ">" if content[5] == 2 else "<"
         machine, table, size, count, names = self._unpack("H20xQ10xHHH", 18)
         self.architecture = _MACHINES.get(machine, "another architecture")

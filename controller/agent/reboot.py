@@ -12,7 +12,7 @@ _MODULES_DISABLED = Path("/proc/sys/kernel/modules_disabled")
 def seal(request: Json) -> str:
     """The kernel then refuses every load and unload, and only a reboot undoes that."""
     if request["boot"] != kernel.boot_id():
-        return "The node has rebooted since, so module unloads are not blocked."
+        return "The node has rebooted since, so nothing is sealed."
     _MODULES_DISABLED.write_text("1")
     return "No module can be loaded or unloaded until the next boot."
 

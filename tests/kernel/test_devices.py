@@ -144,7 +144,7 @@ def test_virtual_functions_go_with_the_old_driver(guest):
         "cd /sys/class/nvme/nvme*/device; echo 0 > sriov_drivers_autoprobe; echo 2 > sriov_numvfs"
     )
     report = guest.edu("v1", files=[nvme], module="nvme", remove=["nvme"])
-    assert report["message"] == "Loaded nvme. It is responsible for 1 device(s)." and guest.is_ready()
+    assert report["message"] == "Loaded nvme. It answers for 1 device(s)." and guest.is_ready()
     guest.unload("nvme")
 
 
