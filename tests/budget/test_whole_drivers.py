@@ -249,4 +249,5 @@ def test_plan_takes_the_config_maps_of_its_file(daemon_set_fleet):
             fleet, "plan", "-f", "-", stdin=json.dumps({"items": [config | {"data": {"slices": slices}}, policy]})
         )
 
-    assert node.name not in plan("1").stdout and node.name in plan("2").stdout
+    assert "No node would change." in plan("1").stdout
+    assert f"Nodes that would restart their operands (1): {node.name}" in plan("2").stdout
