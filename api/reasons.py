@@ -378,7 +378,7 @@ REASONS = {
         ),
         "NodeLost": Reason(
             "The node went down during its change, or soon after.",
-            "The change may have hung it. If the node still exists, look at its console, and then reboot or delete it. "
+            "The change may have hung it. If it still exists, look at its console. Then reboot the node, or delete it. "
             f"{_REVERT_OR_RETRY}",
         ),
         "NodeRebooted": Reason(
