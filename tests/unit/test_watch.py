@@ -2,8 +2,9 @@
 
 import pytest
 
+from controller.snapshot.node import Taint
 from tests.simulation import events, host, kernel
-from tests.simulation.cases import run, run_until, settled, spec, tags
+from tests.simulation.cases import phases, run, run_until, settled, spec, tags
 from tests.simulation.host import KERNELS, Job
 
 OLD, NEW = KERNELS
@@ -93,6 +94,21 @@ def test_replacements_get_the_last_good_build_once_three_watched_nodes_in_a_row_
     joiner = world.add_host(OLD)
     assert run(world, 30)["Stalled"] == "NodesKeepGoing"
     assert tags([joiner]) == ["1"] and hosts[2].name in str(world.operator.status()["conditions"])
+
+
+def test_nodes_that_are_removed_before_their_drains_have_ended_count_too():
+    world, hosts = serving(4)
+    for each in hosts:
+        each.jobs["gpu"] = Job("dp", protected=True)
+    world.set_spec(spec("2"))
+    for each in hosts[:3]:
+        run_until(world, lambda each=each: phases([each]) == ["Draining"])
+        world.edit_node(each, taints=(*each.node.taints, Taint("ToBeDeletedByClusterAutoscaler", "1", "NoSchedule")))
+        kernel.hang(world, each)
+        run(world, 90)
+        assert not each.node.up
+        world.delete_host(each)
+    assert run(world, 60)["Stalled"] == "NodesKeepGoing" and phases(hosts[3:]) == ["Serving"]
 
 
 def test_a_node_that_is_passed_over_does_not_keep_a_build_from_becoming_good():

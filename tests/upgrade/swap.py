@@ -9,7 +9,7 @@ from hack.lab.lab import COMMAND
 from hack.lab.process import wait_for
 from hack.lab.released import FORMAT_1, read_manifests
 from tests.conftest import describe
-from tests.fleet import FLATCAR, cli, image, metrics
+from tests.fleet import FLATCAR, cli, image, metric, metrics
 from tests.upgrade import scenarios
 
 NEW_AGENT_IMAGE = "localhost/kmod-operator:next"
@@ -83,6 +83,7 @@ class Swap:
         if lab.release.commit == FORMAT_1:
             self._give_new_settings()
         self.new = lab.start_operator(f"--agent-image={NEW_AGENT_IMAGE}")
+        wait_for(lambda: metric(self.new, "kmod_operator_nodes"), "its first pass over every fleet", PATIENCE)
         # Not through KMM yet, whose pull pod could land on a rebooted node that starts no pods.
         self.scenarios["dp-DaemonSet"].fleet.settle(scenarios.SHORT_SOAK)
         self.while_blocked = {

@@ -23,7 +23,11 @@ def is_given_up(facts: Facts) -> bool:
 
 
 def while_down(state: NodeState, facts: Facts, desired: Desired) -> Transition:
-    """Gives back a node on which nothing was stopped, abandons one that holds up a deletion, and otherwise waits."""
+    """Gives back a node on which nothing was stopped, abandons one that holds up a deletion, and otherwise waits.
+
+    A node that is marked for removal keeps its place until it is deleted. Otherwise an autoscaler that removes each
+    node as it is drained would never be noticed.
+    """
     if is_given_up(facts) and not facts.handover.successor:
         return _abandon(state, facts)
     if state.failure:
@@ -35,7 +39,8 @@ def while_down(state: NodeState, facts: Facts, desired: Desired) -> Transition:
             return Transition(change.disrupted(state, facts), "it went down as the other policy left", problem=DOWN)
         if any(each.state.is_disrupted for each in facts.stack.aside):
             return Transition(change.disrupted(state, facts), "it went down as a dependent unloaded", problem=DOWN)
-        return replace(change.give_back(state, facts, Move.SKIPPED), problem=DOWN)
+        if not facts.node.is_marked_for_removal:
+            return replace(change.give_back(state, facts, Move.SKIPPED), problem=DOWN)
     if isinstance(state.phase, AwaitingLoad) and not state.change and not desired.driver_differs:
         # The load may be what took it down.
         return loading.wait_for_load(state, facts, replace(desired, problem=DOWN))
