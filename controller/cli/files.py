@@ -105,7 +105,7 @@ def _check_header(document: Document, kind: Kind) -> None:
         raise BadInput(f"{file}: {min(unknown)}: unknown field")
 
 
-def names_of(files: Sequence[BinaryIO]) -> str:
+def file_names(files: Sequence[BinaryIO]) -> str:
     return ", ".join(file.name for file in files)
 
 
@@ -126,7 +126,7 @@ def read_documents(files: Sequence[BinaryIO], *wanted: Kind, optional: Kind | No
             others.append(document)
     if not found:
         seen = sorted({ascii(each.obj.get("kind")) for each in (*extra, *others)})
-        raise BadInput(f"{names_of(files)}: holds no {missing}" + f", only kind {', '.join(seen[:5])}" * bool(seen))
+        raise BadInput(f"{file_names(files)}: holds no {missing}" + f", only kind {', '.join(seen[:5])}" * bool(seen))
     for name in (name for name, documents in by_file if not documents):
         click.echo(f"note: {name}: it is empty", err=True)
     for document in others:

@@ -7,7 +7,7 @@ import click
 from api import Json, kinds
 from api.v1alpha1.common import RESOURCE_PATTERN
 from controller.cli import import_daemon_set, options
-from controller.cli.files import BadInput, names_of, read_documents, to_yaml
+from controller.cli.files import BadInput, file_names, read_documents, to_yaml
 from controller.install.manifests import DEFAULT_NAMESPACE
 from controller.loaders.kmm.conversion.policies import convert
 from controller.loaders.kmm.conversion.source import Refusal
@@ -55,7 +55,7 @@ def import_module(files: tuple[BinaryIO, ...], resources: tuple[str, ...], names
         converted = convert(modules, namespace, resources) if modules else {}
         operands = [] if modules else import_daemon_set.convert(daemon_sets, namespace, resources)
     except Refusal as refusal:
-        raise BadInput(f"{names_of(files)}: {refusal}") from None
+        raise BadInput(f"{file_names(files)}: {refusal}") from None
     _print([*converted.values(), *(each.policy for each in operands)], output)
     notes = [(source.name, note) for source in converted for note in source.notes]
     notes += [(each.policy["metadata"]["name"], note) for each in operands for note in each.notes]

@@ -10,10 +10,17 @@ QUEUED = "Queued"
 UNKNOWN_IMAGE = "(unknown)"
 
 
+def _is_queued(managed: ManagedNode) -> bool:
+    return managed.state.at_rest and managed.wants is not Permit.NONE
+
+
+def _is_left_alone(managed: ManagedNode) -> bool:
+    return managed.state.at_rest and managed.wants is Permit.NONE
+
+
 def phase_of(managed: ManagedNode) -> str:
     """Nothing is stored for a node that waits for its turn."""
-    is_queued = managed.wants is not Permit.NONE and managed.state.at_rest
-    return QUEUED if is_queued else managed.state.phase.name
+    return QUEUED if _is_queued(managed) else managed.state.phase.name
 
 
 def image_of(result: PolicyResult, assigned: AssignedDriver) -> str:
@@ -42,14 +49,12 @@ def wanted_image(result: PolicyResult, managed: ManagedNode) -> str:
 
 def is_to_leave(managed: ManagedNode) -> bool:
     """Whether the policy no longer selects the node, and is leaving it alone for now."""
-    state = managed.state
-    return not managed.selected and state.is_taken_on and state.at_rest and managed.wants is Permit.NONE
+    return not managed.selected and managed.state.is_taken_on and _is_left_alone(managed)
 
 
 def reloads_with(managed: ManagedNode) -> str:
     """The policy whose rollout will unload the node's driver and load it again, if the node waits for nothing else."""
-    is_left_alone = managed.state.at_rest and managed.state.driver.loaded and managed.wants is Permit.NONE
-    return managed.facts.stack.outdated if is_left_alone else ""
+    return managed.facts.stack.outdated if managed.state.driver.loaded and _is_left_alone(managed) else ""
 
 
 def _why_it_stays(result: PolicyResult, managed: ManagedNode) -> str:
@@ -65,7 +70,7 @@ def why(result: PolicyResult, managed: ManagedNode) -> str:
         return f"{cause.reason}: {cause.message}"
     if not managed.transitions:
         return "the policy has nothing to give it"
-    if managed.wants is not Permit.NONE and managed.state.at_rest:
+    if _is_queued(managed):
         return _why_queued(result, managed)
     if is_to_leave(managed):
         return _why_it_stays(result, managed)
