@@ -11,11 +11,15 @@ from api import Json
 from api.kinds import Kind
 from controller.kube import server_time
 from controller.kube.backoff import Backoff
-from controller.kube.client import METADATA_LIST, ApiError, Client
+from controller.kube.client import METADATA_LIST, ApiError, Client, path_of
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
 _SHORT_BREAK_SECONDS = 60
+
+
+def _version(obj: Json) -> int:
+    return int(obj["metadata"]["resourceVersion"])
 
 
 class Cache(Generic[T]):
@@ -40,8 +44,8 @@ class Cache(Generic[T]):
         self.steady_since = 0.0
         self.error = ""
         self.answered = threading.Event()
-        # A watch that is open when its CRD changes drops the new fields until the server ends it, a moment later.
-        self.lists_after_a_cut = False
+        # Each changed object is read again, since a watch that is open when its CRD changes drops the new fields.
+        self.rereads = False
         self._client, self._trim, self._query = client, trim, query
         self._path = kind.path(namespace)
         self._accept = METADATA_LIST if metadata_only else "application/json"
@@ -71,7 +75,7 @@ class Cache(Generic[T]):
 
     def absorb(self, obj: Json) -> None:
         """Takes in the reply to a write, unless the watch is already past it."""
-        key, version, item = self.key(obj), int(obj["metadata"]["resourceVersion"]), self._trimmed(obj)
+        key, version, item = self.key(obj), _version(obj), self._trimmed(obj)
         with self._lock:
             changed = version > self._cursor and self._put(key, version, item)
             self._written.add(key)
@@ -113,13 +117,13 @@ class Cache(Generic[T]):
             self._written.clear()
         items, versions, cursor = {}, {}, 0
         for page in self._client.pages(self._path, self._accept, **self._query):
-            cursor = int(page["metadata"]["resourceVersion"])
+            cursor = _version(page)
             for obj in page.pop("items") or ():
                 key, item = self.key(obj), self._trimmed(obj)
                 # Sharing what has not changed keeps a relist from doubling the memory.
                 known = self._items.get(key)
                 items[key] = known if known is not None and known == item else item
-                versions[key] = int(obj["metadata"]["resourceVersion"])
+                versions[key] = _version(obj)
         with self._lock:
             for key in self._written:
                 if self._versions.get(key, 0) > cursor:
@@ -136,17 +140,24 @@ class Cache(Generic[T]):
                 self._items, self._versions = {}, {}
             self.notify()
 
+    def _whole(self, watched: Json) -> Json | None:
+        """The object of a watch event, with all its fields. None if it has gone since."""
+        if not self.rereads or _version(watched) <= self._versions.get(self.key(watched), 0):
+            return watched
+        return self._client.get(path_of(watched))
+
     def _watch(self, seconds: int) -> None:
         for event in self._client.watch(self._path, str(self._cursor), seconds, self._accept, **self._query):
             obj = event["object"]
             if event["type"] == "ERROR":
                 raise ApiError(obj.get("code", 500), obj.get("message", "watch failed"))
-            version, changed = int(obj["metadata"]["resourceVersion"]), False
-            item = self._trimmed(obj) if event["type"] in ("ADDED", "MODIFIED") else None
+            version, changed = _version(obj), False
+            whole = self._whole(obj) if event["type"] in ("ADDED", "MODIFIED") else None
+            found = (_version(whole), self._trimmed(whole)) if whole else None
             with self._lock:
                 self._cursor = version
-                if item is not None:
-                    changed = self._put(self.key(obj), version, item)
+                if found:
+                    changed = self._put(self.key(obj), *found)
                 elif event["type"] == "DELETED" and version >= self._versions.get(key := self.key(obj), 0):
                     self._versions.pop(key, None)
                     self._written.discard(key)
@@ -163,12 +174,10 @@ class Cache(Generic[T]):
                 while not stop.is_set():
                     started, seconds = time.monotonic(), max(1, round(watch_seconds * random.uniform(0.75, 1.25)))
                     self._watch(seconds)
-                    if (lasted := time.monotonic() - started) < 0.9:
+                    if time.monotonic() - started < 0.9:
                         time.sleep(backoff.next())
                     else:
                         backoff.reset()
-                    if self.lists_after_a_cut and lasted < seconds:
-                        self.list()
             except ApiError as error:
                 # An expired version is routine on a quiet kind, and says nothing against the copy so far.
                 if error.status == 410:

@@ -71,7 +71,7 @@ class Cluster:
     def __init__(self, client: Client, settings: Settings, sources: Sources) -> None:
         self._client, self.settings, self._sources, namespace = client, settings, sources, settings.namespace
         self.policies = Cache(client, kinds.POLICY, lambda obj: with_mirror(trim_policy(obj), settings.mirror))
-        self.policies.lists_after_a_cut = True
+        self.policies.rereads = True
         self.nodes = Cache(client, kinds.NODE, trim_node)
         self.pods = Cache(client, kinds.POD, partial(trim_pod, recognisers=sources.recognisers), namespace=namespace)
         self._kept = [

@@ -1,6 +1,10 @@
 """The operator meets what a later release has stored. It is simulated by editing the CRD and the revisions."""
 
+import threading
+from contextlib import contextmanager
+
 from api import crd, kinds
+from controller.kube.cache import Cache
 from controller.kube.client import path_of
 from controller.objects.manifests import manifest
 from tests.fleet import image
@@ -17,21 +21,44 @@ def assert_held(fleet, unknown):
     assert fleet.journals() == [["load v1"]] and fleet.condition("Stalled")["reason"] == "NewerRelease"
 
 
-def test_a_policy_with_a_newer_field_keeps_its_nodes_even_when_deleted(daemon_set_fleet):
-    fleet, newer = daemon_set_fleet, crd.definition()
+@contextmanager
+def a_newer_field(fleet):
+    newer = crd.definition()
     spec = newer["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"]
     spec["properties"]["kernelModule"]["properties"]["novelty"] = {"type": "string"}
-    fleet.start(1)
     fleet.lab.install([newer])
     try:
         patch = {"spec": {"kernelModule": {"novelty": "a"}}}
         fleet.wait(lambda: fleet.client.patch(f"{fleet.path}?fieldValidation=Strict", patch))
-        assert_held(fleet, "kernelModule.novelty")
+        yield
         fleet.edit({"novelty": None})
     finally:
         fleet.lab.install([crd.definition()])
+
+
+def test_a_policy_with_a_newer_field_keeps_its_nodes_even_when_deleted(daemon_set_fleet):
+    fleet = daemon_set_fleet
+    fleet.start(1)
+    with a_newer_field(fleet):
+        assert_held(fleet, "kernelModule.novelty")
     fleet.wait_gone()
     fleet.wait_images(None)
+
+
+def test_a_watch_that_is_open_when_the_crd_changes_loses_no_new_field(idle_lab, fleets):
+    fleet, seen, stop = fleets(idle_lab), [], threading.Event()
+    cache = Cache(fleet.client, kinds.POLICY, lambda obj: seen.append(obj["spec"].get("kernelModule")))
+    cache.rereads = True
+    threading.Thread(target=cache.run, args=(60, stop), daemon=True).start()
+    fleet.wait(cache.answered.is_set)
+    fleet.apply({})
+    fleet.wait(lambda: seen)
+    try:
+        with a_newer_field(fleet):
+            fleet.wait(lambda: "novelty" in seen[-1])
+            assert all("novelty" in each for each in seen[1:])
+    finally:
+        stop.set()
 
 
 def test_a_newer_revision_is_kept_and_so_are_the_policys_nodes(daemon_set_fleet):
