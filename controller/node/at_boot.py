@@ -20,10 +20,11 @@ def is_for_one_boot(kept: str) -> bool:
     return kept.startswith(_ONCE)
 
 
-def has_booted_with_another(state: NodeState, desired: Desired) -> bool:
-    """Whether the build that a node was rebooted for is no longer the one that it is to have."""
+def unwanted_build(state: NodeState, desired: Desired) -> str:
+    """The digest of the build that a node was rebooted for, if it is no longer to have that. Otherwise empty."""
     kept, target = state.driver.kept, desired.target
-    return is_for_one_boot(kept) and not (target and kept.startswith(f"{_ONCE}{target.driver.digest} "))
+    digest = kept.removeprefix(_ONCE).partition(" ")[0] if is_for_one_boot(kept) else ""
+    return "" if target and target.driver.digest == digest else digest
 
 
 def outdated(kept: str) -> str:

@@ -191,3 +191,12 @@ def test_a_policy_that_is_deleted_while_its_node_boots_the_new_build_takes_that_
     world.delete_policy()
     run(world)
     assert not world.policies and (loaded([host]), kept([host]), host.unloads) == ([""], [""], 0)
+
+
+def test_an_undo_during_the_reboot_takes_another_reboot_though_the_old_driver_is_not_loaded_at_boot():
+    old = spec("1", plugin=None, moduleName="ice", upgradePolicy={"strategy": "Reboot"})
+    world, (host,) = settled(old, 1)
+    world.set_spec(nic("2", strategy="Reboot"))
+    run_until(world, lambda: host.boots_at)
+    world.set_spec(old)
+    assert run(world, 3000) == READY and (host.unloads, loaded([host])) == (0, ["1"])

@@ -145,7 +145,9 @@ def _after_the_reboot(state: NodeState, facts: Facts, desired: Desired, permit: 
 
     Only what the host loads by itself is in the kernel now.
     """
-    if at_boot.has_booted_with_another(state, desired):
+    if unwanted := at_boot.unwanted_build(state, desired):
+        # That is now the node's driver, so the way to any other, also the old one, is another reboot.
+        state = state.with_driver(digest=unwanted)
         return move(change.disrupted(state, facts), Move.OVERTAKEN, Stopping(changes_driver=True), facts.now)
     target, old = desired.target, state.driver
     booted = change.disrupted(state.with_change(reboots=False), facts)
