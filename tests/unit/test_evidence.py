@@ -140,3 +140,11 @@ def test_devices_that_are_still_listed_after_their_plugin_was_taken_away_are_not
         run(world, 30)
     world.changed = True
     assert run(world) == READY
+
+
+def test_devices_are_missed_on_a_node_that_gives_up_its_driver_as_it_boots():
+    world, hosts = settled(spec("1"), 2, kernels=KERNELS[:1])
+    world.set_spec({"resourceRegistration": "dp"})
+    for host in hosts:
+        kernel.reboot(world, host, KERNELS[1])
+    assert run(world)["Ready"] == "DevicesMissing"

@@ -356,6 +356,9 @@ def leave(state: NodeState, facts: Facts, desired: Desired) -> Transition:
     had_operands = state.change is not None and bool(state.change.offered_by)
     gets_operands = bool(desired.operands) and (had_operands or not facts.revision.has_driver)
     left = NodeState(change=state.change, unselected_since=state.unselected_since if gets_operands else 0.0)
+    if gets_operands and desired.operands == (state.operands or state.stopped_operands):
+        # The same plugins are to offer the same devices, also where no change is there to check that.
+        left = left._replace(offered=state.offered, offered_by_another=state.offered_by_another)
     if facts.awaits_a_driver:
         left = left._replace(quarantined=state.quarantined, set_aside=state.set_aside)
     return verify(disrupted(left, facts), facts, desired if gets_operands else replace(desired, operands=""), Move.LEFT)
