@@ -269,8 +269,9 @@ class Oracle:
         # Allowance, limit 4: KMM loads by itself at boot and on a new kernel, whether or not the build is proven.
         is_kmms_own = build.loader == "KMM" and DEVICE_OF[build.module] in self.records[host].starting_up
         is_ours = build.policy in self.wishes and not self.wishes[build.policy].is_manual
-        had = self.records[host].given.get(DEVICE_OF[build.module])
-        return is_ours and had != build.content and not (is_kmms_own and had) and not self.records[host].moved_by_admin
+        record, device = self.records[host], DEVICE_OF[build.module]
+        is_kmms_own = is_kmms_own and device in record.tried
+        return is_ours and record.given.get(device) != build.content and not is_kmms_own and not record.moved_by_admin
 
     def loading(self, host, build):
         """The load may yet fail."""
