@@ -181,7 +181,7 @@ def _changed_by_another(managed: ManagedNode, around: Surroundings, *, to_load: 
     others = around.changing_elsewhere.get(managed.node.name, {})
     if managed.state.is_changing:
         awaited = [name for name, state in others.items() if _is_taking_down(state) and _would_take_down(managed)]
-    elif to_load or managed.wants is Permit.LOAD:
+    elif to_load or managed.wants is Permit.LOAD or managed.state.lacks_its_driver:
         awaited = [name for name, state in others.items() if not isinstance(state.phase, Failed)]
     else:
         awaited = list(others)

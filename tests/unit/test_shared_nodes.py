@@ -138,3 +138,14 @@ def test_a_node_whose_fault_has_failed_two_policies_is_rolled_back_by_one_at_a_t
     world.run(600, until=lambda: seen.add((phase(world, host, "xe"), phase(world, host, "plugin"))))
     assert ("Failed", "Failed") in seen and tags([host]) == ["1"]
     assert not seen & {("Draining", "Stopping"), ("Stopping", "Stopping")}
+
+
+def test_a_lost_driver_is_loaded_again_though_its_loss_has_failed_another_policys_change():
+    world, (host,) = fleet(1, ONE_KERNEL)
+    world.set_spec(spec("1", "KMM", plugin=None), "xe")
+    world.set_spec({"resourceRegistration": "dp"}, "plugin")
+    run(world, 3000, "xe")
+    world.set_spec({"resourceRegistration": "dp", "logLevel": 3}, "plugin")
+    run_until(world, lambda: phase(world, host, "plugin") == "Soaking")
+    kernel.lose(world, host, "xe")
+    assert run(world, 3000, "xe") == READY and host.offers_gpus()
