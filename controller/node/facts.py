@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple, Protocol
 
-from api.labels import Names
 from controller.drivers.desired_revision import DesiredRevision
 from controller.node.stack import NO_STACK, Stack
 from controller.objects.effects import Effect
 from controller.snapshot.clock import Clock
 from controller.snapshot.heartbeats import Heartbeat
 from controller.snapshot.node import Node
+from controller.snapshot.policy import names_of
 from controller.snapshot.problem import Problem
 from controller.stored.lineup import mode_of
 from controller.stored.state import EMPTY, NO_DRIVER, AssignedDriver, NodeState, Offered, RefusedEviction
@@ -289,7 +289,7 @@ class Facts:
         names, predecessor = self.revision.revision.names, self.handover.predecessor
         if self.node.is_held(names):
             return names.hold
-        if predecessor and self.node.is_held(theirs := Names(predecessor, names.namespace)):
+        if predecessor and self.node.is_held(theirs := names_of(predecessor, names.namespace)):
             return theirs.hold
         return next((each.hold_label for each in self.stack.above if each.hold_label), "")
 

@@ -5,6 +5,7 @@ from controller.kube.client import APPLY, ApiError, Client, path_of
 from controller.objects.manifests import manifest
 from controller.operands.own.daemon_sets import default_account
 from controller.operands.own.settings import unwritten
+from controller.snapshot.policy import names_of
 from controller.snapshot.snapshot import Snapshot
 
 _DRY_RUN = {"dryRun": "All", "fieldManager": labels.OPERATOR}
@@ -16,7 +17,7 @@ def refused_templates(client: Client, snapshot: Snapshot) -> dict[str, str]:
     refused = {}
     for policy in snapshot.policies.values():
         for version, daemon_set in unwritten(policy, snapshot):
-            if words := _verdict(client, daemon_set, labels.Names(policy.name, snapshot.settings.namespace)):
+            if words := _verdict(client, daemon_set, names_of(policy.name, snapshot.settings.namespace)):
                 refused[version] = words
                 break
     return refused

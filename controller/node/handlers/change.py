@@ -77,11 +77,14 @@ def strands_consumers(state: NodeState, facts: Facts, desired: Desired) -> bool:
     return loses_a_dra_plugin(facts, state.operands, desired.operands)
 
 
+def reaches_the_driver(state: NodeState, desired: Desired) -> bool:
+    """Whether the node's driver changes. One that is not known to be loaded is given afresh, even if it is wanted."""
+    return desired.driver_differs or state.lacks_its_driver
+
+
 def needs_a_drain(state: NodeState, facts: Facts, desired: Desired) -> bool:
     """Whether the node's change evicts its consumers. A mere restart of its operands does not."""
-    if desired.driver_differs or state.lacks_its_driver:
-        return True
-    return switch_needs_a_drain(facts, state.operands, desired.operands)
+    return reaches_the_driver(state, desired) or switch_needs_a_drain(facts, state.operands, desired.operands)
 
 
 def needs_a_reboot(state: NodeState, facts: Facts, desired: Desired) -> bool:
@@ -178,8 +181,7 @@ def start(state: NodeState, facts: Facts, desired: Desired, place: Place) -> Tra
 
 def start_stopping(state: NodeState, facts: Facts, desired: Desired, why: Move) -> Transition:
     """Moves the node to Stopping, and decides whether its driver goes too and which operands keep running."""
-    # A driver that is not known to be loaded is given afresh, even if it is the wanted one.
-    changes_driver = desired.driver_differs or state.lacks_its_driver
+    changes_driver = reaches_the_driver(state, desired)
     state = _with_reboot_decided(_with_purpose(state, desired), facts, desired)
     if changes_driver:
         state = state.with_driver(loaded=False)

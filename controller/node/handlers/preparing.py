@@ -82,8 +82,7 @@ def drain(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -> T
         return change.give_back(state, facts, Move.WITHDRAWN)
     if evicting := draining.evict(state, facts, usage):
         return evicting
-    changes_driver = desired.driver_differs or state.lacks_its_driver
-    if changes_driver and (unstacking := _wait_for_dependents(state, facts, desired)):
+    if change.reaches_the_driver(state, desired) and (unstacking := _wait_for_dependents(state, facts, desired)):
         return unstacking
     if permit is not Permit.STOP:
         return Transition(state, "it is drained, and waits for the other nodes", needs=Permit.STOP)
