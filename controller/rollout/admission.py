@@ -149,10 +149,10 @@ class Admission:
         if (awaits_canaries and is_an_upgrade) or not self._exposure.has_room(managed, Permit.START):
             self._next_in_line.append(managed)
             return
-        self._terms.note_turn(managed)
         if (place := self._grant(managed)) is None:
             self._next_in_line.append(managed)
             return
+        self._terms.note_turn(managed)
         self._exposure.enter(managed, Permit.START)
         if lacks := self._what_it_lacks(managed, unreadable):
             self.imminent[name] = lacks

@@ -82,6 +82,6 @@ class Terms:
         return Problem("AwaitingZone", f"Zone {min(others) or '(none)'} goes first.")
 
     def note_turn(self, managed: ManagedNode) -> None:
-        """Gives the turn to the zone of a node that is next, unless that node did not have to wait for one."""
+        """Gives the turn to the zone of a node that has got a place, unless that node did not have to wait for one."""
         if managed.wants is Permit.START and has_something_to_lose(managed.state, managed.facts):
             self._zones.add(self._revision.zone_of(managed.node))
