@@ -122,7 +122,9 @@ class Move(Enum):
         (Loading,),
         "the admin changed its version label, and the loader follows",
     )
-    FOLLOWED = Row(_LOADING, (Loading,), "the loader has chosen the driver for its kernel and version by itself")
+    FOLLOWED = Row(
+        (*_LOADING, Stopping), (Loading,), "the loader has chosen the driver for its kernel and version by itself"
+    )
 
     # The policy's deletion.
     ABANDONED = Row(ANY_PHASE, (Unmanaged,), "the policy is being deleted, and the node has been down for too long")

@@ -95,6 +95,18 @@ def test_a_rebooted_node_that_takes_its_turn_opens_no_second_zone():
     assert tags(hosts) == ["2", "2", "1", "1", "2", "1"]
 
 
+def test_a_zone_whose_nodes_get_no_place_does_not_keep_an_ailing_node_of_another_from_its_fix():
+    terms = {"topologyKey": "zone", "soak": "0s"}
+    world, hosts = start(4, **terms)
+    world.set_spec(on_terms("2", **terms))
+    run_until(world, lambda: phases(hosts)[1] == "Loading")
+    hosts[0].blips_until, hosts[0].stirred = world.now + 1e4, True
+    world.oracle.troubled(hosts[0])
+    assert run(world)["Stalled"] == "BudgetSpent"
+    world.set_spec(on_terms("1", **terms))
+    run_until(world, lambda: tags(hosts)[0] == "1")
+
+
 def test_a_node_whose_reboot_is_stuck_pins_no_zone():
     world, hosts = start(4)
     world.set_spec(on_terms("2", topologyKey="zone", strategy="Reboot", maxUnavailable=2, maxFailures=1))
@@ -306,3 +318,13 @@ def test_a_node_that_is_still_evicting_when_its_window_closes_is_given_back():
     run_until(world, lambda: "gpu" in host.jobs and host.jobs["gpu"].asked)
     assert run(world, 180)["Reconciling"] == "AwaitingWindow"
     assert (phases([host]), tags([host]), host.node.taints) == (["Serving"], ["1"], ())
+
+
+def test_a_driver_that_kmm_loads_for_a_new_kernel_as_the_module_rolls_back_is_not_unloaded_live():
+    world, hosts = start(2, "KMM", strategy="Reboot")
+    world.set_spec(on_terms("2", "KMM", strategy="Reboot"))
+    run_until(world, lambda: phases(hosts)[0] == "Soaking")
+    for host in hosts:
+        kernel.reboot(world, host, KERNELS[1])
+    run(world, 3000)
+    assert (tags(hosts)[1], hosts[1].unloads) == ("1", 0)

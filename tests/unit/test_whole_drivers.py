@@ -110,3 +110,13 @@ def test_a_broken_hook_holds_up_no_successor_that_has_dropped_it(successor):
         world.set_spec(whole("2"), name)
         world.delete_policy()
     assert run(world, LONG, name) == READY and tags([host]) == ["2"]
+
+
+def test_a_driver_operand_that_has_come_up_on_a_new_kernel_while_the_operator_was_away_stops_behind_a_drain():
+    wanted = whole("1", "KMM")
+    world, (host,) = settled(wanted, 1, kernels=KERNELS[:1])
+    world.operator.restart(after=60)
+    kernel.reboot(world, host, KERNELS[1])
+    world.run(30)
+    job = host.jobs["gpu"] = Job()
+    assert run(world, LONG) == READY and job.evicted

@@ -38,6 +38,7 @@ from controller.stored.phases import (
     Rebooting,
     Restoring,
     Sealing,
+    Stopping,
     Unknown,
     Unloading,
 )
@@ -116,8 +117,12 @@ class KMMLoader(Loader):
             taken.append(move(relabelled, Move.RELABELLED, Loading(), self._clock.now))
             state = taken[-1].state
         has_failed = isinstance(state.phase, Failed) and state.driver.kernel != node.kernel
-        is_open = has_failed or isinstance(state.phase, AwaitingLoad)
-        new = self._driver_of_its_version(node, state, decision) if is_open else None
+        # With no change the node is open to work, and its version label is still there for KMM to act on.
+        is_stopping = isinstance(state.phase, Stopping) and not state.change and state.driver.kernel != node.kernel
+        is_open = has_failed or is_stopping or isinstance(state.phase, AwaitingLoad)
+        # Another digest would replace its Driver operands at once, so they stop first, behind a drain if need be.
+        may_follow = is_open and not state.driver.runs_operands
+        new = self._driver_of_its_version(node, state, decision) if may_follow else None
         if new and new.digest != state.driver.digest:
             followed = state.with_driver(digest=new.digest, module=new.module, kernel=new.kernel)
             followed = followed.with_driver(ever_loaded=False, inserted=False)
