@@ -163,17 +163,19 @@ def _mend_hosts(world, *, by_replacing):
 def _force_stranded_jobs(world):
     """Allowance, limit 6: a pod cannot end without its DRA plugin, which may crash or be gone with its policy.
 
-    The admin removes such a pod by force, once status names it.
+    The admin removes such a pod by force, once status names it. Returns whether there was one.
     """
     stalled = (name for name in world.policies if "Stalled" in world.operator.conditions(name))
     is_told = any("DrainBlocked" in str(world.operator.status(name)) for name in stalled)
+    was_forced = False
     for host in world.hosts.values() if is_told else ():
         job, plugins = host.jobs.get("gpu"), host.operands(DRA_PLUGIN)
         has_cause = plugins or world.oracle.records[host].abandoned_by
         if job and job.evicted and has_cause and not any(plugin.healthy for plugin in plugins):
             world.log(f"admin: deletes the gpu job of {host.name} by force")
             del host.jobs["gpu"]
-            world.changed = host.stirred = True
+            world.changed = host.stirred = was_forced = True
+    return was_forced
 
 
 def _delete_modules_in_the_way(world):
@@ -249,7 +251,8 @@ def put_right(world):
         _meet_the_terms(world)
         if not (complaint := _complaint(world)):
             return
-        _force_stranded_jobs(world)
+        while _force_stranded_jobs(world):
+            world.run(_SECONDS_A_ROUND)
         _delete_modules_in_the_way(world)
         for host in [each for each in world.hosts.values() if _is_left_with_no_working_driver(world, each)]:
             events.replace_host(world, host)
