@@ -267,7 +267,8 @@ def _leave(state: NodeState, facts: Facts) -> Desired:
             return _kept(state, facts, AWAITS_LEAVE)
         if busy := _set_aside(state, facts, ""):
             return _as_it_is(state, busy)
-    if handover.successor:
+    # A driver for a kernel that the node no longer runs is nothing to hand over.
+    if handover.successor and state.driver.kernel in ("", facts.node.kernel):
         return _as_it_is(state, Problem("AwaitingHandover", f"It waits for policy {handover.successor} to take it."))
     return leave
 

@@ -34,7 +34,9 @@ def why_not_serving(state: NodeState, facts: Facts) -> Problem | None:
     if not facts.operands.ready:
         return facts.operands.failure or facts.operands.waiting
     if state.change:
-        if facts.operands.outdated and state.change.operand_config == facts.revision.revision.operands.config:
+        # A revision with no operands, as a deleted policy's is, has no newer settings for those that a node keeps.
+        wanted = facts.revision.revision.operands
+        if facts.operands.outdated and wanted and state.change.operand_config == wanted.config:
             return _OUTDATED
         return _missing(state, state.change, facts, ours=True) or others_missing(state, facts)
     shortfall = shortfall_at_rest(state, facts)

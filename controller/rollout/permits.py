@@ -181,11 +181,17 @@ def _changed_by_another(managed: ManagedNode, around: Surroundings, *, to_load: 
     others = around.changing_elsewhere.get(managed.node.name, {})
     if managed.state.is_changing:
         awaited = [name for name, state in others.items() if _is_taking_down(state) and _would_take_down(managed)]
-    elif to_load or managed.wants is Permit.LOAD or managed.state.lacks_its_driver:
+    elif to_load or managed.wants is Permit.LOAD or _has_no_working_driver(managed):
         awaited = [name for name, state in others.items() if not isinstance(state.phase, Failed)]
     else:
         awaited = list(others)
     return min((name for name in awaited if name != managed.facts.handover.predecessor), default=None)
+
+
+def _has_no_working_driver(managed: ManagedNode) -> bool:
+    """Whether the node lacks its driver, or the policy that is handing it over has failed there or lacks its own."""
+    theirs = managed.facts.handover.predecessor_state
+    return managed.state.lacks_its_driver or theirs.lacks_its_driver or theirs.failure is not None
 
 
 def _is_taking_down(state: NodeState) -> bool:

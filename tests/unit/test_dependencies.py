@@ -262,3 +262,44 @@ def test_a_dependents_first_change_does_not_hold_up_the_driver_that_it_waits_for
     assert run(world, 1000, "q")["Stalled"] == "RolloutHalted"
     world.retry("q")
     assert run(world, 3000, "q") == READY
+
+
+def renamed(world, wanted):
+    world.set_spec(wanted, "p-2")
+    world.delete_policy()
+
+
+def test_a_dependent_that_comes_back_in_the_middle_of_its_rename_serves_with_its_old_operands():
+    world, (host,) = stacked(size=1)
+    world.set_spec(lower("2"), "nic")
+    run_until(world, lambda: phase(world, host, "p") == "Stopping")
+    renamed(world, upper("2"))
+    world.set_spec(lower("3"), "nic")
+    assert run(world, 3000, "p-2") == READY and list(world.policies) == ["nic", "p-2"]
+
+
+def test_a_renamed_dependents_driver_for_an_earlier_kernel_does_not_fail_the_driver_beneath():
+    world, (host,) = stacked(size=1)
+    world.set_spec(lower("2"), "nic")
+    run(world, 3000)
+    world.set_spec(lower("1"), "nic")
+    run_until(world, lambda: phase(world, host, "nic") == "Soaking")
+    kernel.hang(world, host)
+    run(world, 100)
+    renamed(world, upper("2"))
+    kernel.reboot(world, host, KERNELS[1])
+    assert run(world, 3000, "p-2") == READY and list(world.policies) == ["nic", "p-2"]
+
+
+def test_a_rename_can_fix_a_dependent_whose_failure_has_failed_the_way_back_of_the_driver_beneath():
+    world, (host,) = stacked(size=1)
+    world.set_spec(lower("2"), "nic")
+    run(world, 3000)
+    world.set_spec(lower("1"), "nic")
+    world.set_spec(upper("broken"))
+    run_until(world, lambda: phase(world, host, "p") == "Loading")
+    renamed(world, upper("2", paused=True))
+    run(world, 1000, "p-2")
+    assert phase(world, host, "nic") == phase(world, host, "p") == "Failed"
+    world.set_spec(upper("2"), "p-2")
+    assert run(world, 3000, "p-2") == READY and list(world.policies) == ["nic", "p-2"]

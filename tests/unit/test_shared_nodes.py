@@ -143,9 +143,10 @@ def test_a_node_whose_fault_has_failed_two_policies_is_rolled_back_by_one_at_a_t
 def test_a_lost_driver_is_loaded_again_though_its_loss_has_failed_another_policys_change():
     world, (host,) = fleet(1, ONE_KERNEL)
     world.set_spec(spec("1", "KMM", plugin=None), "xe")
-    world.set_spec({"resourceRegistration": "dp"}, "plugin")
-    run(world, 3000, "xe")
-    world.set_spec({"resourceRegistration": "dp", "logLevel": 3}, "plugin")
+    for level in (1, 2):
+        world.set_spec({"resourceRegistration": "dp", "logLevel": level}, "plugin")
+        run(world, 3000, "xe")
+    world.set_spec({"resourceRegistration": "dp", "logLevel": 1}, "plugin")
     run_until(world, lambda: phase(world, host, "plugin") == "Soaking")
     kernel.lose(world, host, "xe")
     assert run(world, 3000, "xe") == READY and host.offers_gpus()
