@@ -33,6 +33,8 @@ class Terms:
         self.world, self.wishes, self.records = world, wishes, records
         # By policy: the hosts that have been left alone since it was last Ready, and so have nothing to roll back.
         self.untouched = {}
+        # The hosts that we have ever tainted.
+        self._changed = set()
         # By policy, since when it has had its strategy.
         self.strategy_since = {}
         # By host: since when it has been tainted, or held by each policy; the policies that have waited long enough.
@@ -91,6 +93,7 @@ class Terms:
                 if not self._may_be_a_rollback(host, wishes[0]):
                     self._keeps_to[host] = writers[0]
         self.touched(host)
+        self._changed.add(host)
 
     def _has_something_to_lose(self, host, wishes):
         """A host that has just booted or joined, or has lost its driver, waits for nothing."""
@@ -117,7 +120,14 @@ class Terms:
         return windows and not any(is_open(window, self.world.now) for window in windows)
 
     def _may_be_a_rollback(self, host, wish):
-        return not wish.policy.deleting and wish.matches(host) and host not in self.untouched.get(wish.policy.name, ())
+        """Ready does not wait for the watches, so a fault in one can still roll back the hosts that were changed."""
+        name, world = wish.policy.name, self.world
+        if wish.policy.deleting or not wish.matches(host):
+            return False
+        if host not in self.untouched.get(name, ()):
+            return True
+        is_called_for = host in self._changed and world.oracle.harm.may_roll_back
+        return is_called_for and world.operator.conditions(name).get("Reconciling") == "RollingBack"
 
     # Its course
 
