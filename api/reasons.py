@@ -400,7 +400,7 @@ REASONS = {
         "DevicesMissing": Reason(
             "The node offers fewer devices after its change than before, or has lost them all.",
             "Read the plugin's log and the node's kernel log, and check dp.allowIDs and denyIDs. If a device is gone "
-            "for good, run `kmod-operator reload NODE` to count them again.",
+            "for good, run `kmod-operator reload NODE` to count them again, or take the node out of the policy.",
         ),
         "BudgetSpent": Reason(
             "maxUnavailable is used up by nodes that will not recover by themselves.",

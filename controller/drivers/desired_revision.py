@@ -287,6 +287,10 @@ class DesiredRevision:
             return not (self.on_trial or self.has_no_way_back)
         return build in self._good_drivers and not self.operands_are_new
 
+    def is_cleared(self, build: str) -> bool:
+        """Whether no node's failure counts against the build any more: it is good, and has not failed by itself."""
+        return self.is_good(build) and build not in self.fate.failed_builds
+
     def needs_canary(self, build: str) -> bool:
         """Whether the build has yet to serve through a soak on any node."""
         return not self.is_good(build) and build not in self.fate.ledger.proven

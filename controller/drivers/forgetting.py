@@ -7,10 +7,10 @@
 | a retry                     | none                                             | all                  | unfailed    |
 | a rollback begins           | none                                             | all                  | none        |
 | a deletion begins           | none                                             | none                 | none        |
-| the rollout ends            | of the builds that have failed                   | none                 | none        |
+| the rollout ends            | of the builds that have failed, or are not good  | none                 | none        |
 """
 
-from collections.abc import Callable, Container
+from collections.abc import Callable
 
 from controller.stored.ledger import Entry, Ledger
 
@@ -41,11 +41,12 @@ def turned(ledger: Ledger, direction: str) -> Ledger:
     return Ledger(direction, changed=ledger.changed) if ledger.direction else ledger._replace(direction=direction)
 
 
-def after_the_rollout(ledger: Ledger, failed_builds: Container[str]) -> Ledger:
-    """The ledger to keep once the rollout has ended.
+def after_the_rollout(ledger: Ledger, is_cleared: Callable[[str], bool]) -> Ledger:
+    """The ledger to keep while no node is changing or watched. `is_cleared` says that a build is good, and not failed.
 
-    It keeps the entries of failed builds. Otherwise a first driver that has failed would be tried on each new node.
+    It keeps the entries of all other builds. Otherwise nodes that come to one slowly, as on patch day, could all fail
+    on it and each be the first to.
     """
-    failed = {at: entry for at, entry in ledger.failed.items() if entry.key in failed_builds}
+    failed = {at: entry for at, entry in ledger.failed.items() if not is_cleared(entry.key)}
     kept = Ledger(ledger.direction, failed=failed, fleet=ledger.fleet) if failed else Ledger()
     return kept._replace(lost_joiners=ledger.lost_joiners)

@@ -39,8 +39,7 @@ def why_not_serving(state: NodeState, facts: Facts) -> Problem | None:
         if facts.operands.outdated and wanted and state.change.operand_config == wanted.config:
             return _OUTDATED
         return _missing(state, state.change, facts, ours=True) or others_missing(state, facts)
-    shortfall = shortfall_at_rest(state, facts)
-    return shortfall if shortfall and shortfall.reason == DEVICES_MISSING else None
+    return all_missing(state, facts)
 
 
 def others_missing(state: NodeState, facts: Facts) -> Problem | None:
@@ -83,6 +82,29 @@ def shortfall_at_rest(state: NodeState, facts: Facts) -> Problem | None:
             has_some = any(on_offer.get(each) for each, _ in state.offered)
             return _too_few(FEWER_DEVICES if has_some else DEVICES_MISSING, name, offered, count)
     return None
+
+
+def all_missing(state: NodeState, facts: Facts) -> Problem | None:
+    """Reports a node that offers none of the devices that it has had."""
+    shortfall = shortfall_at_rest(state, facts)
+    return shortfall if shortfall and shortfall.reason == DEVICES_MISSING else None
+
+
+def with_devices_recounted(state: NodeState, facts: Facts) -> NodeState:
+    """Counts the node's devices afresh, as its change ends.
+
+    A node that had lost them all, and still has none, goes on missing them. Otherwise any edit would make it healthy.
+    """
+    assert state.change
+    node, devices, before = facts.node, facts.devices, state.change.offered_by
+    has_lost_its_plugin = bool(before) and not state.operands
+    fresh = with_devices_noted(state._replace(offered=(), offered_by_another=has_lost_its_plugin), facts)
+    if fresh.offered or has_lost_its_plugin or not all_missing(state, facts):
+        return fresh
+    kept = with_devices_noted(state, facts)
+    if not kept.offered and (successors := devices.names(node, state.operands) - devices.names(node, before)):
+        return kept._replace(offered=((min(successors), sum(count for _, count in state.offered)),))
+    return kept
 
 
 def with_devices_noted(state: NodeState, facts: Facts) -> NodeState:

@@ -297,7 +297,7 @@ def _own_objects(context: PlanContext, fleet: Fleet, rollout: Rollout) -> Iterat
             else rollout.fate
         )
         if decision.records_its_fate:
-            history = history.with_fate(fate).with_good_builds(rollout.good_builds)
+            history = history.with_fate(fate).with_good_builds(rollout.good_builds).with_watches(rollout.watches)
         yield from (revision_object(context, record) for record in history.pruned(fleet.drivers_in_use).records)
 
 

@@ -13,7 +13,7 @@ from typing import NamedTuple, Protocol
 from api.labels import Names
 from api.v1alpha1.upgrade import UpgradePolicy
 from controller.node.transitions import Place
-from controller.rollout.verdict import untolerated
+from controller.rollout.verdict import told, untolerated
 from controller.snapshot.node import Node
 from controller.snapshot.problem import Problem
 from controller.stored.ledger import Ledger
@@ -48,6 +48,8 @@ class Account(NamedTuple):
     vanished: int = 0
     # Those of the places and the ailing that are on their way back, or out of the cluster, without anyone's help.
     passing: Set[str] = frozenset()
+    # How the last of the deleted nodes failed.
+    last_vanished: str = ""
 
 
 def account(
@@ -76,8 +78,9 @@ def account(
         is_moving = state.change and not state.failure and (node.up or node.is_marked_for_removal)
         if is_moving or (node.name in ailing and member.is_starting_up):
             passing.add(node.name)
-    vanished = sum(uid not in present for uid in untolerated(ledger, upgrade))
-    return Account(names.policy, upgrade.budget(len(served)), served, places, ailing, vanished, passing)
+    vanished = untolerated(ledger, upgrade).difference(present) if ledger.failed else set()
+    last = next((told(entry) for (uid, _), entry in reversed(ledger.failed.items()) if uid in vanished), "")
+    return Account(names.policy, upgrade.budget(len(served)), served, places, ailing, len(vanished), passing, last)
 
 
 def _why_ailing(member: Member, is_changed: bool) -> Problem | None:

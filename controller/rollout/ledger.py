@@ -96,7 +96,7 @@ def catch_up(revision: DesiredRevision, nodes: list[ManagedNode], present: Mappi
             failed[uid, entry.key] = entry
         if state.change:
             continue
-        if (ended := ledger.changing.get(uid)) and ended.was_given and managed.selected:
+        if (ended := ledger.changing.get(uid)) and ended.was_given and _has_shown_something(managed):
             has_ended(uid)
             excused.update([uid] if managed.found.change and managed.found.change.was_excused else [])
             if managed.desired.build == ended.key and not managed.desired.differs:
@@ -121,6 +121,12 @@ def catch_up(revision: DesiredRevision, nodes: list[ManagedNode], present: Mappi
         group_has_passed=ledger.group_has_passed or (revision.awaits_its_canary_group and _has_group_passed(nodes)),
         lost_joiners=_lost_joiners(ledger, nodes),
     )
+
+
+def _has_shown_something(managed: ManagedNode) -> bool:
+    """Whether a change that has ended counts. Not on a node that leaves, or had no devices before it and has none."""
+    state = managed.state
+    return managed.selected and (state.watch is not None or not evidence.all_missing(state, managed.facts))
 
 
 def _is_news(uid: str, failure: Failure, ledger: Ledger) -> bool:
@@ -149,7 +155,7 @@ def _has_group_passed(nodes: list[ManagedNode]) -> bool:
 
 
 def _lost_joiners(ledger: Ledger, nodes: list[ManagedNode]) -> dict[str, float]:
-    """The joiners that were lost in a row on a good build, by name, each with the end of its watch.
+    """The joiners that were lost in a row and that no verdict counts, by name, each with the end of its watch.
 
     A node that joined after them and has outlived its watch ends the row.
     """
@@ -159,13 +165,23 @@ def _lost_joiners(ledger: Ledger, nodes: list[ManagedNode]) -> dict[str, float]:
         if not watch or watch.was_changed or not (lost or facts.now < watch.until):
             continue
         if failing.loss_since(watch.boot, facts):
-            is_news = facts.now < watch.until and not failing.is_excused(managed.state, facts, managed.desired)
-            lost |= {managed.node.name: watch.until} if is_news and managed.desired.is_safe else {}
+            lost |= {managed.node.name: watch.until} if facts.now < watch.until and _is_uncounted(managed) else {}
         elif lost and managed.node.up and facts.clock.passed(watch.until):
             survived = max(survived, watch.until)
     return dict(
         sorted(((name, until) for name, until in lost.items() if until >= survived), key=lambda each: -each[1])[:5]
     )
+
+
+def _is_uncounted(lost: ManagedNode) -> bool:
+    """Whether a joiner's loss may be the driver's doing, and yet halts nothing.
+
+    A good build is never halted. On any other, a cordon excuses the loss, and patch tools cordon each node that they
+    reboot. An autoscaler's removal of a new node is routine.
+    """
+    if lost.node.is_marked_for_removal:
+        return False
+    return not lost.node.cordoned if lost.desired.is_safe else lost.node.cordoned
 
 
 def _is_forgiven(managed: ManagedNode, failure: Entry) -> bool:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from controller.drivers import forgetting
 from controller.drivers.desired_revision import DesiredRevision
+from controller.drivers.history import Watches
 from controller.node.transitions import Permit
 from controller.objects.effects import Effect
 from controller.rollout import leaving, ledger, progress, survey
@@ -13,7 +14,7 @@ from controller.rollout.image_checks import ImageChecks, check_images
 from controller.rollout.managed_node import ManagedNode
 from controller.rollout.permits import Permits, Surroundings, step_alone
 from controller.rollout.progress import Progress
-from controller.rollout.promotion import promoted
+from controller.rollout.promotion import promoted, watches_of_the_way_back
 from controller.rollout.verdict import Verdict, judge, told
 from controller.snapshot.problem import Problem
 from controller.stored import digests
@@ -40,6 +41,8 @@ class Rollout(NamedTuple):
     to_hear: frozenset[str] = frozenset()
     # The queued nodes that are pulling their new image.
     pulling: frozenset[str] = frozenset()
+    # Those that the last good revision had left when it was superseded.
+    watches: Watches = Watches()
 
 
 def plan_rollout(revision: DesiredRevision, nodes: list[ManagedNode], around: Surroundings) -> Rollout:
@@ -69,7 +72,7 @@ def plan_rollout(revision: DesiredRevision, nodes: list[ManagedNode], around: Su
     if failure:
         fate = fate._replace(failure=failure[0], culprits=failure[1])
     elif not (working or entries.watched or verdict.halt or revision.on_trial):
-        fate = fate._replace(ledger=forgetting.after_the_rollout(entries, fate.failed_builds))
+        fate = fate._replace(ledger=forgetting.after_the_rollout(entries, revision.is_cleared))
     fate, good_builds = (
         promoted(revision, nodes, fate) if not failure else (fate._replace(is_complete=False), frozenset())
     )
@@ -88,6 +91,7 @@ def plan_rollout(revision: DesiredRevision, nodes: list[ManagedNode], around: Su
         to_read=frozenset(permits.admission.to_read | checks.to_read),
         to_hear=frozenset(permits.admission.to_hear).union(each.node.name for each in due if _is_watch_over(each)),
         pulling=permits.pulls.under_way,
+        watches=watches_of_the_way_back(revision, nodes),
     )
 
 

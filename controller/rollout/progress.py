@@ -88,7 +88,7 @@ def _why_no_room(gate: Gate, nodes: list[ManagedNode]) -> Problem:
         out.append(f"{name} ({', '.join(notes)})" if notes else name)
         passes |= name in holder.passing
     names = f" Out: {', '.join(out[:_NAMED_NODES])}." if out else ""
-    gone = f" Changed, and then deleted: {full.vanished}." if full.vanished else ""
+    gone = f" Changed, and then deleted: {full.vanished}. {full.last_vanished}" if full.vanished else ""
     message = f"No node can start, since maxUnavailable ({full.limit}) of policy {full.policy} is used up.{names}{gone}"
     return Problem("AwaitingBudget" if passes else _SPENT, message)
 

@@ -1,6 +1,8 @@
 """When a revision is complete, and when it and its builds become good."""
 
 from controller.drivers.desired_revision import DesiredRevision
+from controller.drivers.history import Watches
+from controller.node.handlers.failing import loss_since
 from controller.node.handlers.watching import has_outlived_it
 from controller.node.transitions import Permit
 from controller.rollout.exposure import needs_canary
@@ -34,6 +36,21 @@ def promoted(revision: DesiredRevision, nodes: list[ManagedNode], fate: Fate) ->
     builds = _outlived(nodes, fate)
     is_good = is_calm and is_finished and (gives_nothing or bool(builds))
     return fate._replace(good=is_good, is_complete=not is_good, good_builds=builds - {""}), frozenset()
+
+
+def watches_of_the_way_back(revision: DesiredRevision, nodes: list[ManagedNode]) -> Watches:
+    """Follows the watches that an edit would otherwise have cut short, until they end or their nodes are changed."""
+    watched = revision.last_good.fate.still_watched if revision.last_good else frozenset()
+    running, has_lost_a_node = set[str](), False
+    for managed in (each for each in nodes if each.node.uid in watched) if watched else ():
+        node, watch, facts = managed.node, managed.found.watch, managed.facts
+        if not watch or watch.is_excused or managed.found.change or facts.clock.passed(watch.until):
+            continue
+        if loss_since(watch.boot, facts):
+            has_lost_a_node |= not (node.cordoned or node.is_marked_for_removal)
+        else:
+            running.add(node.uid)
+    return Watches(frozenset(running), has_lost_a_node)
 
 
 def _is_on_its_way(managed: ManagedNode) -> bool:

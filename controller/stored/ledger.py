@@ -64,7 +64,7 @@ class Ledger(NamedTuple):
     fleet: int = 0
     # The nodes of canary.nodeSelector have passed.
     group_has_passed: bool = False
-    # By name, the end of the watch of each node in a row that joined, got a good build and was soon lost.
+    # By name, the end of the watch of each node in a row that joined or booted a new kernel, and was soon lost.
     lost_joiners: dict[str, float] = {}  # noqa: RUF012 (never changed)
 
     @property

@@ -19,6 +19,7 @@ _OPERAND_KEYS = {"spec", "outside", "delegated", "configMaps"}
 _FATE_KEYS = {
     *("good", "attempt", "since", "failure", "upgradePolicy", "builds", "complete", "halt", "failedBuilds", "letGo"),
     *("culprits", "untried", "surveyed", "ledger", "failedOn", "asked", "displaces", "adoptedOperands"),
+    "stillWatched",
 }
 # Fields of a kernelModule that apply to every revision as the policy has them now.
 OF_THE_POLICY = ("serviceAccountName", "upcomingKernels", "pushSecret", "buildNodeSelector", "buildLimits")
@@ -42,6 +43,8 @@ class Fate(NamedTuple):
     good_builds: frozenset[str] | None = frozenset()
     # Every node has soaked on it. It is good once their watches have ended, or an edit has superseded it.
     is_complete: bool = False
+    # The UIDs of the nodes whose watches still run, if it is good only because an edit has superseded it.
+    still_watched: frozenset[str] = frozenset()
     # The attempt that `since` and `failure` belong to.
     attempt: str = ""
     since: float = 0.0
@@ -119,6 +122,7 @@ def encode_fate(fate: Fate) -> dict[str, str]:
         record["builds"] = sorted(fate.good_builds)
     optional = {
         "complete": fate.is_complete,
+        "stillWatched": " ".join(sorted(fate.still_watched)),
         "halt": list(fate.halt or ()),
         "failedBuilds": sorted(fate.failed_builds),
         "letGo": fate.let_go,
@@ -153,6 +157,7 @@ def _decode_fate(text: str) -> Fate:
         good=record["good"],
         good_builds=None if builds is None else frozenset(builds),
         is_complete=record.get("complete", False),
+        still_watched=frozenset(record.get("stillWatched", "").split()),
         halt=(record["halt"][0], record["halt"][1]) if "halt" in record else None,
         failed_builds=frozenset(record.get("failedBuilds", ())),
         let_go=record.get("letGo", {}),

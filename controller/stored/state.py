@@ -236,7 +236,7 @@ class NodeState(NamedTuple):
     # None for a node that is not in the budget.
     change: Change | None = None
     watch: Watch | None = None
-    # The most devices of the policy's kinds that it has offered since its last change.
+    # The most devices of the policy's kinds that it has offered since the last change that ended with any.
     offered: Offered = ()
     # Another policy's plugin offers them, or one that has just been taken away. They are not missed once it is gone.
     offered_by_another: bool = False

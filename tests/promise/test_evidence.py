@@ -35,6 +35,11 @@ def test_a_fleet_whose_devices_all_go_is_not_ready_until_they_return(fleet):
     assert (fleet.journals(), fleet.ever_tainted()) == ([UNTOUCHED] * 2, set())
     assert_devices_missing(fleet, *nodes)
 
+    fleet.upgrade("v2")
+    fleet.wait_images("v2", "v2")
+    fleet.wait(lambda: not fleet.condition("Reconciling"), "the rollout to end")
+    assert_devices_missing(fleet, *nodes)
+
     fleet.set_machines(nodes, gpus_gone=False)
     fleet.wait_ready()
 

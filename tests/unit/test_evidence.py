@@ -148,3 +148,38 @@ def test_devices_are_missed_on_a_node_that_gives_up_its_driver_as_it_boots():
     for host in hosts:
         kernel.reboot(world, host, KERNELS[1])
     assert run(world)["Ready"] == "DevicesMissing"
+
+
+def without_gpus(world, hosts):
+    for host in hosts:
+        host.lacks_gpus = host.stirred = True
+        world.oracle.troubled(host)
+    assert run(world) == {"Ready": "DevicesMissing"}
+
+
+@pytest.mark.parametrize("edited", [spec("2"), spec("1") | {"logLevel": 3}, spec("1", plugin="dra")])
+def test_an_edit_does_not_make_a_node_that_has_lost_its_devices_healthy(edited):
+    world, hosts = settled(spec("1"), 2, kernels=KERNELS[:1])
+    without_gpus(world, hosts)
+    world.set_spec(edited)
+    assert run(world, 3000) == {"Ready": "DevicesMissing"}
+    assert world.operator.plans["p"].result.revision.on_trial
+    for host in hosts:
+        world.relabel(host, {NAMES.reload: "true"})
+    assert run(world, 3000) == READY
+
+
+def test_a_node_that_had_lost_its_devices_neither_fails_nor_holds_up_a_rollout():
+    world, hosts = settled(spec("1"), 4, kernels=KERNELS[:1])
+    without_gpus(world, hosts[:2])
+    world.set_spec(spec("2"))
+    assert run(world, 3000) == {"Ready": "DevicesMissing"} and tags(hosts) == ["2"] * 4
+    assert not world.operator.plans["p"].result.revision.on_trial
+
+
+def test_a_driver_whose_policy_names_no_devices_misses_them_once_all_that_are_no_policys_have_gone():
+    world, (host,) = settled(spec("1", plugin=None, moduleName="ice"), 1)
+    host.stalled = True
+    for name, count, expected in (("a", 2, "Ready"), ("b", 1, "Ready"), ("a", 0, "Ready"), ("b", 0, "DevicesMissing")):
+        offer(world, host, count, f"example.com/{name}")
+        assert run(world, 60) == {"Ready": expected}

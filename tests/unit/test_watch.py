@@ -4,7 +4,7 @@ import pytest
 
 from controller.snapshot.node import Taint
 from tests.simulation import events, host, kernel
-from tests.simulation.cases import phases, run, run_until, settled, spec, tags
+from tests.simulation.cases import by_kernel, phases, run, run_until, settled, spec, tags
 from tests.simulation.host import KERNELS, Job
 
 OLD, NEW = KERNELS
@@ -119,3 +119,66 @@ def test_a_node_that_is_passed_over_does_not_keep_a_build_from_becoming_good():
     world.set_spec(spec("missing"))
     assert run(world)["Stalled"] == "ImageCheckFailed"
     assert tags(hosts) == ["2", "1", "2"]
+
+
+def patched_to(tag):
+    return settled(spec("1", kernelMappings=by_kernel("1", tag)), 6, kernels=[OLD])
+
+
+def test_losses_on_a_new_kernels_build_add_up_however_slowly_nodes_come_to_it():
+    world, hosts = patched_to("relapses")
+    for each in hosts:
+        kernel.reboot(world, each, NEW)
+        conditions = run(world, 1000)
+    assert ([each.crashes for each in hosts], conditions["Stalled"]) == ([1, 1, 0, 0, 0, 0], "RolloutHalted")
+
+
+def test_nodes_that_die_in_a_row_under_a_patch_tools_cordon_stall_the_policy():
+    world, hosts = patched_to("picky")
+    for each in (hosts[0], *hosts[1::2]):
+        assert "Stalled" not in run(world, 0)
+        world.edit_node(each, cordoned=True)
+        kernel.reboot(world, each, NEW)
+        run(world, 90)
+    assert (dead(world), run(world)["Stalled"]) == (["n1", "n3", "n5"], "JoinersLost")
+
+
+@pytest.mark.parametrize("edit_comes_first", [True, False])
+@pytest.mark.parametrize("undone", [True, False])
+def test_a_driver_that_loses_a_node_in_its_watch_is_no_way_back_whenever_it_is_replaced(
+    edit_comes_first, undone, monkeypatch
+):
+    monkeypatch.setitem(host.FUSES, "relapses", 400)
+    world, hosts = serving(3)
+    upgraded_until_ready(world, "relapses")
+    if not edit_comes_first:
+        run_until(world, lambda: hosts[0].crashes)
+        run(world, 15)
+    world.set_spec(spec("missing"))
+    if undone:
+        run(world, 10)
+        world.set_spec(spec("relapses"))
+    run(world, 3000)
+    hosts.append(world.add_host(OLD))
+    assert "Stalled" in run(world) and (tags(hosts), dead(world)) == (["1"] * 4, [])
+
+
+def test_a_driver_that_is_replaced_in_its_watch_stays_the_way_back_after_a_loss_that_comes_later():
+    world, hosts = serving(3)
+    upgraded_until_ready(world, "2")
+    world.set_spec(spec("missing"))
+    run(world, 700)
+    kernel.reboot(world, hosts[2])
+    assert run(world)["Stalled"] == "ImageCheckFailed" and tags(hosts) == ["2"] * 3
+
+
+def test_deleted_nodes_that_use_up_the_budget_are_named_with_their_cause():
+    world, _ = serving(4)
+    world.set_spec(spec("clings"))
+    run(world, 3000)
+    world.set_spec(spec("1"))
+    for _ in range(4):
+        run(world, 200)
+        events.repair_nodes(world)
+    assert run(world)["Stalled"] == "BudgetSpent"
+    assert "On n1: The node went down during its change" in str(world.operator.status()["conditions"])

@@ -169,7 +169,9 @@ def start(state: NodeState, facts: Facts, desired: Desired, place: Place) -> Tra
     """Taints the node and begins its change. A node that is already in one begins again, in the same place."""
     evicts = needs_a_drain(state, facts, desired)
     change = with_place(state, facts, desired, place)._replace(takes_node_out=True, evicts=evicts, waited_out=False)
-    state = _with_reboot_decided(_with_purpose(state._replace(change=change), desired), facts, desired)
+    # A reload is the admin's word that the devices which the node has lost are gone for good.
+    state = state._replace(change=change, offered=() if facts.reload_is_asked else state.offered)
+    state = _with_reboot_decided(_with_purpose(state, desired), facts, desired)
     if isinstance(state.phase, Stopping):
         return Transition(disrupted(state, facts)._replace(no_consumers=False), "it is to be drained after all")
     if facts.handover.predecessor:
@@ -327,8 +329,8 @@ def with_operands(state: NodeState, facts: Facts, desired: Desired) -> NodeState
     mode = state.stopped_operands if keeps_mode else desired.operands
     if not keeps_mode and not state.change and mode == facts.revision.operands:
         mode = facts.revision.proven_operands
-    if state.stopped_operands not in ("", mode):
-        # What those offered is not missed.
+    if state.stopped_operands not in ("", mode) and not state.change:
+        # What those offered is not missed. A change counts the devices afresh as it ends.
         state = state._replace(offered=(), offered_by_another=not mode)
     if not state.driver.is_set_up:
         return state._replace(stopped_operands=mode)

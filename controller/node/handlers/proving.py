@@ -93,11 +93,12 @@ def _wait_for_good_news(state: NodeState, facts: Facts, desired: Desired, soak_e
 
 def _come_to_rest(state: NodeState, facts: Facts, desired: Desired, *, is_watched: bool) -> Transition:
     """Ends the node's change, which frees its place, and begins its watch unless the build is good already."""
-    watch = change.watch(facts.revision, facts.node, state.since) if is_watched and not desired.is_safe else None
+    state = evidence.with_devices_recounted(state, facts)
+    # Devices that were missing before the change are no fault of the build.
+    is_watched = is_watched and not desired.is_safe and not evidence.all_missing(state, facts)
+    watch = change.watch(facts.revision, facts.node, state.since) if is_watched else None
     watch = watch and watch._replace(was_changed=True, is_first=failing.is_first_install(state, facts, desired))
-    has_lost_its_plugin = bool(state.change and state.change.offered_by) and not state.operands
-    state = state._replace(change=None, watch=watch, offered=(), offered_by_another=has_lost_its_plugin)
-    state = evidence.with_devices_noted(state, facts)
+    state = state._replace(change=None, watch=watch)
     if desired.build is not None and desired.target and not desired.driver_differs:
         state = state._replace(quarantined="")
     soaked = move(state, Move.SOAKED, state.resting_phase, facts.now)
