@@ -52,6 +52,10 @@ def _is_paused(revision: DesiredRevision, managed: ManagedNode) -> bool:
     return revision.on_trial or revision.orphaning or not is_a_joiner
 
 
+def _has_its_own_fault(managed: ManagedNode) -> bool:
+    return managed.state.change is not None and managed.state.change.has_own_fault
+
+
 def _may_be_busy(managed: ManagedNode) -> bool:
     """Whether the node's pods must be read to tell what its change would disturb."""
     return occupancy(managed) is Occupancy.UNKNOWN and not managed.state.change and not has_just_rebooted(managed)
@@ -84,9 +88,9 @@ class Admission:
 
         `queue` is in the order in which nodes should go. `busy` has the other policy that is changing each node.
         """
-        awaits_canaries = self._exposure.awaits_canaries(
-            each for each in queue if not self._terms.awaits_the_group(each)
-        )
+        eligible = [each for each in queue if not self._terms.awaits_the_group(each)]
+        awaits_canaries = self._exposure.awaits_canaries(eligible)
+        with_a_sound_node = {each.desired.build for each in eligible if not _has_its_own_fault(each)}
         for managed in queue:
             name, exemption = managed.node.name, admins_exemption(managed.state, managed.facts, managed.desired)
             if managed.facts.is_claimed:
@@ -103,12 +107,18 @@ class Admission:
                 continue
             elif exemption:
                 self._start(managed, self._grant(managed, exemption))
+            elif self._is_an_unfit_canary(managed) and managed.desired.build in with_a_sound_node:
+                self._next_in_line.append(managed)
             elif not self._pulls.cannot_end(managed):
                 self._take_turn(managed, unreadable, awaits_canaries=awaits_canaries)
         if self.to_read:
             self._read_ahead(queue)
         else:
             self._pulls.begin_ahead(filter(self._checks.allow, self._next_in_line), limit)
+
+    def _is_an_unfit_canary(self, managed: ManagedNode) -> bool:
+        """Whether the node would be a canary whose failure says nothing, so that another would have to follow it."""
+        return _has_its_own_fault(managed) and needs_canary(self._revision, managed)
 
     def _grant(self, managed: ManagedNode, exemption: Exemption = Exemption.NONE) -> Place | None:
         """Asks the gate for a place.

@@ -66,7 +66,7 @@ def test_damage_a_typo_and_another_policys_revision_are_not_newer(stored):
 def test_every_key_that_this_release_writes_is_known_to_it():
     some = frozenset("a")
     fate = revisions.Fate(
-        *(True, some, True, "1", 1.0, ("R", "m"), revisions.UpgradePolicy(soak="1s"), ("a",), ("R", "m")),
+        *(True, some, True, some, "1", 1.0, ("R", "m"), revisions.UpgradePolicy(soak="1s"), ("a",), ("R", "m")),
         *(some, some, some, Ledger(direction="forward"), some, revisions.Asked("KMM", ""), {"u": 1.0}, True, "c"),
     )
     assert all(fate) and revisions.decode_fate(revisions.encode_fate(fate)) == fate

@@ -328,3 +328,18 @@ def test_a_driver_that_kmm_loads_for_a_new_kernel_as_the_module_rolls_back_is_no
         kernel.reboot(world, host, KERNELS[1])
     run(world, 3000)
     assert (tags(hosts)[1], hosts[1].unloads) == ("1", 0)
+
+
+def test_a_node_whose_fault_is_its_own_waits_for_another_to_be_the_canary():
+    world, hosts = start(2)
+    world.set_spec(on_terms("2"))
+    run_until(world, lambda: phases(hosts)[0] == "Soaking")
+    hosts[0].lacks_gpus = hosts[0].stirred = True
+    world.oracle.troubled(hosts[0])
+    run(world, 1000)
+    world.set_spec(on_terms("3", windows=NEVER))
+    run(world)
+    assert tags(hosts) == ["1", "1"]
+    world.set_spec(on_terms("3"))
+    run(world, 1000)
+    assert tags(hosts) == ["3", "3"]
