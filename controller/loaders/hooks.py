@@ -43,7 +43,7 @@ class Hooks:
 
     def _run(self, role: str, hook: Command, node: Node, state: NodeState) -> SetUpObservation:
         context, (field, reason) = self._context, _HOOKS[role]
-        spec = partial(hook_pod, context, hook.image, [*hook.command], self._revision.load_timeout)
+        spec = partial(hook_pod, context, hook.image, [*hook.command], self._revision.load_timeout, node.boot)
         identity = [node.name, node.boot, state.since, hook.dump()]
         return self._observed(one_shot_pods.run(context, role, identity, node, spec, since=state.since), field, reason)
 

@@ -21,6 +21,7 @@ KVM, PASSTHROUGH, UNDO_PASSTHROUGH = "kvm", "passthrough", "undo-passthrough"
 VERIFY = "verify"
 # The pods of the admin's hooks, and their one container; and the pod that pulls an operand's images.
 POST_LOAD, PRE_UNLOAD, HOOK_CONTAINER, PULL = "post-load", "pre-unload", "hook", "pull"
+BOOT_CONTAINER = "same-boot"
 # The role of every operand that has role: Driver.
 DRIVER_OPERAND = "driver-operand"
 # The containers of the agent's pods, in the order in which they run.
@@ -119,7 +120,8 @@ def _identify(metadata: Json, spec: Json, recognisers: Sequence[Recogniser]) -> 
     found = metadata.get("labels", {})
     if labels.COMPONENT not in found:
         return Identity()
-    first = _BUILD_CONTAINERS if found[labels.COMPONENT] == BUILD else (COPY_CONTAINER, VERIFY, HOOK_CONTAINER)
+    others = COPY_CONTAINER, VERIFY, BOOT_CONTAINER, HOOK_CONTAINER
+    first = _BUILD_CONTAINERS if found[labels.COMPONENT] == BUILD else others
     pullers = (each["name"] for each in spec["containers"] if each["name"].startswith(f"{PULL}-"))
     containers = *first, *pullers, AGENT_CONTAINER, MAIN_CONTAINER
     return Identity(found[labels.COMPONENT], found.get(labels.POLICY, ""), found.get(labels.DRIVER, ""), containers)

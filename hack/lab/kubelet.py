@@ -10,7 +10,7 @@ import yaml
 from api import Json, kinds, labels
 from controller.kube.client import ApiError, Client, path_of
 from controller.snapshot.clock import format_time
-from controller.snapshot.pod import POST_LOAD, PRE_UNLOAD, PULL
+from controller.snapshot.pod import BOOT_CONTAINER, POST_LOAD, PRE_UNLOAD, PULL
 from hack.lab.builds import Builds
 from hack.lab.devices import GPUS, RESOURCE, Devices, is_dra_plugin, is_plugin
 from hack.lab.loop import Loop
@@ -281,6 +281,8 @@ class Kubelet(Loop):
             return int(machine.load_by_kmm(config, image)[0] != "Succeeded"), ""
         if _label(pod, labels.KMM_PREFIX + "resource-type"):
             return (0, "") if self.pushed.intersection(arguments) else None
+        if container["name"] == BOOT_CONTAINER:
+            return int(container["command"][-1] != machine.boot), ""
         if (role := _label(pod, labels.COMPONENT)) in (POST_LOAD, PRE_UNLOAD):
             return machine.run_hook(role, container["image"])
         if "crashes" in container["image"] and role != PULL:

@@ -24,10 +24,11 @@ def pull(world, host, process):
 
 
 def run_hook(world, host, process):
-    """A reboot ends it, and it is not run again."""
-    if process.made_in != host.node.boot and not process.pod.succeeded:
+    """A reboot ends it, and it is not run again. One that had not started starts then, but for its init container."""
+    is_its_boot = all(each["command"][-1] == host.node.boot for each in process.spec.get("initContainers", ()))
+    if (process.boot not in ("", host.node.boot) or not is_its_boot) and not process.pod.succeeded:
         world.edit_pod(host, process, crash="Container exited with code 255.")
-    if process.boot or process.made_in != host.node.boot or world.dawdles(host):
+    if process.boot or not is_its_boot or world.dawdles(host):
         return
     process.boot, word = host.node.boot, fate(image := process.container["image"])
     world.log(f"{host.name}: runs {process.pod.role} from {image}")

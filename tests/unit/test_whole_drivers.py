@@ -1,10 +1,13 @@
 """Hooks and Driver operands where a policy is deleted, made again, or lies on another. The world is in memory."""
 
+import subprocess
+from pathlib import Path
+
 import pytest
 
 from api import labels
 from tests.simulation import kernel, kubelet
-from tests.simulation.cases import NAMES, fleet, image, run, run_until, settled, spec, tags
+from tests.simulation.cases import NAMES, fleet, image, phases, run, run_until, settled, spec, tags
 from tests.simulation.host import KERNELS, PLUGINS, Job
 from tests.simulation.mutations import container
 
@@ -120,3 +123,30 @@ def test_a_driver_operand_that_has_come_up_on_a_new_kernel_while_the_operator_wa
     world.run(30)
     job = host.jobs["gpu"] = Job()
     assert run(world, LONG) == READY and job.evicted
+
+
+def pending_hook(world, host):
+    world.set_spec(whole("2"))
+    run_until(world, lambda: phases([host]) == ["Stopping"] and not libraries_on(host))
+    host.stalled = True
+    run(world, 5)
+    return next(each for each in host.processes.values() if each.pod.role == "pre-unload")
+
+
+def test_a_hook_that_has_not_started_does_not_run_on_a_new_machine_with_its_nodes_name():
+    world, (host,) = settled(whole("1"), 1)
+    hook = pending_hook(world, host)
+    world.operator.restart(after=60)
+    world.delete_host(host)
+    world.trace, successor = [], world.add_host(KERNELS[0], host.name)
+    successor.processes[hook.pod.name] = hook
+    run(world, LONG)
+    assert hook.pod.crash and not any("runs pre-unload" in line for line in world.trace)
+
+
+def test_a_hooks_init_container_passes_only_in_the_boot_that_it_names():
+    world, (host,) = settled(whole("1"), 1)
+    (check,) = pending_hook(world, host).spec["initContainers"]
+    *command, boot = check["command"]
+    ours = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    assert boot == host.node.boot and [subprocess.call([*command, each]) for each in (ours, boot, "*")] == [0, 1, 1]
