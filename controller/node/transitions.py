@@ -118,7 +118,7 @@ class Move(Enum):
     )
     LOST = Row(_WORKING, (Reloading,), "the loader shows that its driver is gone")
     RELABELLED = Row(
-        (*_WORKING, Probing, Sealing, *_LOADING, *_PROVING),
+        (*_WORKING, Probing, Sealing, Unloading, *_LOADING, *_PROVING),
         (Loading,),
         "the admin changed its version label, and the loader follows",
     )

@@ -394,3 +394,12 @@ def test_kmm_is_not_shown_a_rebooted_node_while_it_has_its_own_copy_of_the_versi
         assert not host.image()
     host.stirred = True
     assert run(world) == READY and tags([host]) == ["1"]
+
+
+def test_a_version_label_that_the_admin_sets_in_the_middle_of_our_unload_stays():
+    world, (host,) = settled(spec("1", "KMM"), 1)
+    world.set_spec(spec("2", "KMM"))
+    run_until(world, lambda: phases([host]) == ["Unloading"])
+    world.set_spec(spec("3", "KMM", version="v3"))
+    label_versions(world, [host])
+    assert run(world) == READY and tags([host]) == ["3"]

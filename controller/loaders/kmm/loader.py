@@ -100,7 +100,8 @@ class KMMLoader(Loader):
         return next((driver for driver in drivers if driver.digest == assigned.digest), None)
 
     def catch_up(self, node: Node, state: NodeState, decision: RevisionDecision) -> list[Transition]:
-        if not state.phase.keeps_driver or isinstance(state.phase, Unknown):
+        is_followed = state.phase.keeps_driver or _is_relabelled_in_its_unload(node, state, decision.desired)
+        if not is_followed or isinstance(state.phase, Unknown):
             return []
         taken = self._follow(node, state, decision)
         if step := self._advance_proof(node, taken[-1].state if taken else state):
@@ -272,6 +273,12 @@ class KMMLoader(Loader):
 
     def pods_on(self, node: Node) -> list[Pod]:
         return self._workers.on(node) + self._proof.pods.by_node.get(node.name, [])
+
+
+def _is_relabelled_in_its_unload(node: Node, state: NodeState, revision: DesiredRevision) -> bool:
+    """Whether the admin has given a version to a node that we were unloading, and whose label we would remove."""
+    is_ours = isinstance(state.phase, Unloading) and not state.driver.manual
+    return is_ours and node.labels.get(revision.version_label) == revision.version != state.driver.version
 
 
 def _drivers(entry: Entry, node: Node) -> list[Driver]:
