@@ -84,6 +84,11 @@ def _has_a_window_that_never_opens(wish):
     return not all(is_open(window, 0) for upgrade in wish.upgrades for window in upgrade.windows)
 
 
+def _has_a_broken_pre_unload(wish):
+    module = wish.spec.kernel_module
+    return module and module.pre_unload and fate(module.pre_unload.image)
+
+
 def _without_term(spec, name):
     return with_value(spec, f"{'kernelModule.' * ('kernelModule' in spec)}upgradePolicy.{name}", UNSET)
 
@@ -121,6 +126,8 @@ def _mend_specs(world):
     for name, wish in list(world.oracle.wishes.items()):
         if wish.policy.deleting and _has_a_window_that_never_opens(wish):
             world.set_spec(_without_term(world.manifests[name]["spec"], "windows"), name)
+        if wish.policy.deleting and _has_a_broken_pre_unload(wish):
+            world.set_spec(with_value(world.manifests[name]["spec"], "kernelModule.preUnload", UNSET), name)
         elif not wish.policy.deleting and not _is_good(world, wish):
             first = world.first_specs[name.partition("-")[0]]
             if "version" in first.get("kernelModule", ()):
