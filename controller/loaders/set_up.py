@@ -17,7 +17,7 @@ from controller.loaders.hooks import Hooks
 from controller.loaders.interface import Fleet
 from controller.loaders.resident import UNREADY_SECONDS
 from controller.node.facts import NOTHING_TO_SET_UP, REPORT_SECONDS, LoaderObservation, LoaderTraits, SetUpObservation
-from controller.node.transitions import Move, Transition
+from controller.node.transitions import Action, Move, Transition
 from controller.objects.context import PlanContext
 from controller.objects.effects import DeletePod, Effect
 from controller.operands.observation import cannot_run, why_not_ready
@@ -25,7 +25,7 @@ from controller.operands.own import config_maps
 from controller.operands.own.driver import DriverOperands, Placed
 from controller.operands.own.template import role_of
 from controller.snapshot.node import Node
-from controller.snapshot.pod import Pod
+from controller.snapshot.pod import DRIVER_OPERAND, Pod
 from controller.snapshot.problem import Problem
 from controller.stored.phases import Failed, Reloading, Serving, Unknown, Verifying
 from controller.stored.state import BY_OPERAND, NodeState, SetUp
@@ -85,13 +85,18 @@ class SetUps:
         """Stops the Driver operands that the kubelet restarted after a reboot, until the driver is loaded.
 
         They stay if they make the load themselves. So does one that is ready, since jobs may have come while the
-        operator was away.
+        operator was away. The cache can trail the server, so only a fresh reading shows that none is.
         """
-        if any(pod.ready and not _is_stale(pod, state) for pod in self.operands.pods.get(node.name, ())):
+        read = self._context.snapshot.workloads.get(node.name)
+        ours = DRIVER_OPERAND, self._context.names.id
+        fresh = (each.own for each in read or () if each.own and (each.own.role, each.own.owner) == ours)
+        if any(pod.ready and not _is_stale(pod, state) for pod in (*self.operands.pods.get(node.name, ()), *fresh)):
             in_use = state._replace(no_consumers=False)
             return Transition(in_use, "a Driver operand has come up by itself") if state.no_consumers else None
         if state.driver.loader == BY_OPERAND or not state.no_consumers:
             return None
+        if read is None:
+            return Transition(state, "its pods have not been read yet", actions=(Action.READ_PODS,))
         return Transition(state.with_driver(runs_operands=False), "its Driver operands stop until its driver is loaded")
 
     def _step(self, state: NodeState, to: SetUp, reason: str) -> Transition:

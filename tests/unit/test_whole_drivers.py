@@ -150,3 +150,17 @@ def test_a_hooks_init_container_passes_only_in_the_boot_that_it_names():
     *command, boot = check["command"]
     ours = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     assert boot == host.node.boot and [subprocess.call([*command, each]) for each in (ours, boot, "*")] == [0, 1, 1]
+
+
+def test_a_driver_operand_that_has_come_up_after_a_boot_stays_though_the_caches_trail(monkeypatch):
+    world, (host,) = settled(whole("1", "KMM"), 1)
+    pods, kept = world.operator._pods(), world.operator._kept()
+    world.operator.restart(after=10)
+    kernel.reboot(world, host)
+    world.run(5)
+    host.jobs["gpu"] = Job()
+    with monkeypatch.context() as trailing:
+        trailing.setattr(world.operator, "_pods", lambda: dict(pods))
+        trailing.setattr(world.operator, "_kept", lambda: kept)
+        world.run(7)
+    assert run(world, LONG) == READY and not host.jobs["gpu"].asked
