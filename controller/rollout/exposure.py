@@ -79,6 +79,13 @@ def _is_on_trial(managed: ManagedNode) -> bool:
     return not has_yet_to_queue and (managed.node.up or not managed.node.is_marked_for_removal)
 
 
+def _is_on_trial_for_its_predecessor(managed: ManagedNode) -> bool:
+    """Whether the policy that is handing the node over is trying on it the very driver that this one wants."""
+    theirs, target = managed.facts.handover.predecessor_state, managed.desired.target
+    is_tried = theirs.is_disrupted and not theirs.failure and not managed.state.change
+    return is_tried and target is not None and theirs.driver.digest == target.driver.digest
+
+
 def _with_the_build_that_it_tries(revision: DesiredRevision, managed: ManagedNode) -> ManagedNode:
     """The node, counted under the build that it runs.
 
@@ -96,12 +103,17 @@ class Exposure:
     A node whose drain is blocked lets an idle one start in its stead, and must find room again before it goes further.
     """
 
-    def __init__(self, revision: DesiredRevision, changing: list[ManagedNode], fleet: list[ManagedNode]) -> None:
+    def __init__(
+        self, revision: DesiredRevision, changing: list[ManagedNode], queue: list[ManagedNode], fleet: list[ManagedNode]
+    ) -> None:
         self._revision, self._fleet = revision, fleet
         self._at: dict[Permit, Counter[str | None]] = {
             each: Counter() for each in (Permit.START, Permit.STOP, Permit.LOAD)
         }
         self._started, self._blocked = set[str](), set[str | None]()
+        for managed in queue:
+            if managed.facts.handover.predecessor and _is_on_trial_for_its_predecessor(managed):
+                self.enter(managed, Permit.START)
         for managed in filter(_is_on_trial, changing):
             managed = _with_the_build_that_it_tries(revision, managed)
             if is_blocked(managed.state, managed.facts):

@@ -78,7 +78,7 @@ class Permits:
         self.pulls = Pulls(around.pull_image, () if revision.orphaning else waiting, around.with_pods)
         self._doubtful = checks.doubtful_nodes | self.pulls.doubtful_nodes | around.refused
         self.queue = in_order(revision, waiting, nodes, self._doubtful)
-        self._exposure = Exposure(revision, self._changing, nodes)
+        self._exposure = Exposure(revision, self._changing, self.queue, nodes)
         self.admission = Admission(
             revision, Terms(revision, self._changing, nodes), checks, self.pulls, self._exposure, gate
         )

@@ -159,3 +159,15 @@ def test_status_says_that_a_dead_canary_keeps_the_place_that_another_kernel_wait
     world.set_spec(spec("fussy"))
     assert run(world)["Stalled"] == "NodeLost"
     assert f"is used up. Out: {hosts[0].name}" in str(world.operator.status()["conditions"])
+
+
+def test_a_policy_that_is_renamed_while_its_canary_soaks_tries_the_build_on_no_second_node():
+    world, hosts = settled(spec("1"), 3, kernels=ONE_KERNEL)
+    hosts[0].jobs["gpu"] = hosts[1].jobs["gpu"] = Job()
+    world.set_spec(wanted := spec("2", upgradePolicy={"maxUnavailable": 2}))
+    run_until(world, lambda: phases(hosts)[2] == "Soaking")
+    hosts[0].jobs, hosts[2].jobs["gpu"] = {}, Job()
+    world.set_spec(wanted, "renamed")
+    world.delete_policy()
+    run(world, 45)
+    assert tags(hosts) == ["1", "1", "2"] and run(world, 1000, "renamed") == READY
