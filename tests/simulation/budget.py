@@ -14,6 +14,8 @@ class Budget:
         self.changed = {}
         # The hosts that have been taken with no need for room.
         self.exempt = set()
+        # By host and policy, the budget when the host got its place. A first load comes some seconds after that.
+        self._when_placed = {}
 
     def agreed(self):
         self.largest, self.exempt = {}, set()
@@ -29,6 +31,12 @@ class Budget:
     def _limit(self, name):
         wish = self.wishes[name]
         return wish.budget(sum(wish.matches(host) or self._serves(name, host) for host in self.records))
+
+    def written(self, host, before):
+        if not host.node.pins:
+            self._when_placed.pop(host, None)
+        elif not before.pins:
+            self._when_placed[host] = {name: self._limit(name) for name in self.wishes}
 
     def note(self, host):
         if self.records[host].is_in_the_admins_hands(host):
@@ -49,6 +57,7 @@ class Budget:
         for name in serving:
             out = [each.name for each in self._others(host, name) if self._is_out(each, counts_the_ailing=is_healthy)]
             limit = self.largest[name] if record.taken_at or had_a_place else self._limit(name)
+            limit = max(limit, self._when_placed.get(host, {}).get(name, 0))
             assert len(out) < limit, f"over budget: {host.name} is taken while {out} are out; {name} allows {limit}"
         self.changed[host] = writers
 

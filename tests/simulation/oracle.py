@@ -166,6 +166,7 @@ class Oracle:
 
     def node_written(self, host, before):
         record = self.records[host]
+        self.budget.written(host, before)
         if is_tainted(host) and not before.has_taint(labels.UPGRADING_TAINT):
             writers = [name for name in self.wishes if self._wrote(name, host.node, before)]
             self.budget.take(host, writers, had_a_place=bool(before.pins))
