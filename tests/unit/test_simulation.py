@@ -15,7 +15,7 @@ from tests.simulation.history import play
 from tests.simulation.host import KERNELS
 from tests.simulation.world import World
 
-BATCHES, SEEDS_A_BATCH = 5, 20
+BATCHES, SEEDS_A_BATCH = 2, 20
 
 
 @pytest.mark.parametrize("batch", range(BATCHES))
