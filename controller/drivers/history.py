@@ -67,9 +67,11 @@ class Record(NamedTuple):
 class Watches(NamedTuple):
     """What has become of the watches that a revision had left when an edit superseded it."""
 
-    # The UIDs of the nodes whose watches go on.
+    # The UIDs of the nodes whose watches go on, and of those that have just been lost in theirs.
     running: frozenset[str] = frozenset()
-    has_lost_a_node: bool = False
+    lost: frozenset[str] = frozenset()
+    # With those, it has lost more nodes than are tolerated.
+    is_past_tolerance: bool = False
 
 
 def _gives_all(revision: Revision, culprits: tuple[str, ...], request: Request) -> bool:
@@ -77,17 +79,15 @@ def _gives_all(revision: Revision, culprits: tuple[str, ...], request: Request) 
     return all(culprit == verify or revision.gives(culprit, request.image_access) for culprit in culprits)
 
 
-def _superseded(record: Record, successor: Record, request: Request, *, has_a_way_back: bool) -> Record:
+def _superseded(record: Record, successor: Record, request: Request) -> Record:
     """The record of a revision that is no longer the latest, and so has no rollout or ledger any more.
 
     One that every node has soaked on is the way back from the new one, so it becomes good though its watches have not
     ended. So do the drivers that the new one replaces. Those that it keeps are still watched, and are not good yet.
-    An earlier good revision stays the way back if a node has failed on this one, and `History.with_watches` returns
-    to that if one is lost later.
+    `History.with_watches` takes that back if the watches end badly.
     """
     fate = record.fate
-    is_in_doubt = has_a_way_back and any(entry.culprits for entry in fate.ledger.failed.values())
-    if fate.is_complete and not (fate.good or successor.fate.good or is_in_doubt):
+    if fate.is_complete and not fate.good and not successor.fate.good:
         kept = tuple(filter(None, map(successor.revision.driver_key, request.kernels)))
         replaced = {key for key in fate.ledger.proven - fate.failed_builds if key and not key.startswith(kept)}
         fate = fate._replace(good=True, good_builds=frozenset(replaced).union(fate.good_builds or ()))
@@ -123,8 +123,8 @@ class History:
         new = Record(
             revision, self.number_as_latest(revision), fate._replace(upgrade=request.upgrade, asked=request.asked)
         )
-        others, is_safe = (each for each in self.records if each.revision.name != revision.name), bool(self.last_good)
-        return History((*(_superseded(each, new, request, has_a_way_back=is_safe) for each in others), new))
+        others = (_superseded(each, new, request) for each in self.records if each.revision.name != revision.name)
+        return History((*others, new))
 
     def _fate_of(self, revision: Revision, latest: Record, request: Request) -> Fate:
         """The fate with which a revision becomes, or stays, the latest.
@@ -172,14 +172,14 @@ class History:
     def with_watches(self, watches: Watches) -> "History":
         """The history with what has become of the watches that the last good revision had left when it was superseded.
 
-        After a loss it is no longer good, unless it is the only way back that there is.
+        After too many losses it is no longer good, unless it is the only way back that there is.
         """
         if not (good := self.last_good) or not good.fate.still_watched:
             return self
-        if watches.has_lost_a_node and sum(each.fate.good for each in self.records) > 1:
-            fate = good.fate._replace(good=False, good_builds=frozenset(), still_watched=frozenset())
-            return self._with_fate_of(good, fate)
-        return self._with_fate_of(good, good.fate._replace(still_watched=watches.running))
+        fate = good.fate._replace(still_watched=watches.running, failed_on=good.fate.failed_on | watches.lost)
+        if watches.is_past_tolerance and sum(each.fate.good for each in self.records) > 1:
+            fate = fate._replace(good=False, good_builds=frozenset(), still_watched=frozenset())
+        return self._with_fate_of(good, fate)
 
     def _with_fate_of(self, record: Record, fate: Fate) -> "History":
         return History(tuple(each._replace(fate=fate) if each is record else each for each in self.records))

@@ -96,15 +96,16 @@ def with_devices_recounted(state: NodeState, facts: Facts) -> NodeState:
     A node that had lost them all, and still has none, goes on missing them. Otherwise any edit would make it healthy.
     """
     assert state.change
-    node, devices, before = facts.node, facts.devices, state.change.offered_by
-    has_lost_its_plugin = bool(before) and not state.operands
-    fresh = with_devices_noted(state._replace(offered=(), offered_by_another=has_lost_its_plugin), facts)
-    if fresh.offered or has_lost_its_plugin or not all_missing(state, facts):
+    has_lost_its_operands = bool(state.change.offered_by) and not state.operands
+    fresh = with_devices_noted(state._replace(offered=(), offered_by_another=has_lost_its_operands), facts)
+    if fresh.offered or not all_missing(state, facts):
         return fresh
-    kept = with_devices_noted(state, facts)
-    if not kept.offered and (successors := devices.names(node, state.operands) - devices.names(node, before)):
-        return kept._replace(offered=((min(successors), sum(count for _, count in state.offered)),))
-    return kept
+    before, now = (facts.devices.names(facts.node, each) for each in (state.change.offered_by, state.operands))
+    if not before - now:
+        return with_devices_noted(state, facts)
+    # Its plugin has gone. One that takes its place is to offer the same devices, under its own name.
+    count = sum(count for _, count in state.offered)
+    return fresh._replace(offered=((min(now - before), count),)) if now - before else fresh
 
 
 def with_devices_noted(state: NodeState, facts: Facts) -> NodeState:

@@ -8,7 +8,6 @@ from kubernetes.utils.quantity import parse_quantity
 from controller.drivers.desired_revision import RevisionDecision
 from controller.objects.context import PlanContext
 from controller.operands.intel import gpus
-from controller.operands.node_pods import named_by
 from controller.operands.own.operand import may_run_on
 from controller.operands.registry import Operands
 from controller.operands.slices import devices_in_slices
@@ -65,26 +64,8 @@ class Offers:
         names = self._named.union(
             self.names(node, operands) if operands else (), () if mode_of(operands) else self._gpus
         )
-        names = names or self._unclaimed(node)
         on_offer = self.on_offer(node) if names else {}
         return tuple((name, on_offer.get(name, 0)) for name in sorted(names))
-
-    @cached_property
-    def _claimed(self) -> set[str]:
-        """The names that any policy gives, or has a plugin for."""
-        specs = (policy.spec for policy in self._context.snapshot.policies.values())
-        offered = (name for entries in self._entries.values() for entry in entries.values() for name in entry.offers)
-        return {*gpus.NAMES, *offered, *(name for spec in specs for name in named_by(spec))}
-
-    def _unclaimed(self, node: Node) -> set[str]:
-        """For a driver whose policy names no devices: those that no policy names, since any of them may be its own.
-
-        Some may not be, and so they are missed only once all have gone.
-        """
-        state = node.state(self._context.names)
-        if not state.driver:
-            return set()
-        return self.on_offer(node).keys() - self._claimed or dict(state.offered).keys() - self._claimed
 
     def expected_of(self, names: frozenset[str], since_config: str) -> frozenset[str]:
         revision, records = self._decision.desired, self._decision.history.records

@@ -164,7 +164,9 @@ def _lost_joiners(ledger: Ledger, nodes: list[ManagedNode]) -> dict[str, float]:
         watch, facts = managed.found.watch, managed.facts
         if not watch or watch.was_changed or not (lost or facts.now < watch.until):
             continue
-        if failing.loss_since(watch.boot, facts):
+        if watch.is_excused and managed.node.up:
+            lost.pop(managed.node.name, None)
+        elif failing.loss_since(watch.boot, facts):
             lost |= {managed.node.name: watch.until} if facts.now < watch.until and _is_uncounted(managed) else {}
         elif lost and managed.node.up and facts.clock.passed(watch.until):
             survived = max(survived, watch.until)
@@ -176,12 +178,12 @@ def _lost_joiners(ledger: Ledger, nodes: list[ManagedNode]) -> dict[str, float]:
 def _is_uncounted(lost: ManagedNode) -> bool:
     """Whether a joiner's loss may be the driver's doing, and yet halts nothing.
 
-    A good build is never halted. On any other, a cordon excuses the loss, and patch tools cordon each node that they
-    reboot. An autoscaler's removal of a new node is routine.
+    A good build is never halted. On any other a cordon excuses the loss, and patch tools cordon each node that they
+    reboot, so such a node counts while it is down. An autoscaler's removal of a new node is routine.
     """
     if lost.node.is_marked_for_removal:
         return False
-    return not lost.node.cordoned if lost.desired.is_safe else lost.node.cordoned
+    return not lost.node.cordoned if lost.desired.is_safe else lost.node.cordoned and not lost.node.up
 
 
 def _is_forgiven(managed: ManagedNode, failure: Entry) -> bool:

@@ -2,11 +2,12 @@
 
 from controller.drivers.desired_revision import DesiredRevision
 from controller.drivers.history import Watches
-from controller.node.handlers.failing import loss_since
+from controller.node.handlers.failing import is_excused, loss_since
 from controller.node.handlers.watching import has_outlived_it
 from controller.node.transitions import Permit
 from controller.rollout.exposure import needs_canary
 from controller.rollout.managed_node import ManagedNode
+from controller.rollout.verdict import tolerated_losses
 from controller.stored.phases import Failed
 from controller.stored.revisions import Fate
 
@@ -40,17 +41,19 @@ def promoted(revision: DesiredRevision, nodes: list[ManagedNode], fate: Fate) ->
 
 def watches_of_the_way_back(revision: DesiredRevision, nodes: list[ManagedNode]) -> Watches:
     """Follows the watches that an edit would otherwise have cut short, until they end or their nodes are changed."""
-    watched = revision.last_good.fate.still_watched if revision.last_good else frozenset()
-    running, has_lost_a_node = set[str](), False
-    for managed in (each for each in nodes if each.node.uid in watched) if watched else ():
-        node, watch, facts = managed.node, managed.found.watch, managed.facts
+    if not (good := revision.last_good) or not good.fate.still_watched:
+        return Watches()
+    running, lost = set[str](), set[str]()
+    for managed in (each for each in nodes if each.node.uid in good.fate.still_watched):
+        watch, facts = managed.found.watch, managed.facts
         if not watch or watch.is_excused or managed.found.change or facts.clock.passed(watch.until):
             continue
-        if loss_since(watch.boot, facts):
-            has_lost_a_node |= not (node.cordoned or node.is_marked_for_removal)
-        else:
-            running.add(node.uid)
-    return Watches(frozenset(running), has_lost_a_node)
+        if not loss_since(watch.boot, facts):
+            running.add(managed.node.uid)
+        elif not is_excused(managed.found, facts, managed.desired):
+            lost.add(managed.node.uid)
+    tolerated = tolerated_losses(revision.upgrade, sum(managed.is_served for managed in nodes))
+    return Watches(frozenset(running), frozenset(lost), bool(lost) and len(good.fate.failed_on | lost) > tolerated)
 
 
 def _is_on_its_way(managed: ManagedNode) -> bool:

@@ -40,6 +40,11 @@ def _count(entries: list[Entry]) -> int:
     return sum(1 + entry.is_repeat for entry in entries)
 
 
+def tolerated_losses(upgrade: UpgradePolicy, fleet: int) -> int:
+    """How many nodes of a fleet of that size may be lost. One always may, since any fleet loses a node now and then."""
+    return max(upgrade.tolerated_failures(fleet), 1)
+
+
 def judge(ledger: Ledger, upgrade: UpgradePolicy, *, on_trial: bool) -> Verdict:
     """Works out the verdict from the ledger.
 
@@ -51,7 +56,7 @@ def judge(ledger: Ledger, upgrade: UpgradePolicy, *, on_trial: bool) -> Verdict:
         if entry.culprits and entry.was_given:
             (upgrades if on_trial and not entry.is_first_install else by_build[entry.key]).append(entry)
     failed_builds = {key: why for key, entries in by_build.items() if (why := _why_failed(entries, tolerated))}
-    return Verdict(_fatal(upgrades, tolerated), failed_builds, _halt(ledger, tolerated), _stall(ledger), _alarm(ledger))
+    return Verdict(_fatal(upgrades, tolerated), failed_builds, _halt(ledger, upgrade), _stall(ledger), _alarm(ledger))
 
 
 def _fatal(entries: list[Entry], tolerated: int) -> Entry | None:
@@ -73,7 +78,7 @@ def _why_failed(entries: list[Entry], tolerated: int) -> Problem | None:
     return decisive and Problem(decisive.reason, f"{told(decisive)} No other node of its kind gets that build.")
 
 
-def _halt(ledger: Ledger, tolerated: int) -> Problem | None:
+def _halt(ledger: Ledger, upgrade: UpgradePolicy) -> Problem | None:
     """Why losses halt the rollout, or None.
 
     One loss is always tolerated, unless the node had not got the build yet: then the change itself may be unsafe.
@@ -81,7 +86,7 @@ def _halt(ledger: Ledger, tolerated: int) -> Problem | None:
     losses = [entry for entry in ledger.failed.values() if entry.is_loss and not entry.is_good]
     early = [entry for entry in losses if not entry.was_given]
     late = [entry for entry in losses if entry.was_given and not entry.is_canary]
-    if not early and _count(late) <= max(tolerated, 1):
+    if not early and _count(late) <= tolerated_losses(upgrade, ledger.fleet):
         return None
     names = ", ".join(dict.fromkeys(entry.node for entry in late[-5:] if entry.node))
     what = (
@@ -112,7 +117,7 @@ def _alarm(ledger: Ledger) -> Problem | None:
 def untolerated(ledger: Ledger, upgrade: UpgradePolicy) -> set[str]:
     """The UIDs of the failed nodes that keep their places even when they are deleted."""
     entries = list(ledger.failed.values())
-    is_past = _count(entries) > max(upgrade.tolerated_failures(ledger.fleet), 1)
+    is_past = _count(entries) > tolerated_losses(upgrade, ledger.fleet)
     return {
         uid
         for (uid, _), each in ledger.failed.items()

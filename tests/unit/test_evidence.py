@@ -177,9 +177,16 @@ def test_a_node_that_had_lost_its_devices_neither_fails_nor_holds_up_a_rollout()
     assert not world.operator.plans["p"].result.revision.on_trial
 
 
-def test_a_driver_whose_policy_names_no_devices_misses_them_once_all_that_are_no_policys_have_gone():
+def test_the_devices_of_a_plugin_that_an_edit_removes_are_not_missed_though_another_operand_stays():
+    exporter = {"name": "exporter", "template": {"spec": {"containers": [{"name": "c", "image": "r/exporter:1"}]}}}
+    world, _ = settled(spec("1") | {"operands": [exporter]}, 2, kernels=KERNELS[:1])
+    world.set_spec(spec("1", plugin=None) | {"operands": [exporter]})
+    assert run(world, 3000) == READY and not world.operator.plans["p"].result.revision.on_trial
+
+
+def test_a_driver_is_not_blamed_for_devices_at_rest_that_its_policy_does_not_name():
     world, (host,) = settled(spec("1", plugin=None, moduleName="ice"), 1)
     host.stalled = True
-    for name, count, expected in (("a", 2, "Ready"), ("b", 1, "Ready"), ("a", 0, "Ready"), ("b", 0, "DevicesMissing")):
-        offer(world, host, count, f"example.com/{name}")
-        assert run(world, 60) == {"Ready": expected}
+    for count in (2, 0):
+        offer(world, host, count, "example.com/other")
+        assert run(world, 60) == READY

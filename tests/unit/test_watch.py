@@ -145,7 +145,7 @@ def test_nodes_that_die_in_a_row_under_a_patch_tools_cordon_stall_the_policy():
 
 @pytest.mark.parametrize("edit_comes_first", [True, False])
 @pytest.mark.parametrize("undone", [True, False])
-def test_a_driver_that_loses_a_node_in_its_watch_is_no_way_back_whenever_it_is_replaced(
+def test_a_driver_that_loses_nodes_in_its_watch_is_no_way_back_whenever_it_is_replaced(
     edit_comes_first, undone, monkeypatch
 ):
     monkeypatch.setitem(host.FUSES, "relapses", 400)
@@ -163,12 +163,13 @@ def test_a_driver_that_loses_a_node_in_its_watch_is_no_way_back_whenever_it_is_r
     assert "Stalled" in run(world) and (tags(hosts), dead(world)) == (["1"] * 4, [])
 
 
-def test_a_driver_that_is_replaced_in_its_watch_stays_the_way_back_after_a_loss_that_comes_later():
+def test_a_driver_that_is_replaced_in_its_watch_stays_the_way_back_after_one_loss_in_it_and_one_later():
     world, hosts = serving(3)
     upgraded_until_ready(world, "2")
     world.set_spec(spec("missing"))
-    run(world, 700)
-    kernel.reboot(world, hosts[2])
+    for each, seconds in ((hosts[2], 30), (hosts[1], 700)):
+        run(world, seconds)
+        kernel.reboot(world, each)
     assert run(world)["Stalled"] == "ImageCheckFailed" and tags(hosts) == ["2"] * 3
 
 
@@ -182,3 +183,17 @@ def test_deleted_nodes_that_use_up_the_budget_are_named_with_their_cause():
         events.repair_nodes(world)
     assert run(world)["Stalled"] == "BudgetSpent"
     assert "On n1: The node went down during its change" in str(world.operator.status()["conditions"])
+
+
+def test_a_patch_tool_that_reboots_each_node_twice_raises_no_alarm():
+    world, hosts = patched_to("2")
+    for each in hosts:
+        world.edit_node(each, cordoned=True)
+        kernel.reboot(world, each, NEW)
+        run(world, 90)
+        world.set_up(each, False)
+        run(world, 30)
+        kernel.reboot(world, each)
+        run(world, 20)
+        world.edit_node(each, cordoned=False)
+    assert run(world, 30) == {"Ready": "Ready"}
