@@ -186,7 +186,7 @@ class History:
 
     def with_fate(self, fate: Fate) -> "History":
         """The history with that as the fate of its latest revision."""
-        return History((*self.records[:-1], self.records[-1]._replace(fate=fate)))
+        return self._with_fate_of(self.records[-1], fate)
 
     def with_good(self, revision: Revision) -> "History":
         """The history with a revision that nodes are known to run, added as good and as older than any other."""

@@ -140,11 +140,14 @@ class Cache(Generic[T]):
                 self._items, self._versions = {}, {}
             self.notify()
 
-    def _whole(self, watched: Json) -> Json | None:
-        """The object of a watch event, with all its fields. None if it has gone since."""
+    def _whole(self, watched: Json) -> Json:
+        """The object of a watch event, with all its fields."""
         if not self.rereads or _version(watched) <= self._versions.get(self.key(watched), 0):
             return watched
-        return self._client.get(path_of(watched))
+        if whole := self._client.get(path_of(watched)):
+            return whole
+        # A server that is starting says the same of an object that exists, so only a fresh list can tell.
+        raise ApiError(410, "the object has gone since")
 
     def _watch(self, seconds: int) -> None:
         for event in self._client.watch(self._path, str(self._cursor), seconds, self._accept, **self._query):
