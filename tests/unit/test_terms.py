@@ -3,8 +3,8 @@
 import pytest
 
 from api import labels
-from tests.simulation import kernel
-from tests.simulation.cases import NAMES, phases, run, run_until, settled, spec, tags
+from tests.simulation import kernel, kubelet
+from tests.simulation.cases import NAMES, fleet, phases, run, run_until, settled, spec, tags
 from tests.simulation.host import AWAITED, BYSTANDER, KERNELS, Job
 
 ONE_KERNEL = KERNELS[:1]
@@ -343,3 +343,19 @@ def test_a_node_whose_fault_is_its_own_waits_for_another_to_be_the_canary():
     world.set_spec(on_terms("3"))
     run(world, 1000)
     assert tags(hosts) == ["3", "3"]
+
+
+def test_a_first_driver_that_loads_again_unseen_after_its_node_has_crashed_is_not_unloaded_live():
+    world, (host,) = fleet(1)
+    world.set_spec(on_terms("1", strategy="Reboot"))
+    run_until(world, lambda: host.image())
+    kernel.reboot(world, host)
+    host.stalled = True
+    run_until(world, lambda: phases([host]) == ["Failed"])
+    trailing = world.operator._pods()
+    world.operator._pods = lambda: dict(trailing)
+    host.stalled, host.stirred = False, True
+    kubelet.sync_host(world, host)
+    world.step()
+    del world.operator._pods
+    assert "Stalled" in run(world) and (host.image(), host.unloads) == ("", 0)

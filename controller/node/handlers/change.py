@@ -10,7 +10,7 @@ from controller.node.facts import Facts
 from controller.node.transitions import Action, Move, Permit, Place, Transition, move
 from controller.snapshot.node import Node
 from controller.snapshot.problem import Problem
-from controller.stored.ledger import NODE_LOST
+from controller.stored.ledger import LOSSES, NODE_LOST
 from controller.stored.lineup import is_dra_driver
 from controller.stored.phases import Draining, Inheriting, Loading, Restoring, Stopping, Suspended, Unloading, Verifying
 from controller.stored.state import FOREIGN, NO_DRIVER, AssignedDriver, Change, Exemption, NodeState, Offered, Watch
@@ -104,8 +104,19 @@ def needs_a_reboot(state: NodeState, facts: Facts, desired: Desired) -> bool:
     if facts.loader.loads_by_version:
         # It loads by itself, also for a new kernel, at any moment until it is told not to.
         return has_been_in or not (seen.failure or seen.waiting)
-    was_lost_while_loading = state.failure is not None and state.failure.reason == NODE_LOST and not driver.reboots
-    return (has_been_in or (was_lost_while_loading and driver.standby)) and driver.kernel == facts.node.kernel
+    return (has_been_in or _may_be_in_since_its_loss(state, facts)) and driver.kernel == facts.node.kernel
+
+
+def _may_be_in_since_its_loss(state: NodeState, facts: Facts) -> bool:
+    """Whether a node that was lost while it loaded its driver may have that in its kernel, unseen.
+
+    On standby it may have from before the loss. Otherwise its loader's pod loads again as soon as the node is back.
+    """
+    if not state.failure or state.failure.reason not in LOSSES:
+        return False
+    if state.driver.standby:
+        return state.failure.reason == NODE_LOST and not state.driver.reboots
+    return not (facts.observation.failure or facts.observation.waiting)
 
 
 def _with_reboot_decided(state: NodeState, facts: Facts, desired: Desired) -> NodeState:
