@@ -47,11 +47,12 @@ def _name(context: PlanContext, duty: Duty, digest: str) -> str:
 def _terms(context: PlanContext, driver: Driver) -> Json:
     """The keys of the agent's request that say when it may load."""
     spec = context.policy.spec
+    is_ever_at_boot = driver.at_boot or (spec.kernel_module is not None and spec.kernel_module.load_at_boot)
     terms = {
         "inThisBootOnly": bool(spec.depends_on),
         "atBoot": driver.at_boot,
-        # The host may have booted with an earlier build.
-        "noLiveSwap": driver.at_boot and spec.upgrade.strategy == "Reboot",
+        # The host may have booted with another build.
+        "noLiveSwap": is_ever_at_boot and spec.upgrade.strategy == "Reboot",
     }
     return agent.retry_of(context) | {name: True for name, holds in terms.items() if holds}
 

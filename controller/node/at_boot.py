@@ -20,10 +20,14 @@ def is_for_one_boot(kept: str) -> bool:
     return kept.startswith(_ONCE)
 
 
+def build_for_one_boot(kept: str) -> str:
+    """The digest of the build that the host was told to try in one boot. Empty if there is none."""
+    return kept.removeprefix(_ONCE).partition(" ")[0] if is_for_one_boot(kept) else ""
+
+
 def unwanted_build(state: NodeState, desired: Desired) -> str:
     """The digest of the build that a node was rebooted for, if it is no longer to have that. Otherwise empty."""
-    kept, target = state.driver.kept, desired.target
-    digest = kept.removeprefix(_ONCE).partition(" ")[0] if is_for_one_boot(kept) else ""
+    digest, target = build_for_one_boot(state.driver.kept), desired.target
     return "" if target and target.driver.digest == digest else digest
 
 

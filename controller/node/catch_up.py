@@ -1,5 +1,6 @@
 """Brings a stored state up to date with what has happened to the node since, before anything is decided."""
 
+from controller.node import at_boot
 from controller.node.desired import Desired
 from controller.node.facts import Facts, LoaderObservation
 from controller.node.handlers.failing import is_being_rebooted
@@ -27,6 +28,8 @@ def after_reboot(state: NodeState, node: Node, now: float) -> Transition | None:
             )
         case Serving() | Stopping(changes_driver=False):
             return move(state, Move.REBOOTED, state.loading_phase, now)
+        case Stopping() if digest := at_boot.build_for_one_boot(state.driver.kept):
+            return Transition(state.with_driver(digest=digest), "it has booted early, with its new driver")
         case AwaitingLoad():
             return Transition(state.with_driver(reboots=state.driver.reboots + 1), "it rebooted while loading")
     return Transition(state, "it rebooted during its change")

@@ -200,3 +200,15 @@ def test_an_undo_during_the_reboot_takes_another_reboot_though_the_old_driver_is
     run_until(world, lambda: host.boots_at)
     world.set_spec(old)
     assert run(world, 3000) == READY and (host.unloads, loaded([host])) == (0, ["1"])
+
+
+@pytest.mark.parametrize("is_stored", [True, False])
+def test_a_build_that_a_host_boots_with_before_we_reboot_it_is_not_unloaded_live(is_stored):
+    world, (host,) = settled(spec("1", moduleName="ice", upgradePolicy={"strategy": "Reboot"}), 1)
+    world.set_spec(spec("2", moduleName="ice", loadAtBoot=True, upgradePolicy={"strategy": "Reboot"}))
+    run_until(world, lambda: host.node.state(world.names()).driver.kept if is_stored else host.kept_once)
+    assert phases([host]) == ["Stopping"]
+    kernel.reboot(world, host)
+    assert run(world, 3000)["Stalled"] == "RolloutHalted" and host.unloads == 0
+    world.retry()
+    assert run(world, 3000) == READY and (host.unloads, loaded([host])) == (0, ["2"])
