@@ -212,3 +212,11 @@ def test_a_build_that_a_host_boots_with_before_we_reboot_it_is_not_unloaded_live
     assert run(world, 3000)["Stalled"] == "RolloutHalted" and host.unloads == 0
     world.retry()
     assert run(world, 3000) == READY and (host.unloads, loaded([host])) == (0, ["2"])
+
+
+def test_a_build_that_is_kept_just_as_load_at_boot_is_unset_is_taken_out_again():
+    world, hosts = settled(wanted := spec("1", plugin=None, moduleName="ice"), 1)
+    world.set_spec(spec("1", plugin=None, moduleName="ice", loadAtBoot=True))
+    run_until(world, lambda: kept(hosts) == ["1"])
+    world.set_spec(wanted)
+    assert run(world) == READY and kept(hosts) == [""]

@@ -52,7 +52,9 @@ def with_outcomes(context: PlanContext, nodes: list[ManagedNode], revision: Desi
     def after(managed: ManagedNode, run: Result) -> ManagedNode:
         if run.done:
             return replace(managed, state=managed.state.with_driver(kept=_wanted(managed)))
-        return replace(managed, problem=run.failure or run.waiting or managed.problem)
+        # The pod may have done its work by the time that something else is wanted.
+        state = managed.state.with_driver(kept=managed.state.driver.kept or at_boot.EARLIER)
+        return replace(managed, state=state, problem=run.failure or run.waiting or managed.problem)
 
     runs = _runs(context, nodes, revision)
     return [after(each, runs[each.node.name]) if each.node.name in runs else each for each in nodes] if runs else nodes
