@@ -5,7 +5,7 @@ from dataclasses import replace
 from api import kinds
 from controller.node.facts import Facts
 from controller.objects.context import PlanContext
-from controller.objects.effects import Child
+from controller.objects.effects import Child, CreatePod, Effect, KeepPod
 from controller.rollout.managed_node import ManagedNode
 from controller.snapshot.policy import Policy, names_of
 from controller.snapshot.snapshot import Snapshot
@@ -47,6 +47,14 @@ def may_end(nodes: list[ManagedNode]) -> bool:
     """Whether an orphaned policy may go. It waits while a node is half changed, unless that node cannot go on."""
     checks = _is_half_changed, _awaits_its_own_driver, _awaits_another_policys_driver
     return not any(check(managed) for managed in nodes for check in checks)
+
+
+def without_one_shot_pods(effects: list[Effect]) -> list[Effect]:
+    """The effects of an orphaned policy that is about to go, so that its one-shot pods are deleted first.
+
+    Its taints go with it, and a reboot or an unload that had not started would then meet a node that is open to work.
+    """
+    return [effect for effect in effects if not isinstance(effect, CreatePod | KeepPod)]
 
 
 def _is_half_changed(managed: ManagedNode) -> bool:

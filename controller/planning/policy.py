@@ -150,6 +150,8 @@ def plan_policy(context: PlanContext, seen: Observed, neighbours: list[Neighbour
         # Before its DaemonSet has gone, a pod would only be made again.
         *(DeletePod(pod) for pod in stranded if pod.terminating),
     ]
+    if policy.orphaning and orphaning.may_end(nodes):
+        effects = orphaning.without_one_shot_pods(effects)
 
     editor = NodeEditor(context, loaders, operands, keep_drivers=revision.keep_drivers)
     further = virtualization.passthrough.labels
@@ -314,7 +316,7 @@ def _is_released(
     """Whether a deleted or orphaned policy has nothing left to do on any node."""
     names, policy = context.names, context.policy
     if not policy.deleting:
-        return policy.orphaning and orphaning.may_end(nodes)
+        return policy.orphaning and orphaning.may_end(nodes) and not one_shot_pods.present(context)
     for managed in nodes:
         if managed.state != EMPTY or names.state in managed.node.states or names.passthrough in managed.node.labels:
             return False

@@ -359,3 +359,16 @@ def test_a_first_driver_that_loads_again_unseen_after_its_node_has_crashed_is_no
     world.step()
     del world.operator._pods
     assert "Stalled" in run(world) and (host.image(), host.unloads) == ("", 0)
+
+
+def test_an_orphaned_policy_leaves_no_reboot_waiting_for_a_node_that_is_cut_off():
+    world, (host,) = start(1, strategy="Reboot")
+    world.set_spec(on_terms("2", strategy="Reboot"))
+    run_until(world, lambda: phases([host]) == ["Rebooting"])
+    world.silence(host)
+    world.delete_policy(cascade="orphan")
+    run(world)
+    boot = host.node.boot
+    world.set_up(host, True)
+    run(world)
+    assert not world.policies and host.node.boot == boot
