@@ -130,11 +130,13 @@ def _has_shown_something(managed: ManagedNode) -> bool:
 
 
 def _is_news(uid: str, failure: Failure, ledger: Ledger) -> bool:
-    """Whether the failure must be entered. A node has one entry for each build, which its first repeat replaces."""
+    """Whether the failure must be entered. A node has one entry for each build, which a loss or a repeat replaces."""
     if failure.build is None:
         return uid not in ledger.failed_nodes
     entered = ledger.failed.get((uid, failure.build))
-    return entered is None or (failure.is_repeat and not entered.is_repeat)
+    if entered is None or (failure.reason in LOSSES and not entered.is_loss):
+        return True
+    return failure.is_repeat and not entered.is_repeat
 
 
 def _is_still_watched(managed: ManagedNode) -> bool:

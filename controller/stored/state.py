@@ -244,7 +244,7 @@ class NodeState(NamedTuple):
     no_consumers: bool = False
     # A driver and attempt that failed here, and that the node must not be given again.
     quarantined: str = ""
-    # The rollout and the build that its last failure counted against.
+    # The rollout and the build that its last failure counted against, and whether it has been lost on those.
     failed_in: str = ""
     set_aside: SetAside | None = None
     # Shown to the next loader ahead of its turn, so that the loader checks its image.

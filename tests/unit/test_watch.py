@@ -197,3 +197,15 @@ def test_a_patch_tool_that_reboots_each_node_twice_raises_no_alarm():
         run(world, 20)
         world.edit_node(each, cordoned=False)
     assert run(world, 30) == {"Ready": "Ready"}
+
+
+def test_one_loss_is_tolerated_also_on_a_node_that_has_had_a_fault():
+    wanted = spec("2", upgradePolicy={"maxUnavailable": 2, "maxFailures": 1})
+    world, hosts = serving(3)
+    world.set_spec(wanted)
+    run_until(world, lambda: phases(hosts)[1] == "Soaking")
+    kernel.lose(world, hosts[1], "xe")
+    run_until(world, lambda: phases(hosts)[1] == "Failed")
+    run_until(world, lambda: phases(hosts)[1] == "Serving")
+    kernel.hang(world, hosts[1])
+    assert run(world, 200)["Stalled"] == "NodeLost"

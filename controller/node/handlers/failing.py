@@ -133,9 +133,14 @@ def _build_tried(state: NodeState, facts: Facts, desired: Desired) -> str:
 
 
 def note_failure(state: NodeState, facts: Facts, problem: Problem, build: str = "", *, counts: bool) -> NodeState:
-    """Stores the failure with the node's change. `counts` says whether it counts against the rollout."""
+    """Stores the failure with the node's change. `counts` says whether it counts against the rollout.
+
+    A node's first loss is no repeat, whatever faults it has had, since one loss is always tolerated.
+    """
     rollout = facts.revision.rollout_id
     failed_in = f"{rollout.attempt} {rollout.direction} {build}"
+    lost_in = f"{failed_in} lost"
+    failed_in = lost_in if problem.reason in LOSSES or state.failed_in == lost_in else failed_in
     failure = Failure(*problem, rollout, counts, counts and state.failed_in == failed_in, build)
     return state.with_change(failure=failure)._replace(failed_in=failed_in if counts else state.failed_in)
 
