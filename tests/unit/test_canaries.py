@@ -171,3 +171,13 @@ def test_a_policy_that_is_renamed_while_its_canary_soaks_tries_the_build_on_no_s
     world.delete_policy()
     run(world, 45)
     assert tags(hosts) == ["1", "1", "2"] and run(world, 1000, "renamed") == READY
+
+
+@on_both_loaders
+def test_a_first_driver_whose_canary_crashes_into_another_kernel_as_it_loads_gets_no_second(loader):
+    world, hosts = fleet(3, ONE_KERNEL)
+    world.set_spec(spec("stuck", loader, kernelMappings=by_kernel("stuck", "1")))
+    run_until(world, lambda: phases(hosts)[0] == "Loading")
+    run(world, 20)
+    kernel.reboot(world, hosts[0], KERNELS[1])
+    assert "Stalled" in run(world) and phases(hosts[1:]) == ["Unmanaged"] * 2

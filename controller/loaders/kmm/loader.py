@@ -19,6 +19,7 @@ from controller.loaders.kmm.spelling import as_written
 from controller.loaders.kmm.workers import Workers
 from controller.node.facts import LOADED, NOTHING_KNOWN, LoaderObservation, LoaderTraits
 from controller.node.handlers import change
+from controller.node.handlers.failing import is_being_rebooted
 from controller.node.labels import NodeLabels
 from controller.node.transitions import Move, Transition, move
 from controller.objects.context import PlanContext
@@ -117,20 +118,14 @@ class KMMLoader(Loader):
             relabelled = NodeState(driver=unknown, operands=state.operands, delegated=delegated)
             taken.append(move(relabelled, Move.RELABELLED, Loading(), self._clock.now))
             state = taken[-1].state
-        has_failed = isinstance(state.phase, Failed) and state.driver.kernel != node.kernel
-        # With no change the node is open to work, and its version label is still there for KMM to act on.
-        is_stopping = isinstance(state.phase, Stopping) and not state.change and state.driver.kernel != node.kernel
-        is_open = has_failed or is_stopping or isinstance(state.phase, AwaitingLoad)
-        # Another digest would replace its Driver operands at once, so they stop first, behind a drain if need be.
-        may_follow = is_open and not state.driver.runs_operands
-        new = self._driver_of_its_version(node, state, decision) if may_follow else None
+        new = self._driver_of_its_version(node, state, decision) if _may_follow_a_load(node, state) else None
         if new and new.digest != state.driver.digest:
             followed = state.with_driver(digest=new.digest, module=new.module, kernel=new.kernel)
             followed = followed.with_driver(ever_loaded=False, inserted=False)
             if not state.change and not (state.watch and self._clock.now < state.watch.until):
                 followed = followed._replace(watch=change.watch(revision, node, self._clock.now))
             moved = move(followed, Move.FOLLOWED, Loading(), state.since)
-            taken.append(Transition(followed, moved.reason) if has_failed else moved)
+            taken.append(Transition(followed, moved.reason) if isinstance(state.phase, Failed) else moved)
         return taken
 
     def _driver_of_its_version(self, node: Node, state: NodeState, decision: RevisionDecision) -> Driver | None:
@@ -273,6 +268,20 @@ class KMMLoader(Loader):
 
     def pods_on(self, node: Node) -> list[Pod]:
         return self._workers.on(node) + self._proof.pods.by_node.get(node.name, [])
+
+
+def _may_follow_a_load(node: Node, state: NodeState) -> bool:
+    """Whether the node's state is to name the driver that KMM loads by itself, as it does for a new kernel.
+
+    Driver operands stop first, behind a drain if need be, since another digest would replace them at once. And a loss
+    is first held against the driver that the node had.
+    """
+    has_rebooted_unasked = state.change and state.change.boot not in ("", node.boot) and not is_being_rebooted(node)
+    if state.driver.runs_operands or (has_rebooted_unasked and state.is_disrupted and not state.failure):
+        return False
+    # With no change, a node that is stopping is open to work, and its version label is still there for KMM to act on.
+    is_left_to_kmm = isinstance(state.phase, Failed) or (isinstance(state.phase, Stopping) and not state.change)
+    return isinstance(state.phase, AwaitingLoad) or (is_left_to_kmm and state.driver.kernel != node.kernel)
 
 
 def _is_relabelled_in_its_unload(node: Node, state: NodeState, revision: DesiredRevision) -> bool:
