@@ -384,7 +384,8 @@ class Oracle:
         for host, record in self.records.items():
             self.budget.note(host)
             if host.is_alive and self._can_be_told(host) and any(each.takes_on(host) for each in self.wishes.values()):
-                record.taken_at, record.is_troubled, record.zoned_by = 0.0, host.busy, ""
+                # GPUs that have only just gone are yet to be seen missing.
+                record.taken_at, record.is_troubled, record.zoned_by = 0.0, host.busy or host.lacks_gpus, ""
                 record.had_gpus = bool(host.offers_gpus())
 
     @staticmethod
