@@ -78,6 +78,7 @@ class Loaders:
     def complete(self, desired: DesiredRevision, nodes: list[FoundNode]) -> DesiredRevision:
         """Fills in what depends on the revision's loader: whether it is available, the version, and any takeover."""
         desired = unversioned.as_way_back(self._kmm, desired, nodes)
+        desired = plugin.as_way_back(self._kmm, desired, nodes, DaemonSetLoader.name)
         if desired.revision.loader == FOREIGN:
             # The old Module brings its own.
             desired = replace(desired, revision=desired.revision.with_operands(NO_OPERANDS))

@@ -4,6 +4,8 @@ KMM changes a plugin on all of its nodes at once. So the part of the Module that
 to a new version that has the change or, where the Module has no versions, go by way of the operator's own plugin.
 """
 
+from dataclasses import replace
+
 from api import Json, kinds, labels
 from controller.drivers.desired_revision import DesiredRevision
 from controller.drivers.history import History
@@ -137,6 +139,18 @@ def keeps_driver_out(kmm: LiveKMM, wanted: Revision, nodes: list[FoundNode]) -> 
     Adding one would stop that plugin.
     """
     return wanted.loader == KMM and bool(kmm.module) and not kmm.container and _is_in_use(nodes)
+
+
+def as_way_back(kmm: LiveKMM, desired: DesiredRevision, nodes: list[FoundNode], detour: str) -> DesiredRevision:
+    """The revision on the `detour` loader and with our own plugin, if it is a rollback that the Module cannot take yet.
+
+    Nodes get their driver back at once that way, and pass to KMM when the last has left the Module's plugin.
+    """
+    revision = desired.revision
+    if desired.direction != "back" or not keeps_driver_out(kmm, revision, nodes):
+        return desired
+    driver = revision.driver_on(detour, manual=False)
+    return replace(desired, revision=driver.with_operands(revision.operands.as_undelegated()))
 
 
 def version_of(desired: DesiredRevision, nodes: list[FoundNode]) -> str:
