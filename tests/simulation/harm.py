@@ -10,6 +10,10 @@ _TAINTS_A_CAUSE = 3
 _EXCUSES = 3
 
 
+def _share_a_build(one, other):
+    return one.node.architecture == other.node.architecture
+
+
 class Harm:
     def __init__(self, world, wishes):
         self.world, self.wishes = world, wishes
@@ -37,14 +41,15 @@ class Harm:
         assert reason != "RolloutHalted" or self._losses > 1, "one loss has halted the rollout"
 
     def lost(self, host):
-        """Once two hosts have been given a driver, its canary has passed."""
+        """Once two hosts of one architecture have been given a driver, its canary has passed."""
         self._taints.clear()
         # One that has yet to serve with a new driver may halt the rollout by itself.
         is_given = any(host in self._given.get(build.content, ()) for build in host.modules.values())
         self._losses += 1 if is_given and not is_tainted(host) and len(self.wishes) == 1 else 2
         has_group = any(wish.has_a_canary_group for wish in self.wishes.values())
         builds = [build for build in host.modules.values() if host in self._given.get(build.content, ())]
-        is_past_its_canary = builds and all(len(self._given[build.content]) > 1 for build in builds)
+        alike = (self._given[build.content] - {host} for build in builds)
+        is_past_its_canary = builds and all(any(_share_a_build(host, other) for other in each) for each in alike)
         self.may_roll_back |= has_group or len(self.wishes) > 1 or not is_past_its_canary
 
     def given(self, host, build):
