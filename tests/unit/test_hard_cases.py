@@ -403,3 +403,30 @@ def test_a_version_label_that_the_admin_sets_in_the_middle_of_our_unload_stays()
     world.set_spec(spec("3", "KMM", version="v3"))
     label_versions(world, [host])
     assert run(world) == READY and tags([host]) == ["3"]
+
+
+def test_a_rollback_adds_no_driver_to_a_module_whose_plugin_runs_without_one():
+    """KMM would leave that plugin's DaemonSet running beside the new one."""
+    delegated = {"operandsManagedBy": "KMM"}
+    world, (old,) = settled(spec("1", "KMM") | delegated, 1, kernels=ONE_KERNEL, in_tree=("xe",))
+    world.delete_host(old)
+    world.set_spec({"resourceRegistration": "dp"} | delegated)
+    run(world, 10)
+    hosts = [world.add_host(KERNELS[0]) for _ in range(2)]
+    run_until(world, lambda: all(NAMES.delegated in host.node.labels for host in hosts))
+    world.set_spec(spec("1", "KMM") | delegated | {"dp": {"plugin": "r/operand:crashes"}})
+    run(world, 3000)
+    assert tags(hosts) == ["1", "1"]
+    assert {host.node.state(NAMES).driver.loader for host in hosts} == {"KMM"}
+
+
+def test_a_plugin_that_was_removed_from_the_in_tree_driver_is_not_missed_under_a_later_driver():
+    world, (host,) = settled({"resourceRegistration": "dp"}, 1, kernels=ONE_KERNEL, in_tree=("xe",))
+    host.busy = True
+    world.set_spec(spec("1"))
+    run(world)
+    world.set_spec(spec("1", plugin=None))
+    run(world)
+    host.busy = False
+    world.retry()
+    assert run(world, 3000) == READY and tags([host]) == ["1"]

@@ -357,7 +357,8 @@ def verify(state: NodeState, facts: Facts, desired: Desired, why: Move) -> Trans
     """Starts the node's operands and moves it to Verifying. With no change, or nothing to prove, it comes to rest."""
     state = with_operands(state, facts, desired)
     if not state.change or not (state.driver or state.operands):
-        state = state._replace(change=None)
+        # With neither a driver nor operands of ours, the node has no devices for us to miss.
+        state = state._replace(change=None, offered=state.offered if state.driver or state.operands else ())
         state = with_devices_noted(state, facts) if state.driver else state
         return move(state, why, state.resting_phase, facts.now if state.driver else 0.0)
     return replace(move(state, why, Verifying(), facts.now), continues=not state.operands)
