@@ -10,10 +10,6 @@ _TAINTS_A_CAUSE = 3
 _EXCUSES = 3
 
 
-def _share_a_build(one, other):
-    return one.node.architecture == other.node.architecture
-
-
 class Harm:
     def __init__(self, world, wishes):
         self.world, self.wishes = world, wishes
@@ -48,9 +44,12 @@ class Harm:
         self._losses += 1 if is_given and not is_tainted(host) and len(self.wishes) == 1 else 2
         has_group = any(wish.has_a_canary_group for wish in self.wishes.values())
         builds = [build for build in host.modules.values() if host in self._given.get(build.content, ())]
-        alike = (self._given[build.content] - {host} for build in builds)
-        is_past_its_canary = builds and all(any(_share_a_build(host, other) for other in each) for each in alike)
+        is_past_its_canary = builds and all(self._was_given_to_another_like(host, build) for build in builds)
         self.may_roll_back |= has_group or len(self.wishes) > 1 or not is_past_its_canary
+
+    def _was_given_to_another_like(self, host, build):
+        others = self._given[build.content] - {host}
+        return any(other.node.architecture == host.node.architecture for other in others)
 
     def given(self, host, build):
         self._given.setdefault(build.content, set()).add(host)
