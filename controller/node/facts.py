@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple, Protocol
 
+from api import labels
 from controller.drivers.desired_revision import DesiredRevision
 from controller.node.stack import NO_STACK, Stack
 from controller.objects.effects import Effect
@@ -338,7 +339,8 @@ class Facts:
 
     @property
     def is_tainted_by_another(self) -> bool:
-        return any(state.is_tainted for state in self._states_of_others)
+        """Whether another policy's change taints the node. An orphaned policy leaves its state, but not its taint."""
+        return self.node.has_taint(labels.UPGRADING_TAINT) and any(each.is_tainted for each in self._states_of_others)
 
     @property
     def _states_of_others(self) -> list[NodeState]:

@@ -9,7 +9,7 @@ from controller.objects.effects import Child, CreatePod, Effect, KeepPod
 from controller.rollout.managed_node import ManagedNode
 from controller.snapshot.policy import Policy, names_of
 from controller.snapshot.snapshot import Snapshot
-from controller.stored.phases import AwaitingLoad, Failed, Soaking
+from controller.stored.phases import AwaitingLoad, Failed, Rebooting, Soaking
 from controller.stored.state import NodeState
 
 # The API server adds it, and the garbage collector removes it as soon as it has disowned the policy's objects.
@@ -58,7 +58,10 @@ def without_one_shot_pods(effects: list[Effect]) -> list[Effect]:
 
 
 def _is_half_changed(managed: ManagedNode) -> bool:
+    """Whether the node's change can go on. A reboot must end or time out: while it is stored it excuses any loss."""
     state = managed.state
+    if isinstance(state.phase, Rebooting) and not state.failure:
+        return True
     return bool(state.change) and not managed.problem and not isinstance(state.phase, Soaking | Failed)
 
 

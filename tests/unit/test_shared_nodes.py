@@ -150,3 +150,14 @@ def test_a_lost_driver_is_loaded_again_though_its_loss_has_failed_another_policy
     run_until(world, lambda: phase(world, host, "plugin") == "Soaking")
     kernel.lose(world, host, "xe")
     assert run(world, 3000, "xe") == READY and host.offers_gpus()
+
+
+def test_the_change_that_an_orphaned_policy_leaves_on_a_node_holds_up_no_other_policys_soak():
+    world, (host,) = fleet(1)
+    world.set_spec(nic("stuck"))
+    run_until(world, lambda: phases([host]) == ["Loading"])
+    world.delete_policy(cascade="orphan")
+    run_until(world, lambda: not world.policies)
+    assert host.node.state(world.names()).is_tainted
+    world.set_spec(spec("1"), "gpu")
+    assert run(world, policy="gpu") == READY
