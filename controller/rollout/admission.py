@@ -1,13 +1,14 @@
 """Which of the queued nodes start now: each must pass the verdict, the admin's terms, exposure and the gate."""
 
-from collections.abc import Mapping, Set
-from itertools import islice
+from collections.abc import Iterator, Mapping, Set
+from itertools import filterfalse, islice
 
 from controller.drivers.desired_revision import DesiredRevision
 from controller.node import evidence
-from controller.node.facts import Occupancy
+from controller.node.facts import NO_HANDOVER, Occupancy
 from controller.node.handlers import next_boot
 from controller.node.handlers.change import admins_exemption, is_withheld
+from controller.node.stack import NO_STACK
 from controller.node.transitions import Permit, Place
 from controller.rollout.exposure import Exposure, is_ours_to_choose, needs_canary
 from controller.rollout.gate import Gate
@@ -56,6 +57,13 @@ def _has_its_own_fault(managed: ManagedNode) -> bool:
     return managed.state.change is not None and managed.state.change.has_own_fault
 
 
+def _only_awaits_room(managed: ManagedNode) -> bool:
+    """Whether the node works on with a driver that we chose, and no other policy or Lease has a say in its turn."""
+    state, facts = managed.state, managed.facts
+    is_alone = facts.stack is NO_STACK and facts.handover is NO_HANDOVER and facts.heartbeat is None
+    return is_alone and state.at_rest and state.driver.loaded and not state.driver.manual
+
+
 def _may_be_busy(managed: ManagedNode) -> bool:
     """Whether the node's pods must be read to tell what its change would disturb."""
     return occupancy(managed) is Occupancy.UNKNOWN and not managed.state.change and not has_just_rebooted(managed)
@@ -88,10 +96,8 @@ class Admission:
 
         `queue` is in the order in which nodes should go. `busy` has the other policy that is changing each node.
         """
-        eligible = [each for each in queue if not self._terms.awaits_the_group(each)]
-        awaits_canaries = self._exposure.awaits_canaries(eligible)
-        with_a_sound_node = {each.desired.build for each in eligible if not _has_its_own_fault(each)}
-        for managed in queue:
+        awaits_canaries = self._exposure.awaits_canaries(filterfalse(self._terms.awaits_the_group, queue))
+        for managed in self._worth_a_look(queue, busy):
             name, exemption = managed.node.name, admins_exemption(managed.state, managed.facts, managed.desired)
             if managed.facts.is_claimed:
                 # The policy that waits for it has made room for this.
@@ -107,7 +113,7 @@ class Admission:
                 continue
             elif exemption:
                 self._start(managed, self._grant(managed, exemption))
-            elif self._is_an_unfit_canary(managed) and managed.desired.build in with_a_sound_node:
+            elif self._yields_to_a_sound_canary(managed, queue):
                 self._next_in_line.append(managed)
             elif not self._pulls.cannot_end(managed):
                 self._take_turn(managed, unreadable, awaits_canaries=awaits_canaries)
@@ -116,9 +122,25 @@ class Admission:
         else:
             self._pulls.begin_ahead(filter(self._checks.allow, self._next_in_line), limit)
 
-    def _is_an_unfit_canary(self, managed: ManagedNode) -> bool:
-        """Whether the node would be a canary whose failure says nothing, so that another would have to follow it."""
-        return _has_its_own_fault(managed) and needs_canary(self._revision, managed)
+    def _worth_a_look(self, queue: list[ManagedNode], busy: Mapping[str, str]) -> Iterator[ManagedNode]:
+        """The queue, less the nodes that can only wait for room once the budget is full. A long queue is mostly those.
+
+        Each of them goes straight to the end of the line of those that may pull ahead.
+        """
+        has_no_terms = self._terms.are_none and not (self._revision.is_paused or self._revision.all_at_once)
+        for managed in queue:
+            name = managed.node.name
+            if has_no_terms and self._gate.is_shut_to(name) and name not in busy and _only_awaits_room(managed):
+                self._next_in_line.append(managed)
+            else:
+                yield managed
+
+    def _yields_to_a_sound_canary(self, managed: ManagedNode, queue: list[ManagedNode]) -> bool:
+        """Whether the node would be a canary whose failure says nothing, while another could be one in its stead."""
+        if not _has_its_own_fault(managed) or not needs_canary(self._revision, managed):
+            return False
+        alike = (each for each in queue if each.desired.build == managed.desired.build)
+        return not all(_has_its_own_fault(each) or self._terms.awaits_the_group(each) for each in alike)
 
     def _grant(self, managed: ManagedNode, exemption: Exemption = Exemption.NONE) -> Place | None:
         """Asks the gate for a place.

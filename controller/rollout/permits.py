@@ -102,7 +102,8 @@ class Permits:
             for managed in self.queue
             if managed.node.name not in around.guarded and not self._is_unsurveyed(managed)
         ]
-        busy = {each.node.name: other for each in queue if (other := _changed_by_another(each, around))}
+        shared = (each for each in queue if each.node.name in around.changing_elsewhere)
+        busy = {each.node.name: other for each in shared if (other := _changed_by_another(each, around))}
         self.admission.admit(queue, busy, around.refused, limit)
         if not self._checks.are_pending:
             refused = (each for each in self._rebooted if not _is_compiling(each, around))

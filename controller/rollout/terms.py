@@ -41,6 +41,13 @@ class Terms:
         group = (each for each in fleet if revision.is_in_canary_group(each.node) and _is_yet_to_pass(each))
         self._for_group = _AWAITS_CANARIES if revision.awaits_its_canary_group and any(group) else NO_CANARY
 
+    @property
+    def are_none(self) -> bool:
+        """Whether no window, reboot, canary group or zone can keep a node waiting in this pass."""
+        revision, upgrade = self._revision, self._revision.upgrade
+        has_an_order = revision.awaits_its_canary_group or upgrade.topology_key
+        return revision.window.is_open and not has_an_order and upgrade.strategy != "OnNextBoot"
+
     def why_wait(self, managed: ManagedNode) -> Problem | None:
         """Which of the admin's terms keeps the node from starting. None if all are met.
 
