@@ -18,6 +18,7 @@ from controller.operands.observation import OperandObserver
 from controller.operands.own.settings import asked_driver
 from controller.operands.plugin import Delegation
 from controller.operands.registry import Operands
+from controller.planning.resting import RestingNodes
 from controller.planning.verification import observe_test
 from controller.rollout.dependencies import Stacks
 from controller.rollout.managed_node import FoundNode, ManagedNode
@@ -112,6 +113,7 @@ def observe_nodes(
     devices: Devices,
     observer: OperandObserver,
     set_ups: SetUps,
+    resting: RestingNodes,
 ) -> list[ManagedNode]:
     """Brings each node's state up to date, gathers its facts, and works out what it should run."""
     revision, clock, now = decision.desired, context.clock, context.clock.now
@@ -172,4 +174,4 @@ def observe_nodes(
             node, state, found.state, selected, found.obstacle, facts, desired, desired.problem, happened
         )
 
-    return list(map(observe, nodes))
+    return [resting.recall(found) or observe(found) for found in nodes]

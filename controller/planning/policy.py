@@ -30,6 +30,7 @@ from controller.planning.neighbours import Neighbour
 from controller.planning.node_edits import NodeEditor
 from controller.planning.nodes import find_nodes, observe_nodes
 from controller.planning.readying import Readying
+from controller.planning.resting import RestingNodes
 from controller.planning.revisions import revision_object
 from controller.rollout.dependencies import ObservedNodes, Stacks
 from controller.rollout.managed_node import ManagedNode
@@ -95,6 +96,7 @@ class Observed(NamedTuple):
     pods: PolicyPods
     observer: OperandObserver
     set_ups: SetUps
+    resting: RestingNodes
     nodes: list[ManagedNode]
 
 
@@ -112,13 +114,14 @@ def observe_policy(context: PlanContext, oldest_first: list[Policy], beneath: Ob
     pods = PolicyPods(context, operands, decision, loaders.delegation)
     observer = OperandObserver(operands.all, revision.revision.operands, decision.adopted_operands, loaders.delegation)
     offers, set_ups = Offers(context, operands, decision), SetUps(context, decision)
-    nodes = observe_nodes(context, found, decision, loaders, pods, offers, observer, set_ups)
-    return Observed(loaders, operands, decision, effects, pods, observer, set_ups, nodes)
+    resting = RestingNodes(context, decision, pods, offers)
+    nodes = observe_nodes(context, found, decision, loaders, pods, offers, observer, set_ups, resting)
+    return Observed(loaders, operands, decision, effects, pods, observer, set_ups, resting, nodes)
 
 
 def plan_policy(context: PlanContext, seen: Observed, neighbours: list[Neighbour]) -> PolicyPlan:
     """Steps the policy's nodes through the rollout, and builds the objects and edits that their new states need."""
-    loaders, operands, decision, decision_effects, pods, observer, set_ups, observed = seen
+    loaders, operands, decision, decision_effects, pods, observer, set_ups, resting, observed = seen
     policy, revision = context.policy, decision.desired
     images = Images(context, revision, observed)
     rollout = _roll_out(context, seen, images, neighbours)
@@ -158,8 +161,10 @@ def plan_policy(context: PlanContext, seen: Observed, neighbours: list[Neighbour
     edits = {
         managed.node.name: edit
         for managed in nodes
+        if not managed.is_kept or managed.state is not managed.found or managed.node.name in further
         if (edit := editor.edit(managed.node, managed.state, further.get(managed.node.name)))
     }
+    resting.leave(nodes, edits)
     narrowing = loaders.foreign.narrowing
     for name, value in narrowing.label_changes(nodes).items():
         edits.setdefault(name, NodeEdit()).labels[context.names.old] = value

@@ -53,6 +53,8 @@ class ManagedNode:
     wants: Permit = Permit.NONE
     # For a queued node: which of the admin's terms keeps it from starting.
     waits_for: Problem | None = None
+    # It rests, and its observations and its step are those of an earlier plan, which had nothing to write to it.
+    is_kept: bool = False
 
     @property
     def is_bare(self) -> bool:

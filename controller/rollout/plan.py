@@ -47,7 +47,7 @@ class Rollout(NamedTuple):
 
 def plan_rollout(revision: DesiredRevision, nodes: list[ManagedNode], around: Surroundings) -> Rollout:
     """Plans one pass: steps each node, judges the ledger, checks the images, and hands out the permits."""
-    nodes = [step_alone(managed, around) for managed in nodes]
+    nodes = [managed if managed.is_kept else step_alone(managed, around) for managed in nodes]
     entries = ledger.catch_up(revision, nodes, around.present)
     verdict = judge(entries, revision.upgrade, on_trial=revision.on_trial)
     fate = revision.fate._replace(ledger=entries, halt=verdict.halt, failed_builds=frozenset(verdict.failed_builds))

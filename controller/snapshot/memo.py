@@ -15,6 +15,16 @@ class Memo:
     def __init__(self, earlier: "Memo | None" = None) -> None:
         self._found: dict[Hashable, list[tuple[object, Any]]] = {}
         self._earlier: dict[Hashable, list[tuple[object, Any]]] = earlier._found if earlier else {}
+        self._left: dict[Hashable, Any] = {}
+        self._left_earlier: dict[Hashable, Any] = earlier._left if earlier else {}
+
+    def leave(self, topic: Hashable, value: object) -> None:
+        """Leaves a value for the next plan to take, in this pass or the one after it."""
+        self._left[topic] = value
+
+    def take(self, topic: Hashable) -> Any:
+        """What was last left under that topic, or None. It is then the caller's own, to change as it likes."""
+        return self._left.pop(topic, None) or self._left_earlier.pop(topic, None)
 
     def get(self, topic: Hashable, inputs: tuple[object, ...], work_out: Callable[[], _Result]) -> _Result:
         """The result for these inputs. It is shared, so the caller must not change it."""

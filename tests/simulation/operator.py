@@ -112,8 +112,8 @@ class Operator:
         self.in_use = {name: each.unread.in_use for name, each in self.plans.items()}
         self.refused(refused)
         if world.now % _SECONDS_A_FRESH_PLAN == 0:
-            fresh = plan_cluster(replace(snapshot, memo=Memo()), replace(clock))
-            assert refused or _writes_of(plan) == _writes_of(fresh), "the memo has changed a plan"
+            fresh = plan_cluster(replace(snapshot, memo=Memo()), replace(clock, next_deadline=math.inf))
+            assert refused or _outcome_of(plan) == _outcome_of(fresh), "the memo has changed a plan"
         self._read_leases({name for each in plan.policies for name in each.to_hear})
         for each in plan.policies:
             assert each.result or each.policy.faults, each.effects.errors
@@ -338,8 +338,15 @@ class Operator:
                 self.behind |= not host.is_alive
 
 
-def _writes_of(plan):
-    return [each.effects for each in plan.policies], [child for _, child in plan.children], plan.edits, plan.prune
+def _outcome_of(plan):
+    """Its writes, what it has made of each node, and when it wants the next pass."""
+    nodes = [
+        (each.facts.observation, each.facts.operands, each.desired, each.transitions, each.problem, each.waits_for)
+        for policy in plan.policies
+        for each in policy.nodes
+    ]
+    policies = [(each.effects, each.unread, each.to_hear, each.context.clock) for each in plan.policies]
+    return nodes, policies, [child for _, child in plan.children], plan.edits, plan.prune
 
 
 def _node_of(spec):

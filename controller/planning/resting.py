@@ -1,0 +1,157 @@
+"""Keeps what was worked out of a resting node from one plan to the next, since a rollout leaves most nodes alone.
+
+Say 10 of 5,000 nodes are changing. The others serve, or work on while they are queued. Each would be observed and
+stepped to the same end as in the last plan, so that is taken over until the node, one of its pods, or something that
+all nodes share has changed. The rollout still decides afresh whose turn it is.
+
+A rule for a resting node must therefore read nothing but what `_shared` and `_touched` compare. The simulation asserts
+that a plan is the same with nothing kept.
+"""
+
+from collections.abc import Container, Iterator, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeVar
+
+from api import kinds
+from controller.drivers.desired_revision import RevisionDecision
+from controller.node.desired import Desired
+from controller.node.evidence import shortfall_at_rest
+from controller.node.facts import (
+    LOADED,
+    NO_HANDOVER,
+    Devices,
+    Facts,
+    LoaderObservation,
+    LoaderTraits,
+    NodePods,
+    OperandObservation,
+)
+from controller.node.stack import NO_STACK
+from controller.node.transitions import Transition
+from controller.objects.context import PlanContext
+from controller.rollout.managed_node import FoundNode, ManagedNode
+from controller.snapshot.node import Node
+from controller.snapshot.pod import Pod
+from controller.stored.ledger import Ledger
+from controller.stored.phases import Serving
+from controller.stored.revisions import Fate
+
+_Object = TypeVar("_Object")
+
+
+class _Kept(NamedTuple):
+    """A resting node as it was, with its observations and its step."""
+
+    node: Node
+    observation: LoaderObservation
+    loader: LoaderTraits
+    operands: OperandObservation
+    desired: Desired
+    transitions: tuple[Transition, ...]
+
+
+class _Left(NamedTuple):
+    """What one plan leaves for the next: its resting nodes by name, and what they were worked out from."""
+
+    nodes: dict[str, _Kept]
+    shared: object
+    pods: Mapping[str, Pod]
+    slices: Mapping[str, Any]
+    node_modules: Mapping[str, Any]
+
+
+def _without_its_nodes(fate: Fate) -> Fate:
+    """The fate, less the ledger's lists of nodes. Those change in most passes, and no resting node's step does."""
+    return fate._replace(ledger=Ledger(proven=fate.ledger.proven, group_has_passed=fate.ledger.group_has_passed))
+
+
+def _shared(context: PlanContext, decision: RevisionDecision) -> object:
+    """All that a resting node's observation and step depend on, besides its own objects."""
+    snapshot, revision = context.snapshot, decision.desired
+    good = tuple(record._replace(fate=_without_its_nodes(record.fate)) for record in revision.good)
+    objects = (obj for kind in (kinds.DAEMON_SET, kinds.MODULE) for obj in snapshot.objects.get(kind, {}).values())
+    return (
+        context.bare,
+        [(policy.name, policy.spec) for policy in snapshot.policies.values()],
+        replace(revision, fate=_without_its_nodes(revision.fate), good=good),
+        decision.revisions,
+        decision.adopted_operands,
+        [(obj["metadata"]["name"], obj["metadata"].get("annotations"), obj["spec"]) for obj in objects],
+    )
+
+
+def _differing(before: Mapping[str, _Object], after: Mapping[str, _Object]) -> Iterator[tuple[str, _Object]]:
+    """The objects that have come, gone or changed, with their keys. One that has changed is given in both forms."""
+    keys = [key for key, obj in after.items() if (old := before.get(key)) is not obj and old != obj]
+    for key in (*keys, *(before.keys() - after.keys())):
+        yield from ((key, side[key]) for side in (before, after) if key in side)
+
+
+def _touched(before: _Left, after: _Left) -> set[str]:
+    """The names of the nodes whose pods, ResourceSlices or NodeModulesConfig have changed."""
+    return {
+        *(pod.node for _, pod in _differing(before.pods, after.pods)),
+        *(found.node for _, found in _differing(before.slices, after.slices)),
+        *(name for name, _ in _differing(before.node_modules, after.node_modules)),
+    }
+
+
+def _is_resting(managed: ManagedNode) -> bool:
+    """Whether the node serves in full, and its step has changed nothing, asked for nothing and waits for no time."""
+    state, facts = managed.state, managed.facts
+    if state is not managed.found or not isinstance(state.phase, Serving) or len(managed.transitions) != 1:
+        return False
+    (step,) = managed.transitions
+    has_notes = state.change or state.quarantined or state.set_aside or state.returning or state.driver.set_up
+    is_loaded = facts.observation is LOADED if facts.revision.has_driver else not state.driver
+    has_a_problem = (
+        step.problem or managed.desired.problem or managed.why_not_serving or shortfall_at_rest(state, facts)
+    )
+    return is_loaded and not (has_notes or step.actions or has_a_problem)
+
+
+def _is_ours_alone(found: FoundNode | Facts) -> bool:
+    """Whether the policy selects the node, and no other policy has a say in what it gets there."""
+    return found.selected and found.handover is NO_HANDOVER and found.stack is NO_STACK
+
+
+class RestingNodes:
+    """One policy's resting nodes: those that the last plan left and are still the same, and those to leave in turn."""
+
+    def __init__(self, context: PlanContext, decision: RevisionDecision, pods: NodePods, devices: Devices) -> None:
+        snapshot, self._context, self._topic = context.snapshot, context, (RestingNodes, context.policy.name)
+        self._revision, self._pods, self._devices = decision.desired, pods, devices
+        by_node = (snapshot.kept.get(kind, {}) for kind in (kinds.RESOURCE_SLICE, kinds.NODE_MODULES))
+        self._now = _Left({}, _shared(context, decision), snapshot.pods, *by_node)
+        before: _Left | None = snapshot.memo.take(self._topic)
+        if before and before.shared == self._now.shared:
+            self._now = self._now._replace(nodes=before.nodes)
+            for name in _touched(before, self._now):
+                before.nodes.pop(name, None)
+
+    def recall(self, found: FoundNode) -> ManagedNode | None:
+        """The node as it will be after its step, if that has been kept. Otherwise None."""
+        node, state, context = found.node, found.state, self._context
+        kept = self._now.nodes.get(node.name)
+        if not kept or kept.node is not node or found.obstacle or not _is_ours_alone(found):
+            return None
+        _, observation, loader, operands, desired, transitions = kept
+        if transitions[0].state is not state:
+            return None
+        of_the_pass = self._revision, self._pods, self._devices, context.clock
+        heartbeat = context.snapshot.heartbeats.get(node.name)
+        facts = Facts(node, True, observation, loader, operands, NO_HANDOVER, *of_the_pass, heartbeat)
+        wants = transitions[0].needs
+        return ManagedNode(node, state, state, True, None, facts, desired, None, transitions, wants, is_kept=True)
+
+    def leave(self, nodes: list[ManagedNode], edited: Container[str]) -> None:
+        """Leaves the resting nodes for the next plan. `edited` names the nodes that this one writes to."""
+        known, resting = self._now.nodes, {}
+        for managed in nodes:
+            name, facts = managed.node.name, managed.facts
+            if managed.is_kept:
+                resting[name] = known[name]
+            elif name not in edited and not managed.obstacle and _is_ours_alone(facts) and _is_resting(managed):
+                seen = facts.observation, facts.loader, facts.operands
+                resting[name] = _Kept(managed.node, *seen, managed.desired, managed.transitions)
+        self._context.snapshot.memo.leave(self._topic, self._now._replace(nodes=resting))
