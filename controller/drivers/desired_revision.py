@@ -15,7 +15,7 @@ from controller.snapshot.problem import Problem
 from controller.stored import digests
 from controller.stored.lineup import lineup
 from controller.stored.revisions import Fate
-from controller.stored.state import RolloutId
+from controller.stored.state import AssignedDriver, RolloutId
 
 
 class Target(NamedTuple):
@@ -56,6 +56,9 @@ class DesiredRevision:
     on_trial: bool = False
     # It failed, and there is no going back to another revision.
     has_no_way_back: bool = False
+    # In a rollback: the revisions between the last good and the latest one that have not failed, and those that have.
+    unfailed: tuple[Revision, ...] = ()
+    failed: tuple[Revision, ...] = ()
     # The UIDs of the nodes that any kept revision has failed on.
     poor_canaries: frozenset[str] = frozenset()
 
@@ -90,6 +93,20 @@ class DesiredRevision:
     @property
     def last_good(self) -> Record | None:
         return self.good[0] if self.good else None
+
+    @property
+    def watched_on_the_way_back(self) -> frozenset[str]:
+        """The UIDs of the nodes whose watches still run on the last good revision, which an edit has superseded."""
+        return self.good[0].fate.still_watched if self.good else frozenset()
+
+    def spares(self, driver: AssignedDriver) -> bool:
+        """Whether the rollback has nothing against a node's driver: it is newer than the good one, and never failed."""
+        key = digests.driver_key(driver.loader, driver.digest)
+
+        def is_from(*revisions: Revision) -> bool:
+            return any(revision.driver_key(driver.kernel) == key for revision in revisions)
+
+        return is_from(*self.unfailed) and not is_from(self.revision, *self.failed)
 
     @cached_property
     def has_driver(self) -> bool:
@@ -359,6 +376,7 @@ class Proposal(NamedTuple):
         history, latest = self._record(revision)
         good, upgrade = history.last_good, self.request.upgrade
         way_back = self._way_back(good.revision, latest) if good and latest.failure and upgrade.auto_rollback else None
+        newer = history.records[history.records.index(good) + 1 :] if good and way_back else ()
         desired = DesiredRevision(
             revision=way_back or latest.revision,
             upgrade=upgrade,
@@ -366,6 +384,8 @@ class Proposal(NamedTuple):
             good=tuple(record for record in reversed(history.records) if record.fate.good),
             on_trial=not latest.is_judged and not latest.revision.manual,
             has_no_way_back=latest.failure is not None and way_back is None,
+            unfailed=tuple(each.revision for each in newer if not each.failure and not each.revision.manual),
+            failed=tuple(each.revision for each in newer if each.failure),
             poor_canaries=frozenset().union(*(record.fate.failed_on for record in history.records)),
         )
         return RevisionDecision(desired, history, self.wanted)

@@ -67,11 +67,13 @@ class Record(NamedTuple):
 class Watches(NamedTuple):
     """What has become of the watches that a revision had left when an edit superseded it."""
 
-    # The UIDs of the nodes whose watches go on, and of those that have just been lost in theirs.
+    # The UIDs of the nodes whose watches go on, and of those that have just been lost or had a fault in theirs.
     running: frozenset[str] = frozenset()
-    lost: frozenset[str] = frozenset()
-    # With those, it has lost more nodes than are tolerated.
+    failed: frozenset[str] = frozenset()
+    # With those, more nodes have failed on it than are tolerated.
     is_past_tolerance: bool = False
+    # The fault that has taken it past that, if it was no loss.
+    fault: Problem | None = None
 
 
 def _gives_all(revision: Revision, culprits: tuple[str, ...], request: Request) -> bool:
@@ -172,13 +174,14 @@ class History:
     def with_watches(self, watches: Watches) -> "History":
         """The history with what has become of the watches that the last good revision had left when it was superseded.
 
-        After too many losses it is no longer good, unless it is the only way back that there is.
+        After too many losses it is no longer good, and after too many faults it has failed, unless it is the only way
+        back that there is.
         """
         if not (good := self.last_good) or not good.fate.still_watched:
             return self
-        fate = good.fate._replace(still_watched=watches.running, failed_on=good.fate.failed_on | watches.lost)
+        fate = good.fate._replace(still_watched=watches.running, failed_on=good.fate.failed_on | watches.failed)
         if watches.is_past_tolerance and sum(each.fate.good for each in self.records) > 1:
-            fate = fate._replace(good=False, good_builds=frozenset(), still_watched=frozenset())
+            fate = fate._replace(good=False, good_builds=frozenset(), still_watched=frozenset(), failure=watches.fault)
         return self._with_fate_of(good, fate)
 
     def _with_fate_of(self, record: Record, fate: Fate) -> "History":

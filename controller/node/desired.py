@@ -144,9 +144,21 @@ def _by_the_revision(state: NodeState, facts: Facts, obstacle: Problem | None) -
         return _as_it_is(state, obstacle)
     if facts.handover.predecessor and revision.failure:
         return _as_it_is(state, Problem("RolloutStopped", f"It stays with policy {facts.handover.predecessor}."))
+    if revision.unfailed and _is_spared_the_rollback(state, facts):
+        return replace(_as_it_is(state), is_safe=True)
     if not revision.has_driver:
         return _remove(state, facts, build="")
     return _for_its_kernel(state, facts)
+
+
+def _is_spared_the_rollback(state: NodeState, facts: Facts) -> bool:
+    """Whether the node keeps the driver of a revision that was superseded before it was good, and has not failed.
+
+    A later edit's failure says nothing against that. It goes back once it has rebooted, which may have been a crash.
+    """
+    has_rebooted = state.watch is not None and state.watch.boot != facts.node.boot
+    is_left_alone = isinstance(state.phase, Serving) and not (facts.reload_is_asked or facts.handover.foreign)
+    return is_left_alone and not has_rebooted and facts.revision.spares(state.driver)
 
 
 def _for_its_kernel(state: NodeState, facts: Facts) -> Desired:

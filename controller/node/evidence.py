@@ -90,6 +90,27 @@ def all_missing(state: NodeState, facts: Facts) -> Problem | None:
     return shortfall if shortfall and shortfall.reason == DEVICES_MISSING else None
 
 
+def unnamed_devices(state: NodeState, facts: Facts) -> list[str]:
+    """For a driver whose policy names no devices: those that came back after its change, and that no policy names."""
+    if not state.change or not state.driver or facts.devices.of_the_policy(facts.node, state.operands):
+        return []
+    return [name for name, _ in state.change.offered if not facts.devices.is_named(name)]
+
+
+def shortfall_in_watch(state: NodeState, facts: Facts) -> Problem | None:
+    """Why a watched node does not serve as it did in its soak. None if it does.
+
+    Devices that no policy names count only until the watch ends, since they may be another driver's.
+    """
+    assert state.watch
+    if why := why_not_serving(state, facts):
+        return None if why.reason == DEVICES_MISSING and state.watch.lacks_devices else why
+    if not state.watch.unnamed_devices or facts.is_tainted_by_another:
+        return None
+    gone = set(state.watch.unnamed_devices.split()).difference(facts.devices.on_offer(facts.node))
+    return Problem(DEVICES_MISSING, f"The node no longer offers any of {min(gone)}.") if gone else None
+
+
 def with_devices_recounted(state: NodeState, facts: Facts) -> NodeState:
     """Counts the node's devices afresh, as its change ends.
 

@@ -217,6 +217,9 @@ class Devices(Protocol):
     def of_the_policy(self, node: Node, operands: str) -> Offered:
         """How many devices, even if none, the node offers under the lineup's names and those of the policy's driver."""
 
+    def is_named(self, name: str) -> bool:
+        """Whether any policy names that resource or DRA driver, or has a plugin for it."""
+
     def expected_of(self, names: frozenset[str], since_config: str) -> frozenset[str]:
         """The names whose plugin should offer as many devices as it did under those operand settings."""
 

@@ -8,6 +8,7 @@ from kubernetes.utils.quantity import parse_quantity
 from controller.drivers.desired_revision import RevisionDecision
 from controller.objects.context import PlanContext
 from controller.operands.intel import gpus
+from controller.operands.node_pods import named_by
 from controller.operands.own.operand import may_run_on
 from controller.operands.registry import Operands
 from controller.operands.slices import devices_in_slices
@@ -66,6 +67,11 @@ class Offers:
         )
         on_offer = self.on_offer(node) if names else {}
         return tuple((name, on_offer.get(name, 0)) for name in sorted(names))
+
+    def is_named(self, name: str) -> bool:
+        offered = (entry.offers for entries in self._entries.values() for entry in entries.values())
+        named = (named_by(policy.spec) for policy in self._context.snapshot.policies.values())
+        return any(name in names for names in (gpus.NAMES, *offered, *named))
 
     def expected_of(self, names: frozenset[str], since_config: str) -> frozenset[str]:
         revision, records = self._decision.desired, self._decision.history.records

@@ -103,6 +103,7 @@ def _is_resting(managed: ManagedNode) -> bool:
         return False
     (step,) = managed.transitions
     has_notes = state.change or state.quarantined or state.set_aside or state.returning or state.driver.set_up
+    has_notes = has_notes or (state.watch and state.watch.faltering_since)
     is_loaded = facts.observation is LOADED if facts.revision.has_driver else not state.driver
     has_a_problem = (
         step.problem or managed.desired.problem or managed.why_not_serving or shortfall_at_rest(state, facts)

@@ -126,7 +126,8 @@ def catch_up(revision: DesiredRevision, nodes: list[ManagedNode], present: Mappi
 def _has_shown_something(managed: ManagedNode) -> bool:
     """Whether a change that has ended counts. Not on a node that leaves, or had no devices before it and has none."""
     state = managed.state
-    return managed.selected and (state.watch is not None or not evidence.all_missing(state, managed.facts))
+    lacks_devices = state.watch.lacks_devices if state.watch else evidence.all_missing(state, managed.facts)
+    return managed.selected and not lacks_devices
 
 
 def _is_news(uid: str, failure: Failure, ledger: Ledger) -> bool:

@@ -3,11 +3,12 @@
 from controller.drivers.desired_revision import DesiredRevision
 from controller.drivers.history import Watches
 from controller.node.handlers.failing import is_excused, loss_since
-from controller.node.handlers.watching import has_outlived_it
+from controller.node.handlers.watching import has_outlived_it, lasting_fault
 from controller.node.transitions import Permit
 from controller.rollout.exposure import needs_canary
 from controller.rollout.managed_node import ManagedNode
 from controller.rollout.verdict import tolerated_losses
+from controller.snapshot.problem import Problem
 from controller.stored.phases import Failed
 from controller.stored.revisions import Fate
 
@@ -43,17 +44,23 @@ def watches_of_the_way_back(revision: DesiredRevision, nodes: list[ManagedNode])
     """Follows the watches that an edit would otherwise have cut short, until they end or their nodes are changed."""
     if not (good := revision.last_good) or not good.fate.still_watched:
         return Watches()
-    running, lost = set[str](), set[str]()
+    running, lost, faults = set[str](), set[str](), dict[str, Problem]()
     for managed in (each for each in nodes if each.node.uid in good.fate.still_watched):
-        watch, facts = managed.found.watch, managed.facts
-        if not watch or watch.is_excused or managed.found.change or facts.clock.passed(watch.until):
+        state, facts, uid = managed.found, managed.facts, managed.node.uid
+        if not (watch := state.watch) or watch.is_excused or state.change:
             continue
-        if not loss_since(watch.boot, facts):
-            running.add(managed.node.uid)
-        elif not is_excused(managed.found, facts, managed.desired):
-            lost.add(managed.node.uid)
-    tolerated = tolerated_losses(revision.upgrade, sum(managed.is_served for managed in nodes))
-    return Watches(frozenset(running), frozenset(lost), bool(lost) and len(good.fate.failed_on | lost) > tolerated)
+        if not watch.faltering_since and facts.clock.passed(watch.until):
+            continue
+        if loss_since(watch.boot, facts):
+            lost.update([] if is_excused(state, facts, managed.desired) else [uid])
+        elif fault := lasting_fault(state, facts):
+            faults[uid] = Problem(fault.reason, f"On {managed.node.name}: {fault.message}")
+        else:
+            running.add(uid)
+    fleet, count = sum(managed.is_served for managed in nodes), len(good.fate.failed_on.union(lost, faults))
+    fault = faults[min(faults)] if faults and count > revision.upgrade.tolerated_failures(fleet) else None
+    has_lost_too_many = bool(lost) and count > tolerated_losses(revision.upgrade, fleet)
+    return Watches(frozenset(running), frozenset({*lost, *faults}), has_lost_too_many or fault is not None, fault)
 
 
 def _is_on_its_way(managed: ManagedNode) -> bool:

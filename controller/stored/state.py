@@ -188,6 +188,10 @@ class Watch(NamedTuple):
     faltering_since: float = 0.0
     # Someone else has taken it down, which has cut the watch short.
     is_excused: bool = False
+    # It had no devices before its change and has none since, which is no fault of the build.
+    lacks_devices: bool = False
+    # For a driver whose policy names no devices: those that no policy names and that it soaked with, spaces between.
+    unnamed_devices: str = ""
 
 
 class SetAside(NamedTuple):

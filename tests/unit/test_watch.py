@@ -3,7 +3,7 @@
 import pytest
 
 from controller.snapshot.node import Taint
-from tests.simulation import events, host, kernel
+from tests.simulation import events, host, kernel, kubelet
 from tests.simulation.cases import by_kernel, phases, run, run_until, settled, spec, tags
 from tests.simulation.host import KERNELS, Job
 
@@ -209,3 +209,28 @@ def test_one_loss_is_tolerated_also_on_a_node_that_has_had_a_fault():
     run_until(world, lambda: phases(hosts)[1] == "Serving")
     kernel.hang(world, hosts[1])
     assert run(world, 200)["Stalled"] == "NodeLost"
+
+
+def test_nodes_that_had_no_devices_are_watched_for_losses_like_any_other():
+    world, hosts = serving(6)
+    for each in hosts:
+        each.lacks_gpus = each.stirred = True
+        world.oracle.troubled(each)
+    run(world, 100)
+    world.set_spec(spec("late"))
+    assert run(world, 3000)["Stalled"] == "RolloutHalted" and len(dead(world)) == 3
+
+
+@pytest.mark.parametrize(("seconds", "fails"), [(100, True), (700, False)])
+def test_devices_that_no_policy_names_count_until_the_watch_ends(seconds, fails, monkeypatch):
+    """They come from someone else's plugin, and go that long after the soak."""
+    monkeypatch.setattr(kubelet, "_OFFERED", (("example.com/theirs", "8"),))
+    monkeypatch.setattr(host.Host, "offers_gpus", lambda self: "" if self.lacks_gpus else "dp")
+    world, (only,) = settled(spec("1", plugin=None, moduleName="qat"), 1)
+    world.set_spec(spec("2", plugin=None, moduleName="qat"))
+    run_until(world, lambda: phases([only]) == ["Soaking"])
+    run(world, 70 + seconds)
+    only.lacks_gpus = only.stirred = True
+    world.oracle.troubled(only)
+    conditions = run(world, 200)
+    assert (conditions.get("Stalled"), tags([only], "qat")) == (("DevicesMissing", ["1"]) if fails else (None, ["2"]))

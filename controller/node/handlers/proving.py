@@ -5,7 +5,7 @@ from dataclasses import replace
 from controller.node import evidence
 from controller.node.desired import Desired
 from controller.node.facts import REPORT_SECONDS, VERIFY_FAILED, Facts
-from controller.node.handlers import change, failing, loading
+from controller.node.handlers import change, failing, loading, watching
 from controller.node.transitions import Action, Move, Permit, Transition, move
 from controller.snapshot.problem import Problem
 from controller.stored import digests
@@ -94,10 +94,7 @@ def _wait_for_good_news(state: NodeState, facts: Facts, desired: Desired, soak_e
 def _come_to_rest(state: NodeState, facts: Facts, desired: Desired, *, is_watched: bool) -> Transition:
     """Ends the node's change, which frees its place, and begins its watch unless the build is good already."""
     state = evidence.with_devices_recounted(state, facts)
-    # Devices that were missing before the change are no fault of the build.
-    is_watched = is_watched and not desired.is_safe and not evidence.all_missing(state, facts)
-    watch = change.watch(facts.revision, facts.node, state.since) if is_watched else None
-    watch = watch and watch._replace(was_changed=True, is_first=failing.is_first_install(state, facts, desired))
+    watch = watching.after_a_soak(state, facts, desired) if is_watched and not desired.is_safe else None
     state = state._replace(change=None, watch=watch)
     if desired.build is not None and desired.target and not desired.driver_differs:
         state = state._replace(quarantined="")

@@ -5,8 +5,21 @@ from controller.node.desired import Desired
 from controller.node.facts import REPORT_SECONDS, Facts
 from controller.node.handlers import change, failing
 from controller.node.transitions import Place, Transition
+from controller.snapshot.problem import Problem
 from controller.stored.phases import Serving
-from controller.stored.state import NO_DRIVER, Exemption, NodeState
+from controller.stored.state import NO_DRIVER, Exemption, NodeState, Watch
+
+
+def after_a_soak(state: NodeState, facts: Facts, desired: Desired) -> Watch | None:
+    """The watch of a node whose change is ending, with the devices by which it will be judged."""
+    if not (watch := change.watch(facts.revision, facts.node, state.since)):
+        return None
+    return watch._replace(
+        was_changed=True,
+        is_first=failing.is_first_install(state, facts, desired),
+        lacks_devices=evidence.all_missing(state, facts) is not None,
+        unnamed_devices=" ".join(evidence.unnamed_devices(state, facts)),
+    )
 
 
 def is_watched(state: NodeState, facts: Facts, desired: Desired) -> bool:
@@ -36,14 +49,21 @@ def brought_up_to_date(state: NodeState, facts: Facts, desired: Desired) -> Node
     if watch.is_excused and not evidence.why_not_serving(state, facts):
         again = change.watch(facts.revision, facts.node, facts.now)
         return state._replace(watch=again and again._replace(was_changed=watch.was_changed, is_first=watch.is_first))
-    if not is_watched(state, facts, desired):
+    is_for_the_wanted = is_watched(state, facts, desired)
+    if not is_for_the_wanted and facts.node.uid not in facts.revision.watched_on_the_way_back:
         return state
     is_excused = failing.is_excused(state, facts, desired)
     if failing.loss_since(watch.boot, facts):
-        return state._replace(watch=watch._replace(is_excused=is_excused))
+        return state._replace(watch=watch._replace(is_excused=is_excused)) if is_for_the_wanted else state
     is_judged = watch.was_changed and isinstance(state.phase, Serving) and facts.node.up and not is_excused
-    since = (watch.faltering_since or facts.now) if is_judged and evidence.why_not_serving(state, facts) else 0.0
+    since = (watch.faltering_since or facts.now) if is_judged and evidence.shortfall_in_watch(state, facts) else 0.0
     return state if since == watch.faltering_since else state._replace(watch=watch._replace(faltering_since=since))
+
+
+def lasting_fault(state: NodeState, facts: Facts) -> Problem | None:
+    """Why a watched node has not served for a whole soak. None if it has."""
+    since, patience = state.watch and state.watch.faltering_since, max(facts.revision.soak, REPORT_SECONDS)
+    return evidence.shortfall_in_watch(state, facts) if since and facts.clock.overdue(since, patience) else None
 
 
 def failure(state: NodeState, facts: Facts, desired: Desired) -> Transition | None:
@@ -54,16 +74,15 @@ def failure(state: NodeState, facts: Facts, desired: Desired) -> Transition | No
     watch = state.watch
     if not watch or not is_watched(state, facts, desired):
         return None
-    problem, patience = failing.loss_since(watch.boot, facts), max(facts.revision.soak, REPORT_SECONDS)
-    if not problem and watch.faltering_since and facts.clock.overdue(watch.faltering_since, patience):
-        problem = evidence.why_not_serving(state, facts)
-        if problem and (waiting := failing.await_a_sign_of_life(state, facts)):
-            return waiting
-    if not problem:
+    loss = failing.loss_since(watch.boot, facts)
+    if not (problem := loss or lasting_fault(state, facts)):
         return None
+    if not loss and (waiting := failing.await_a_sign_of_life(state, facts)):
+        return waiting
     previous, state = NO_DRIVER if watch.is_first else state.driver, state._replace(watch=None)
     reopened = change.with_place(state, facts, desired, Place(Exemption.LOST))
-    reopened = reopened._replace(disrupted=True, previous=previous, offered=state.offered)
+    offered = () if watch.lacks_devices else state.offered or tuple((name, 1) for name in watch.unnamed_devices.split())
+    reopened = reopened._replace(disrupted=True, previous=previous, offered=offered)
     good = facts.revision.last_good
     if watch.is_first and not (good and not good.revision.has_driver):
         # Its operands have never run without our driver, so they do not come back if that is taken off.
