@@ -56,9 +56,8 @@ class DesiredRevision:
     on_trial: bool = False
     # It failed, and there is no going back to another revision.
     has_no_way_back: bool = False
-    # In a rollback: the revisions between the last good and the latest one that have not failed, and those that have.
-    unfailed: tuple[Revision, ...] = ()
-    failed: tuple[Revision, ...] = ()
+    # In a rollback, the revisions after the last good one. The latest has failed, and any before it may have.
+    after_the_good: tuple[Record, ...] = ()
     # The UIDs of the nodes that any kept revision has failed on.
     poor_canaries: frozenset[str] = frozenset()
 
@@ -101,12 +100,12 @@ class DesiredRevision:
 
     def spares(self, driver: AssignedDriver) -> bool:
         """Whether the rollback has nothing against a node's driver: it is newer than the good one, and never failed."""
-        key = digests.driver_key(driver.loader, driver.digest)
-
-        def is_from(*revisions: Revision) -> bool:
-            return any(revision.driver_key(driver.kernel) == key for revision in revisions)
-
-        return is_from(*self.unfailed) and not is_from(self.revision, *self.failed)
+        if self.revision.driver_key(driver.kernel) == digests.driver_key(driver.loader, driver.digest):
+            return False
+        by_its_loader = (each for each in self.after_the_good if each.revision.loader == driver.loader)
+        giving = [each for each in by_its_loader if each.driver_of(driver)]
+        unfailed = (each.revision for each in giving if not each.failure and not each.revision.manual)
+        return any(not any(each.failure_concerns(revision, driver) for each in giving) for revision in unfailed)
 
     @cached_property
     def has_driver(self) -> bool:
@@ -384,8 +383,7 @@ class Proposal(NamedTuple):
             good=tuple(record for record in reversed(history.records) if record.fate.good),
             on_trial=not latest.is_judged and not latest.revision.manual,
             has_no_way_back=latest.failure is not None and way_back is None,
-            unfailed=tuple(each.revision for each in newer if not each.failure and not each.revision.manual),
-            failed=tuple(each.revision for each in newer if each.failure),
+            after_the_good=newer,
             poor_canaries=frozenset().union(*(record.fate.failed_on for record in history.records)),
         )
         return RevisionDecision(desired, history, self.wanted)

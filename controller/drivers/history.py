@@ -57,6 +57,21 @@ class Record(NamedTuple):
         driver = self.revision.driver(assigned.kernel)
         return driver if driver and driver.digest == assigned.digest else None
 
+    @property
+    def failed_once_superseded(self) -> bool:
+        """Whether it failed in a watch that ran on after an edit. Such a failure names no culprit."""
+        return self.failure is not None and not self.fate.culprits
+
+    def failure_concerns(self, other: Revision, shared: AssignedDriver) -> bool:
+        """Whether this revision has failed, and that may speak against a node with a driver that the other has too.
+
+        It does not if the blame is on another kernel's driver or on an image, and both have the same operands.
+        """
+        culprit = digests.driver_culprit(shared.kernel, digests.driver_key(shared.loader, shared.digest))
+        has_other_operands = self.revision.operands.config != other.operands.config
+        is_concerned = self.failed_once_superseded or culprit in self.fate.culprits or has_other_operands
+        return self.failure is not None and is_concerned
+
     def failure_stands_for(self, revision: Revision, request: Request) -> bool:
         """Whether this revision has failed, and the other still has all that the failure was blamed on."""
         # Release 0.1.0 named no culprit.

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from api.labels import ALLOW_LEAVE
 from controller.drivers.desired_revision import Target
 from controller.drivers.resolve import takes_no_modules, unmapped
+from controller.node.evidence import all_missing
 from controller.node.facts import HELD, Facts
 from controller.node.stack import is_in_the_way
 from controller.snapshot.problem import Problem
@@ -65,6 +66,11 @@ class Desired:
 @dataclass(slots=True)
 class Hold(Desired):
     """The node keeps whatever driver it has."""
+
+
+@dataclass(slots=True)
+class Spared(Hold):
+    """The node keeps its driver and operands through a rollback, since they are not what has failed."""
 
 
 @dataclass(slots=True)
@@ -144,8 +150,8 @@ def _by_the_revision(state: NodeState, facts: Facts, obstacle: Problem | None) -
         return _as_it_is(state, obstacle)
     if facts.handover.predecessor and revision.failure:
         return _as_it_is(state, Problem("RolloutStopped", f"It stays with policy {facts.handover.predecessor}."))
-    if revision.unfailed and _is_spared_the_rollback(state, facts):
-        return replace(_as_it_is(state), is_safe=True)
+    if revision.after_the_good and _is_spared_the_rollback(state, facts):
+        return Spared(state.operands or state.stopped_operands, delegated=state.delegated, is_safe=True)
     if not revision.has_driver:
         return _remove(state, facts, build="")
     return _for_its_kernel(state, facts)
@@ -154,11 +160,14 @@ def _by_the_revision(state: NodeState, facts: Facts, obstacle: Problem | None) -
 def _is_spared_the_rollback(state: NodeState, facts: Facts) -> bool:
     """Whether the node keeps the driver of a revision that was superseded before it was good, and has not failed.
 
-    A later edit's failure says nothing against that. It goes back once it has rebooted, which may have been a crash.
+    A later edit's failure says nothing against that. It goes back once it shows a fault, or has rebooted, which may
+    have been a crash.
     """
     has_rebooted = state.watch is not None and state.watch.boot != facts.node.boot
     is_left_alone = isinstance(state.phase, Serving) and not (facts.reload_is_asked or facts.handover.foreign)
-    return is_left_alone and not has_rebooted and facts.revision.spares(state.driver)
+    if not is_left_alone or has_rebooted or not facts.revision.spares(state.driver):
+        return False
+    return not (all_missing(state, facts) or facts.operands.failure or facts.set_up.failure)
 
 
 def _for_its_kernel(state: NodeState, facts: Facts) -> Desired:

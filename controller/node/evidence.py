@@ -8,7 +8,7 @@ and at 75 seconds it is NotReady and lost.
 
 from controller.node.facts import Facts
 from controller.snapshot.problem import Problem
-from controller.stored.state import Change, NodeState
+from controller.stored.state import Change, NodeState, Offered
 
 DEVICES_MISSING, FEWER_DEVICES = "DevicesMissing", "FewerDevices"
 DOWN = Problem("NodeDown", "The node is not Ready; it is skipped until it returns.")
@@ -90,25 +90,26 @@ def all_missing(state: NodeState, facts: Facts) -> Problem | None:
     return shortfall if shortfall and shortfall.reason == DEVICES_MISSING else None
 
 
-def unnamed_devices(state: NodeState, facts: Facts) -> list[str]:
+def unnamed_devices(state: NodeState, facts: Facts) -> Offered:
     """For a driver whose policy names no devices: those that came back after its change, and that no policy names."""
     if not state.change or not state.driver or facts.devices.of_the_policy(facts.node, state.operands):
-        return []
-    return [name for name, _ in state.change.offered if not facts.devices.is_named(name)]
+        return ()
+    return tuple((name, count) for name, count in state.change.offered if not facts.devices.is_named(name))
 
 
 def shortfall_in_watch(state: NodeState, facts: Facts) -> Problem | None:
     """Why a watched node does not serve as it did in its soak. None if it does.
 
-    Devices that no policy names count only until the watch ends, since they may be another driver's.
+    Devices that no policy names may be another driver's, so they are missed only here, and only once all have gone.
     """
     assert state.watch
     if why := why_not_serving(state, facts):
         return None if why.reason == DEVICES_MISSING and state.watch.lacks_devices else why
-    if not state.watch.unnamed_devices or facts.is_tainted_by_another:
+    if not state.offered_unnamed or facts.is_tainted_by_another:
         return None
-    gone = set(state.watch.unnamed_devices.split()).difference(facts.devices.on_offer(facts.node))
-    return Problem(DEVICES_MISSING, f"The node no longer offers any of {min(gone)}.") if gone else None
+    on_offer, (name, count) = facts.devices.on_offer(facts.node), state.offered_unnamed[0]
+    has_some = any(on_offer.get(each) for each, _ in state.offered_unnamed)
+    return None if has_some else _too_few(DEVICES_MISSING, name, 0, count)
 
 
 def with_devices_recounted(state: NodeState, facts: Facts) -> NodeState:

@@ -68,12 +68,15 @@ def _without_its_nodes(fate: Fate) -> Fate:
 def _shared(context: PlanContext, decision: RevisionDecision) -> object:
     """All that a resting node's observation and step depend on, besides its own objects."""
     snapshot, revision = context.snapshot, decision.desired
-    good = tuple(record._replace(fate=_without_its_nodes(record.fate)) for record in revision.good)
+    good, newer = (
+        tuple(record._replace(fate=_without_its_nodes(record.fate)) for record in records)
+        for records in (revision.good, revision.after_the_good)
+    )
     objects = (obj for kind in (kinds.DAEMON_SET, kinds.MODULE) for obj in snapshot.objects.get(kind, {}).values())
     return (
         context.bare,
         [(policy.name, policy.spec) for policy in snapshot.policies.values()],
-        replace(revision, fate=_without_its_nodes(revision.fate), good=good),
+        replace(revision, fate=_without_its_nodes(revision.fate), good=good, after_the_good=newer),
         decision.revisions,
         decision.adopted_operands,
         [(obj["metadata"]["name"], obj["metadata"].get("annotations"), obj["spec"]) for obj in objects],
@@ -103,12 +106,12 @@ def _is_resting(managed: ManagedNode) -> bool:
         return False
     (step,) = managed.transitions
     has_notes = state.change or state.quarantined or state.set_aside or state.returning or state.driver.set_up
-    has_notes = has_notes or (state.watch and state.watch.faltering_since)
+    is_faltering = state.watch is not None and state.watch.faltering_since
     is_loaded = facts.observation is LOADED if facts.revision.has_driver else not state.driver
     has_a_problem = (
         step.problem or managed.desired.problem or managed.why_not_serving or shortfall_at_rest(state, facts)
     )
-    return is_loaded and not (has_notes or step.actions or has_a_problem)
+    return is_loaded and not (has_notes or is_faltering or step.actions or has_a_problem)
 
 
 def _is_ours_alone(found: FoundNode | Facts) -> bool:

@@ -1,5 +1,6 @@
 """One node as users are shown it, in the commands, the metrics and its Events."""
 
+from controller.node.desired import Spared
 from controller.node.transitions import Action, Permit
 from controller.rollout.managed_node import ManagedNode
 from controller.snapshot.clock import format_time
@@ -74,6 +75,8 @@ def why(result: PolicyResult, managed: ManagedNode) -> str:
         return _why_queued(result, managed)
     if is_to_leave(managed):
         return _why_it_stays(result, managed)
+    if isinstance(managed.desired, Spared):
+        return "its driver is not what has failed, so it keeps that until it reboots or the policy is fixed"
     if lower := reloads_with(managed):
         return f"it is reloaded when policy {lower} changes its driver here"
     last = managed.transitions[-1]

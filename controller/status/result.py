@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from api import labels
 from controller.drivers.desired_revision import DesiredRevision, RevisionDecision
-from controller.node.desired import AWAITS_LEAVE
+from controller.node.desired import AWAITS_LEAVE, Spared
 from controller.node.facts import CONSUMER_PROTECTED, CONSUMER_RETURNS, PRE_UNLOAD_FAILED
 from controller.operands.plan import OperandPlan
 from controller.rollout.managed_node import ManagedNode
@@ -57,11 +57,22 @@ class PolicyResult:
         return managed.has_driver_ready and (not wanted.manual or given.version == wanted.version)
 
     @property
+    def _the_rollback(self) -> str:
+        """What a rollback does, in words. It can go back further than one revision, and can leave some nodes alone."""
+        words = ["Changed nodes return to the last good revision."]
+        for record in self.revision.after_the_good[:-1]:
+            if record.failure and record.failed_once_superseded:
+                words.append(f"Revision {record.number} has failed too. {record.failure.message}")
+        if spared := sum(isinstance(managed.desired, Spared) for managed in self.nodes):
+            words.append(f"Nodes that keep an earlier edit's driver, which has not failed: {spared}.")
+        return " ".join(words)
+
+    @property
     def stalled_by(self) -> Problem | None:
         revision = self.revision
         if failure := revision.failure or self.rollout.failure:
             going_back = revision.upgrade.auto_rollback and revision.last_good
-            action = "Changed nodes return to the last good revision." if going_back else "The rollout is stopped."
+            action = self._the_rollback if going_back else "The rollout is stopped."
             if going_back and (blocked := self.rollout.progress.blocked) and blocked.reason in _STOP_A_ROLLBACK:
                 action = f"The rollback cannot go on. {blocked.message}"
             # It may end with a line of the kernel's log.

@@ -190,8 +190,6 @@ class Watch(NamedTuple):
     is_excused: bool = False
     # It had no devices before its change and has none since, which is no fault of the build.
     lacks_devices: bool = False
-    # For a driver whose policy names no devices: those that no policy names and that it soaked with, spaces between.
-    unnamed_devices: str = ""
 
 
 class SetAside(NamedTuple):
@@ -244,6 +242,8 @@ class NodeState(NamedTuple):
     offered: Offered = ()
     # Another policy's plugin offers them, or one that has just been taken away. They are not missed once it is gone.
     offered_by_another: bool = False
+    # For the watch of a driver whose policy names no devices: those that it soaked with, and that no policy names.
+    offered_unnamed: Offered = ()
     # No pod can be using a driver: the node has never had one, or has rebooted since.
     no_consumers: bool = False
     # A driver and attempt that failed here, and that the node must not be given again.

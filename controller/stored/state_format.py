@@ -241,6 +241,7 @@ def encode(state: NodeState) -> str | None:
         "change": state.change and _encode_change(state.change),
         "watch": list(state.watch or ()),
         "offered": dict(state.offered),
+        "offeredUnnamed": dict(state.offered_unnamed),
         "setAside": list(state.set_aside or ()),
         "refusedEviction": list(state.refused_eviction or ()),
         "returning": list(state.returning or ()),
@@ -255,6 +256,7 @@ def _decode_state(stored: Json) -> NodeState:
         phase=_decode_phase(stored, state),
         watch=_read_record(stored, "watch", Watch(0.0, "", False, False)),
         offered=_decode_offered_at_rest(stored),
+        offered_unnamed=_read_offered(stored, "offeredUnnamed"),
         refused_eviction=_read_record(stored, "refusedEviction", RefusedEviction("", "", False)),
         returning=_read_record(stored, "returning", Returning("")),
     )

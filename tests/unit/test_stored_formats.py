@@ -120,11 +120,15 @@ def test_an_exemption_and_a_watch_open_whole():
     text = (
         '{"loader":"DaemonSet","phase":"Loading","step":"Failed","change":{"disrupted":true,"hadFault":true,'
         '"ownFault":true,"excused":true,"failure":["NodeLost","why","r",true,true,"KMM/d/amd64"],"offeredByName":{"a/b":2},'
-        '"exemption":"Lost"},"watch":[9.0,"b",true,false,3.0,true],"offered":{"a/b":3},"returning":["why",0.0,4.0]}'
+        '"exemption":"Lost"},"watch":[9.0,"b",true,false,3.0,true,true],"offered":{"a/b":3},'
+        '"offeredUnnamed":{"c/d":1},"returning":["why",0.0,4.0]}'
     )
     state = decode(text)
     assert (state.change.exemption, encode(state)) == (Exemption.LOST, text)
-    assert state.watch == Watch(9.0, "b", was_changed=True, is_first=False, faltering_since=3.0, is_excused=True)
+    assert state.watch == Watch(
+        9.0, "b", was_changed=True, is_first=False, faltering_since=3.0, is_excused=True, lacks_devices=True
+    )
+    assert decode(text.replace("3.0,true,true", "3.0,true")).watch == state.watch._replace(lacks_devices=False)
 
 
 @pytest.mark.parametrize(

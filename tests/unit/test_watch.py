@@ -221,15 +221,17 @@ def test_nodes_that_had_no_devices_are_watched_for_losses_like_any_other():
     assert run(world, 3000)["Stalled"] == "RolloutHalted" and len(dead(world)) == 3
 
 
-@pytest.mark.parametrize(("seconds", "fails"), [(100, True), (700, False)])
-def test_devices_that_no_policy_names_count_until_the_watch_ends(seconds, fails, monkeypatch):
-    """They come from someone else's plugin, and go that long after the soak."""
-    monkeypatch.setattr(kubelet, "_OFFERED", (("example.com/theirs", "8"),))
-    monkeypatch.setattr(host.Host, "offers_gpus", lambda self: "" if self.lacks_gpus else "dp")
+@pytest.mark.parametrize(("seconds", "left", "fails"), [(100, 0, True), (100, 1, False), (700, 0, False)])
+def test_devices_that_no_policy_names_count_if_all_go_before_the_watch_ends(seconds, left, fails, monkeypatch):
+    """They come from other people's plugins. That long after the soak, only so many of the two kinds are left."""
+    kinds = ("example.com/a", "8"), ("example.com/b", "2")
+    monkeypatch.setattr(kubelet, "_OFFERED", kinds)
+    monkeypatch.setattr(host.Host, "offers_gpus", lambda _: "dp")
     world, (only,) = settled(spec("1", plugin=None, moduleName="qat"), 1)
     world.set_spec(spec("2", plugin=None, moduleName="qat"))
     run_until(world, lambda: phases([only]) == ["Soaking"])
     run(world, 70 + seconds)
+    monkeypatch.setattr(kubelet, "_OFFERED", kinds[:left])
     only.lacks_gpus = only.stirred = True
     world.oracle.troubled(only)
     conditions = run(world, 200)

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.simulation import kernel
-from tests.simulation.cases import run, run_until, settled, spec, tags
+from tests.simulation.cases import by_kernel, run, run_until, settled, spec, tags
 from tests.simulation.host import KERNELS, Job
 
 on_both_loaders = pytest.mark.parametrize("loader", ["DaemonSet", "KMM"])
@@ -47,11 +47,18 @@ def test_the_nodes_that_were_spared_follow_the_next_edit(loader):
     assert run(world, 3000) == {"Ready": "Ready"} and tags(hosts) == ["1"] * 4
 
 
-def test_a_spared_node_goes_back_once_it_has_rebooted():
+def lose_gpus(world, host):
+    host.lacks_gpus = host.stirred = True
+    world.oracle.troubled(host)
+
+
+@pytest.mark.parametrize("befall", [kernel.reboot, lose_gpus])
+def test_a_spared_node_goes_back_once_it_has_rebooted_or_shows_a_fault(befall):
     world, hosts = blocked_on_its_last_node("DaemonSet")
     world.set_spec(spec("missing"))
     run(world, 3000)
-    kernel.reboot(world, hosts[1])
+    assert "which has not failed: 3." in str(world.operator.status())
+    befall(world, hosts[1])
     run(world, 3000)
     assert tags(hosts) == ["2", "1", "2", "1"]
 
@@ -79,3 +86,25 @@ def test_a_fault_in_its_watch_rolls_it_back_as_if_there_had_been_no_edit(loader,
         run(world, seconds)
     run(world, 3000)
     assert tags(hosts) == [ends_on] * 4
+    assert ("Revision 2 has failed too. On n3: The node offers 0" in str(world.operator.status())) == (ends_on == "1")
+
+
+@on_both_loaders
+def test_a_typo_in_one_kernels_image_spares_the_nodes_of_the_other(loader):
+    world, hosts = settled(spec("1", loader))
+    hosts[-1].jobs["gpu"] = Job(protected=True)
+    world.set_spec(spec("2", loader))
+    run(world, 3000)
+    world.set_spec(spec("2", loader, kernelMappings=by_kernel("2", "missing")))
+    assert run(world, 3000)["Stalled"] == "ImageCheckFailed" and tags(hosts) == ["2", "2", "2", "1"]
+
+
+def test_a_driver_that_fails_after_an_edit_to_its_operands_is_not_spared():
+    world, hosts = settled(spec("1"), kernels=KERNELS[:1])
+    world.set_spec(spec("2"))
+    run_until(world, lambda: tags(hosts).count("2") == 3)
+    for each in hosts:
+        each.loads_nothing_new = each is hosts[-1]
+    world.oracle.troubled(hosts[-1])
+    world.set_spec(spec("2") | {"logLevel": 3})
+    assert run(world, 3000)["Stalled"] == "UnknownSymbol" and "2" not in tags(hosts)

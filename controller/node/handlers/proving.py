@@ -95,7 +95,8 @@ def _come_to_rest(state: NodeState, facts: Facts, desired: Desired, *, is_watche
     """Ends the node's change, which frees its place, and begins its watch unless the build is good already."""
     state = evidence.with_devices_recounted(state, facts)
     watch = watching.after_a_soak(state, facts, desired) if is_watched and not desired.is_safe else None
-    state = state._replace(change=None, watch=watch)
+    unnamed = evidence.unnamed_devices(state, facts) if watch else ()
+    state = state._replace(change=None, watch=watch, offered_unnamed=unnamed)
     if desired.build is not None and desired.target and not desired.driver_differs:
         state = state._replace(quarantined="")
     soaked = move(state, Move.SOAKED, state.resting_phase, facts.now)

@@ -11,14 +11,13 @@ from controller.stored.state import NO_DRIVER, Exemption, NodeState, Watch
 
 
 def after_a_soak(state: NodeState, facts: Facts, desired: Desired) -> Watch | None:
-    """The watch of a node whose change is ending, with the devices by which it will be judged."""
+    """The watch of a node whose change is ending. None with no soak."""
     if not (watch := change.watch(facts.revision, facts.node, state.since)):
         return None
     return watch._replace(
         was_changed=True,
         is_first=failing.is_first_install(state, facts, desired),
         lacks_devices=evidence.all_missing(state, facts) is not None,
-        unnamed_devices=" ".join(evidence.unnamed_devices(state, facts)),
     )
 
 
@@ -81,7 +80,7 @@ def failure(state: NodeState, facts: Facts, desired: Desired) -> Transition | No
         return waiting
     previous, state = NO_DRIVER if watch.is_first else state.driver, state._replace(watch=None)
     reopened = change.with_place(state, facts, desired, Place(Exemption.LOST))
-    offered = () if watch.lacks_devices else state.offered or tuple((name, 1) for name in watch.unnamed_devices.split())
+    offered = () if watch.lacks_devices else state.offered or state.offered_unnamed
     reopened = reopened._replace(disrupted=True, previous=previous, offered=offered)
     good = facts.revision.last_good
     if watch.is_first and not (good and not good.revision.has_driver):
