@@ -303,3 +303,13 @@ def test_a_rename_can_fix_a_dependent_whose_failure_has_failed_the_way_back_of_t
     assert phase(world, host, "nic") == phase(world, host, "p") == "Failed"
     world.set_spec(upper("2"), "p-2")
     assert run(world, 3000, "p-2") == READY and list(world.policies) == ["nic", "p-2"]
+
+
+def test_a_dependent_that_needs_a_reboot_gets_one_though_the_change_beneath_is_called_off_as_it_steps_aside():
+    world, (host,) = stacked(above=upper("1", strategy="Reboot"), size=1)
+    world.set_spec(upper("2", strategy="Reboot"))
+    world.set_spec(lower("2"), "nic")
+    run_until(world, lambda: phase(world, host, "p") == "Draining")
+    world.set_spec(lower("1"), "nic")
+    assert both_are_ready(world) and tags([host]) == ["2"]
+    assert not host.unloads

@@ -119,7 +119,7 @@ def _may_be_in_since_its_loss(state: NodeState, facts: Facts) -> bool:
     return not (facts.observation.failure or facts.observation.waiting)
 
 
-def _with_reboot_decided(state: NodeState, facts: Facts, desired: Desired) -> NodeState:
+def with_reboot_decided(state: NodeState, facts: Facts, desired: Desired) -> NodeState:
     """Notes whether the change reboots the node. If so it is drained in full, even with no consumers."""
     if not needs_a_reboot(state, facts, desired):
         return state.with_change(reboots=False)
@@ -182,7 +182,7 @@ def start(state: NodeState, facts: Facts, desired: Desired, place: Place) -> Tra
     change = with_place(state, facts, desired, place)._replace(takes_node_out=True, evicts=evicts, waited_out=False)
     # A reload is the admin's word that the devices which the node has lost are gone for good.
     state = state._replace(change=change, offered=() if facts.reload_is_asked else state.offered)
-    state = _with_reboot_decided(_with_purpose(state, desired), facts, desired)
+    state = with_reboot_decided(_with_purpose(state, desired), facts, desired)
     if isinstance(state.phase, Stopping):
         return Transition(disrupted(state, facts)._replace(no_consumers=False), "it is to be drained after all")
     if facts.handover.predecessor:
@@ -195,7 +195,7 @@ def start(state: NodeState, facts: Facts, desired: Desired, place: Place) -> Tra
 def start_stopping(state: NodeState, facts: Facts, desired: Desired, why: Move) -> Transition:
     """Moves the node to Stopping, and decides whether its driver goes too and which operands keep running."""
     changes_driver = reaches_the_driver(state, desired)
-    state = _with_reboot_decided(_with_purpose(state, desired), facts, desired)
+    state = with_reboot_decided(_with_purpose(state, desired), facts, desired)
     if changes_driver:
         state = state.with_driver(loaded=False)
     if changes_driver and not state.no_consumers:

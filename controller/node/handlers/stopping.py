@@ -22,6 +22,8 @@ def stopping(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -
     if state.phase.changes_driver and state.change and not (state.is_tainted or state.no_consumers):
         # It began with nothing to lose, and its loader has loaded since.
         return Transition(state, _AWAITS_A_DRAIN, needs=Permit.START)
+    if _has_come_to_need_a_reboot(state, facts, desired):
+        return Transition(change.with_reboot_decided(state, facts, desired), "it is to be drained for a reboot")
     if not change.unchanged_operands(state, facts, desired).issuperset(state.staying):
         return _after_another_edit(state, facts, desired)
     if state.operands:
@@ -35,6 +37,12 @@ def stopping(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -
     if _restart_has_become_a_switch(state, facts, desired):
         return _with_its_old_operands(state, facts, desired)
     return change.verify(state, facts, desired, Move.OPERANDS_SWITCHED)
+
+
+def _has_come_to_need_a_reboot(state: NodeState, facts: Facts, desired: Desired) -> bool:
+    """Whether the driver must go with a reboot after all, as when it was only stepping aside and is now to change."""
+    is_to_go_live = state.phase.removes_driver and state.change is not None and not state.change.reboots
+    return is_to_go_live and state.driver.ever_loaded and change.needs_a_reboot(state, facts, desired)
 
 
 def _after_another_edit(state: NodeState, facts: Facts, desired: Desired) -> Transition:
