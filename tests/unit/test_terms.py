@@ -372,3 +372,16 @@ def test_an_orphaned_policy_leaves_no_reboot_waiting_for_a_node_that_is_cut_off(
     world.set_up(host, True)
     run(world)
     assert not world.policies and host.node.boot == boot
+
+
+def test_a_node_that_waits_for_its_turn_after_a_boot_offers_no_devices_meanwhile():
+    world, (slow, host) = settled(on_terms("1", strategy="OnNextBoot"), 2, kernels=ONE_KERNEL, in_tree=("xe",))
+    slow.stalled = True
+    world.set_spec(on_terms("2", strategy="OnNextBoot"))
+    run(world, 5)
+    kernel.reboot(world, host)
+    run(world, 30)
+    assert phases([host]) == ["Reloading"] and not host.image() and not host.offers_gpus()
+    slow.stalled, slow.stirred = False, True
+    run(world)
+    assert tags([host]) == ["2"] and host.offers_gpus()

@@ -27,7 +27,10 @@ def loading(state: NodeState, facts: Facts, desired: Desired, permit: Permit) ->
 def reloading(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -> Transition:
     """Waits for a driver that the node has run. It is loaded even if outdated, and the node then waits for its turn."""
     if next_boot.has_come(state, facts, desired):
-        return next_boot.take_turn(state, facts, permit)
+        turn = next_boot.take_turn(state, facts, permit)
+        # The turn can be slow to come, and the plugin must not offer a driver that is not there or not set up.
+        is_up = facts.observation.loaded and state.driver.is_set_up
+        return turn if is_up else stop_plugin(turn, facts, desired)
     if by_boot := _turn_to_a_boot(state, facts, desired):
         return by_boot
     if facts.observation.empty and not state.change and not state.operands:
