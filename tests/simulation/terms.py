@@ -8,7 +8,7 @@ from api.v1alpha1.common import seconds
 from tests.simulation.host import PLUGINS
 
 _JOINER_SECONDS = 3600
-# One to the new driver, and one back.
+# One to the new driver, and one back. Another kernel has another build, which can fail and need a way back too.
 _REBOOTS_AN_EDIT = 2
 
 
@@ -158,5 +158,5 @@ class Terms:
         """At the agent's word."""
         assert host.node.has_taint(labels.UPGRADING_TAINT), f"{host.name} is rebooted with no taint"
         assert not host.jobs, f"{host.name} is rebooted under its jobs {sorted(host.jobs)}"
-        self.reboots[host, policy] += 1
-        assert self.reboots[host, policy] <= _REBOOTS_AN_EDIT, f"{host.name} is rebooted over and over"
+        self.reboots[cause := (host, policy, host.node.kernel)] += 1
+        assert self.reboots[cause] <= _REBOOTS_AN_EDIT, f"{host.name} is rebooted over and over"
