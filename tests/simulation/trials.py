@@ -139,7 +139,9 @@ class Trials:
 
     def loaded(self, host, build, *, is_new, is_chosen):
         key = build.content, _platform(host)
-        self._soaking[host, key] = self.world.now, self.wishes[build.policy].soak if build.policy in self.wishes else 0
+        wish = self.wishes.get(build.policy)
+        # A driver that the admin gives by a version label has no soak to wait for.
+        self._soaking[host, key] = self.world.now, wish.soak if wish and not wish.is_manual else 0
         if is_new:
             self._trial(host, build.content).loads.append(Load(host, self.world.now, is_chosen))
 
