@@ -99,7 +99,7 @@ def desired_for_node(state: NodeState, facts: Facts, obstacle: Problem | None) -
     if isinstance(desired, Remove) and (needed := _needed_by_a_dependent(state, facts, desired)):
         return _kept(state, facts, needed)
     would_change = desired.differs or bool(facts.handover.predecessor)
-    if would_change and facts.is_held and _can_keep_what_it_has(state, facts):
+    if would_change and facts.is_held and (_can_keep_what_it_has(state, facts) or _awaits_a_drain(state, facts)):
         return _as_it_is(state, Problem(HELD, f"The node has the label {facts.hold_label}."))
     return desired
 
@@ -124,6 +124,12 @@ def _can_keep_what_it_has(state: NodeState, facts: Facts) -> bool:
     if facts.revision.keep_drivers or (state.is_disrupted and not isinstance(state.phase, Proving)):
         return False
     return not state.driver or state.driver.kernel == facts.node.kernel
+
+
+def _awaits_a_drain(state: NodeState, facts: Facts) -> bool:
+    """Whether a change that began with no taint has yet to get one, before it can take the node's driver off."""
+    is_open = state.phase.keeps_driver and not (state.is_tainted or state.no_consumers)
+    return is_open and state.driver.kernel == facts.node.kernel and not facts.revision.keep_drivers
 
 
 def _awaits_a_load(state: NodeState, facts: Facts) -> bool:

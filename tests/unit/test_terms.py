@@ -385,3 +385,22 @@ def test_a_node_that_waits_for_its_turn_after_a_boot_offers_no_devices_meanwhile
     slow.stalled, slow.stirred = False, True
     run(world)
     assert tags([host]) == ["2"] and host.offers_gpus()
+
+
+def test_a_hold_keeps_a_failed_first_driver_on_a_node_that_is_yet_to_be_drained_for_its_removal():
+    world, (host,) = fleet(1)
+    world.set_spec(on_terms("1", "KMM"))
+    run_until(world, lambda: phases([host]) == ["Soaking"])
+    world.set_up(host, False)
+    run(world, 3)
+    kernel.reboot(world, host)
+    run_until(world, lambda: phases([host]) == ["Stopping"])
+    assert not tainted([host])
+    world.relabel(host, {NAMES.hold: "true"})
+    world.oracle.relabelled(host)
+    run(world)
+    assert tags([host]) == ["1"] and host.offers_gpus() and not tainted([host])
+    world.relabel(host, {NAMES.hold: None})
+    world.oracle.relabelled(host)
+    run(world)
+    assert tags([host]) == [""]
