@@ -282,6 +282,14 @@ class DesiredRevision:
         target = _target(self.last_good.revision, in_place_of.driver.kernel, in_place_of.architecture, "")
         return target if target and target.key != in_place_of.key else None
 
+    def untried_twin(self, kernel: str, architecture: str) -> str:
+        """The key of the last good revision's build, if it has the same modules and is not good. Else empty."""
+        ours, good = self.revision.driver(kernel), self.last_good
+        theirs = good and _target(good.revision, kernel, architecture, "")
+        if not ours or not theirs or not self.is_new_driver(theirs):
+            return ""
+        return theirs.key if ours.with_the_set_up_of(theirs.driver).digest == theirs.driver.digest else ""
+
     def can_fall_back(self, target: Target) -> bool:
         """Whether a node that fails on the target has another, good build to go back to."""
         good = self.good_target(target)

@@ -14,7 +14,7 @@ from controller.rollout.image_checks import ImageChecks, check_images
 from controller.rollout.managed_node import ManagedNode
 from controller.rollout.permits import Permits, Surroundings, step_alone
 from controller.rollout.progress import Progress
-from controller.rollout.promotion import promoted, watches_of_the_way_back
+from controller.rollout.promotion import failed_on_the_way_back, promoted, watches_of_the_way_back
 from controller.rollout.verdict import Verdict, judge, told
 from controller.snapshot.problem import Problem
 from controller.stored import digests
@@ -50,7 +50,10 @@ def plan_rollout(revision: DesiredRevision, nodes: list[ManagedNode], around: Su
     nodes = [managed if managed.is_kept else step_alone(managed, around) for managed in nodes]
     entries = ledger.catch_up(revision, nodes, around.present)
     verdict = judge(entries, revision.upgrade, on_trial=revision.on_trial)
-    fate = revision.fate._replace(ledger=entries, halt=verdict.halt, failed_builds=frozenset(verdict.failed_builds))
+    failed_builds = revision.fate.failed_builds if revision.direction == "back" else frozenset()
+    fate = revision.fate._replace(
+        ledger=entries, halt=verdict.halt, failed_builds=failed_builds.union(verdict.failed_builds)
+    )
     revision = replace(revision, fate=fate._replace(failed_on=fate.failed_on.union(entries.failed_nodes)))
     own = account(revision.revision.names, revision.upgrade, nodes, entries, around.present)
 
@@ -70,7 +73,7 @@ def plan_rollout(revision: DesiredRevision, nodes: list[ManagedNode], around: Su
     nodes = [permits.stepped(managed, problems, let_go) for managed in nodes]
     fate = survey.recorded(revision.fate, awaited, checks)._replace(ledger=ledger.closed(entries, nodes), let_go=let_go)
     if failure:
-        fate = fate._replace(failure=failure[0], culprits=failure[1])
+        fate = fate._replace(failure=failure[0], culprits=failure[1], failed_builds=failed_on_the_way_back(revision))
     elif not (working or entries.watched or verdict.halt or revision.on_trial):
         fate = fate._replace(ledger=forgetting.after_the_rollout(entries, revision.is_cleared))
     fate, good_builds = (

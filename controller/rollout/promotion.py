@@ -1,5 +1,7 @@
 """When a revision is complete, and when it and its builds become good."""
 
+from itertools import starmap
+
 from controller.drivers.desired_revision import DesiredRevision
 from controller.drivers.history import Watches
 from controller.node.handlers.failing import is_excused, loss_since
@@ -9,6 +11,7 @@ from controller.rollout.exposure import needs_canary
 from controller.rollout.managed_node import ManagedNode
 from controller.rollout.verdict import tolerated_losses
 from controller.snapshot.problem import Problem
+from controller.stored import digests
 from controller.stored.phases import Failed
 from controller.stored.revisions import Fate
 
@@ -105,3 +108,18 @@ def _is_unfinished(revision: DesiredRevision, managed: ManagedNode) -> bool:
         return not is_given_up or (node.up and not isinstance(state.phase, Failed))
     is_awaited = needs_canary(revision, managed) and not managed.facts.clock.passed(node.down_since + _UNTRIED_SECONDS)
     return node.up or is_awaited
+
+
+def failed_on_the_way_back(revision: DesiredRevision) -> frozenset[str]:
+    """For a revision that has just failed: the builds of the way back whose modules have already cost it nodes.
+
+    A rollback forgets the ledger, and would give those modules to another canary on a kernel that has no good build.
+    """
+    fate = revision.fate
+    losses = (each for each in fate.ledger.failed.values() if each.is_loss and each.key in fate.failed_builds)
+    platforms = (
+        (kernel, digests.architecture_of(each.key))
+        for each in losses
+        for kernel in filter(None, map(digests.kernel_of_culprit, each.culprits))
+    )
+    return frozenset(filter(None, starmap(revision.untried_twin, platforms)))

@@ -66,6 +66,10 @@ def canary_key(key_of_driver: str, architecture: str) -> str:
     return f"{key_of_driver}/{architecture}"
 
 
+def architecture_of(build: str) -> str:
+    return build.rpartition("/")[2]
+
+
 def quarantine_key(digest: str, attempt: str) -> str:
     return f"{digest}/{attempt}"
 

@@ -108,3 +108,18 @@ def test_a_driver_that_fails_after_an_edit_to_its_operands_is_not_spared():
     world.oracle.troubled(hosts[-1])
     world.set_spec(spec("2") | {"logLevel": 3})
     assert run(world, 3000)["Stalled"] == "UnknownSymbol" and "2" not in tags(hosts)
+
+
+def test_a_rollback_gives_no_second_canary_to_modules_that_have_hung_a_new_kernels_first():
+    old, new = KERNELS
+    wanted = spec("1", kernelMappings=by_kernel("1", "panics"), upgradePolicy={"maxUnavailable": 2})
+    world, hosts = settled(wanted, kernels=[old], size=3)
+    world.set_spec(wanted | {"logLevel": 3})
+    first = world.add_host(new)
+    run_until(world, lambda: not first.node.up)
+    run(world, 5)
+    lose_gpus(world, hosts[0])
+    assert run(world, 3000)["Stalled"] == "DevicesMissing"
+    second = world.add_host(new)
+    run(world)
+    assert first.hung and tags([second]) == [""]
