@@ -177,6 +177,11 @@ class Oracle:
         self.order.node_written(host, before)
         assert not host.node.paused or host.node.has_taint(labels.UPGRADING_TAINT), f"{host.name} is open and paused"
         self.terms.unseen_boots.discard(host)
+        if before.states.keys() - host.node.states.keys() and not is_tainted(host):
+            # It has left a policy. Operands that it gets later replace nothing, and are its first.
+            for role in (*PLUGINS, MONITOR):
+                if not host.operands(role):
+                    record.given.pop(role, None)
         self.look_at(host)
         for name in self.wishes:
             if self._is_ready(host.node, name) and not self._is_ready(before, name):
