@@ -178,7 +178,9 @@ class Admission:
         is_an_upgrade = managed.desired.build is not None and not (
             managed.desired.is_safe or is_canary or managed.is_first
         )
-        if (awaits_canaries and is_an_upgrade) or not self._exposure.has_room(managed, Permit.START):
+        # One that uses up the budget must not wait for another kernel's canary, which may be waiting for that room.
+        lets_canaries_go_first = awaits_canaries and is_an_upgrade and not self._gate.counts(name)
+        if lets_canaries_go_first or not self._exposure.has_room(managed, Permit.START):
             self._next_in_line.append(managed)
             return
         if (place := self._grant(managed)) is None:

@@ -110,9 +110,13 @@ class Gate:
         places = {name for name in self._places if name in each.served or name in each.places}
         return places, {name for name in self._ailing if name in each.served}
 
+    def counts(self, name: str) -> bool:
+        """Whether the node counts against the budget already, since it holds a place or is ailing."""
+        return name in self._places or name in self._ailing
+
     def is_shut_to(self, name: str) -> bool:
-        """Whether the policy's own budget has been found full, and the node neither holds a place nor is ailing."""
-        return self.accounts[0].policy in self.full and name not in self._places and name not in self._ailing
+        """Whether the policy's own budget has been found full, and the node would need more of it."""
+        return self.accounts[0].policy in self.full and not self.counts(name)
 
     def has_room(self, name: str, *, is_healthy: bool) -> bool:
         counts_the_ailing = is_healthy and name not in self._ailing

@@ -181,3 +181,19 @@ def test_a_first_driver_whose_canary_crashes_into_another_kernel_as_it_loads_get
     run(world, 20)
     kernel.reboot(world, hosts[0], KERNELS[1])
     assert "Stalled" in run(world) and phases(hosts[1:]) == ["Unmanaged"] * 2
+
+
+def test_a_node_that_uses_up_the_budget_is_mended_before_another_kernels_canary():
+    world, (first, second) = settled(spec("1", "KMM"), 2)
+    world.relabel(second, {NAMES.hold: "true"})
+    world.set_spec(spec("2", "KMM"))
+    run(world, 200)
+    kernel.lose(world, first, "xe")
+    run_until(world, lambda: phases([first]) == ["Reloading"])
+    for is_up in (False, True):
+        world.set_up(first, is_up)
+        run(world, 30)
+    world.relabel(second, {NAMES.hold: None})
+    assert run(world)["Stalled"] == "BudgetSpent"
+    world.retry()
+    assert run(world, 3000) == {"Ready": "Ready"} and tags([first, second]) == ["2", "2"]
