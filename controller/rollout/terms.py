@@ -9,6 +9,7 @@ from controller.rollout.managed_node import ManagedNode
 from controller.snapshot.clock import format_time
 from controller.snapshot.problem import Problem
 from controller.stored.phases import Draining
+from controller.stored.state import Exemption
 
 AWAITING_WINDOW = "AwaitingWindow"
 NO_CANARY = Problem("NoCanary", "No node of canary.nodeSelector is up and able to take the change, so the others wait.")
@@ -74,8 +75,10 @@ class Terms:
         return window.fault or Problem(AWAITING_WINDOW, f"The next window opens at {format_time(window.until)}.")
 
     def awaits_the_group(self, managed: ManagedNode) -> bool:
-        revision, desired = self._revision, managed.desired
-        if not revision.awaits_its_canary_group or managed.state.holds_a_place or desired.is_interim:
+        """Whether the canary group goes first. Not before a node whose change uses up room that the group may need."""
+        revision, desired, change = self._revision, managed.desired, managed.state.change
+        uses_up_room = change is not None and (managed.state.holds_a_place or change.exemption is Exemption.LOST)
+        if not revision.awaits_its_canary_group or uses_up_room or desired.is_interim:
             return False
         return desired.build is not None and not desired.is_safe and not revision.is_in_canary_group(managed.node)
 

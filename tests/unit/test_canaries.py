@@ -197,3 +197,17 @@ def test_a_node_that_uses_up_the_budget_is_mended_before_another_kernels_canary(
     assert run(world)["Stalled"] == "BudgetSpent"
     world.retry()
     assert run(world, 3000) == {"Ready": "Ready"} and tags([first, second]) == ["2", "2"]
+
+
+def test_a_node_that_uses_up_the_budget_gets_a_fix_without_waiting_for_the_canary_group():
+    terms = {"canary": {"nodeSelector": {"zone": "a"}}, "maxFailures": 1}
+    world, (of_the_group, other) = settled(spec("1", upgradePolicy=terms), 2, kernels=ONE_KERNEL)
+    world.set_spec(spec("2", upgradePolicy=terms))
+    run(world, 300)
+    other.lacks_gpus = other.stirred = True
+    world.oracle.troubled(other)
+    assert "Stalled" in run(world, 200) and phases([other]) == ["Failed"]
+    world.set_spec(spec("3", upgradePolicy=terms))
+    run_until(world, lambda: tags([other]) == ["3"])
+    other.lacks_gpus, other.stirred = False, True
+    assert run(world, 3000) == READY and tags([of_the_group, other]) == ["3", "3"]
