@@ -15,6 +15,7 @@ from controller.agent import (
     kept,
     kernel,
     links,
+    order,
     readiness,
     removal,
     swap,
@@ -24,7 +25,7 @@ from controller.agent import (
 )
 from controller.agent.devices import Device
 from controller.agent.image import LoadPlan
-from controller.agent.kernel import WORK, Failure, Json, canonical
+from controller.agent.kernel import Failure, Json, canonical
 from controller.agent.record import Record
 
 
@@ -112,14 +113,6 @@ def _load(request: Json) -> str:
     return _ready("Loaded", new, held)
 
 
-def _refuse_after_a_reboot() -> None:
-    """A dependent's pod is made once the drivers beneath are in. When a boot runs it again, they may not be."""
-    first_boot = WORK / "boot"
-    if kernel.read(first_boot) not in ("", kernel.boot_id()):
-        raise Failure("OutOfTurn", "The node has rebooted, so the drivers beneath this one must load first.")
-    first_boot.write_text(kernel.boot_id())
-
-
 def _warnings(module: str) -> Json:
     record, complaint = Record.of(module), boot.complaint(module)
     warnings = firmware.warning(kept.files_of(record), record.files / "firmware")
@@ -151,7 +144,7 @@ def load(request: Json) -> tuple[str, Json]:
     """The blacklist follows the load, so that a driver which fails does not also cost the node its own at next boot."""
     module = canonical(request["module"])
     if request.get("inThisBootOnly"):
-        _refuse_after_a_reboot()
+        order.refuse_out_of_turn(request)
     attempts.allow_again(module, request.get("retry", ""))
     # A reboot that was called off has left it.
     boot.withdraw(boot_entries.for_next_boot(module))

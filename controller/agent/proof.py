@@ -40,9 +40,13 @@ class Proof:
     log_seen: int = 0
 
     @classmethod
-    def after_a_look(cls, module: str) -> "Proof":
+    def of(cls, module: str) -> "Proof":
         stored: Json = {"module": module} | load_json(_file(module))
-        proof = cls(**{key: value for key, value in stored.items() if key in cls.__dataclass_fields__})
+        return cls(**{key: value for key, value in stored.items() if key in cls.__dataclass_fields__})
+
+    @classmethod
+    def after_a_look(cls, module: str) -> "Proof":
+        proof = cls.of(module)
         if proof.instance != (instance := kernel.instance(module)):
             proof.instance, proof.log_start = instance, proof.log_seen
         proof.log_seen = log.position()
@@ -54,6 +58,17 @@ class Proof:
 
     def save(self) -> None:
         save_json(_file(self.module), asdict(self))
+
+
+def holds(module: str) -> bool:
+    """Whether a load of the module has been proved in this boot, and is still in the kernel."""
+    proof = Proof.of(module)
+    return bool(proof.digest) and proof.holds_for(proof.digest)
+
+
+def was_ever_sought(module: str) -> bool:
+    """Whether an agent has looked for a load of the module, in any boot since it was last unloaded."""
+    return _file(module).exists()
 
 
 def forget(module: str) -> None:

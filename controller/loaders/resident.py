@@ -6,15 +6,18 @@ from api import Json, kinds, labels
 from controller.drivers.resolve import Driver
 from controller.loaders import agent
 from controller.node.facts import LOADED, NOTHING_KNOWN, LoaderObservation
+from controller.node.stack import AWAITING_DEPENDENCY
 from controller.objects.context import PlanContext, memoized
 from controller.objects.effects import Child, DeletePod, Effect
 from controller.objects.one_shot_pods import copy_failure
+from controller.rollout import dependencies
 from controller.snapshot import pod as pods
 from controller.snapshot.node import Node
 from controller.snapshot.pod import Pod
+from controller.snapshot.policy import names_of
 from controller.snapshot.problem import Problem
 from controller.stored.digests import content_hash
-from controller.stored.state import NodeState
+from controller.stored.state import BY_OPERAND, NodeState
 
 _PROBE_SECONDS = 5
 # A kubelet that restarts calls every container unready until its first probe, which must not drop a label.
@@ -44,24 +47,42 @@ def _name(context: PlanContext, duty: Duty, digest: str) -> str:
     return context.names.child(f"{duty.prefix}-{digest}")
 
 
-def _terms(context: PlanContext, driver: Driver) -> Json:
+def _modules_beneath(context: PlanContext) -> list[str]:
+    """The main module of each policy that this one depends on, if it is the same on all nodes.
+
+    The nodes' states say which that is, since after a rollback the spec names another.
+    """
+    snapshot, name = context.snapshot, context.policy.name
+    if not context.policy.spec.depends_on or name not in snapshot.policies:
+        return []
+    found = list[str]()
+    for lower in dependencies.beneath(name, snapshot.policies):
+        names = names_of(lower, context.names.namespace)
+        drivers = (node.state(names).driver for node in snapshot.nodes.values())
+        modules = {driver.module for driver in drivers if driver and driver.loader != BY_OPERAND}
+        found += modules if len(modules) == 1 else ()
+    return found
+
+
+def _terms(context: PlanContext, driver: Driver, beneath: list[str]) -> Json:
     """The keys of the agent's request that say when it may load."""
     spec = context.policy.spec
     is_ever_at_boot = driver.at_boot or (spec.kernel_module is not None and spec.kernel_module.load_at_boot)
     terms = {
         "inThisBootOnly": bool(spec.depends_on),
+        "beneath": beneath,
         "atBoot": driver.at_boot,
         # The host may have booted with another build.
         "noLiveSwap": is_ever_at_boot and spec.upgrade.strategy == "Reboot",
     }
-    return agent.retry_of(context) | {name: True for name, holds in terms.items() if holds}
+    return agent.retry_of(context) | {name: value for name, value in terms.items() if value}
 
 
 @memoized
-def _daemon_set(context: PlanContext, duty: Duty, driver: Driver) -> Json:
+def _daemon_set(context: PlanContext, duty: Duty, driver: Driver, beneath: list[str]) -> Json:
     """The DaemonSet for one driver. It is OnDelete, so that nothing but a node's label ever replaces a running pod."""
     pod = agent.driver_pod(
-        context, duty.action, driver, **(_terms(context, driver) if duty.role == pods.LOADER else {})
+        context, duty.action, driver, **(_terms(context, driver, beneath) if duty.role == pods.LOADER else {})
     )
     pod["nodeSelector"] = {duty.label: driver.digest}
     pod["containers"][0]["readinessProbe"] = {
@@ -100,7 +121,7 @@ class ResidentPods:
         return [Child(live, frozen=True)] if (live := self.live(digest)) else []
 
     def daemon_set(self, driver: Driver) -> Json:
-        return _daemon_set(self._context, self._duty, driver)
+        return _daemon_set(self._context, self._duty, driver, _modules_beneath(self._context))
 
     def observe(self, node: Node, state: NodeState, driver: Driver | None) -> LoaderObservation:
         """What the node's resident pod shows of its driver. Only a report from the present boot counts."""
@@ -117,7 +138,7 @@ class ResidentPods:
         if report.reason == pods.SUCCEEDED:
             seen = self._after_success(pod, node, state)
             return seen._replace(effects=seen.effects + agent.warnings_in(report.details)) if report.details else seen
-        if report.reason == pods.API_SERVER_AWAY:
+        if report.reason in (pods.API_SERVER_AWAY, AWAITING_DEPENDENCY):
             # No verdict on the driver. The agent tries again, within loadTimeout.
             return LoaderObservation(
                 lost=True, waiting=Problem(report.reason, report.message), effects=self._renew(pod)

@@ -137,6 +137,30 @@ def test_a_dependents_pod_loads_only_in_the_boot_in_which_it_first_ran(guest):
     assert guest.load("v1", inThisBootOnly=True)["reason"] == guest.rerun()["reason"] == "Succeeded"
 
 
+@pytest.mark.parametrize("loaded_by", ["the agent", "KMM"])
+def test_a_dependent_waits_for_a_driver_beneath_only_while_that_is_plainly_out(guest, loaded_by):
+    def load_the_dependent():
+        request = {"module": "kt-dash", "remove": [], "inThisBootOnly": True, "beneath": ["kt-main"]}
+        reason = guest.load("v1", **request)["reason"]
+        assert guest.unload("kt-dash")["reason"] == "Succeeded"
+        return reason
+
+    def load_the_driver_beneath():
+        if loaded_by == "KMM":
+            insert = "rmmod kt_main; insmod /work/modules/extra/kt_main.ko"
+            return guest.load("v1", action="prove", then=insert)["reason"]
+        return guest.load("v1")["reason"]
+
+    # No policy has had the one beneath here yet.
+    assert load_the_dependent() == load_the_driver_beneath() == load_the_dependent() == "Succeeded"
+    # What a boot leaves: no module, or the host's own.
+    for command in ("rmmod kt_main", "modprobe kt_main"):
+        guest.run(command)
+        assert load_the_dependent() == "AwaitingDependency"
+    assert load_the_driver_beneath() == load_the_dependent() == "Succeeded"
+    guest.run("rmmod kt_main; modprobe kt_main")
+
+
 def test_a_check_says_whether_a_module_could_be_unloaded(guest):
     guest.load("chain", **CHAIN)
     guest.history()

@@ -2,6 +2,7 @@
 
 import orjson
 
+from controller.node.stack import AWAITING_DEPENDENCY
 from controller.snapshot.pod import OUT_OF_TURN, SUCCEEDED, Report
 from controller.snapshot.problem import Problem
 from tests.simulation import kernel
@@ -12,8 +13,9 @@ LOADER = "DaemonSet"
 
 def run(world, host, process):
     pod, boot = process.pod, host.node.boot
-    # Of the failures, only a busy module can pass by itself.
-    tries_again = process.daemon_set and pod.report and pod.report.reason == "ModuleInUse" and not host.busy
+    # Of the failures, only these can pass by themselves.
+    has_passed = {"ModuleInUse": not host.busy, AWAITING_DEPENDENCY: not any(map(host.awaits, process.awaited))}
+    tries_again = process.daemon_set and pod.report and has_passed.get(pod.report.reason)
     has_run = process.boot == boot or (pod.report and not process.daemon_set)
     if (has_run and not tries_again) or world.dawdles(host):
         return
@@ -31,8 +33,11 @@ def run(world, host, process):
         return
     action = "pull" if "pull" in request else action
     process.first_boot = process.first_boot or boot
+    process.awaited = list(filter(host.awaits, request.get("beneath", ()))) if action == "load" else []
     if "inThisBootOnly" in request and process.first_boot != boot:
         reason, details = OUT_OF_TURN, None
+    elif process.awaited:
+        reason, details = AWAITING_DEPENDENCY, None
     else:
         reason, details = _ACTIONS[action](world, host, request, image, process.policy)
     world.log(f"{host.name}: agent {action} {image}: {reason or 'never ends'} {details or ''}")

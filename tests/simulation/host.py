@@ -105,6 +105,8 @@ class Process:
     was_deleted_by_another: bool = False
     # The boot in which it was made.
     made_in: str = ""
+    # The modules beneath its driver that its agent last found missing.
+    awaited: list = field(default_factory=list)
 
     @property
     def container(self):
@@ -205,6 +207,10 @@ class Host:
 
     def image(self, module="xe"):
         return self.modules[module].image if module in self.modules else ""
+
+    def awaits(self, module):
+        """Whether a policy's build of the module has been here, and is not in the kernel now."""
+        return module in self.replaced and not self.image(module)
 
     def operands(self, *roles):
         return [each for each in self.processes.values() if each.operand in roles]

@@ -313,3 +313,17 @@ def test_a_dependent_that_needs_a_reboot_gets_one_though_the_change_beneath_is_c
     world.set_spec(lower("1"), "nic")
     assert both_are_ready(world) and tags([host]) == ["2"]
     assert not host.unloads
+
+
+@pytest.mark.parametrize("loader", ["DaemonSet", "KMM"])
+def test_a_dependents_pod_that_first_starts_after_a_reboot_waits_for_the_driver_beneath(loader):
+    world, (host,) = stacked(lower("1", loader), size=1)
+    kernel.lose(world, host, "xe")
+    host.stalled = True
+    run_until(world, lambda: world.names().load in host.node.labels)
+    world.operator.restart(after=30)
+    world.trace = []
+    kernel.reboot(world, host)
+    host.stalled = False
+    assert both_are_ready(world)
+    assert [line.split()[0] for line in story(world, host)] == ["boots", "nic", "p"]
