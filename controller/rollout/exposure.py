@@ -15,6 +15,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from controller.drivers.desired_revision import DesiredRevision
+from controller.node import at_boot
 from controller.node.facts import Occupancy
 from controller.node.handlers.draining import is_blocked
 from controller.node.transitions import Permit
@@ -87,12 +88,13 @@ def _is_on_trial_for_its_predecessor(managed: ManagedNode) -> bool:
 
 
 def _with_the_build_that_it_tries(revision: DesiredRevision, managed: ManagedNode) -> ManagedNode:
-    """The node, counted under the build that it runs.
+    """The node, counted under the build that it runs, or that its host has been told to boot with.
 
-    One that is no longer selected in its soak is to have no build, but is still trying one.
+    One that is no longer selected is to have no build, but may still be trying one.
     """
     target, state = revision.target(managed.node), managed.state
-    if managed.desired.build is None and target and state.is_disrupted and state.driver.digest == target.driver.digest:
+    tried = at_boot.build_for_one_boot(state.driver.kept) or state.driver.digest
+    if managed.desired.build is None and target and state.is_disrupted and tried == target.driver.digest:
         return replace(managed, desired=replace(managed.desired, build=target.key))
     return managed
 

@@ -220,3 +220,15 @@ def test_a_build_that_is_kept_just_as_load_at_boot_is_unset_is_taken_out_again()
     run_until(world, lambda: kept(hosts) == ["1"])
     world.set_spec(wanted)
     assert run(world) == READY and kept(hosts) == [""]
+
+
+def test_a_canary_that_is_unselected_as_it_reboots_into_its_build_gets_no_second_beside_it():
+    terms = {"strategy": "Reboot", "maxUnavailable": 2}
+    world, (canary, other) = settled(nic("1", **terms) | {"nodeSelector": {"pool": "a"}}, 2, kernels=ONE_KERNEL)
+    world.set_spec(nic("2", **terms) | {"nodeSelector": {"pool": "a"}})
+    run_until(world, lambda: canary.boots_at)
+    canary.boots_at += 40
+    world.relabel(canary, {"pool": "b"})
+    run(world, 30)
+    assert phases([canary, other]) == ["Rebooting", "Serving"]
+    assert run(world, 3000) == READY and loaded([canary, other]) == ["", "2"]
