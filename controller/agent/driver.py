@@ -143,8 +143,7 @@ def _explained(failure: Failure, request: Json) -> Failure:
 def load(request: Json) -> tuple[str, Json]:
     """The blacklist follows the load, so that a driver which fails does not also cost the node its own at next boot."""
     module = canonical(request["module"])
-    if request.get("inThisBootOnly"):
-        order.refuse_out_of_turn(request)
+    order.refuse_out_of_turn(request)
     attempts.allow_again(module, request.get("retry", ""))
     # A reboot that was called off has left it.
     boot.withdraw(boot_entries.for_next_boot(module))

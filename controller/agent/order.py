@@ -9,13 +9,18 @@ from controller.agent.record import Record
 
 
 def refuse_out_of_turn(request: Json) -> None:
-    """Refuses a load by a pod that first ran in an earlier boot, or that has come before a driver beneath."""
+    """Refuses a load by a pod that was for an earlier boot, or that has come before a driver beneath."""
+    if request.get("inThisBootOnly"):
+        _refuse_after_a_reboot()
+    if awaited := next(filter(_is_yet_to_load, wanted.beneath(request)), None):
+        raise Failure("AwaitingDependency", f"It waits for {awaited}, which lies beneath it, to be loaded.")
+
+
+def _refuse_after_a_reboot() -> None:
     first_boot = WORK / "boot"
     if kernel.read(first_boot) not in ("", kernel.boot_id()):
         raise Failure("OutOfTurn", "The node has rebooted, so the drivers beneath this one must load first.")
     first_boot.write_text(kernel.boot_id())
-    if awaited := next(filter(_is_yet_to_load, wanted.beneath(request)), None):
-        raise Failure("AwaitingDependency", f"It waits for {awaited}, which lies beneath it, to be loaded.")
 
 
 def _is_yet_to_load(module: str) -> bool:

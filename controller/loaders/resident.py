@@ -69,7 +69,8 @@ def _terms(context: PlanContext, driver: Driver, beneath: list[str]) -> Json:
     spec = context.policy.spec
     is_ever_at_boot = driver.at_boot or (spec.kernel_module is not None and spec.kernel_module.load_at_boot)
     terms = {
-        "inThisBootOnly": bool(spec.depends_on),
+        # Nobody would make an orphan's pod again after a boot.
+        "inThisBootOnly": bool(spec.depends_on) and not context.policy.orphaning,
         "beneath": beneath,
         "atBoot": driver.at_boot,
         # The host may have booted with another build.

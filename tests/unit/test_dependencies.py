@@ -327,3 +327,16 @@ def test_a_dependents_pod_that_first_starts_after_a_reboot_waits_for_the_driver_
     host.stalled = False
     assert both_are_ready(world)
     assert [line.split()[0] for line in story(world, host)] == ["boots", "nic", "p"]
+
+
+@pytest.mark.parametrize("loader", ["DaemonSet", "KMM"])
+def test_an_orphaned_dependent_loads_again_after_each_boot_and_in_order(loader):
+    world, (host,) = stacked(lower("1", loader), size=1)
+    world.delete_policy(cascade="orphan")
+    run_until(world, lambda: "p" not in world.policies)
+    for _ in range(2):
+        run(world)
+        world.trace = []
+        kernel.reboot(world, host)
+        run(world)
+        assert [line.split()[0] for line in story(world, host)] == ["boots", "nic", "p"] and host.offers_gpus()

@@ -404,3 +404,14 @@ def test_a_hold_keeps_a_failed_first_driver_on_a_node_that_is_yet_to_be_drained_
     world.oracle.relabelled(host)
     run(world)
     assert tags([host]) == [""]
+
+
+def test_a_node_that_waited_for_its_next_boot_loads_its_old_driver_once_its_policy_is_orphaned():
+    world, (host,) = start(1, strategy="OnNextBoot")
+    world.set_spec(on_terms("2", strategy="OnNextBoot"))
+    run(world)
+    world.delete_policy(cascade="orphan")
+    run(world)
+    kernel.reboot(world, host)
+    run(world)
+    assert not world.policies and tags([host]) == ["1"]

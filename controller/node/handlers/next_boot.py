@@ -39,6 +39,11 @@ def _was_lost_on_its_driver(state: NodeState, facts: Facts, desired: Desired) ->
     return is_quarantined or (desired.driver_differs and isinstance(state.phase, Failed))
 
 
+def is_left_to_itself(state: NodeState, facts: Facts) -> bool:
+    """Whether the node's policy is being orphaned, so that nobody would end a standby after its next boot."""
+    return facts.revision.orphaning and not state.failure and not state.phase.removes_driver
+
+
 def with_standby(state: NodeState, facts: Facts, desired: Desired) -> NodeState:
     """Puts the driver on standby, so that it is not loaded again at the next boot, or takes it off standby.
 
@@ -51,7 +56,7 @@ def with_standby(state: NodeState, facts: Facts, desired: Desired) -> NodeState:
     if state.driver.standby and state.change and not state.driver.loaded and not has_resumed:
         # It is on its way to the new driver.
         return state
-    stands_by = facts.loader.can_stand_by and _applies(state, facts, desired)
+    stands_by = facts.loader.can_stand_by and _applies(state, facts, desired) and not is_left_to_itself(state, facts)
     stands_by = stands_by and (state.driver.loaded or has_come(state, facts, desired))
     return state if stands_by == state.driver.standby else state.with_driver(standby=stands_by)
 

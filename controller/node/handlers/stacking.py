@@ -48,6 +48,8 @@ def with_ordered_standby(state: NodeState, facts: Facts, desired: Desired) -> No
     driver, stack = state.driver, facts.stack
     if not driver or not facts.loader.can_stand_by:
         return state
+    if next_boot.is_left_to_itself(state, facts):
+        return state.with_driver(standby=False) if driver.standby else state
     if driver.loaded or stack.unloaded:
         return state if driver.standby else state.with_driver(standby=True)
     is_to_load = state.phase.allows_a_load and not next_boot.has_come(state, facts, desired)
