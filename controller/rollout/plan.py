@@ -18,6 +18,7 @@ from controller.rollout.promotion import failed_on_the_way_back, promoted, watch
 from controller.rollout.verdict import Verdict, judge, told
 from controller.snapshot.problem import Problem
 from controller.stored import digests
+from controller.stored.ledger import Ledger
 from controller.stored.revisions import Fate
 
 
@@ -74,7 +75,7 @@ def plan_rollout(revision: DesiredRevision, nodes: list[ManagedNode], around: Su
     fate = survey.recorded(revision.fate, awaited, checks)._replace(ledger=ledger.closed(entries, nodes), let_go=let_go)
     if failure:
         fate = fate._replace(failure=failure[0], culprits=failure[1], failed_builds=failed_on_the_way_back(revision))
-    elif not (working or entries.watched or verdict.halt or revision.on_trial):
+    elif not (working or entries.watched or verdict.halt or revision.on_trial or _is_to_be_mended(entries, nodes)):
         fate = fate._replace(ledger=forgetting.after_the_rollout(entries, revision.is_cleared))
     fate, good_builds = (
         promoted(revision, nodes, fate) if not failure else (fate._replace(is_complete=False), frozenset())
@@ -96,6 +97,12 @@ def plan_rollout(revision: DesiredRevision, nodes: list[ManagedNode], around: Su
         pulling=permits.pulls.under_way,
         watches=watches_of_the_way_back(revision, nodes),
     )
+
+
+def _is_to_be_mended(entries: Ledger, nodes: list[ManagedNode]) -> bool:
+    """Whether a changed node, such as one that is down, still has what it was given though that is no longer wanted."""
+    changed = set(entries.changed)
+    return bool(changed) and any(each.desired.differs and each.node.uid in changed for each in nodes)
 
 
 def _is_watch_over(managed: ManagedNode) -> bool:

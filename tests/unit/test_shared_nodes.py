@@ -161,3 +161,21 @@ def test_the_change_that_an_orphaned_policy_leaves_on_a_node_holds_up_no_other_p
     assert host.node.state(world.names()).is_tainted
     world.set_spec(spec("1"), "gpu")
     assert run(world, policy="gpu") == READY
+
+
+def test_a_node_that_died_of_a_reverted_driver_still_counts_against_another_policys_budget():
+    at_once = {"upgradePolicy": {"soak": "0s", "resources": ["example.com/nic"]}}
+    world, (dead, other) = settled(spec("1", plugin=None, moduleName="ice", **at_once), 2, kernels=ONE_KERNEL)
+    world.set_spec(spec("1", **at_once), "gpu")
+    run(world)
+    other.jobs["nic"] = Job(protected=True)
+    world.set_spec(spec("2", plugin=None, moduleName="ice", **at_once))
+    run_until(world, lambda: tags([dead], "ice") == ["2"] and phases([other]) == ["Draining"])
+    world.set_up(dead, False)
+    world.set_spec(spec("1", plugin=None, moduleName="ice", **at_once))
+    run(world)
+    other.jobs.clear()
+    world.set_spec(spec("2", **at_once), "gpu")
+    assert run(world, policy="gpu")["Stalled"] == "BudgetSpent" and tags([other]) == ["1"]
+    world.set_up(dead, True)
+    assert run(world, policy="gpu") == READY
