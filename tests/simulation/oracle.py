@@ -59,7 +59,7 @@ class Oracle:
         self.harm.admin_acts()
         for host, record in self.records.items():
             if soak := record.soaks.get(name):
-                soak.seconds = min(soak.seconds, new.soak) if new and not new.policy.deleting else 0
+                soak.seconds = min(soak.seconds, new.soak_owed) if new else 0
             if not old or not new or old.operand_settings() != new.operand_settings():
                 record.had_gpus = False
             self.look_at(host)
@@ -307,7 +307,7 @@ class Oracle:
         record.given[DEVICE_OF[build.module]] = build.content
         self.order.loaded(host, build)
         if is_chosen:
-            record.soaks[build.policy] = Soak(self.world.now, self.wishes[build.policy].soak)
+            record.soaks[build.policy] = Soak(self.world.now, self.wishes[build.policy].soak_owed)
         if record.moved_by_admin:
             record.moved_in_at = self.world.now
         if fate(build.image) == "deviceless":
@@ -358,7 +358,7 @@ class Oracle:
             and not (record.starting_up or record.moved_by_admin or wish.is_manual)
         ):
             if process.operand != MONITOR and not record.is_troubled:
-                record.soaks[process.policy] = Soak(self.world.now, wish.soak)
+                record.soaks[process.policy] = Soak(self.world.now, wish.soak_owed)
             if not fate(had[1]):
                 self.trials.trying_operand(host, process.policy, content, record.taken_at)
         if fate(image) or not process.finds_gpus:

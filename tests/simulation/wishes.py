@@ -44,6 +44,8 @@ class Wish:
         self.upgrades = [spec.upgrade, *(before.upgrades if before and not spec.has_driver else ())]
         soaks = (soak for each in self.upgrades for soak in (each.soak, each.canary and each.canary.soak))
         self.soak = min(map(seconds, filter(None, soaks)))
+        # A deleted policy soaks nothing, whether its load came before the deletion or just after.
+        self.soak_owed = 0 if policy.deleting else self.soak
         self.grace = min(seconds(upgrade.leave_grace_period) for upgrade in self.upgrades)
         self.may_leave = is_yes(policy, labels.PREFIX + "allow-leave")
 
