@@ -92,7 +92,9 @@ class Harm:
             or any(each.services & wish.services for each in others)
         ):
             return
-        left = self._left.setdefault(build.policy, {})
-        left[host] = now
+        # One that has its driver again had only stepped aside for the driver beneath.
+        before = self._left.get(build.policy, {}).items()
+        left = {each: at for each, at in before if all(has.policy != build.policy for has in each.modules.values())}
+        self._left[build.policy] = left = left | {host: now}
         recent = [each.name for each, at in left.items() if at > now - _HOUR / 2 and not wish.matches(each)]
         assert len(recent) <= limit, f"{recent} have all left policy {build.policy}, which allows {limit}"
