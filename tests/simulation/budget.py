@@ -16,6 +16,8 @@ class Budget:
         self.exempt = set()
         # By host and policy, the budget when the host got its place. A first load comes some seconds after that.
         self._when_placed = {}
+        # By host, the unloads and all that it had been given when it was first taken.
+        self._as_taken = {}
 
     def agreed(self):
         self.largest, self.exempt = {}, set()
@@ -32,7 +34,14 @@ class Budget:
         wish = self.wishes[name]
         return wish.budget(sum(wish.matches(host) or self._serves(name, host) for host in self.records))
 
+    def _as_it_is(self, host):
+        return host.unloads, dict(self.records[host].given), dict(self.records[host].tried)
+
     def written(self, host, before):
+        is_given_back = before.has_taint(labels.UPGRADING_TAINT) and not is_tainted(host)
+        if is_given_back and self._as_taken.pop(host, None) == self._as_it_is(host):
+            # Its change was called off in its drain, so it has not been changed.
+            self.changed.pop(host, None)
         if not host.node.pins:
             self._when_placed.pop(host, None)
         elif not before.pins:
@@ -59,6 +68,8 @@ class Budget:
             limit = self.largest[name] if record.taken_at or had_a_place else self._limit(name)
             limit = max(limit, self._when_placed.get(host, {}).get(name, 0))
             assert len(out) < limit, f"over budget: {host.name} is taken while {out} are out; {name} allows {limit}"
+        if host not in self.changed:
+            self._as_taken[host] = self._as_it_is(host)
         self.changed[host] = writers
 
     def _others(self, host, policy):
