@@ -42,9 +42,12 @@ def _entry(managed: ManagedNode, state: NodeState, ledger: Ledger, failure: Fail
     # What it was given can differ from what it is to get next: it is to leave, is quarantined, or has a new kernel.
     is_left_as_it_is = desired.build is None and not desired.differs and not desired.target
     was_given = failing.has_been_given_its_change(state)
-    if not entry or was_given > entry.was_given or not (is_left_as_it_is or (failure and entry.key != managed.key)):
-        # Operands that worked before can be gone back to, even where the driver is the first.
-        broke_operands = reason in failing.OPERAND_REASONS and revision.operands_are_new and _had_operands(revision)
+    # Operands that worked before can be gone back to, even where the driver is the first.
+    broke_operands = failing.is_of_new_operands(managed.facts, reason)
+    if broke_operands and state.quarantined and desired.build is None:
+        culprit = digests.operands_culprit(revision.revision.operands.config)
+        entry = Entry(managed.node.name, managed.key, (culprit,), is_canary=not ledger.proven, is_first_install=False)
+    elif not entry or was_given > entry.was_given or not (is_left_as_it_is or (failure and entry.key != managed.key)):
         entry = Entry(
             node=managed.node.name,
             key=managed.key,
@@ -62,10 +65,6 @@ def _entry(managed: ManagedNode, state: NodeState, ledger: Ledger, failure: Fail
         return entry._replace(reason=reason, message=failure.message, is_repeat=failure.is_repeat, is_excused=False)
     is_excused = failing.is_excused(state, managed.facts, desired) or bool(state.change and state.change.was_excused)
     return entry._replace(is_excused=is_excused)
-
-
-def _had_operands(revision: DesiredRevision) -> bool:
-    return revision.last_good is not None and bool(revision.last_good.revision.operands)
 
 
 def catch_up(revision: DesiredRevision, nodes: list[ManagedNode], present: Mapping[str, Node]) -> Ledger:

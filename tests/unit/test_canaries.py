@@ -211,3 +211,11 @@ def test_a_node_that_uses_up_the_budget_gets_a_fix_without_waiting_for_the_canar
     run_until(world, lambda: tags([other]) == ["3"])
     other.lacks_gpus, other.stirred = False, True
     assert run(world, 3000) == READY and tags([of_the_group, other]) == ["3", "3"]
+
+
+@pytest.mark.parametrize("budget", [1, 2])
+def test_a_new_plugin_that_fails_on_a_node_whose_first_driver_has_failed_goes_to_no_other(budget):
+    world, hosts = settled({"resourceRegistration": "dp"}, 3, kernels=ONE_KERNEL, in_tree=("xe",))
+    world.set_spec(spec("broken", upgradePolicy={"maxUnavailable": budget}) | {"dp": {"plugin": "r/operand:crashes"}})
+    assert "Stalled" in run(world, 3000)
+    assert all(host.offers_gpus() for host in hosts)

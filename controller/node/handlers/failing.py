@@ -178,7 +178,7 @@ def fail(state: NodeState, facts: Facts, desired: Desired, problem: Problem) -> 
     # Only a fault that leaves its node alive earns a first driver another canary.
     if is_fault and is_first_install(state, facts, desired) and (waiting := await_a_sign_of_life(state, facts)):
         return waiting
-    is_own = is_fault and _is_the_nodes_own(begun, desired, problem)
+    is_own = is_fault and _is_the_nodes_own(begun, desired, problem) and not is_of_new_operands(facts, problem.reason)
     counts = is_at_stake(state, facts, desired) and not is_own and _may_be_the_builds(desired, problem)
     if counts and _must_be_taken_off(state, facts, desired, problem):
         state = quarantine(state, facts)
@@ -191,6 +191,16 @@ def fail(state: NodeState, facts: Facts, desired: Desired, problem: Problem) -> 
     if not state.phase.has_been_given_driver:
         return Transition(state, "its change has failed", problem=problem)
     return replace(move(state, Move.FAILED, Failed(), facts.now), problem=problem)
+
+
+def is_of_new_operands(facts: Facts, reason: str) -> bool:
+    """Whether a fault may be that of operands on trial, which have replaced good ones.
+
+    A node that a failed driver was taken off has them too, since all nodes' pods are made from one template.
+    """
+    revision = facts.revision
+    had_operands = revision.last_good is not None and bool(revision.last_good.revision.operands)
+    return reason in OPERAND_REASONS and revision.operands_are_new and had_operands
 
 
 def _is_the_nodes_own(begun: Change, desired: Desired, fault: Problem) -> bool:
@@ -222,8 +232,8 @@ def _must_be_taken_off(state: NodeState, facts: Facts, desired: Desired, problem
         return is_first or (revision.has_stopgap and revision.can_fall_back(target))
     if not is_first or not revision.upgrade.auto_rollback:
         return False
-    is_of_new_operands = problem.reason in OPERAND_REASONS and revision.operands_are_new
-    return state.change is not None and state.change.takes_node_out and not is_of_new_operands
+    may_be_the_operands = problem.reason in OPERAND_REASONS and revision.operands_are_new
+    return state.change is not None and state.change.takes_node_out and not may_be_the_operands
 
 
 def quarantine(state: NodeState, facts: Facts) -> NodeState:
