@@ -14,7 +14,7 @@ BUILD_FLAGS ?=
 DIST ?= dist
 
 .PHONY: help setup demo test test-all test-budget test-promise test-simulation test-faults test-upgrade guests test-kernel test-node test-agent \
-	test-hosts test-build test-quick-guests test-release test-image-python test-quick-image-python bench lint generate lock dist release \
+	test-hosts test-build test-release test-image-python test-quick-image-python bench lint generate lock dist release \
 	image-build image-push image-push-all bundle-build bundle-push catalog-build catalog-push
 
 help:
@@ -76,10 +76,6 @@ test-hosts: guests ## ordinary hosts with systemd, udev and a real NIC driver: t
 
 test-build: guests ## building, signing and DKMS, with a real registry, buildah and Debian's packages
 	$(BIN)/pytest -q tests/build $(ARGS)
-
-# What CI has time for, of those two suites.
-test-quick-guests: guests
-	$(BIN)/pytest -q tests/build/test_registry.py tests/hosts/test_power_cuts.py $(ARGS)
 
 test-release: guests ## make release into a registry on loopback, from which a real node installs it
 	$(BIN)/pytest -q tests/release $(ARGS)
