@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from typing import NamedTuple, Protocol
 
 from api.kinds import Kind
-from controller.drivers.desired_revision import DesiredRevision, RevisionDecision, Target
+from controller.drivers.desired_revision import DesiredRevision, Target
+from controller.drivers.proposal import RevisionDecision
 from controller.drivers.resolve import Driver
 from controller.node.facts import LoaderObservation, LoaderTraits
 from controller.node.labels import NodeLabels

@@ -7,8 +7,9 @@ are passed to its folder. A further loader needs an entry here, and a say in `ch
 from collections.abc import Iterator
 from dataclasses import replace
 
-from controller.drivers.desired_revision import DesiredRevision, Proposal, RevisionDecision
+from controller.drivers.desired_revision import DesiredRevision
 from controller.drivers.history import History
+from controller.drivers.proposal import Proposal, RevisionDecision
 from controller.drivers.revision import NO_OPERANDS, Revision
 from controller.loaders.daemonset.loader import DaemonSetLoader
 from controller.loaders.interface import Loader

@@ -1,5 +1,6 @@
 """The pod that stays on a node once the agent has loaded or proved its driver, and whose probe keeps watching it."""
 
+from functools import cached_property
 from typing import NamedTuple
 
 from api import Json, kinds, labels
@@ -122,7 +123,12 @@ class ResidentPods:
         return [Child(live, frozen=True)] if (live := self.live(digest)) else []
 
     def daemon_set(self, driver: Driver) -> Json:
-        return _daemon_set(self._context, self._duty, driver, _modules_beneath(self._context))
+        return _daemon_set(self._context, self._duty, driver, self._beneath)
+
+    @cached_property
+    def _beneath(self) -> list[str]:
+        """The modules that the agent waits for. A pod that only proves a driver waits for none."""
+        return _modules_beneath(self._context) if self._duty.role == pods.LOADER else []
 
     def observe(self, node: Node, state: NodeState, driver: Driver | None) -> LoaderObservation:
         """What the node's resident pod shows of its driver. Only a report from the present boot counts."""

@@ -10,7 +10,7 @@ libraries' pod later fails its probe the label goes, and nothing is stopped, sin
 from collections.abc import Iterator
 from functools import cached_property
 
-from controller.drivers.desired_revision import RevisionDecision
+from controller.drivers.proposal import RevisionDecision
 from controller.drivers.resolve import Driver
 from controller.loaders import agent
 from controller.loaders.hooks import Hooks

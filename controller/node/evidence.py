@@ -79,9 +79,14 @@ def shortfall_at_rest(state: NodeState, facts: Facts) -> Problem | None:
     on_offer = facts.devices.on_offer(facts.node)
     for name, count in state.offered:
         if (offered := on_offer.get(name, 0)) < count:
-            has_some = any(on_offer.get(each) for each, _ in state.offered)
-            return _too_few(FEWER_DEVICES if has_some else DEVICES_MISSING, name, offered, count)
+            reason = FEWER_DEVICES if _offers_some_of(state.offered, facts) else DEVICES_MISSING
+            return _too_few(reason, name, offered, count)
     return None
+
+
+def _offers_some_of(devices: Offered, facts: Facts) -> bool:
+    on_offer = facts.devices.on_offer(facts.node)
+    return any(on_offer.get(name) for name, _ in devices)
 
 
 def all_missing(state: NodeState, facts: Facts) -> Problem | None:
@@ -105,11 +110,10 @@ def shortfall_in_watch(state: NodeState, facts: Facts) -> Problem | None:
     assert state.watch
     if why := why_not_serving(state, facts):
         return None if why.reason == DEVICES_MISSING and state.watch.lacks_devices else why
-    if not state.offered_unnamed or facts.is_tainted_by_another:
+    if not state.offered_unnamed or facts.is_tainted_by_another or _offers_some_of(state.offered_unnamed, facts):
         return None
-    on_offer, (name, count) = facts.devices.on_offer(facts.node), state.offered_unnamed[0]
-    has_some = any(on_offer.get(each) for each, _ in state.offered_unnamed)
-    return None if has_some else _too_few(DEVICES_MISSING, name, 0, count)
+    name, count = state.offered_unnamed[0]
+    return _too_few(DEVICES_MISSING, name, 0, count)
 
 
 def with_devices_recounted(state: NodeState, facts: Facts) -> NodeState:

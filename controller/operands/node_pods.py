@@ -8,7 +8,7 @@ from kubernetes.utils.quantity import parse_quantity
 
 from api import labels
 from api.v1alpha1.spec import Spec
-from controller.drivers.desired_revision import RevisionDecision
+from controller.drivers.proposal import RevisionDecision
 from controller.node.facts import Occupancy, ReturningConsumer, Stops, Usage
 from controller.objects.agent_pod import INIT_RESOURCES
 from controller.objects.context import PlanContext

@@ -5,7 +5,7 @@ from functools import cached_property, lru_cache
 
 from kubernetes.utils.quantity import parse_quantity
 
-from controller.drivers.desired_revision import RevisionDecision
+from controller.drivers.proposal import RevisionDecision
 from controller.objects.context import PlanContext
 from controller.operands.intel import gpus
 from controller.operands.node_pods import named_by

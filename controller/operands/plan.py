@@ -4,7 +4,8 @@ from collections import Counter
 from typing import NamedTuple
 
 from api import Json
-from controller.drivers.desired_revision import DesiredRevision, RevisionDecision
+from controller.drivers.desired_revision import DesiredRevision
+from controller.drivers.proposal import RevisionDecision
 from controller.drivers.revision import OperandSettings
 from controller.objects.context import PlanContext
 from controller.objects.effects import Effect, Warn

@@ -4,8 +4,9 @@ from dataclasses import replace
 
 from api import labels
 from api.v1alpha1.upgrade import UpgradePolicy
-from controller.drivers.desired_revision import DesiredRevision, Proposal, RevisionDecision
+from controller.drivers.desired_revision import DesiredRevision
 from controller.drivers.history import History, Request
+from controller.drivers.proposal import Proposal, RevisionDecision
 from controller.drivers.revision import NO_OPERANDS, OperandSettings, Revision, revision_of
 from controller.drivers.windows import opening
 from controller.loaders.build_jobs import unbuilt_images

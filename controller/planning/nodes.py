@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from api import labels
-from controller.drivers.desired_revision import RevisionDecision
+from controller.drivers.proposal import RevisionDecision
 from controller.drivers.resolve import Driver
 from controller.loaders.registry import Loaders
 from controller.loaders.set_up import SetUps

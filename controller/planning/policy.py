@@ -6,7 +6,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 from api.labels import Names
-from controller.drivers.desired_revision import DesiredRevision, RevisionDecision
+from controller.drivers.desired_revision import DesiredRevision
+from controller.drivers.proposal import RevisionDecision
 from controller.images.plan import Images
 from controller.loaders.interface import Fleet
 from controller.loaders.registry import Loaders

@@ -13,7 +13,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 from api import kinds
-from controller.drivers.desired_revision import RevisionDecision
+from controller.drivers.proposal import RevisionDecision
 from controller.node.desired import Desired
 from controller.node.evidence import shortfall_at_rest
 from controller.node.facts import (
@@ -26,10 +26,9 @@ from controller.node.facts import (
     NodePods,
     OperandObservation,
 )
-from controller.node.stack import NO_STACK
 from controller.node.transitions import Transition
 from controller.objects.context import PlanContext
-from controller.rollout.managed_node import FoundNode, ManagedNode
+from controller.rollout.managed_node import FoundNode, ManagedNode, is_ours_alone
 from controller.snapshot.node import Node
 from controller.snapshot.pod import Pod
 from controller.stored.ledger import Ledger
@@ -102,6 +101,8 @@ def _touched(before: _Left, after: _Left) -> set[str]:
 def _is_resting(managed: ManagedNode) -> bool:
     """Whether the node serves in full, and its step has changed nothing, asked for nothing and waits for no time."""
     state, facts = managed.state, managed.facts
+    if not managed.selected or managed.obstacle:
+        return False
     if state is not managed.found or not isinstance(state.phase, Serving) or len(managed.transitions) != 1:
         return False
     (step,) = managed.transitions
@@ -112,11 +113,6 @@ def _is_resting(managed: ManagedNode) -> bool:
         step.problem or managed.desired.problem or managed.why_not_serving or shortfall_at_rest(state, facts)
     )
     return is_loaded and not (has_notes or is_faltering or step.actions or has_a_problem)
-
-
-def _is_ours_alone(found: FoundNode | Facts) -> bool:
-    """Whether the policy selects the node, and no other policy has a say in what it gets there."""
-    return found.selected and found.handover is NO_HANDOVER and found.stack is NO_STACK
 
 
 class RestingNodes:
@@ -137,7 +133,7 @@ class RestingNodes:
         """The node as it will be after its step, if that has been kept. Otherwise None."""
         node, state, context = found.node, found.state, self._context
         kept = self._now.nodes.get(node.name)
-        if not kept or kept.node is not node or found.obstacle or not _is_ours_alone(found):
+        if not kept or kept.node is not node or found.obstacle or not (found.selected and is_ours_alone(found)):
             return None
         _, observation, loader, operands, desired, transitions = kept
         if transitions[0].state is not state:
@@ -155,7 +151,7 @@ class RestingNodes:
             name, facts = managed.node.name, managed.facts
             if managed.is_kept:
                 resting[name] = known[name]
-            elif name not in edited and not managed.obstacle and _is_ours_alone(facts) and _is_resting(managed):
+            elif name not in edited and is_ours_alone(facts) and _is_resting(managed):
                 seen = facts.observation, facts.loader, facts.operands
                 resting[name] = _Kept(managed.node, *seen, managed.desired, managed.transitions)
         self._context.snapshot.memo.leave(self._topic, self._now._replace(nodes=resting))

@@ -5,15 +5,14 @@ from itertools import filterfalse, islice
 
 from controller.drivers.desired_revision import DesiredRevision
 from controller.node import evidence
-from controller.node.facts import NO_HANDOVER, Occupancy
+from controller.node.facts import Occupancy
 from controller.node.handlers import next_boot
 from controller.node.handlers.change import admins_exemption, is_withheld
-from controller.node.stack import NO_STACK
 from controller.node.transitions import Permit, Place
 from controller.rollout.exposure import Exposure, is_ours_to_choose, needs_canary
 from controller.rollout.gate import Gate
 from controller.rollout.image_checks import ImageChecks
-from controller.rollout.managed_node import ManagedNode
+from controller.rollout.managed_node import ManagedNode, is_ours_alone
 from controller.rollout.order import occupancy
 from controller.rollout.pulls import Pulls
 from controller.rollout.terms import AWAITING_WINDOW, Terms
@@ -60,8 +59,8 @@ def _has_its_own_fault(managed: ManagedNode) -> bool:
 def _only_awaits_room(managed: ManagedNode) -> bool:
     """Whether the node works on with a driver that we chose, and no other policy or Lease has a say in its turn."""
     state, facts = managed.state, managed.facts
-    is_alone = facts.stack is NO_STACK and facts.handover is NO_HANDOVER and facts.heartbeat is None
-    return is_alone and state.at_rest and state.driver.loaded and not state.driver.manual
+    works_on = state.at_rest and state.driver.loaded and not state.driver.manual
+    return works_on and facts.heartbeat is None and is_ours_alone(facts)
 
 
 def _may_be_busy(managed: ManagedNode) -> bool:

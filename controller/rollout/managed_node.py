@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from controller.node.desired import Desired
 from controller.node.evidence import why_not_serving
-from controller.node.facts import Facts, Handover
+from controller.node.facts import NO_HANDOVER, Facts, Handover
 from controller.node.handlers.change import has_just_been_set_up
 from controller.node.handlers.failing import is_first_install
 from controller.node.stack import NO_STACK, Stack
@@ -31,6 +31,11 @@ class FoundNode:
     obstacle: Problem | None
     handover: Handover
     stack: Stack = NO_STACK
+
+
+def is_ours_alone(node: FoundNode | Facts) -> bool:
+    """Whether no other policy has a say in what the node gets: there is no handover, and no dependency."""
+    return node.handover is NO_HANDOVER and node.stack is NO_STACK
 
 
 @dataclass(slots=True)

@@ -45,10 +45,11 @@ def promoted(revision: DesiredRevision, nodes: list[ManagedNode], fate: Fate) ->
 
 def watches_of_the_way_back(revision: DesiredRevision, nodes: list[ManagedNode]) -> Watches:
     """Follows the watches that an edit would otherwise have cut short, until they end or their nodes are changed."""
-    if not (good := revision.last_good) or not good.fate.still_watched:
+    good, watched = revision.last_good, revision.watched_on_the_way_back
+    if not good or not watched:
         return Watches()
     running, lost, faults = set[str](), set[str](), dict[str, Problem]()
-    for managed in (each for each in nodes if each.node.uid in good.fate.still_watched):
+    for managed in (each for each in nodes if each.node.uid in watched):
         state, facts, uid = managed.found, managed.facts, managed.node.uid
         if not (watch := state.watch) or watch.is_excused or state.change:
             continue

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, replace
 
 from api import labels
-from controller.drivers.desired_revision import DesiredRevision, RevisionDecision
+from controller.drivers.desired_revision import DesiredRevision
+from controller.drivers.proposal import RevisionDecision
 from controller.node.desired import AWAITS_LEAVE, Spared
 from controller.node.facts import CONSUMER_PROTECTED, CONSUMER_RETURNS, PRE_UNLOAD_FAILED
 from controller.operands.plan import OperandPlan

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from api import kinds
 from api.kinds import Kind
 from api.v1alpha1.kernel_module import canonical
-from controller.drivers.desired_revision import DesiredRevision, RevisionDecision, Target
+from controller.drivers.desired_revision import DesiredRevision, Target
+from controller.drivers.proposal import RevisionDecision
 from controller.drivers.resolve import Driver, trimmed
 from controller.loaders import agent
 from controller.loaders.interface import Fleet, Loader

@@ -8,8 +8,8 @@ from enum import Enum, auto
 from pydantic import ValidationError
 
 from api.v1alpha1.kernel_module import KernelModule
-from controller.drivers.desired_revision import Proposal, RevisionDecision
 from controller.drivers.history import History
+from controller.drivers.proposal import Proposal, RevisionDecision
 from controller.drivers.revision import Revision
 from controller.loaders.kmm.importing import kernel_module_of
 from controller.loaders.kmm.live import LiveKMM

@@ -9,7 +9,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from api.v1alpha1.common import seconds
-from controller.drivers.desired_revision import RevisionDecision, Target
+from controller.drivers.desired_revision import Target
+from controller.drivers.proposal import RevisionDecision
 from controller.drivers.recovery import settings_for
 from controller.drivers.resolve import Driver
 from controller.drivers.revision import Revision, revision_of

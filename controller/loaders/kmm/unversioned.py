@@ -3,8 +3,9 @@
 from dataclasses import replace
 
 from api import labels
-from controller.drivers.desired_revision import DesiredRevision, Proposal, RevisionDecision
+from controller.drivers.desired_revision import DesiredRevision
 from controller.drivers.history import History
+from controller.drivers.proposal import Proposal, RevisionDecision
 from controller.drivers.revision import Revision, revision_of
 from controller.loaders.kmm.live import LiveKMM
 from controller.loaders.kmm.manual_versions import Difference, difference, settings_of_version
