@@ -38,17 +38,13 @@ def _install_and_upgrade(size: int) -> tuple[Install, Install]:
         return measure(policy()), measure(policy("v2", maxUnavailable=BUDGET))
 
 
-def _control_plane(ours: Install, baseline: Install) -> Row:
-    return (
-        "The control plane's CPU for that",
-        f"{ours.control_plane_cpu:.0f} s",
-        f"{baseline.control_plane_cpu:.0f} s",
-        "",
-    )
+def _control_plane(ours: Install, *others: Install) -> Row:
+    theirs = "; ".join(f"{each.control_plane_cpu:.0f} s" for each in others)
+    return "The control plane's CPU for that", f"{ours.control_plane_cpu:.0f} s", theirs, ""
 
 
 def install(size: int) -> Iterator[Row]:
-    (floor, rolling), (ours, rollout) = baselines.floor(size), _install_and_upgrade(size)
+    (floor, rolling, safe), (ours, rollout) = baselines.floors(size), _install_and_upgrade(size)
     kmm = baselines.kmm_install(size) if KMM_MANAGER else None
     by_kmm = f"; KMM {kmm.seconds:.0f} s, {kmm.seconds / floor.seconds:.1f} x" if kmm else ""
     ratio = f"{ours.seconds:.1f} s, {ours.seconds / floor.seconds:.2f} x"
@@ -62,8 +58,9 @@ def install(size: int) -> Iterator[Row]:
     )
     yield "Writes for that, per node", f"{ours.writes:.2f}", f"KMM {kmm.writes:.1f}" if kmm else "", "2.5"
     ratio = f"{rollout.seconds:.0f} s, {rollout.seconds / rolling.seconds:.2f} x"
-    yield f"Rollout to {size} nodes", ratio, f"a DaemonSet's rolling update {rolling.seconds:.0f} s", "2 x"
-    yield _control_plane(rollout, rolling)
+    least = f"the safe order {safe.seconds:.0f} s, {safe.seconds / rolling.seconds:.2f} x"
+    yield f"Rollout to {size} nodes", ratio, f"a DaemonSet's rolling update {rolling.seconds:.0f} s; {least}", "2 x"
+    yield _control_plane(rollout, rolling, safe)
     yield "Writes for that, per node", f"{rollout.writes:.1f}", "", "5"
     _, small = _install_and_upgrade(size // 10)
     yield (

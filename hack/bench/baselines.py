@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from api import Json, kinds
+from api.v1alpha1.upgrade import UpgradePolicy
 from controller.kube.cache import Cache
 from controller.kube.client import path_of
 from controller.objects.manifests import manifest
@@ -17,6 +18,7 @@ from controller.planning import offline
 from controller.snapshot.pod import trim_pod
 from controller.snapshot.policy import trim_policy
 from controller.snapshot.snapshot import Settings
+from hack.bench import safe_order
 from hack.bench.fleet import KERNELS, NAMES, fleet, policy
 from hack.lab.lab import AGENT_IMAGE, COMMAND, NAMESPACE, Lab
 from hack.lab.process import Process, clean_environment, wait_for
@@ -29,6 +31,14 @@ class Install(NamedTuple):
     cpu: float = 0
     writes: float = 0
     control_plane_cpu: float = 0
+
+
+class Floors(NamedTuple):
+    """What the operator's own DaemonSets take with no operator."""
+
+    install: Install
+    rolling_update: Install
+    safe_order: Install
 
 
 def control_plane_cpu(lab: Lab) -> float:
@@ -51,12 +61,24 @@ def _rolling_update(lab: Lab, daemon_sets: list[Json]) -> Install:
     return Install(time.monotonic() - started, control_plane_cpu=control_plane_cpu(lab) - cpu)
 
 
-def floor(size: int) -> tuple[Install, Install]:
+def _loader_objects(tag: str) -> tuple[list[Json], dict[str, str]]:
+    """The operator's own account and DaemonSets for that build, and by kernel the digest that each selects."""
+    objects = offline.render(trim_policy(policy(tag)), Settings(NAMESPACE, AGENT_IMAGE), "DaemonSet", list(KERNELS))
+    digests = (obj["spec"]["template"]["spec"]["nodeSelector"][NAMES.load] for obj in objects[1:])
+    return objects, dict(zip(KERNELS, digests, strict=True))
+
+
+def _in_a_safe_order(lab: Lab) -> Install:
+    (_, *daemon_sets), digests = _loader_objects("v2")
+    started, cpu = time.monotonic(), control_plane_cpu(lab)
+    lab.install(daemon_sets)
+    safe_order.roll_out(lab, digests, UpgradePolicy(max_unavailable=BUDGET).budget(len(lab.kubelet.machines)))
+    return Install(time.monotonic() - started, control_plane_cpu=control_plane_cpu(lab) - cpu)
+
+
+def floors(size: int) -> Floors:
     """Writes one label, lets the operator's own three DaemonSets run, and writes a ready label. Then rolls them."""
-    objects = offline.render(trim_policy(policy()), Settings(NAMESPACE, AGENT_IMAGE), "DaemonSet", list(KERNELS))
-    selectors = {
-        k: obj["spec"]["template"]["spec"]["nodeSelector"] for k, obj in zip(KERNELS, objects[1:], strict=True)
-    }
+    objects, digests = _loader_objects("v1")
     running, stop = queue.SimpleQueue[str](), threading.Event()
 
     def note(obj: Json) -> bool:
@@ -74,7 +96,8 @@ def floor(size: int) -> tuple[Install, Install]:
         ).start()
         started, cpu, waiting = time.monotonic(), control_plane_cpu(lab), set(lab.kubelet.machines)
         lab.install(objects)
-        writes = [pool.submit(label, name, selectors[machine.kernel]) for name, machine in lab.kubelet.machines.items()]
+        machines = lab.kubelet.machines.items()
+        writes = [pool.submit(label, name, {NAMES.load: digests[machine.kernel]}) for name, machine in machines]
         while waiting:
             if (node := running.get(timeout=600)) in waiting:
                 waiting.remove(node)
@@ -83,7 +106,7 @@ def floor(size: int) -> tuple[Install, Install]:
             write.result()
         stop.set()
         installed = Install(time.monotonic() - started, control_plane_cpu=control_plane_cpu(lab) - cpu)
-        return installed, _rolling_update(lab, objects[1:])
+        return Floors(installed, _rolling_update(lab, objects[1:]), _in_a_safe_order(lab))
 
 
 def trivial_rolling_update(size: int) -> Install:

@@ -26,18 +26,27 @@ from hack.vm.node import NAME, RealNode
 from hack.vm.prepare import image_store
 
 _MODULE, _PATIENCE, _POLL_SECONDS = "kt_edu", 600, 0.05
-_TARGETS = {"DaemonSet": "2.5 x", "KMM": "9 x"}
-_BOOTS = 2
+_BOOTS, _UPGRADES = 2, ("v2", "v1", "v2")
 
 
 def _image(build: str) -> str:
     return f"localhost/kt:{build}-${{KERNEL_FULL_VERSION}}"
 
 
-def _policy(build: str, loader: str) -> Json:
+def _policy(build: str, loader: str, **settings: object) -> Json:
     wanted = policy(build, loader)
-    wanted["spec"]["kernelModule"] |= {"image": _image(build), "moduleName": _MODULE}
+    wanted["spec"]["kernelModule"] |= {"image": _image(build), "moduleName": _MODULE, **settings}
     return wanted
+
+
+def _bare_module(build: str) -> Json:
+    container = {
+        "modprobe": {"moduleName": _MODULE},
+        "inTreeModulesToRemove": [_MODULE],
+        "kernelMappings": [{"regexp": ".", "containerImage": _image(build)}],
+    }
+    spec = {"selector": {"kubernetes.io/os": "linux"}, "moduleLoader": {"container": container}}
+    return manifest(kinds.MODULE, "bare", NAMESPACE, spec=spec)
 
 
 def _step(node: Node) -> str:
@@ -100,24 +109,40 @@ class _Bench:
         return statistics.median(once() for _ in range(_BOOTS))
 
     def boot_with_policy(self) -> float:
-        seconds = self.boot(lambda: self.node.state(NAMES).driver.boot if NAMES.ready in self.node.labels else "")
+        return self.boot(lambda: self.node.state(NAMES).driver.boot if NAMES.ready in self.node.labels else "")
+
+    def delete_policy(self) -> None:
         self._gone(POLICY)
-        return seconds
+
+    def lead_on_the_kubelet(self, build: str) -> float:
+        """With loadAtBoot, by how many seconds the host's own load has ended before its kubelet starts."""
+        apply_and_wait(self.lab, _policy(build, "DaemonSet", loadAtBoot=True))
+        wait_for(lambda: self.node.state(NAMES).driver.kept, "the build to be kept", _PATIENCE)
+        self._guest.reboot()
+        boot = self._guest.run("cat /proc/sys/kernel/random/boot_id")
+        wait_for(lambda: self.node.state(NAMES).driver.boot == boot, "the new boot", _PATIENCE)
+        assert f"{_MODULE}: loaded" in self._guest.run("journalctl --boot --unit kmod-operator-boot")
+        loaded, kubelet = (
+            int(self._guest.run(f"systemctl show --value --property ExecMain{moment}TimestampMonotonic {unit}"))
+            for moment, unit in (("Exit", "kmod-operator-boot"), ("Start", "kubelet"))
+        )
+        return (kubelet - loaded) / 1e6
+
+    def _loaded_by_kmm(self) -> Json:
+        config = self.lab.client.request("GET", kinds.NODE_MODULES.path(name=NAME))
+        return dict(config["status"]["modules"][0])
+
+    def load_with_bare_kmm(self, build: str) -> float:
+        """From the writing of a Module that is not ours until KMM says that it has loaded that build."""
+        started = time.monotonic()
+        self.lab.client.apply(_bare_module(build), "bench")
+        wait_for(
+            lambda: f":{build}-" in self._loaded_by_kmm()["config"]["containerImage"], "KMM", _PATIENCE, _POLL_SECONDS
+        )
+        return time.monotonic() - started
 
     def boot_with_bare_kmm(self) -> float:
-        def ready_in() -> str:
-            config = self.lab.client.request("GET", kinds.NODE_MODULES.path(name=NAME))
-            return str(config["status"]["modules"][0]["bootId"])
-
-        container = {
-            "modprobe": {"moduleName": _MODULE},
-            "inTreeModulesToRemove": [_MODULE],
-            "kernelMappings": [{"regexp": ".", "containerImage": _image("v1")}],
-        }
-        spec = {"selector": {"kubernetes.io/os": "linux"}, "moduleLoader": {"container": container}}
-        self.lab.client.create(manifest(kinds.MODULE, "bare", NAMESPACE, spec=spec))
-        wait_for(ready_in, "KMM's load", _PATIENCE)
-        return self.boot(ready_in)
+        return self.boot(lambda: str(self._loaded_by_kmm()["bootId"]))
 
 
 @contextmanager
@@ -135,16 +160,39 @@ def _start() -> Iterator[_Bench]:
         yield _Bench(lab, guest)
 
 
-def _out_of_service(bench: _Bench, loader: str) -> Row:
+def _tainted(upgrades: list[dict[str, float]], baseline: float) -> str:
+    """The median upgrade's seconds, as a multiple of the baseline too, and then by phase."""
+    middle = sorted(upgrades, key=lambda phases: sum(phases.values()))[len(upgrades) // 2]
+    total, phases = sum(middle.values()), ", ".join(f"{phase} {seconds:.1f}" for phase, seconds in middle.items())
+    return f"{total:.1f} s, {total / baseline:.2f} x ({phases})"
+
+
+def _on_our_daemon_sets(bench: _Bench) -> Iterator[Row]:
     """Bare pods and upgrades take turns, so that both meet the same load."""
-    apply_and_wait(bench.lab, _policy("v1", loader))
-    turns = [(bench.bare_pod(), bench.upgrade(build, loader)) for build in ("v2", "v1", "v2")]
+    apply_and_wait(bench.lab, _policy("v1", "DaemonSet"))
+    turns = [(bench.bare_pod(), bench.upgrade(build, "DaemonSet")) for build in _UPGRADES]
     bare = statistics.median(pod for pod, _ in turns)
-    _, middle, _ = sorted((phases for _, phases in turns), key=lambda phases: sum(phases.values()))
-    phases = ", ".join(f"{phase} {seconds:.1f}" for phase, seconds in middle.items())
-    total = sum(middle.values())
-    measured = f"{total:.1f} s, {total / bare:.1f} x ({phases})"
-    return f"Tainted in an upgrade, {loader} loader", measured, f"a bare pod's start {bare:.1f} s", _TARGETS[loader]
+    tainted = _tainted([phases for _, phases in turns], bare)
+    yield "Tainted in an upgrade, DaemonSet loader", tainted, f"a bare pod's start {bare:.1f} s", "2 x"
+    yield "Boot to ready, DaemonSet loader", f"{bench.boot_with_policy():.1f} s", "", "no slower than bare KMM"
+    lead = bench.lead_on_the_kubelet(_UPGRADES[-1])
+    yield "Driver loaded at boot, with `loadAtBoot`", f"{lead:.1f} s before the kubelet starts", "", "before it"
+    bench.delete_policy()
+
+
+def _on_kmm(bench: _Bench) -> Iterator[Row]:
+    apply_and_wait(bench.lab, _policy("v1", "KMM"))
+    upgrades, boot = [bench.upgrade(build, "KMM") for build in _UPGRADES], bench.boot_with_policy()
+    bench.delete_policy()
+    bench.load_with_bare_kmm("v1")
+    bare, bare_boot = statistics.median(map(bench.load_with_bare_kmm, _UPGRADES)), bench.boot_with_bare_kmm()
+    yield (
+        "Tainted in an upgrade, on KMM",
+        _tainted(upgrades, bare),
+        f"bare KMM's unload and load {bare:.1f} s",
+        "1.15 x",
+    )
+    yield "Boot to ready, on KMM", f"{boot:.1f} s, {boot / bare_boot:.2f} x", f"bare KMM {bare_boot:.1f} s", "1.3 x"
 
 
 def node(_size: int) -> Iterator[Row]:
@@ -152,10 +200,6 @@ def node(_size: int) -> Iterator[Row]:
         yield "The real node", "not run: it needs root on Debian 12", "", ""
         return
     with _start() as bench:
-        boots = {}
-        for loader in _TARGETS if KMM_MANAGER else ["DaemonSet"]:
-            yield _out_of_service(bench, loader)
-            boots[loader] = bench.boot_with_policy()
-        bare = f"bare KMM {bench.boot_with_bare_kmm():.1f} s" if KMM_MANAGER else ""
-        measured = "; ".join(f"{loader} {seconds:.1f} s" for loader, seconds in boots.items())
-        yield "Boot to ready", measured, bare, "no slower than bare KMM"
+        yield from _on_our_daemon_sets(bench)
+        if KMM_MANAGER:
+            yield from _on_kmm(bench)

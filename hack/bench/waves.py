@@ -22,12 +22,12 @@ class _LabWithLeases(Lab):
 
 def waves(size: int) -> Iterator[Row]:
     size = size * 3 // 10
-    trivial = baselines.trivial_rolling_update(size).seconds
+    trivial, safe = baselines.trivial_rolling_update(size).seconds, baselines.floors(size).safe_order.seconds
     with fleet(size) as lab:
         start_operator(lab)
         apply_and_wait(lab, policy())
         ours = apply_and_wait(lab, policy("v2"))
-    baseline = f"a DaemonSet of trivial pods {trivial:.1f} s"
+    baseline = f"a DaemonSet of trivial pods {trivial:.1f} s; the safe order {safe:.1f} s, {safe / trivial:.1f} x"
     yield f"Rollout to {size} nodes, `soak: 0s`", f"{ours:.1f} s, {ours / trivial:.1f} x", baseline, "4 x"
 
 
