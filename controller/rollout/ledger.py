@@ -52,7 +52,7 @@ def _entry(managed: ManagedNode, state: NodeState, ledger: Ledger, failure: Fail
             node=managed.node.name,
             key=managed.key,
             culprits=_culprits(managed, reason),
-            is_canary=failing.is_canary(state, managed.facts, desired) and not revision.is_odd(managed.node),
+            is_canary=failing.is_canary(state, managed.facts, desired),
             is_first_install=failing.is_first_install(state, managed.facts, desired) and not broke_operands,
             was_given=was_given,
             is_good=desired.is_safe,
@@ -60,6 +60,9 @@ def _entry(managed: ManagedNode, state: NodeState, ledger: Ledger, failure: Fail
     if failure and not entry.was_given and reason not in LOSSES and managed.node.up:
         # It is alive, and stuck on its way to the build. That is no loss, and no fault unless a hook has failed.
         entry = entry._replace(culprits=entry.culprits if reason == PRE_UNLOAD_FAILED else (), was_given=True)
+    if failure and reason not in LOSSES and revision.is_odd(managed.node):
+        # The fault may be the one that it had before. A loss is never put down to the node.
+        entry = entry._replace(is_canary=False)
     if failure:
         entry = entry if failure.build is None else entry._replace(key=failure.build)
         return entry._replace(reason=reason, message=failure.message, is_repeat=failure.is_repeat, is_excused=False)
