@@ -240,6 +240,16 @@ class DesiredRevision:
     def _good_drivers(self) -> frozenset[str]:
         return (self.last_good and self.last_good.fate.good_builds) or frozenset()
 
+    @cached_property
+    def suspects(self) -> dict[str, Problem]:
+        """By key, the builds that no further node gets since they have cost nodes. A version label overrules that."""
+        stored = {} if self.revision.manual else self.fate.suspects
+        return {
+            key: Problem(reason, f"{message} No further node gets that build until kmod-operator retry is run.")
+            for key, (reason, message) in stored.items()
+            if key not in self._good_drivers
+        }
+
     def is_odd(self, node: Node) -> bool:
         """Whether the last good revision failed on the node, though it served on the others."""
         return self.last_good is not None and node.uid in self.last_good.fate.failed_on
@@ -321,7 +331,8 @@ class DesiredRevision:
 
     def withholds(self, build: str) -> bool:
         """Whether no further node may get the build, since it has failed or is halted."""
-        return build in self.fate.failed_builds or (self.halted and not self.is_good(build))
+        has_failed = build in self.fate.failed_builds or build in self.suspects
+        return has_failed or (self.halted and not self.is_good(build))
 
     def gives_at_once(self, target: Target) -> bool:
         """Whether a node that has joined, or has booted a new kernel, gets this driver without waiting for a turn."""

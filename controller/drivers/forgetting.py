@@ -7,10 +7,12 @@
 | a retry                     | none                                             | all                  | unfailed    |
 | a rollback begins           | none                                             | all                  | none        |
 | a deletion begins           | none                                             | none                 | none        |
-| the rollout ends            | of the builds that have failed, or are not good  | none                 | none        |
+| the rollout ends            | of the builds that have failed, or are not good  | those to be mended   | none        |
+
+A build that has cost nodes outlasts all but a retry, as one of the policy's `suspects`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Set
 
 from controller.stored.ledger import Entry, Ledger
 
@@ -41,12 +43,15 @@ def turned(ledger: Ledger, direction: str) -> Ledger:
     return Ledger(direction, changed=ledger.changed) if ledger.direction else ledger._replace(direction=direction)
 
 
-def after_the_rollout(ledger: Ledger, is_cleared: Callable[[str], bool]) -> Ledger:
+def after_the_rollout(ledger: Ledger, is_cleared: Callable[[str], bool], to_be_mended: Set[str]) -> Ledger:
     """The ledger to keep while no node is changing or watched. `is_cleared` says that a build is good, and not failed.
 
     It keeps the entries of all other builds. Otherwise nodes that come to one slowly, as on patch day, could all fail
-    on it and each be the first to.
+    on it and each be the first to. `to_be_mended` has the UIDs of the nodes that differ from what is wanted, as one
+    that is down may. If we changed such a node, it goes on counting against the budget.
     """
     failed = {at: entry for at, entry in ledger.failed.items() if not is_cleared(entry.key)}
     kept = Ledger(ledger.direction, failed=failed, fleet=ledger.fleet) if failed else Ledger()
-    return kept._replace(lost_joiners=ledger.lost_joiners)
+    return kept._replace(
+        changed=tuple(uid for uid in ledger.changed if uid in to_be_mended), lost_joiners=ledger.lost_joiners
+    )

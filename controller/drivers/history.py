@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from api.v1alpha1.upgrade import UpgradePolicy
-from controller.drivers import forgetting
+from controller.drivers import forgetting, suspects
 from controller.drivers.resolve import Driver
 from controller.drivers.revision import Revision
 from controller.snapshot.problem import Problem
@@ -89,6 +89,18 @@ class Watches(NamedTuple):
     is_past_tolerance: bool = False
     # The fault that has taken it past that, if it was no loss.
     fault: Problem | None = None
+    # By the key of its build, how one of the nodes in `failed` did so.
+    causes: dict[str, Problem] = {}  # noqa: RUF012 (never changed)
+
+
+def _gives_build(revision: Revision, key: str, request: Request) -> bool:
+    """Whether the revision has that build, for one of the kernels that the policy's nodes run."""
+    return key.startswith(tuple(filter(None, map(revision.driver_key, request.kernels))))
+
+
+def _not_retried(fate: Fate, revision: Revision, request: Request) -> dict[str, tuple[str, str]]:
+    """The suspects that a retry of that revision leaves: those that it does not ask for."""
+    return {key: why for key, why in fate.suspects.items() if not _gives_build(revision, key, request)}
 
 
 def _gives_all(revision: Revision, culprits: tuple[str, ...], request: Request) -> bool:
@@ -105,11 +117,11 @@ def _superseded(record: Record, successor: Record, request: Request) -> Record:
     """
     fate = record.fate
     if fate.is_complete and not fate.good and not successor.fate.good:
-        kept = tuple(filter(None, map(successor.revision.driver_key, request.kernels)))
-        replaced = {key for key in fate.ledger.proven - fate.failed_builds if key and not key.startswith(kept)}
+        proven = fate.ledger.proven - fate.failed_builds
+        replaced = {key for key in proven if key and not _gives_build(successor.revision, key, request)}
         fate = fate._replace(good=True, good_builds=frozenset(replaced).union(fate.good_builds or ()))
         fate = fate._replace(still_watched=fate.ledger.watched)
-    return record._replace(fate=fate._replace(ledger=Ledger(), is_complete=False, halt=None, let_go={}))
+    return record._replace(fate=fate._replace(ledger=Ledger(), is_complete=False, halt=None, let_go={}, suspects={}))
 
 
 @dataclass(frozen=True)
@@ -175,6 +187,7 @@ class History:
             ledger=ledger,
             failed_on=earlier.failed_on,
             let_go=old.let_go,
+            suspects=_not_retried(old, revision, request) if retried else suspects.before_forgetting(old).suspects,
             displaces=old.displaces,
             adopted_operands=old.adopted_operands,
         )
@@ -189,15 +202,23 @@ class History:
     def with_watches(self, watches: Watches) -> "History":
         """The history with what has become of the watches that the last good revision had left when it was superseded.
 
-        After too many losses it is no longer good, and after too many faults it has failed, unless it is the only way
-        back that there is.
+        After too many losses it is no longer good, and after too many faults it has failed. If it is the only way back
+        that there is, it stays that for its other builds. Either way, those that the nodes failed on are suspects.
         """
         if not (good := self.last_good) or not good.fate.still_watched:
             return self
         fate = good.fate._replace(still_watched=watches.running, failed_on=good.fate.failed_on | watches.failed)
-        if watches.is_past_tolerance and sum(each.fate.good for each in self.records) > 1:
+        if not watches.is_past_tolerance:
+            return self._with_fate_of(good, fate)
+        others, builds = [each.fate for each in self.records if each.fate.good and each is not good], fate.good_builds
+        promoted_early = (builds or frozenset()).difference(*(each.good_builds or () for each in others))
+        blamed = {key: (why.reason, why.message) for key, why in watches.causes.items() if key in promoted_early}
+        if others:
             fate = fate._replace(good=False, good_builds=frozenset(), still_watched=frozenset(), failure=watches.fault)
-        return self._with_fate_of(good, fate)
+        else:
+            fate = fate._replace(good_builds=promoted_early.difference(blamed))
+        history = self._with_fate_of(good, fate)
+        return history.with_fate(suspects.with_suspects(history.records[-1].fate, blamed))
 
     def _with_fate_of(self, record: Record, fate: Fate) -> "History":
         return History(tuple(each._replace(fate=fate) if each is record else each for each in self.records))

@@ -15,6 +15,7 @@ from controller.stored.lineup import own_of
 from controller.stored.phases import Loading, Proving, Serving
 from controller.stored.state import NodeState
 
+AWAITING_VERSION_LABEL = "AwaitingVersionLabel"
 AWAITS_LEAVE = Problem(
     "LeavingHeld",
     f"More nodes would leave within an hour than maxUnavailable. Correct the selector or labels, or set {ALLOW_LEAVE}.",
@@ -375,7 +376,7 @@ def _until_labelled(state: NodeState, facts: Facts, target: Target) -> Desired:
     That is what it has, or no driver if the label has been removed.
     """
     label = facts.revision.version_label
-    problem = Problem("AwaitingVersionLabel", f"Set the node label {label}={target.version} to load that version.")
+    problem = Problem(AWAITING_VERSION_LABEL, f"Set the node label {label}={target.version} to load that version.")
     had_label = bool(state.driver.version) or facts.loader.loads_by_version
     if (had_label and label not in facts.node.labels) or state.driver.kernel != facts.node.kernel:
         return _remove(state, facts, problem)

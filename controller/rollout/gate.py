@@ -13,7 +13,7 @@ from typing import NamedTuple, Protocol
 from api.labels import Names
 from api.v1alpha1.upgrade import UpgradePolicy
 from controller.node.transitions import Place
-from controller.rollout.verdict import told, untolerated
+from controller.rollout.verdict import untolerated
 from controller.snapshot.node import Node
 from controller.snapshot.problem import Problem
 from controller.stored.ledger import Ledger
@@ -79,7 +79,7 @@ def account(
         if is_moving or (node.name in ailing and member.is_starting_up):
             passing.add(node.name)
     vanished = untolerated(ledger, upgrade).difference(present) if ledger.failed else set()
-    last = next((told(entry) for (uid, _), entry in reversed(ledger.failed.items()) if uid in vanished), "")
+    last = next((entry.told for (uid, _), entry in reversed(ledger.failed.items()) if uid in vanished), "")
     return Account(names.policy, upgrade.budget(len(served)), served, places, ailing, len(vanished), passing, last)
 
 

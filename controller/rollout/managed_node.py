@@ -16,6 +16,7 @@ from controller.node.step import step, take_place
 from controller.node.transitions import GIVING_MOVES, Move, Permit, Place, Transition
 from controller.snapshot.node import Node
 from controller.snapshot.problem import Problem
+from controller.stored import digests
 from controller.stored.phases import Reloading
 from controller.stored.state import NodeState
 
@@ -102,6 +103,12 @@ class ManagedNode:
     def key(self) -> str:
         """The key of the build that the node is to have. Empty if it is to have no driver."""
         return self.desired.target.key if self.desired.target else ""
+
+    @property
+    def key_as_found(self) -> str:
+        """The key of the build that the pass found on the node, whatever it is to have."""
+        driver = self.found.driver
+        return digests.canary_key(digests.driver_key(driver.loader, driver.digest), self.node.architecture)
 
     @property
     def is_first(self) -> bool:

@@ -8,17 +8,16 @@ from controller.drivers.desired_revision import DesiredRevision
 from controller.drivers.history import Watches
 from controller.node.transitions import Permit
 from controller.objects.effects import Effect
-from controller.rollout import leaving, ledger, progress, survey
+from controller.rollout import leaving, ledger, progress, survey, suspicion
 from controller.rollout.gate import Account, Gate, account
 from controller.rollout.image_checks import ImageChecks, check_images
 from controller.rollout.managed_node import ManagedNode
 from controller.rollout.permits import Permits, Surroundings, step_alone
 from controller.rollout.progress import Progress
-from controller.rollout.promotion import failed_on_the_way_back, promoted, watches_of_the_way_back
-from controller.rollout.verdict import Verdict, judge, told
+from controller.rollout.promotion import promoted, watches_of_the_way_back
+from controller.rollout.verdict import Verdict, judge
 from controller.snapshot.problem import Problem
 from controller.stored import digests
-from controller.stored.ledger import Ledger
 from controller.stored.revisions import Fate
 
 
@@ -51,10 +50,8 @@ def plan_rollout(revision: DesiredRevision, nodes: list[ManagedNode], around: Su
     nodes = [managed if managed.is_kept else step_alone(managed, around) for managed in nodes]
     entries = ledger.catch_up(revision, nodes, around.present)
     verdict = judge(entries, revision.upgrade, on_trial=revision.on_trial)
-    failed_builds = revision.fate.failed_builds if revision.direction == "back" else frozenset()
-    fate = revision.fate._replace(
-        ledger=entries, halt=verdict.halt, failed_builds=failed_builds.union(verdict.failed_builds)
-    )
+    verdict = verdict._replace(failed_builds=verdict.failed_builds | suspicion.among_the_wanted(revision, nodes))
+    fate = revision.fate._replace(ledger=entries, halt=verdict.halt, failed_builds=frozenset(verdict.failed_builds))
     revision = replace(revision, fate=fate._replace(failed_on=fate.failed_on.union(entries.failed_nodes)))
     own = account(revision.revision.names, revision.upgrade, nodes, entries, around.present)
 
@@ -73,10 +70,12 @@ def plan_rollout(revision: DesiredRevision, nodes: list[ManagedNode], around: Su
     problems = permits.pulls.failures | dict.fromkeys(permits.held_back, progress.STOPPED) | checks.problems()
     nodes = [permits.stepped(managed, problems, let_go) for managed in nodes]
     fate = survey.recorded(revision.fate, awaited, checks)._replace(ledger=ledger.closed(entries, nodes), let_go=let_go)
+    fate = suspicion.in_a_rollback(fate, nodes) if revision.failure else fate
     if failure:
-        fate = fate._replace(failure=failure[0], culprits=failure[1], failed_builds=failed_on_the_way_back(revision))
-    elif not (working or entries.watched or verdict.halt or revision.on_trial or _is_to_be_mended(entries, nodes)):
-        fate = fate._replace(ledger=forgetting.after_the_rollout(entries, revision.is_cleared))
+        fate = suspicion.on_failing(revision, fate)._replace(failure=failure[0], culprits=failure[1])
+    elif not (working or entries.watched or verdict.halt or revision.on_trial):
+        differing = {each.node.uid for each in nodes if each.desired.differs} if entries.changed else set()
+        fate = fate._replace(ledger=forgetting.after_the_rollout(entries, revision.is_cleared, differing))
     fate, good_builds = (
         promoted(revision, nodes, fate) if not failure else (fate._replace(is_complete=False), frozenset())
     )
@@ -99,12 +98,6 @@ def plan_rollout(revision: DesiredRevision, nodes: list[ManagedNode], around: Su
     )
 
 
-def _is_to_be_mended(entries: Ledger, nodes: list[ManagedNode]) -> bool:
-    """Whether a changed node, such as one that is down, still has what it was given though that is no longer wanted."""
-    changed = set(entries.changed)
-    return bool(changed) and any(each.desired.differs and each.node.uid in changed for each in nodes)
-
-
 def _is_watch_over(managed: ManagedNode) -> bool:
     return managed.state.watch is not None and managed.facts.now >= managed.state.watch.until
 
@@ -125,7 +118,7 @@ def _failure(
 ) -> tuple[Problem, tuple[str, ...]] | None:
     """What fails the revision that is on trial, if anything does, and the culprits."""
     if entry := verdict.fatal:
-        return Problem(entry.reason, told(entry)), entry.culprits
+        return Problem(entry.reason, entry.told), entry.culprits
     for checked in checks.checked if revision.on_trial else ():
         # With nothing to go back to, a bad image only blocks its own nodes, so that fixing it needs no retry.
         if checked.failure and revision.can_fall_back(checked.target):

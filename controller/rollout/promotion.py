@@ -1,9 +1,8 @@
 """When a revision is complete, and when it and its builds become good."""
 
-from itertools import starmap
-
 from controller.drivers.desired_revision import DesiredRevision
 from controller.drivers.history import Watches
+from controller.node.desired import AWAITING_VERSION_LABEL
 from controller.node.handlers.failing import is_excused, loss_since
 from controller.node.handlers.watching import has_outlived_it, lasting_fault
 from controller.node.transitions import Permit
@@ -11,7 +10,6 @@ from controller.rollout.exposure import needs_canary
 from controller.rollout.managed_node import ManagedNode
 from controller.rollout.verdict import tolerated_losses
 from controller.snapshot.problem import Problem
-from controller.stored import digests
 from controller.stored.phases import Failed
 from controller.stored.revisions import Fate
 
@@ -48,23 +46,24 @@ def watches_of_the_way_back(revision: DesiredRevision, nodes: list[ManagedNode])
     good, watched = revision.last_good, revision.watched_on_the_way_back
     if not good or not watched:
         return Watches()
-    running, lost, faults = set[str](), set[str](), dict[str, Problem]()
+    running, lost, faults, causes = set[str](), dict[str, Problem](), dict[str, Problem](), dict[str, Problem]()
     for managed in (each for each in nodes if each.node.uid in watched):
         state, facts, uid = managed.found, managed.facts, managed.node.uid
         if not (watch := state.watch) or watch.is_excused or state.change:
             continue
         if not watch.faltering_since and facts.clock.passed(watch.until):
             continue
-        if loss_since(watch.boot, facts):
-            lost.update([] if is_excused(state, facts, managed.desired) else [uid])
-        elif fault := lasting_fault(state, facts):
-            faults[uid] = Problem(fault.reason, f"On {managed.node.name}: {fault.message}")
-        else:
+        loss = loss_since(watch.boot, facts)
+        if not (problem := loss or lasting_fault(state, facts)):
             running.add(uid)
+        elif not (loss and is_excused(state, facts, managed.desired)):
+            cause = Problem(problem.reason, f"On {managed.node.name}: {problem.message}")
+            (lost if loss else faults)[uid] = causes[managed.key_as_found] = cause
     fleet, count = sum(managed.is_served for managed in nodes), len(good.fate.failed_on.union(lost, faults))
     fault = faults[min(faults)] if faults and count > revision.upgrade.tolerated_failures(fleet) else None
     has_lost_too_many = bool(lost) and count > tolerated_losses(revision.upgrade, fleet)
-    return Watches(frozenset(running), frozenset({*lost, *faults}), has_lost_too_many or fault is not None, fault)
+    is_past_tolerance = has_lost_too_many or fault is not None
+    return Watches(frozenset(running), frozenset({*lost, *faults}), is_past_tolerance, fault, causes)
 
 
 def _is_on_its_way(managed: ManagedNode) -> bool:
@@ -95,6 +94,9 @@ def _is_unfinished(revision: DesiredRevision, managed: ManagedNode) -> bool:
     if desired.problem and desired.problem.reason == "NoKernelMapping" and managed.has_driver_loaded:
         # A revision that has lost a kernel's mapping is no way back for that kernel's nodes.
         return True
+    if desired.problem and desired.problem.reason == AWAITING_VERSION_LABEL:
+        # Such a revision has no canary and no watches. The admin vouches for it only by giving it to every node.
+        return node.up
     if not state.change and not desired.differs:
         return bool(ledger.changed) and node.up and managed.why_not_serving is not None and node.uid in ledger.changed
     is_passed_over = state.returning is not None and not state.change
@@ -109,18 +111,3 @@ def _is_unfinished(revision: DesiredRevision, managed: ManagedNode) -> bool:
         return not is_given_up or (node.up and not isinstance(state.phase, Failed))
     is_awaited = needs_canary(revision, managed) and not managed.facts.clock.passed(node.down_since + _UNTRIED_SECONDS)
     return node.up or is_awaited
-
-
-def failed_on_the_way_back(revision: DesiredRevision) -> frozenset[str]:
-    """For a revision that has just failed: the builds of the way back whose modules have already cost it nodes.
-
-    A rollback forgets the ledger, and would give those modules to another canary on a kernel that has no good build.
-    """
-    fate = revision.fate
-    losses = (each for each in fate.ledger.failed.values() if each.is_loss and each.key in fate.failed_builds)
-    platforms = (
-        (kernel, digests.architecture_of(each.key))
-        for each in losses
-        for kernel in filter(None, map(digests.kernel_of_culprit, each.culprits))
-    )
-    return frozenset(filter(None, starmap(revision.untried_twin, platforms)))

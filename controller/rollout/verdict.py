@@ -31,11 +31,6 @@ class Verdict(NamedTuple):
     alarm: Problem | None = None
 
 
-def told(entry: Entry) -> str:
-    """The entry's failure as a message, with its node's name if that was kept."""
-    return f"On {entry.node}: {entry.message}" if entry.node else "A node failed during its change, or soon after it."
-
-
 def _count(entries: list[Entry]) -> int:
     return sum(1 + entry.is_repeat for entry in entries)
 
@@ -75,7 +70,7 @@ def _why_failed(entries: list[Entry], tolerated: int) -> Problem | None:
     decisive = next((entry for entry in canaries if entry.is_loss or not entry.is_first_install), None)
     if not decisive and (len(canaries) > 1 or _count(faults) > max(tolerated, 1)):
         decisive = faults[0]
-    return decisive and Problem(decisive.reason, f"{told(decisive)} No other node of its kind gets that build.")
+    return decisive and Problem(decisive.reason, f"{decisive.told} No other node of its kind gets that build.")
 
 
 def _halt(ledger: Ledger, upgrade: UpgradePolicy) -> Problem | None:
@@ -89,9 +84,7 @@ def _halt(ledger: Ledger, upgrade: UpgradePolicy) -> Problem | None:
     if not early and _count(late) <= tolerated_losses(upgrade, ledger.fleet):
         return None
     names = ", ".join(dict.fromkeys(entry.node for entry in late[-5:] if entry.node))
-    what = (
-        f"{told(early[0])} It did not have the new build." if early else f"Nodes were lost: {names}. {told(late[-1])}"
-    )
+    what = f"{early[0].told} It did not have the new build." if early else f"Nodes were lost: {names}. {late[-1].told}"
     return Problem("RolloutHalted", f"{what} Healthy nodes stay as they are. Run kmod-operator retry, or undo.")
 
 

@@ -66,6 +66,9 @@ class PolicyResult:
                 words.append(f"Revision {record.number} has failed too. {record.failure.message}")
         if spared := sum(isinstance(managed.desired, Spared) for managed in self.nodes):
             words.append(f"Nodes that keep an earlier edit's driver, which has not failed: {spared}.")
+        withheld = sorted(self.revision.suspects.keys() & self.rollout.fate.failed_builds)
+        if withheld:
+            words.append(f"A build of the good revision is held back. {self.revision.suspects[withheld[0]].message}")
         return " ".join(words)
 
     @property

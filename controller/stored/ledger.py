@@ -41,6 +41,11 @@ class Entry(NamedTuple):
         """Whether the node's failure is no evidence against the build: it was lost, or was never given the build."""
         return self.reason in LOSSES or not self.was_given
 
+    @property
+    def told(self) -> str:
+        """The failure as a message, with its node's name if that was kept."""
+        return f"On {self.node}: {self.message}" if self.node else "A node failed during its change, or soon after it."
+
 
 class Ledger(NamedTuple):
     """One rollout's record of its nodes. They are known by their UIDs, unless a field says otherwise."""

@@ -39,6 +39,13 @@ class Trial:
     deaths: dict = field(default_factory=dict)
 
 
+class Suspect(NamedTuple):
+    """It goes to no further host until a retry, unless another policy asks for it, or this one in another way."""
+
+    wish: object
+    dead: list
+
+
 class Trials:
     def __init__(self, world, wishes):
         self.world, self.wishes = world, wishes
@@ -47,6 +54,8 @@ class Trials:
         self._trials, self._soaking = {}, {}
         # By policy and content: each host that a doomed operand has replaced a working one on, and when.
         self._operand_tries = {}
+        # By content and platform, the drivers that had cost too many hosts when an edit ended their trial.
+        self._suspects = {}
 
     def _catch_up(self):
         for (host, key), (since, soak) in list(self._soaking.items()):
@@ -54,10 +63,18 @@ class Trials:
             alive_until = self.world.now if host.is_alive else host.silent_since
             if has_it and alive_until >= since + soak:
                 self._proven.setdefault(key, set()).add(host)
-            if has_it and alive_until >= since + _SOAKS_A_WATCH * soak:
+            if has_it and (alive_until >= since + _SOAKS_A_WATCH * soak or self._is_vouched_for(host, key[0])):
                 self._good.add(key)
             if not has_it or key in self._good:
                 del self._soaking[host, key]
+
+    def _is_vouched_for(self, host, content):
+        """Whether the admin has given that driver, by version labels, to every host of its policy that is up."""
+        return any(
+            all(wish.has_labelled(each) for each in self.world.hosts.values() if wish.takes_on(each) and each.node.up)
+            for wish in self.wishes.values()
+            if wish.is_manual and wish.driver(host.node.kernel) == content
+        )
 
     def leaving(self, host):
         """It is about to reboot, be deleted, or have a driver unloaded."""
@@ -69,6 +86,12 @@ class Trials:
             self._soaking = {key: (since, min(soak, new.soak)) for key, (since, soak) in self._soaking.items()}
         self._catch_up()
         retried = old and new and old.policy.annotations.get(labels.RETRY) != new.policy.annotations.get(labels.RETRY)
+        if retried or not new or new.policy.deleting:
+            self._suspects = {}
+        elif old:
+            found = ((key, self._too_many_dead(trial, old)) for key, trial in self._trials.items())
+            ours = ((key, dead) for key, dead in found if dead and old.driver(key[1][1]) == key[0])
+            self._suspects |= {key: Suspect(old, dead) for key, dead in ours if key not in self._good}
         is_other = not old or not new or retried or new.policy.deleting or old.upgrades[0] != new.upgrades[0]
         if is_other or old.driver_settings() != new.driver_settings() or old.spec.depends_on != new.spec.depends_on:
             self._good.update(self._proven)
@@ -103,15 +126,14 @@ class Trials:
             (build.content, _platform(host)),
         )
         is_proven, image = self.is_proven(host, build.content), build.image
-        if key in self._good or host.marked:
+        if host.marked:
             return
-        tolerated = max(1, wish.largest("max_failures", self.world.joined))
-        seen_by = self.world.now - LAG - _CATCH_UP_SECONDS
-        is_watching = self.world.operator.stopped_until < seen_by
-        dead = {name: is_canary for name, (at, is_canary) in trial.deaths.items() if at < seen_by and is_watching}
-        assert len(dead) <= tolerated and not any(dead.values()), (
-            f"{image} goes to {host.name}, though it took {list(dead)}"
-        )
+        dead = self._dead_before_an_edit(key, wish)
+        assert not dead, f"{image} goes to {host.name} after an edit, though it took {dead}"
+        if key in self._good:
+            return
+        dead = self._too_many_dead(trial, wish)
+        assert not dead, f"{image} goes to {host.name}, though it took {dead}"
         if fate(image) in _FAULTY:
             earlier = {each.name for each, _ in trial.tries if each is not host}
             allowed = 2 if is_first or any(first for _, first in trial.tries) else 1
@@ -126,6 +148,21 @@ class Trials:
             passed = max(passed, len(self._proven.get(key, ())))
             assert chosen <= passed, f"{image} goes to {host.name} beside {names}, and only {passed} have passed"
 
+    def _too_many_dead(self, trial, wish):
+        """The hosts that it has been seen to bring down, if those include a canary or are more than is tolerated."""
+        tolerated = max(1, wish.largest("max_failures", self.world.joined))
+        seen_by = self.world.now - LAG - _CATCH_UP_SECONDS
+        is_watching = self.world.operator.stopped_until < seen_by
+        dead = {name: is_canary for name, (at, is_canary) in trial.deaths.items() if at < seen_by and is_watching}
+        return list(dead) if len(dead) > tolerated or any(dead.values()) else []
+
+    def _dead_before_an_edit(self, key, wish):
+        suspect, (content, (_, kernel)) = self._suspects.get(key), key
+        if not suspect or suspect.wish.policy.name != wish.policy.name:
+            return []
+        is_asked_otherwise = wish.driver(kernel) == content and wish.driver_settings() != suspect.wish.driver_settings()
+        return [] if is_asked_otherwise else suspect.dead
+
     def _is_on_trial(self, load, build, wish):
         host = load.host
         has_it = self.world.hosts.get(host.name) is host and any(
@@ -139,9 +176,7 @@ class Trials:
 
     def loaded(self, host, build, *, is_new, is_chosen):
         key = build.content, _platform(host)
-        wish = self.wishes.get(build.policy)
-        # A driver that the admin gives by a version label has no soak to wait for.
-        self._soaking[host, key] = self.world.now, wish.soak if wish and not wish.is_manual else 0
+        self._soaking[host, key] = self.world.now, self.wishes[build.policy].soak if build.policy in self.wishes else 0
         if is_new:
             self._trial(host, build.content).loads.append(Load(host, self.world.now, is_chosen))
 

@@ -9,6 +9,7 @@ from api import labels
 from api.v1alpha1.common import seconds
 from controller.operands.intel.gpus import DEVICE_PLUGIN, DRA_PLUGIN, MONITOR
 from tests.simulation.host import DEVICE_OF, FROM_HOST, Build
+from tests.simulation.operator import NAMESPACE
 from tests.simulation.order import parts_of
 
 # A driver that a policy loaded; GPUs that pods can ask for; XPU Manager.
@@ -76,6 +77,10 @@ class Wish:
 
     def takes_on(self, host):
         return not self.policy.deleting and self.matches(host) and self.tolerates(host)
+
+    def has_labelled(self, host):
+        label = labels.Names(self.policy.name, NAMESPACE).kmm_version
+        return host.node.labels.get(label) == self.spec.kernel_module.version
 
     def driver(self, kernel):
         """As Build.content. None if there is none for this kernel."""

@@ -261,3 +261,18 @@ def test_a_reboot_of_the_whole_fleet_halts_and_each_changed_node_comes_back_on_t
     for host in hosts:
         kernel.reboot(world, host)
     assert run(world)["Stalled"] == "RolloutHalted" and tags(hosts) == ["1"] * 4
+
+
+def test_a_node_that_stays_down_with_a_reverted_driver_makes_no_other_outage_count():
+    world, hosts = settled(spec("1"), 20, kernels=KERNELS[:1])
+    world.set_spec(spec("2"))
+    run(world, 1200)
+    world.set_up(hosts[-1], False)
+    run(world, 100)
+    world.set_spec(spec("1"))
+    run(world, 86400)
+    world.set_up(hosts[3], False)
+    run(world, 600)
+    world.set_spec(spec("3"))
+    run(world, 3000)
+    assert tags(hosts).count("3") == 18
