@@ -75,6 +75,7 @@ def rows(revisions: Revisions) -> list[Json]:
             "since": format_time(record.fate.since) if record.fate.since else None,
             "fate": _fate(record, history),
             "failure": record.failure and record.failure._asdict(),
+            "heldBack": (held_back := history.why_held_back(record)) and held_back._asdict(),
             "current": record is current,
             "stalled": stalled if record is current and not record.is_judged else None,
             "lastGood": record is history.last_good,
@@ -90,6 +91,7 @@ def _table(listed: list[Json]) -> Iterator[tuple[str, ...]]:
     for row in listed:
         said = [describe_change(change).replace(": (none) ->", ":") for change in row["changes"]]
         said += [f"{failure['reason']}: {failure['message']}"] if (failure := row["failure"]) else []
+        said += [f"Held back. {held_back['message']}"] if (held_back := row["heldBack"]) else []
         said += [f"Stalled by {row['stalled']}; see kmod-operator status"] if row["stalled"] else []
         first, *rest = said or ["-"]
         fate = row["fate"] + ", in the spec" * row["current"]

@@ -130,7 +130,8 @@ def forecast(
             result[key] += entries
         result["warnings"] += [{"policy": policy.name, **asdict(warning)} for warning in each.effects.warnings]
         conflicts = (m.problem for m in each.nodes if m.problem and m.problem.reason == "Conflict")
-        stalls = (decision.stalled, decision.desired.failure) if decision else ()
+        held_back = each.result.held_back if each.result else ()
+        stalls = (decision.stalled, decision.desired.failure, *held_back) if decision else ()
         problems = dict.fromkeys([*[_DELETING] * policy.deleting, *each.effects.errors, *conflicts, *stalls, *futile])
         result["problems"] += [{"policy": policy.name, **problem._asdict()} for problem in problems if problem]
     asked = list(result["nodes"])

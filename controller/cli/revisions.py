@@ -108,11 +108,12 @@ class Revisions:
 
     @property
     def previous(self) -> Record | None:
-        """Where an undo goes by itself, which is never to a revision that has failed."""
+        """Where an undo goes by itself, which is never to a revision that has failed or whose losses halted it."""
         latest, good = self.history.latest, self.history.last_good
         if latest and latest.failure and good and is_restorable(good) and not self.is_in_spec(good):
             return good
-        earlier = (each for each in reversed(self.history.records) if is_restorable(each) and not each.failure)
+        unfailed = (each for each in reversed(self.history.records) if not each.failure)
+        earlier = (each for each in unfailed if is_restorable(each) and not self.history.why_held_back(each))
         return next((each for each in earlier if not self.is_in_spec(each) and not self._is_half_an_edit(each)), None)
 
     def _is_half_an_edit(self, record: Record) -> bool:

@@ -45,6 +45,8 @@ def _caveats(revisions: Revisions, record: Record, restored: Spec) -> Iterator[s
     revision, latest, module = record.revision, revisions.history.records[-1].revision, restored.kernel_module
     if failure := record.failure:
         yield f"revision {record.number} has failed before: {failure.reason}: {failure.message}"
+    if held_back := revisions.history.why_held_back(record):
+        yield f"revision {record.number} has lost nodes: {held_back.message}"
     if not knows_its_operands(record) and restored.resource_registration:
         yield f"revision {record.number} does not record its operands, so they stay as they are"
     if revision.operands.outside not in ("", latest.operands.outside):

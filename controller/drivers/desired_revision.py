@@ -9,6 +9,7 @@ from api.v1alpha1.upgrade import UpgradePolicy, Verify
 from controller.drivers.history import Record
 from controller.drivers.resolve import Driver
 from controller.drivers.revision import Revision
+from controller.drivers.suspects import why_held_back
 from controller.drivers.windows import Opening
 from controller.snapshot.node import Node
 from controller.snapshot.problem import Problem
@@ -104,7 +105,7 @@ class DesiredRevision:
             return False
         by_its_loader = (each for each in self.after_the_good if each.revision.loader == driver.loader)
         giving = [each for each in by_its_loader if each.driver_of(driver)]
-        unfailed = (each.revision for each in giving if not each.failure and not each.revision.manual)
+        unfailed = (each.revision for each in giving if not each.failure)
         return any(not any(each.failure_concerns(revision, driver) for each in giving) for revision in unfailed)
 
     @cached_property
@@ -242,13 +243,9 @@ class DesiredRevision:
 
     @cached_property
     def suspects(self) -> dict[str, Problem]:
-        """By key, the builds that no further node gets since they have cost nodes. A version label overrules that."""
+        """By key, why no further node gets each build that nodes were lost with. A version label overrules that."""
         stored = {} if self.revision.manual else self.fate.suspects
-        return {
-            key: Problem(reason, f"{message} No further node gets that build until kmod-operator retry is run.")
-            for key, (reason, message) in stored.items()
-            if key not in self._good_drivers
-        }
+        return {key: why_held_back(suspect) for key, suspect in stored.items() if key not in self._good_drivers}
 
     def is_odd(self, node: Node) -> bool:
         """Whether the last good revision failed on the node, though it served on the others."""

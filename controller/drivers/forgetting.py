@@ -7,9 +7,9 @@
 | a retry                     | none                                             | all                  | unfailed    |
 | a rollback begins           | none                                             | all                  | none        |
 | a deletion begins           | none                                             | none                 | none        |
-| the rollout ends            | of the builds that have failed, or are not good  | those to be mended   | none        |
+| the rollout ends            | of the builds that have failed, or are not good  | those that differ    | none        |
 
-A build that has cost nodes outlasts all but a retry, as one of the policy's `suspects`.
+What the losses have shown of a build is kept apart, in `suspects.py`.
 """
 
 from collections.abc import Callable, Set

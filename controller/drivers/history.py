@@ -10,7 +10,7 @@ from controller.drivers.revision import Revision
 from controller.snapshot.problem import Problem
 from controller.stored import digests
 from controller.stored.ledger import Entry, Ledger
-from controller.stored.revisions import Asked, Fate
+from controller.stored.revisions import Asked, Fate, Suspect
 from controller.stored.state import AssignedDriver
 
 KEPT_REVISIONS = 10
@@ -89,18 +89,8 @@ class Watches(NamedTuple):
     is_past_tolerance: bool = False
     # The fault that has taken it past that, if it was no loss.
     fault: Problem | None = None
-    # By the key of its build, how one of the nodes in `failed` did so.
-    causes: dict[str, Problem] = {}  # noqa: RUF012 (never changed)
-
-
-def _gives_build(revision: Revision, key: str, request: Request) -> bool:
-    """Whether the revision has that build, for one of the kernels that the policy's nodes run."""
-    return key.startswith(tuple(filter(None, map(revision.driver_key, request.kernels))))
-
-
-def _not_retried(fate: Fate, revision: Revision, request: Request) -> dict[str, tuple[str, str]]:
-    """The suspects that a retry of that revision leaves: those that it does not ask for."""
-    return {key: why for key, why in fate.suspects.items() if not _gives_build(revision, key, request)}
+    # By key, the builds of the nodes in `failed`.
+    builds: dict[str, Suspect] = {}  # noqa: RUF012 (never changed)
 
 
 def _gives_all(revision: Revision, culprits: tuple[str, ...], request: Request) -> bool:
@@ -115,13 +105,14 @@ def _superseded(record: Record, successor: Record, request: Request) -> Record:
     ended. So do the drivers that the new one replaces. Those that it keeps are still watched, and are not good yet.
     `History.with_watches` takes that back if the watches end badly.
     """
-    fate = record.fate
+    # Its successor takes them over, but the write of that may be lost.
+    fate = suspects.before_forgetting(record.fate)
     if fate.is_complete and not fate.good and not successor.fate.good:
-        proven = fate.ledger.proven - fate.failed_builds
-        replaced = {key for key in proven if key and not _gives_build(successor.revision, key, request)}
+        kept = tuple(filter(None, map(successor.revision.driver_key, request.kernels)))
+        replaced = {key for key in fate.ledger.proven - fate.failed_builds if key and not key.startswith(kept)}
         fate = fate._replace(good=True, good_builds=frozenset(replaced).union(fate.good_builds or ()))
         fate = fate._replace(still_watched=fate.ledger.watched)
-    return record._replace(fate=fate._replace(ledger=Ledger(), is_complete=False, halt=None, let_go={}, suspects={}))
+    return record._replace(fate=fate._replace(ledger=Ledger(), is_complete=False, halt=None, let_go={}))
 
 
 @dataclass(frozen=True)
@@ -187,7 +178,7 @@ class History:
             ledger=ledger,
             failed_on=earlier.failed_on,
             let_go=old.let_go,
-            suspects=_not_retried(old, revision, request) if retried else suspects.before_forgetting(old).suspects,
+            suspects={} if retried else suspects.before_forgetting(old).suspects,
             displaces=old.displaces,
             adopted_operands=old.adopted_operands,
         )
@@ -202,8 +193,8 @@ class History:
     def with_watches(self, watches: Watches) -> "History":
         """The history with what has become of the watches that the last good revision had left when it was superseded.
 
-        After too many losses it is no longer good, and after too many faults it has failed. If it is the only way back
-        that there is, it stays that for its other builds. Either way, those that the nodes failed on are suspects.
+        After too many losses it is no longer good, and after too many faults it has failed. The builds of the nodes
+        that take it past that become suspects. If no other revision is good it stays the way back, less those builds.
         """
         if not (good := self.last_good) or not good.fate.still_watched:
             return self
@@ -212,7 +203,7 @@ class History:
             return self._with_fate_of(good, fate)
         others, builds = [each.fate for each in self.records if each.fate.good and each is not good], fate.good_builds
         promoted_early = (builds or frozenset()).difference(*(each.good_builds or () for each in others))
-        blamed = {key: (why.reason, why.message) for key, why in watches.causes.items() if key in promoted_early}
+        blamed = {key: suspect for key, suspect in watches.builds.items() if key in promoted_early}
         if others:
             fate = fate._replace(good=False, good_builds=frozenset(), still_watched=frozenset(), failure=watches.fault)
         else:
@@ -232,6 +223,16 @@ class History:
         if any(record.revision.name == revision.name for record in self.records):
             return self
         return History((Record(revision, 0, Fate(good=True, good_builds=None)), *self.records))
+
+    def with_way_back(self, record: Record) -> "History":
+        """The history with that record as good. None of its builds is, so each further node waits for a canary."""
+        return self._with_fate_of(record, record.fate._replace(good=True, good_builds=frozenset()))
+
+    def why_held_back(self, record: Record) -> Problem | None:
+        """Why no further node would get one of that revision's builds, if it were in the spec."""
+        stored = self.latest.fate.suspects if self.latest and not record.revision.manual else {}
+        ours = (each for key, each in stored.items() if key.startswith(f"{record.revision.driver_key(each.kernel)}/"))
+        return next(map(suspects.why_held_back, ours), None)
 
     def driver_of(self, assigned: AssignedDriver) -> Driver | None:
         """The settings behind a node's digest. None if no revision has them."""

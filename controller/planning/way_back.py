@@ -21,11 +21,24 @@ def with_a_way_back(
     if not history.last_good:
         found = loaders.foreign.way_back(nodes) or _recovered(context, history, wanted, nodes, loaders)
         found = found or _inherited(context, wanted, nodes)
-        history = history.with_good(found) if found else history
+        history = history.with_good(found) if found else _with_one_given_by_label(history, wanted, nodes)
     good, latest = history.last_good, history.latest
     if not good or not latest or good.fate.good_builds is not None:
         return history
     return history.with_good_builds(_left_serving(good.revision, nodes) - good.fate.untried - latest.fate.untried)
+
+
+def _with_one_given_by_label(history: History, wanted: Revision, nodes: list[FoundNode]) -> History:
+    """The history with a way back for the nodes that have a driver by a version label, if the spec now replaces that.
+
+    Such a revision is not good while other nodes wait for their labels.
+    """
+    for record in (each for each in reversed(history.records) if each.revision.manual and not wanted.manual):
+        drivers = (each.state.driver for each in nodes)
+        loaded = (each for each in drivers if each.loaded and record.driver_of(each))
+        if any(wanted.driver_key(each.kernel) != record.revision.driver_key(each.kernel) for each in loaded):
+            return history.with_way_back(record)
+    return history
 
 
 def _left_serving(good: Revision, nodes: list[FoundNode]) -> frozenset[str]:

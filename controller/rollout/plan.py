@@ -50,7 +50,7 @@ def plan_rollout(revision: DesiredRevision, nodes: list[ManagedNode], around: Su
     nodes = [managed if managed.is_kept else step_alone(managed, around) for managed in nodes]
     entries = ledger.catch_up(revision, nodes, around.present)
     verdict = judge(entries, revision.upgrade, on_trial=revision.on_trial)
-    verdict = verdict._replace(failed_builds=verdict.failed_builds | suspicion.among_the_wanted(revision, nodes))
+    verdict = suspicion.with_wanted_suspects(verdict, revision, nodes)
     fate = revision.fate._replace(ledger=entries, halt=verdict.halt, failed_builds=frozenset(verdict.failed_builds))
     revision = replace(revision, fate=fate._replace(failed_on=fate.failed_on.union(entries.failed_nodes)))
     own = account(revision.revision.names, revision.upgrade, nodes, entries, around.present)

@@ -11,7 +11,7 @@ from controller.rollout.managed_node import ManagedNode
 from controller.rollout.verdict import tolerated_losses
 from controller.snapshot.problem import Problem
 from controller.stored.phases import Failed
-from controller.stored.revisions import Fate
+from controller.stored.revisions import Fate, Suspect
 
 # How long a driver that no node has tried waits for its only nodes to come back up.
 _UNTRIED_SECONDS = 3600
@@ -46,7 +46,7 @@ def watches_of_the_way_back(revision: DesiredRevision, nodes: list[ManagedNode])
     good, watched = revision.last_good, revision.watched_on_the_way_back
     if not good or not watched:
         return Watches()
-    running, lost, faults, causes = set[str](), dict[str, Problem](), dict[str, Problem](), dict[str, Problem]()
+    running, lost, faults, builds = set[str](), set[str](), dict[str, Problem](), dict[str, Suspect]()
     for managed in (each for each in nodes if each.node.uid in watched):
         state, facts, uid = managed.found, managed.facts, managed.node.uid
         if not (watch := state.watch) or watch.is_excused or state.change:
@@ -58,12 +58,18 @@ def watches_of_the_way_back(revision: DesiredRevision, nodes: list[ManagedNode])
             running.add(uid)
         elif not (loss and is_excused(state, facts, managed.desired)):
             cause = Problem(problem.reason, f"On {managed.node.name}: {problem.message}")
-            (lost if loss else faults)[uid] = causes[managed.key_as_found] = cause
+            builds[managed.key_as_found] = Suspect(state.driver.kernel, *cause)
+            if loss:
+                lost.add(uid)
+            else:
+                faults[uid] = cause
     fleet, count = sum(managed.is_served for managed in nodes), len(good.fate.failed_on.union(lost, faults))
-    fault = faults[min(faults)] if faults and count > revision.upgrade.tolerated_failures(fleet) else None
-    has_lost_too_many = bool(lost) and count > tolerated_losses(revision.upgrade, fleet)
-    is_past_tolerance = has_lost_too_many or fault is not None
-    return Watches(frozenset(running), frozenset({*lost, *faults}), is_past_tolerance, fault, causes)
+    losses_tolerated = tolerated_losses(revision.upgrade, fleet)
+    # As in the verdict, one odd node does not fail a driver that has no good one before it.
+    faults_tolerated = revision.upgrade.tolerated_failures(fleet) if len(revision.good) > 1 else losses_tolerated
+    fault = faults[min(faults)] if faults and count > faults_tolerated else None
+    is_past_tolerance = fault is not None or (bool(lost) and count > losses_tolerated)
+    return Watches(frozenset(running), frozenset({*lost, *faults}), is_past_tolerance, fault, builds)
 
 
 def _is_on_its_way(managed: ManagedNode) -> bool:

@@ -58,6 +58,11 @@ class PolicyResult:
         return managed.has_driver_ready and (not wanted.manual or given.version == wanted.version)
 
     @property
+    def held_back(self) -> list[Problem]:
+        """Why no further node gets each suspect that the revision has for one."""
+        return [why for key, why in self.revision.suspects.items() if key in self.rollout.fate.failed_builds]
+
+    @property
     def _the_rollback(self) -> str:
         """What a rollback does, in words. It can go back further than one revision, and can leave some nodes alone."""
         words = ["Changed nodes return to the last good revision."]
@@ -66,9 +71,7 @@ class PolicyResult:
                 words.append(f"Revision {record.number} has failed too. {record.failure.message}")
         if spared := sum(isinstance(managed.desired, Spared) for managed in self.nodes):
             words.append(f"Nodes that keep an earlier edit's driver, which has not failed: {spared}.")
-        withheld = sorted(self.revision.suspects.keys() & self.rollout.fate.failed_builds)
-        if withheld:
-            words.append(f"A build of the good revision is held back. {self.revision.suspects[withheld[0]].message}")
+        words += [f"The good revision has a build that lost nodes. {why.message}" for why in self.held_back[:1]]
         return " ".join(words)
 
     @property

@@ -35,6 +35,14 @@ class Asked(NamedTuple):
     operands_managed_by: str
 
 
+class Suspect(NamedTuple):
+    """A build that nodes were lost with: its kernel, and how the first of them was lost."""
+
+    kernel: str
+    reason: str
+    message: str
+
+
 class Fate(NamedTuple):
     """What has become of a revision: whether it is good or has failed, and how far its rollout has got."""
 
@@ -69,8 +77,8 @@ class Fate(NamedTuple):
     # The rest is the policy's, and passes from each revision to the next.
     # By UID, when each node that the policy no longer selects was allowed to leave.
     let_go: dict[str, float] = {}  # noqa: RUF012 (never changed)
-    # By key, the builds that have cost nodes in an earlier rollout, each with a reason and a message.
-    suspects: dict[str, tuple[str, str]] = {}  # noqa: RUF012 (never changed)
+    # By key, the builds that nodes were lost with in an earlier rollout.
+    suspects: dict[str, Suspect] = {}  # noqa: RUF012 (never changed)
     # A first load takes a module of the node's own out of the kernel.
     displaces: bool = False
     # The operand settings that pods from before we marked them are taken to have.
@@ -128,7 +136,7 @@ def encode_fate(fate: Fate) -> dict[str, str]:
         "halt": list(fate.halt or ()),
         "failedBuilds": sorted(fate.failed_builds),
         "letGo": fate.let_go,
-        "suspects": {key: list(why) for key, why in fate.suspects.items()},
+        "suspects": {key: list(suspect) for key, suspect in fate.suspects.items()},
         "culprits": fate.culprits,
         "untried": sorted(fate.untried),
         "surveyed": sorted(fate.surveyed),
@@ -164,7 +172,7 @@ def _decode_fate(text: str) -> Fate:
         halt=(record["halt"][0], record["halt"][1]) if "halt" in record else None,
         failed_builds=frozenset(record.get("failedBuilds", ())),
         let_go=record.get("letGo", {}),
-        suspects={key: (why[0], why[1]) for key, why in record.get("suspects", {}).items()},
+        suspects={key: Suspect(*fields[:3]) for key, fields in record.get("suspects", {}).items()},
         attempt=record["attempt"],
         since=float(record["since"]),
         failure=(reason, message) if reason else None,

@@ -68,6 +68,6 @@ def test_every_key_that_this_release_writes_is_known_to_it():
     fate = revisions.Fate(
         *(True, some, True, some, "1", 1.0, ("R", "m"), revisions.UpgradePolicy(soak="1s"), ("a",), ("R", "m")),
         *(some, some, some, Ledger(direction="forward"), some, revisions.Asked("KMM", ""), {"u": 1.0}),
-        *({"KMM/d/amd64": ("R", "m")}, True, "c"),
+        *({"KMM/d/amd64": revisions.Suspect("6.8", "R", "m")}, True, "c"),
     )
     assert all(fate) and revisions.decode_fate(revisions.encode_fate(fate)) == fate

@@ -169,7 +169,7 @@ def test_a_revision_with_operands_and_a_ledger_opens_whole():
     entry = '["u1","n1","KMM/d",["driver 6.8.0 KMM/d"],true,false,"NodeLost","why"]'
     record = (
         '{"good":true,"attempt":"2.e3b0c4","since":5.0,"failure":[],"upgradePolicy":{"soak":"5m"},'
-        '"suspects":{"KMM/f/amd64":["NodeLost","why"]},'
+        '"suspects":{"KMM/f/amd64":["6.8.0","NodeLost","why"]},'
         '"culprits":["operands c"],"untried":["KMM/e"],"ledger":{"direction":"forward",'
         f'"changing":[{entry}],"failed":[{entry}],"changed":"u2 u3","proven":["KMM/d"]}},'
         '"displaces":true,"adoptedOperands":"c"}'

@@ -1,9 +1,17 @@
-"""No edit gives a further node a build that has cost nodes. Default settings."""
+"""No edit gives a further node a build that nodes were lost with. Default settings."""
 
 import pytest
 
+from api import kinds
+from controller.cli import history
+from controller.cli.plan import forecast
+from controller.cli.revisions import Revisions
+from controller.objects.context import PlanContext
+from controller.planning.revisions import load_history
+from controller.snapshot.clock import Clock
+from controller.snapshot.workload_reader import Reading
 from tests.simulation import events, host, kernel
-from tests.simulation.cases import fleet, run, run_until, settled, spec, tags
+from tests.simulation.cases import by_kernel, fleet, run, run_until, settled, spec, tags
 from tests.simulation.fleets import label_versions
 from tests.simulation.host import KERNELS
 
@@ -39,22 +47,30 @@ def test_neither_a_rollback_nor_a_revert_gives_a_new_kernel_the_build_that_hung_
     world.set_spec(edit)
     run(world, 1500)
     assert tags([waiting]) == [""]
-    assert "A build of the good revision is held back. On n0: The node went down" in str(world.operator.status())
+    assert "The good revision has a build that lost nodes. On n0: The node went down" in str(world.operator.status())
     world.set_spec(spec("fussy"))
     assert run(world, 1500)["Stalled"] == "NodeLost" and tags([waiting]) == [""]
 
 
-def test_a_retry_frees_a_suspect_only_if_the_spec_asks_for_it():
+def test_a_retry_frees_the_build_that_a_rollback_wants():
     world, waiting = after_a_bad_patch_day()
     world.defused = True
     world.set_spec(spec("missing"))
     run(world, 1500)
     world.retry()
-    assert run(world, 1500)["Stalled"] == "ImageCheckFailed" and tags([waiting]) == [""]
-    world.set_spec(spec("fussy"))
-    run(world, 1500)
+    assert run(world, 1500)["Stalled"] == "ImageCheckFailed" and tags([waiting]) == ["fussy"]
+
+
+def test_a_retry_frees_the_build_of_a_kernel_that_no_node_runs_yet():
+    world, waiting = after_a_bad_patch_day()
+    world.defused = True
+    kernel.reboot(world, waiting, OLD)
+    world.set_spec(spec("fussy") | {"logLevel": 3})
+    run(world, 3000)
     world.retry()
-    assert run(world, 1500) == READY and tags([waiting]) == ["fussy"]
+    run(world)
+    kernel.reboot(world, waiting, NEW)
+    assert run(world) == READY and tags([waiting]) == ["fussy"]
 
 
 @on_both_loaders
@@ -94,7 +110,7 @@ def test_a_first_driver_that_an_edit_made_the_way_back_goes_no_further_once_its_
     run_until(world, lambda: world.operator.plans and world.operator.is_ready("p"))
     world.set_spec(spec("missing", loader))
     assert dead_after_repairs(world) == len(hosts)
-    assert "A build of the good revision is held back" in str(world.operator.status())
+    assert "The good revision has a build that lost nodes" in str(world.operator.status())
 
 
 @pytest.mark.parametrize("labelled", [5, 0], ids=["an upgrade", "a first driver"])
@@ -121,3 +137,112 @@ def test_a_canarys_loss_fails_the_build_though_that_node_was_lost_under_the_one_
     world.set_spec(spec("panics"))
     world.set_up(hosts[-1], True)
     assert dead_after_repairs(world) == 1 and hosts[-1].hung
+
+
+@on_both_loaders
+@pytest.mark.parametrize(("edit", "good_before"), [("missing", True), ("missing", False), ("broken", False)])
+def test_a_bad_edit_leaves_nodes_the_driver_that_version_labels_gave_them(loader, edit, good_before):
+    world, hosts = fleet(5, [OLD])
+    if good_before:
+        world.set_spec(spec("0", loader, version="v0"))
+        label_versions(world, hosts)
+        run(world, 2000)
+    world.set_spec(spec("1", loader, version="v1"))
+    label_versions(world, hosts[:4])
+    run(world, 86400)
+    world.set_spec(spec(edit, loader))
+    assert "Stalled" in run(world, 3000) and tags(hosts[:4]) == ["1"] * 4
+
+
+@on_both_loaders
+def test_one_odd_node_does_not_hold_back_a_first_driver_that_is_the_way_back(loader):
+    world, hosts = fleet(5, [OLD])
+    world.set_spec(spec("1", loader))
+    run_until(world, lambda: world.operator.plans and world.operator.is_ready("p"))
+    world.set_spec(spec("missing", loader))
+    run(world, 30)
+    hosts[-1].lacks_gpus = hosts[-1].stirred = True
+    world.oracle.troubled(hosts[-1])
+    run(world, 3000)
+    joiner = world.add_host(OLD)
+    run(world)
+    assert tags([joiner]) == ["1"]
+
+
+def undone(bad, size, loader="DaemonSet", kernels=(OLD,)):
+    """The bad driver has lost nodes. They are back, and so is the good driver."""
+    world, hosts = settled(spec("1", loader), size, kernels=kernels)
+    world.set_spec(spec(bad, loader))
+    run(world, 600)
+    world.set_spec(spec("1", loader))
+    events.come_back(world)
+    assert run(world, 3000) == READY
+    return world, hosts
+
+
+def test_a_driver_that_hung_one_kernels_canary_is_not_tried_on_another_kernel():
+    world, hosts = undone("panics", 4, kernels=KERNELS)
+    world.set_spec(spec("panics"))
+    assert run(world, 1500)["Stalled"] == "NodeLost" and tags(hosts) == ["1"] * 4
+
+
+def test_a_kernels_one_loss_does_not_hold_its_build_back_once_the_others_is_fixed():
+    world, hosts = settled(spec("1"), 8)
+    world.set_spec(spec("1", kernelMappings=by_kernel("2", "late")))
+    run_until(world, lambda: tags(hosts).count("2") == tags(hosts).count("late") == 1)
+    kernel.reboot(world, hosts[tags(hosts).index("2")])
+    assert run(world, 1000)["Stalled"] == "RolloutHalted"
+    events.come_back(world)
+    world.defused = True
+    world.set_spec(spec("1", kernelMappings=by_kernel("2", "3")))
+    run(world, 4000)
+    assert tags(hosts).count("3") == 4 and tags(hosts).count("2") >= 3
+
+
+@on_both_loaders
+def test_a_revision_that_is_held_back_does_not_become_the_way_back(loader):
+    world, hosts = settled(spec("1", loader), kernels=[OLD])
+    world.set_spec(spec("2", loader))
+    run_until(world, lambda: set(tags(hosts)) == {"2"} and world.operator.is_ready("p"))
+    for up in (False, True):
+        for each in hosts[-2:]:
+            world.set_up(each, up)
+        run(world, 150)
+    for edit in ("missing", "2", "broken"):
+        world.set_spec(spec(edit, loader))
+        run(world, 3000)
+    assert sorted(tags(hosts)) == ["1", "2", "2", "2"]
+
+
+def test_suspects_outlast_a_revision_whose_first_write_is_lost():
+    world, hosts = undone("panics", 4)
+    apply, lost = world.operator.apply, []
+
+    def lose_the_first(plan, child):
+        is_new = child.obj["kind"] == kinds.REVISION.name and child.obj["revision"] > 3
+        if is_new and not lost:
+            lost.append(child)
+            world.operator.behind = True
+            return False
+        return apply(plan, child)
+
+    world.operator.apply = lose_the_first
+    world.set_spec(spec("2"))
+    run(world, 3000)
+    world.set_spec(spec("panics"))
+    assert run(world, 1500)["Stalled"] == "NodeLost" and lost and tags(hosts) == ["2"] * 4
+
+
+def test_history_undo_and_plan_know_of_a_build_that_is_held_back():
+    world, _ = undone("late", 6)
+    snapshot, policy = world.operator.snapshot(), world.policies["p"]
+    stored, _ = load_history(PlanContext(policy, snapshot, Clock(0)))
+    revisions = Revisions(policy.spec.dump(), stored, snapshot, policy)
+    halted, good = history.rows(revisions)
+    assert (halted["heldBack"]["reason"], good["heldBack"], revisions.previous) == ("NodeLost", None, None)
+
+    world.set_spec(spec("late"))
+    snapshot = world.operator.snapshot()
+    pods, snapshot.workloads = snapshot.workloads, {}
+    planned = forecast(snapshot, world.now, lambda nodes: Reading({name: pods[name] for name in nodes}, {}), {"p"})
+    assert [each["reason"] for each in planned["problems"]] == ["NodeLost"]
