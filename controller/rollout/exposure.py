@@ -32,9 +32,15 @@ def needs_canary(revision: DesiredRevision, managed: ManagedNode) -> bool:
 
 
 def lanes(revision: DesiredRevision, managed: ManagedNode) -> tuple[str | None, ...]:
-    """The lanes in which the node counts. Each build has one, and the canaries of an upgrade share another."""
-    is_an_upgrade = needs_canary(revision, managed) and not managed.is_first
-    return (managed.desired.build, _UPGRADE) if is_an_upgrade else (managed.desired.build,)
+    """The lanes in which the node counts. Each build has one, and the canaries of an upgrade share another.
+
+    The canaries of one kernel and architecture share a third, since two revisions' builds may have the same modules.
+    """
+    build, node = managed.desired.build, managed.node
+    if not needs_canary(revision, managed):
+        return (build,)
+    platform = (f"{node.kernel} {node.architecture}",) if build else ()
+    return (build, *platform) if managed.is_first else (build, *platform, _UPGRADE)
 
 
 def width(revision: DesiredRevision, managed: ManagedNode, passed: Counter[str | None]) -> float:

@@ -219,3 +219,17 @@ def test_a_new_plugin_that_fails_on_a_node_whose_first_driver_has_failed_goes_to
     world.set_spec(spec("broken", upgradePolicy={"maxUnavailable": budget}) | {"dp": {"plugin": "r/operand:crashes"}})
     assert "Stalled" in run(world, 3000)
     assert all(host.offers_gpus() for host in hosts)
+
+
+def test_a_new_kernel_has_one_canary_at_a_time_though_two_revisions_have_a_build_for_it():
+    old, new = KERNELS
+    terms = {"maxUnavailable": 3, "canary": {"nodeSelector": {"zone": "a"}, "soak": "1h"}}
+    world, hosts = settled(spec("1", upgradePolicy={"maxUnavailable": 3}), 4, kernels=[old])
+    world.set_spec(spec("1", upgradePolicy=terms, postLoad={"image": "r/hook:good", "command": ["true"]}))
+    run(world, 30)
+    outside_the_group, in_the_group = hosts[1:3]
+    for each in (outside_the_group, in_the_group):
+        kernel.reboot(world, each, new)
+    run(world, 50)
+    assert sorted(tags([outside_the_group, in_the_group])) == ["", "1"]
+    assert run(world, 20000) == {"Ready": "Ready"} and tags(hosts) == ["1"] * 4
