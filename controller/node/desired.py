@@ -192,14 +192,14 @@ def _for_its_kernel(state: NodeState, facts: Facts) -> Desired:
         return _until_labelled(state, facts, target)
     if state.set_aside and (busy := _set_aside(state, facts, target.driver.digest)):
         return _as_it_is(state, busy) if state.driver.ever_loaded else _remove(state, facts, busy)
+    if revision.has_stopgap and (interim := _interim(state, facts, target)):
+        run = _run(state, facts, interim, interim.key)
+        return replace(run, operands=revision.proven_operands, operands_differ=False, is_interim=True)
     is_on_its_way = state.is_disrupted and not _has(state, target)
     if is_on_its_way and revision.withholds(target.key) and (instead := _instead_of(target, state, facts, None)):
         return instead
     if revision.has_stopgap and not state.driver.loaded and (good := _stopgap(state, facts, target)):
         return _run(state, facts, good, None)
-    if revision.has_stopgap and (interim := _interim(state, facts, target)):
-        run = _run(state, facts, interim, interim.key)
-        return replace(run, operands=revision.proven_operands, operands_differ=False, is_interim=True)
     return _run(state, facts, target, target.key)
 
 

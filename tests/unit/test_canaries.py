@@ -233,3 +233,17 @@ def test_a_new_kernel_has_one_canary_at_a_time_though_two_revisions_have_a_build
     run(world, 50)
     assert sorted(tags([outside_the_group, in_the_group])) == ["", "1"]
     assert run(world, 20000) == {"Ready": "Ready"} and tags(hosts) == ["1"] * 4
+
+
+def test_the_canary_of_the_good_revisions_build_stays_one_though_the_new_build_has_failed():
+    old, new = KERNELS
+    terms = {"maxUnavailable": 4, "canary": {"nodeSelector": {"zone": "a"}, "soak": "1h"}}
+    world, hosts = settled(spec("1", upgradePolicy={"maxUnavailable": 4}), 6, kernels=[old])
+    world.set_spec(spec("1", upgradePolicy=terms, kernelMappings=by_kernel("2", "broken")))
+    run(world, 30)
+    in_the_group, outside_it = hosts[2::2], hosts[1:4:2]
+    for group in (in_the_group, outside_it):
+        for each in group:
+            kernel.reboot(world, each, new)
+        run(world, 55)
+    assert sorted(tags(outside_it)) == ["", "1"]
