@@ -247,3 +247,17 @@ def test_the_canary_of_the_good_revisions_build_stays_one_though_the_new_build_h
             kernel.reboot(world, each, new)
         run(world, 55)
     assert sorted(tags(outside_it)) == ["", "1"]
+
+
+@pytest.mark.parametrize("loader", ["DaemonSet", "KMM"])
+def test_a_first_driver_that_loaded_as_its_node_was_lost_comes_off_behind_a_taint(loader):
+    world, hosts = fleet(2, ONE_KERNEL)
+    run(world, 7200)
+    world.set_spec(spec("1", loader))
+    run_until(world, lambda: "1" in tags(hosts))
+    canary = hosts[tags(hosts).index("1")]
+    world.set_up(canary, False)
+    run(world, 100)
+    world.set_up(canary, True)
+    run_until(world, lambda: tags([canary]) == [""])
+    assert canary.node.state(NAMES).is_tainted

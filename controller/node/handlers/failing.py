@@ -182,6 +182,9 @@ def fail(state: NodeState, facts: Facts, desired: Desired, problem: Problem) -> 
     counts = is_at_stake(state, facts, desired) and not is_own and _may_be_the_builds(desired, problem)
     if counts and _must_be_taken_off(state, facts, desired, problem):
         state = quarantine(state, facts)
+    if problem.reason == NODE_LOST and state.phase.allows_a_load:
+        # The load may have ended unseen, and the node gained consumers.
+        state = state._replace(no_consumers=False)
     if is_fault and counts and not desired.is_safe:
         state = state.with_change(had_fault=True)
     has_cost_nothing = is_fault and not begun.takes_node_out and not begun.exemption
