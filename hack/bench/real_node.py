@@ -117,7 +117,9 @@ class _Bench:
     def lead_on_the_kubelet(self, build: str) -> float:
         """With loadAtBoot, by how many seconds the host's own load has ended before its kubelet starts."""
         apply_and_wait(self.lab, _policy(build, "DaemonSet", loadAtBoot=True))
-        wait_for(lambda: self.node.state(NAMES).driver.kept, "the build to be kept", _PATIENCE)
+        wait_for(
+            lambda: (driver := self.node.state(NAMES).driver).kept == driver.digest, "the build to be kept", _PATIENCE
+        )
         self._guest.reboot()
         boot = self._guest.run("cat /proc/sys/kernel/random/boot_id")
         wait_for(lambda: self.node.state(NAMES).driver.boot == boot, "the new boot", _PATIENCE)

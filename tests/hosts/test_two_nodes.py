@@ -91,6 +91,12 @@ def state(fleet, host):
     return json.loads(fleet.node(host)["metadata"]["annotations"][fleet.names.state])
 
 
+def keeps_its_build(fleet, host):
+    """Its state has a mark in "kept" as soon as the pod is made, and the build's digest once that has succeeded."""
+    found = state(fleet, host)
+    return found.get("kept") == found["driver"]
+
+
 def roll_out(fleet, build, **settings):
     fleet.apply(driver(build) | {"moduleName": nic.MODULE} | settings)
     until(fleet, lambda: fleet.condition("Ready")["status"] == "True", f"build {build}")
@@ -139,7 +145,7 @@ def test_a_build_that_hangs_costs_one_node(fleet):
 def test_with_load_at_boot_a_node_that_boots_while_the_api_server_is_stopped_has_our_build(fleet):
     before, host = [loads(each) for each in fleet.hosts], fleet.hosts[0]
     roll_out(fleet, "nic2", loadAtBoot=True)
-    until(fleet, lambda: all(state(fleet, each).get("kept") for each in fleet.hosts), "the build to be kept")
+    until(fleet, lambda: all(keeps_its_build(fleet, each) for each in fleet.hosts), "the build to be kept")
     assert [loads(each) for each in fleet.hosts] == before
 
     (server := fleet.lab.processes["kube-apiserver"]).stop()

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from hack.lab import tools
 from hack.lab.tools import ROOT
 from hack.vm import images
 from hack.vm.registry import PASSWORD, USER
@@ -24,6 +25,9 @@ def login(host):
 
 @pytest.fixture(scope="session")
 def pushed(tmp_path_factory, registry):  # noqa: F811
+    # The commands below trust only the test's registry, and so could not download these.
+    for programs in (tools.PUBLISHING, tools.PACKAGING):
+        tools.programs(programs)
     folder = tmp_path_factory.mktemp("release")
     (folder / ".docker").mkdir()
     (folder / ".docker/config.json").write_text(login(registry.host))
