@@ -261,3 +261,17 @@ def test_a_first_driver_that_loaded_as_its_node_was_lost_comes_off_behind_a_tain
     world.set_up(canary, True)
     run_until(world, lambda: tags([canary]) == [""])
     assert canary.node.state(NAMES).is_tainted
+
+
+def test_kmm_is_not_told_to_load_on_a_canary_that_has_booted_another_kernel_meanwhile():
+    old, new = KERNELS
+    world, (first, second) = fleet(2)
+    run(world, 7200)
+    world.set_spec(spec("1", "KMM", upgradePolicy={"maxUnavailable": 2}))
+    run_until(world, lambda: phases([first, second]) == ["Loading"] * 2)
+    assert (first.node.kernel, tags([first])) == (old, [""])
+    kernel.reboot(world, first, new)
+    run(world, 40)
+    assert tags([first, second]) == ["", "1"]
+    run(world, 3000)
+    assert tags([first, second]) == ["1", "1"]

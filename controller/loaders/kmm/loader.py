@@ -119,7 +119,8 @@ class KMMLoader(Loader):
             relabelled = NodeState(driver=unknown, operands=state.operands, delegated=delegated)
             taken.append(move(relabelled, Move.RELABELLED, Loading(), self._clock.now))
             state = taken[-1].state
-        new = self._driver_of_its_version(node, state, decision) if _may_follow_a_load(node, state) else None
+        may_follow = _may_follow_a_load(node, state) and not self._has_left_its_kernel_untold(node, state)
+        new = self._driver_of_its_version(node, state, decision) if may_follow else None
         if new and new.digest != state.driver.digest:
             followed = state.with_driver(digest=new.digest, module=new.module, kernel=new.kernel)
             followed = followed.with_driver(ever_loaded=False, inserted=False)
@@ -144,6 +145,8 @@ class KMMLoader(Loader):
 
     def _advance_proof(self, node: Node, state: NodeState) -> Transition | None:
         """Takes the next step of a load: the agent notes the devices, KMM loads, and then the agent's pod checks."""
+        if self._has_left_its_kernel_untold(node, state):
+            return None
         if awaits_note(state):
             is_over = self._has_been_told(node, state) or self._note(node, state, None).done
             return Transition(state.with_driver(noted=True), "its devices are noted") if is_over else None
@@ -162,6 +165,13 @@ class KMMLoader(Loader):
         """
         has_version = node.labels.get(self._names.kmm_version, "") == state.driver.version
         return (self._names.kmm in node.labels and has_version) or self.live.on(node.name).wanted is not None
+
+    def _has_left_its_kernel_untold(self, node: Node, state: NodeState) -> bool:
+        """Whether the node has booted another kernel before KMM was told to load on it.
+
+        Its turn was for the old kernel's build. KMM would load the new kernel's, which may still lack its canary.
+        """
+        return state.driver.kernel != node.kernel and awaits_note(state) and not self._has_been_told(node, state)
 
     def _has_inserted(self, node: Node, assigned: AssignedDriver) -> bool:
         wanted, loaded, boot = self.live.on(node.name)
