@@ -16,7 +16,14 @@ from controller.loaders import agent
 from controller.loaders.hooks import Hooks
 from controller.loaders.interface import Fleet
 from controller.loaders.resident import UNREADY_SECONDS
-from controller.node.facts import NOTHING_TO_SET_UP, REPORT_SECONDS, LoaderObservation, LoaderTraits, SetUpObservation
+from controller.node.facts import (
+    NOTHING_TO_SET_UP,
+    REPORT_SECONDS,
+    LoaderObservation,
+    LoaderTraits,
+    NodePods,
+    SetUpObservation,
+)
 from controller.node.transitions import Action, Move, Transition
 from controller.objects.context import PlanContext
 from controller.objects.effects import DeletePod, Effect
@@ -47,8 +54,8 @@ def _problem(placed: Placed) -> Problem:
 class SetUps:
     """Sets up the drivers of one policy's nodes."""
 
-    def __init__(self, context: PlanContext, decision: RevisionDecision) -> None:
-        self._context, self._decision, self._clock = context, decision, context.clock
+    def __init__(self, context: PlanContext, decision: RevisionDecision, pods: NodePods) -> None:
+        self._context, self._decision, self._clock, self._pods = context, decision, context.clock, pods
         self.hooks, self.operands = Hooks(context, decision.desired), DriverOperands(context)
 
     def advance(
@@ -84,19 +91,21 @@ class SetUps:
     def _after_a_boot(self, node: Node, state: NodeState) -> Transition | None:
         """Stops the Driver operands that the kubelet restarted after a reboot, until the driver is loaded.
 
-        They stay if they make the load themselves. So does one that is ready, since jobs may have come while the
-        operator was away. The cache can trail the server, so only a fresh reading shows that none is.
+        They stay if they make the load themselves, if one is ready, or if a job runs: the ready label outlasts a boot
+        until we see it, so jobs may have come. The cache can trail the server, so only a fresh reading rules that out.
         """
-        read = self._context.snapshot.workloads.get(node.name)
+        read = self._context.snapshot.workloads.get(node.name, ())
         ours = DRIVER_OPERAND, self._context.names.id
-        fresh = (each.own for each in read or () if each.own and (each.own.role, each.own.owner) == ours)
+        fresh = (each.own for each in read if each.own and (each.own.role, each.own.owner) == ours)
         if any(pod.ready and not _is_stale(pod, state) for pod in (*self.operands.pods.get(node.name, ()), *fresh)):
             in_use = state._replace(no_consumers=False)
             return Transition(in_use, "a Driver operand has come up by itself") if state.no_consumers else None
         if state.driver.loader == BY_OPERAND or not state.no_consumers:
             return None
-        if read is None:
+        if (usage := self._pods.usage(node)) is None:
             return Transition(state, "its pods have not been read yet", actions=(Action.READ_PODS,))
+        if any(each.running and each.key in usage.consumers for each in read):
+            return None
         return Transition(state.with_driver(runs_operands=False), "its Driver operands stop until its driver is loaded")
 
     def _step(self, state: NodeState, to: SetUp, reason: str) -> Transition:

@@ -114,7 +114,7 @@ def observe_policy(context: PlanContext, oldest_first: list[Policy], beneath: Ob
     revision, operands = decision.desired, Operands(context, decision.operand_settings)
     pods = PolicyPods(context, operands, decision, loaders.delegation)
     observer = OperandObserver(operands.all, revision.revision.operands, decision.adopted_operands, loaders.delegation)
-    offers, set_ups = Offers(context, operands, decision), SetUps(context, decision)
+    offers, set_ups = Offers(context, operands, decision), SetUps(context, decision, pods)
     resting = RestingNodes(context, decision, pods, offers)
     nodes = observe_nodes(context, found, decision, loaders, pods, offers, observer, set_ups, resting)
     return Observed(loaders, operands, decision, effects, pods, observer, set_ups, resting, nodes)

@@ -41,6 +41,8 @@ class Workload(NamedTuple):
     resources: frozenset[str]
     claim_drivers: frozenset[str] = frozenset()
     terminating: bool = False
+    # One of its containers runs. Those of a pod that a reboot has left behind do not.
+    running: bool = False
     # Set for a pod of the operator's own or of a loader's, which is never a consumer.
     own: Pod | None = None
     # The operator itself, or a loader's controller, without which no change could end.
@@ -173,6 +175,7 @@ def trim_workload(obj: Json, claims: list[Json], operator_namespace: str, source
             for result in claim.get("status", {}).get("allocation", {}).get("devices", {}).get("results", ())
         ),
         terminating="deletionTimestamp" in metadata,
+        running=any("running" in each.get("state", ()) for each in obj.get("status", {}).get("containerStatuses", ())),
         own=own if own and own.role else None,
         drives_changes=_drives_changes(metadata, spec, operator_namespace, sources),
         comeback=_comeback(metadata, spec),

@@ -366,5 +366,5 @@ def _workloads(host):
         if device == BYSTANDER:
             uses = frozenset(), frozenset()
         fields = {"terminating": job.evicted, "node": host.name, "protection": "has no controller" * job.bare}
-        found.append(Workload("jobs", host.name, device, AWAITED if job.awaited else {}, *uses, **fields))
+        found.append(Workload("jobs", host.name, device, AWAITED if job.awaited else {}, *uses, running=True, **fields))
     return found

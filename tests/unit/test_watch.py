@@ -236,3 +236,25 @@ def test_devices_that_no_policy_names_count_if_all_go_before_the_watch_ends(seco
     world.oracle.troubled(only)
     conditions = run(world, 200)
     assert (conditions.get("Stalled"), tags([only], "qat")) == (("DevicesMissing", ["1"]) if fails else (None, ["2"]))
+
+
+@pytest.mark.parametrize("phase", ["Soaking", "Serving"])
+def test_a_node_that_reboots_on_trial_is_drained_of_a_job_that_came_before_any_cache_showed_its_driver(
+    phase, monkeypatch
+):
+    world, hosts = serving(2)
+    world.set_spec(spec("2"))
+    run_until(world, lambda: "Soaking" in phases(hosts))
+    canary = hosts[phases(hosts).index("Soaking")]
+    run_until(world, lambda: phases([canary]) == [phase])
+    pods = world.operator._pods()
+    world.operator.restart(after=10)
+    kernel.reboot(world, canary)
+    world.run(5)
+    job = canary.jobs["gpu"] = Job()
+    with monkeypatch.context() as trailing:
+        trailing.setattr(world.operator, "_pods", lambda: dict(pods))
+        world.run(9)
+    world.operator.behind = True
+    run(world)
+    assert job.evicted and tags([canary]) == ["1"]

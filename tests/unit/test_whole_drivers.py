@@ -164,3 +164,16 @@ def test_a_driver_operand_that_has_come_up_after_a_boot_stays_though_the_caches_
         trailing.setattr(world.operator, "_kept", lambda: kept)
         world.run(7)
     assert run(world, LONG) == READY and not host.jobs["gpu"].asked
+
+
+def test_a_driver_operand_that_is_slow_to_come_up_after_a_boot_stays_under_a_job_that_was_quicker(monkeypatch):
+    world, (host,) = settled(whole("1"), 1)
+    world.operator.restart(after=10)
+    kernel.reboot(world, host)
+    with monkeypatch.context() as slow:
+        slow.setitem(kubelet._BY_ROLE, "driver-operand", lambda *_: None)
+        world.run(5)
+        job = host.jobs["gpu"] = Job()
+        run_until(world, lambda: NAMES.ready not in host.node.labels)
+        assert NAMES.driver_operands in host.node.labels
+    assert run(world, LONG) == READY and not job.asked

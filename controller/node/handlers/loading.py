@@ -101,6 +101,8 @@ def _await_load(state: NodeState, facts: Facts, desired: Desired, *, worth_finis
     is_in_doubt = desired.driver_differs and _may_have_loaded_unseen(state, facts)
     if is_in_doubt and state.holds_a_place and not facts.loader.loads_by_version:
         state = state._replace(no_consumers=False)
+    if state.change and desired.driver_differs and may_have_reloaded_unseen(state, facts):
+        state = state._replace(no_consumers=False)
     if state.change and desired.new_driver and needs_a_place_first(state, facts, desired):
         return Transition(state, "it waits for its turn to be given another driver", needs=Permit.START)
     if is_in_doubt and _must_know_the_outcome(state, facts):
@@ -161,6 +163,17 @@ def _may_have_loaded_unseen(state: NodeState, facts: Facts) -> bool:
     if state.driver.ever_loaded or seen.loaded or seen.empty or seen.waiting or _failure(state, facts):
         return False
     return facts.revision.loader_available and state.driver.kernel == facts.node.kernel
+
+
+def may_have_reloaded_unseen(state: NodeState, facts: Facts) -> bool:
+    """Whether a rebooted node may have its driver and its jobs back, though no cache shows that yet.
+
+    The kubelet restarts the loader and the plugin by itself, and the ready label outlasts the boot until we see it.
+    """
+    driver, seen = state.driver, facts.observation
+    if driver.standby or seen.empty or seen.waiting or seen.failure:
+        return False
+    return driver.ever_loaded and driver.kernel == facts.node.kernel
 
 
 def _must_know_the_outcome(state: NodeState, facts: Facts) -> bool:

@@ -125,7 +125,7 @@ def _failed_with_no_driver(state: NodeState, facts: Facts, desired: Desired) -> 
     seen, problem = facts.observation, failing.stored_problem(state)
     if seen.loaded and not desired.driver_differs:
         return Transition(loading.as_loaded(state), "its driver has loaded after all", problem=problem)
-    if seen.loaded:
+    if seen.loaded or (desired.driver_differs and loading.may_have_reloaded_unseen(state, facts)):
         state = state._replace(no_consumers=False)
     is_retried = desired.target is not None and not desired.driver_differs and _driver_is_to_be_retried(state, facts)
     is_retried = is_retried and not _is_loading_by_itself(state, facts)
