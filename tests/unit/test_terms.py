@@ -390,7 +390,7 @@ def test_a_node_that_waits_for_its_turn_after_a_boot_offers_no_devices_meanwhile
 def test_a_hold_keeps_a_failed_first_driver_on_a_node_that_is_yet_to_be_drained_for_its_removal():
     world, (host,) = fleet(1)
     world.set_spec(on_terms("1", "KMM"))
-    run_until(world, lambda: phases([host]) == ["Soaking"])
+    run_until(world, lambda: phases([host]) == ["Loading"] and tags([host]) == ["1"])
     world.set_up(host, False)
     run(world, 3)
     kernel.reboot(world, host)
