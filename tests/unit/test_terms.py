@@ -387,21 +387,40 @@ def test_a_node_that_waits_for_its_turn_after_a_boot_offers_no_devices_meanwhile
     assert tags([host]) == ["2"] and host.offers_gpus()
 
 
-def test_a_hold_keeps_a_failed_first_driver_on_a_node_that_is_yet_to_be_drained_for_its_removal():
+def lost_with_its_first_driver(phase):
     world, (host,) = fleet(1)
     world.set_spec(on_terms("1", "KMM"))
-    run_until(world, lambda: phases([host]) == ["Loading"] and tags([host]) == ["1"])
+    run_until(world, lambda: phases([host]) == [phase] and tags([host]) == ["1"])
     world.set_up(host, False)
     run(world, 3)
+    return world, host
+
+
+def set_hold(world, host, value):
+    world.relabel(host, {NAMES.hold: value})
+    world.oracle.relabelled(host)
+
+
+def test_a_hold_keeps_a_failed_first_driver_on_a_node_that_is_yet_to_be_drained_for_its_removal():
+    world, host = lost_with_its_first_driver("Loading")
     kernel.reboot(world, host)
     run_until(world, lambda: phases([host]) == ["Stopping"])
     assert not tainted([host])
-    world.relabel(host, {NAMES.hold: "true"})
-    world.oracle.relabelled(host)
+    set_hold(world, host, "true")
+    run(world)
+    assert tags([host]) == ["1"] and NAMES.ready in host.node.labels and not tainted([host])
+    set_hold(world, host, None)
+    run(world)
+    assert tags([host]) == [""]
+
+
+def test_a_node_that_is_held_while_it_is_lost_comes_back_with_its_first_driver_and_its_devices():
+    world, host = lost_with_its_first_driver("Soaking")
+    set_hold(world, host, "true")
+    kernel.reboot(world, host)
     run(world)
     assert tags([host]) == ["1"] and host.offers_gpus() and not tainted([host])
-    world.relabel(host, {NAMES.hold: None})
-    world.oracle.relabelled(host)
+    set_hold(world, host, None)
     run(world)
     assert tags([host]) == [""]
 
