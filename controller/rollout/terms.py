@@ -2,6 +2,7 @@
 
 from controller.drivers.desired_revision import DesiredRevision
 from controller.node.handlers import next_boot
+from controller.node.handlers.change import needs_a_drain
 from controller.node.handlers.windows import has_something_to_lose, is_out_of_its_window, is_rolled_back
 from controller.node.stack import AWAITING_DEPENDENCY
 from controller.node.transitions import Permit
@@ -35,6 +36,12 @@ def _is_yet_to_pass(managed: ManagedNode) -> bool:
     return bool(managed.wants is not Permit.NONE or state.returning or (state.change and not state.failure))
 
 
+def _is_yet_to_be_drained(managed: ManagedNode) -> bool:
+    """Whether the node's change has left its consumers in place, and the one that it now wants would evict them."""
+    state = managed.state
+    return state.change is not None and not state.change.evicts and needs_a_drain(state, managed.facts, managed.desired)
+
+
 class Terms:
     def __init__(self, revision: DesiredRevision, changing: list[ManagedNode], fleet: list[ManagedNode]) -> None:
         self._revision = revision
@@ -52,11 +59,13 @@ class Terms:
     def why_wait(self, managed: ManagedNode) -> Problem | None:
         """Which of the admin's terms keeps the node from starting. None if all are met.
 
-        A tainted node has started already. One that soaks has work again, so a further change is a new start. A first
-        load ends no work, and waits only for the canary group.
+        A tainted node has started already, but its drain begins only in a window. One that soaks has work again, so a
+        further change is a new start. A first load ends no work, and waits only for the canary group.
         """
         state, facts, desired = managed.state, managed.facts, managed.desired
-        if state.is_tainted or (state.failure and (state.holds_a_place or desired.is_safe)):
+        if state.is_tainted:
+            return self._for_window(managed) if _is_yet_to_be_drained(managed) else None
+        if state.failure and (state.holds_a_place or desired.is_safe):
             return None
         for_group = self._for_group if self.awaits_the_group(managed) else None
         if managed.wants is Permit.LOAD:

@@ -434,3 +434,17 @@ def test_a_node_that_waited_for_its_next_boot_loads_its_old_driver_once_its_poli
     kernel.reboot(world, host)
     run(world)
     assert not world.policies and tags([host]) == ["1"]
+
+
+def test_a_tainted_node_that_still_has_its_job_waits_for_a_window_before_a_further_edit_drains_it():
+    world, (host,) = settled(spec("1"), 1)
+    job = host.jobs["gpu"] = Job()
+    world.now += 3600 - world.now % 3600
+    terms = {"windows": [{"schedule": "*/30 * * * *", "duration": "1m"}]}
+    unready = {"dp": {"plugin": "r/operand:unready.1"}}
+    world.set_spec(spec("1", upgradePolicy=terms) | unready)
+    run(world, 120)
+    world.set_spec(spec("2", upgradePolicy=terms) | unready)
+    world.trace = []
+    assert run(world, 120)["Reconciling"] == "AwaitingWindow"
+    assert phases([host]) == ["Verifying"] and not job.asked and not any("ADMITTED" in line for line in world.trace)

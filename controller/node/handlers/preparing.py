@@ -79,7 +79,7 @@ def drain(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -> T
         leaving = {each.pod for each in usage.returning if each.goes_by_a_label}
         usage = usage._replace(consumers=tuple(pod for pod in usage.consumers if pod not in leaving))
     if usage and usage.consumers and windows.is_out_of_its_window(state, facts, desired):
-        return change.give_back(state, facts, Move.WITHDRAWN)
+        return change.give_back(state.with_change(evicts=False), facts, Move.WITHDRAWN)
     if evicting := draining.evict(state, facts, usage):
         return evicting
     if change.reaches_the_driver(state, desired) and (unstacking := _wait_for_dependents(state, facts, desired)):
