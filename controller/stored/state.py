@@ -141,7 +141,7 @@ class Change(NamedTuple):
     exemption: Exemption = Exemption.NONE
     # False where the node needs no taint, as for a first load that displaces nothing.
     takes_node_out: bool = True
-    # False when only the operands restart, which the node's consumers survive.
+    # False while the node keeps its consumers: only its operands restart, or its drain has been called off.
     evicts: bool = True
     # The old driver goes with a reboot, so every pod is evicted that was there when the change began.
     reboots: bool = False
@@ -162,6 +162,8 @@ class Change(NamedTuple):
     offered: Offered = ()
     offered_by: str = ""
     offered_under: str = ""
+    # Its operands have never run without our driver, so they do not come back if that is taken off.
+    operands_need_driver: bool = False
     # The settings that its operands were started with.
     operand_config: str = ""
     # Identifies the verify pod that it was last given.

@@ -80,6 +80,7 @@ _CHANGE_KEYS = {
     "stepped_aside": "aside",
     "offered_by": "offeredBy",
     "offered_under": "offeredUnder",
+    "operands_need_driver": "operandsNeedDriver",
     "operand_config": "operands",
     "test": "test",
     "had_fault": "hadFault",

@@ -4,7 +4,7 @@ import pytest
 
 from controller.snapshot.node import Taint
 from tests.simulation import events, host, kernel, kubelet
-from tests.simulation.cases import by_kernel, phases, run, run_until, settled, spec, tags
+from tests.simulation.cases import by_kernel, fleet, phases, run, run_until, settled, spec, tags
 from tests.simulation.host import KERNELS, Job
 
 OLD, NEW = KERNELS
@@ -258,3 +258,14 @@ def test_a_node_that_reboots_on_trial_is_drained_of_a_job_that_came_before_any_c
     world.operator.behind = True
     run(world)
     assert job.evicted and tags([canary]) == ["1"]
+
+
+def test_a_node_that_was_lost_on_its_first_driver_does_not_miss_the_devices_of_a_plugin_that_an_edit_has_replaced():
+    world, (only,) = fleet(1)
+    world.set_spec(spec("1"))
+    run_until(world, lambda: world.operator.plans and world.operator.is_ready("p"))
+    world.set_up(only, False)
+    run(world, 120)
+    world.set_spec(spec("2", plugin="dra"))
+    kernel.reboot(world, only)
+    assert run(world, 3000) == {"Ready": "Ready"} and only.offers_gpus() == "dra"

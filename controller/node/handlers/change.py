@@ -369,7 +369,7 @@ def leave(state: NodeState, facts: Facts, desired: Desired) -> Transition:
 
     It gets operands if it had them before, or if the policy has only those.
     """
-    had_operands = state.change is not None and bool(state.change.offered_by)
+    had_operands = state.change is not None and bool(state.change.offered_by) and not state.change.operands_need_driver
     gets_operands = bool(desired.operands) and (had_operands or not facts.revision.has_driver)
     left = NodeState(change=state.change, unselected_since=state.unselected_since if gets_operands else 0.0)
     if gets_operands and desired.operands == (state.operands or state.stopped_operands):

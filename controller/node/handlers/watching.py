@@ -84,6 +84,5 @@ def failure(state: NodeState, facts: Facts, desired: Desired) -> Transition | No
     reopened = reopened._replace(disrupted=True, previous=previous, offered=offered)
     good = facts.revision.last_good
     if watch.is_first and not (good and not good.revision.has_driver):
-        # Its operands have never run without our driver, so they do not come back if that is taken off.
-        reopened = reopened._replace(offered_by="")
+        reopened = reopened._replace(operands_need_driver=True)
     return failing.fail(state._replace(change=reopened), facts, desired, problem)
