@@ -269,3 +269,17 @@ def test_a_node_that_was_lost_on_its_first_driver_does_not_miss_the_devices_of_a
     world.set_spec(spec("2", plugin="dra"))
     kernel.reboot(world, only)
     assert run(world, 3000) == {"Ready": "Ready"} and only.offers_gpus() == "dra"
+
+
+def test_a_soaking_node_that_is_replaced_under_its_name_fails_no_build_though_the_node_cache_trails(monkeypatch):
+    world, hosts = settled(spec("1", "KMM"), 3, kernels=[OLD])
+    world.set_spec(spec("2", "KMM"))
+    run_until(world, lambda: phases(hosts)[1] == "Soaking")
+    nodes = world.operator._nodes()
+    world.delete_host(hosts[1])
+    world.add_host(OLD, hosts[1].name)
+    with monkeypatch.context() as trailing:
+        trailing.setattr(world.operator, "_nodes", lambda: dict(nodes))
+        world.run(2)
+    world.operator.behind = True
+    assert run(world, 3000) == {"Ready": "Ready"} and tags(world.hosts.values()) == ["2"] * 3

@@ -20,8 +20,8 @@ _TEST_IS_DUE = "due"
 
 def verifying(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -> Transition:
     """Waits for the operands to be ready and to offer the node's devices, and then goes on to the test or the soak."""
-    if failure := sure_failure(state, facts):
-        return failing.fail(state, facts, desired, failure)
+    if failing_now := fail_if_sure(state, facts, desired):
+        return failing_now
     if change.lacks_operands(state, desired):
         return Transition(change.with_operands(state, facts, desired), "its operands are starting")
     shortfall = evidence.why_not_serving(state, facts)
@@ -43,8 +43,8 @@ def verifying(state: NodeState, facts: Facts, desired: Desired, permit: Permit) 
 def soaking(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -> Transition:
     """Ends the change once the node has served through a whole soak. Any lapse starts the soak again."""
     assert isinstance(state.phase, Soaking) and state.change
-    if failure := sure_failure(state, facts):
-        return failing.fail(state, facts, desired, failure)
+    if failing_now := fail_if_sure(state, facts, desired):
+        return failing_now
     if any(dependent.state.is_tainted for dependent in facts.stack.aside):
         return move(state, Move.RESTACKED, Verifying(), facts.now)
     soak = _soak(state, facts)
@@ -205,7 +205,19 @@ def start_soaking(state: NodeState, facts: Facts) -> Transition:
     return replace(soak, continues=_soak(state, facts) == 0)
 
 
-def sure_failure(state: NodeState, facts: Facts) -> Problem | None:
+def fail_if_sure(state: NodeState, facts: Facts, desired: Desired) -> Transition | None:
+    """Fails a node that waiting cannot cure. None for any other.
+
+    A loader's records go with their Node, and a cache can show that before it shows the Node gone. So a driver counts
+    as gone only once that has been written to the Node, which proves that the Node is still there.
+    """
+    if state.lacks_its_driver and facts.node.state(facts.revision.revision.names).driver.loaded:
+        return Transition(state, "its driver seems to be gone")
+    failure = _sure_failure(state, facts)
+    return failure and failing.fail(state, facts, desired, failure)
+
+
+def _sure_failure(state: NodeState, facts: Facts) -> Problem | None:
     """A failure that waiting cannot cure: the driver has gone, or a dependent, hook or operand has failed."""
     if state.lacks_its_driver:
         gone = Problem("WrongModule", f"{state.driver.module} left the kernel, or lost a device, soon after its load.")

@@ -11,8 +11,10 @@ from controller.stored.state import NodeState
 
 def testing(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -> Transition:
     """Runs the verify pod, and begins the soak once that has passed, or has nothing left to judge."""
-    if failure := proving.sure_failure(state, facts) or facts.test.failure:
-        return failing.fail(state, facts, desired, failure)
+    if failing_now := proving.fail_if_sure(state, facts, desired):
+        return failing_now
+    if facts.test.failure:
+        return failing.fail(state, facts, desired, facts.test.failure)
     verify = facts.revision.verify
     if verify is None or facts.test.passed or desired.driver_differs or not facts.selected:
         return proving.start_soaking(state, facts)
