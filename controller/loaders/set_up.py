@@ -34,7 +34,7 @@ from controller.operands.own.template import role_of
 from controller.snapshot.node import Node
 from controller.snapshot.pod import DRIVER_OPERAND, Pod
 from controller.snapshot.problem import Problem
-from controller.stored.phases import Failed, Reloading, Serving, Unknown, Verifying
+from controller.stored.phases import Failed, Reloading, Serving, Soaking, Unknown, Verifying
 from controller.stored.state import BY_OPERAND, NodeState, SetUp
 
 _FAILED = "DriverOperandFailed"
@@ -131,10 +131,21 @@ class SetUps:
             seen = self._why_unready(state, unready)
         else:
             runs = " ".join(each.pod.run for each in placed if each.pod)
-            done = self._step(state.with_driver(runs=runs, ended_runs=""), SetUp.DONE, "its driver is set up")
+            noted = self._with_runs(state, runs)
+            done = self._step(noted, SetUp.DONE, "its driver is set up")
             return None if done.state == state else done, NOTHING_TO_SET_UP
         is_news = given.set_up is SetUp.DONE
         return self._step(state, SetUp.UNREADY, "a Driver operand is not ready") if is_news else None, seen
+
+    def _with_runs(self, state: NodeState, runs: str) -> NodeState:
+        """Notes the runs of the node's ready Driver operands.
+
+        One that has restarted has lapsed, even if it was never seen unready, so a soak begins again.
+        """
+        has_lapsed = isinstance(state.phase, Soaking) and runs != state.driver.runs
+        return state.with_driver(runs=runs, ended_runs="")._replace(
+            since=self._clock.now if has_lapsed else state.since
+        )
 
     def _counts_as_ready(self, placed: Placed, state: NodeState) -> bool:
         """Whether a Driver operand is ready, or has only just ceased to be.

@@ -177,3 +177,15 @@ def test_a_driver_operand_that_is_slow_to_come_up_after_a_boot_stays_under_a_job
         run_until(world, lambda: NAMES.ready not in host.node.labels)
         assert NAMES.driver_operands in host.node.labels
     assert run(world, LONG) == READY and not job.asked
+
+
+def test_a_driver_container_that_restarts_too_quickly_to_be_seen_unready_begins_its_soak_again():
+    world, (host,) = fleet(1)
+    world.set_spec({"operands": [container(image("1"))]})
+    run_until(world, lambda: phases([host]) == ["Soaking"])
+    run(world, 50)
+    (process,) = (each for each in host.processes.values() if each.pod.role == "driver-operand")
+    world.edit_pod(host, process, run="another")
+    run(world, 50)
+    assert phases([host]) == ["Soaking"]
+    assert run(world) == READY
