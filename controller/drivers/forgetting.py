@@ -7,7 +7,7 @@
 | a retry                     | none                                             | all                  | unfailed    |
 | a rollback begins           | none                                             | all                  | none        |
 | a deletion begins           | none                                             | none                 | none        |
-| the rollout ends            | of the builds that have failed, or are not good  | those that differ    | none        |
+| the rollout ends            | of the builds that have failed, or are not good  | down or outdated     | none        |
 
 What the losses have shown of a build is kept apart, in `suspects.py`.
 """
@@ -47,8 +47,8 @@ def after_the_rollout(ledger: Ledger, is_cleared: Callable[[str], bool], to_be_m
     """The ledger to keep while no node is changing or watched. `is_cleared` says that a build is good, and not failed.
 
     It keeps the entries of all other builds. Otherwise nodes that come to one slowly, as on patch day, could all fail
-    on it and each be the first to. `to_be_mended` has the UIDs of the nodes that differ from what is wanted, as one
-    that is down may. If we changed such a node, it goes on counting against the budget.
+    on it and each be the first to. `to_be_mended` has the UIDs of the nodes that are down, or differ from what is
+    wanted. If we changed such a node, it goes on counting against the budget.
     """
     failed = {at: entry for at, entry in ledger.failed.items() if not is_cleared(entry.key)}
     kept = Ledger(ledger.direction, failed=failed, fleet=ledger.fleet) if failed else Ledger()

@@ -74,8 +74,10 @@ def plan_rollout(revision: DesiredRevision, nodes: list[ManagedNode], around: Su
     if failure:
         fate = suspicion.on_failing(revision, fate)._replace(failure=failure[0], culprits=failure[1])
     elif not (working or entries.watched or verdict.halt or revision.on_trial):
-        differing = {each.node.uid for each in nodes if each.desired.differs} if entries.changed else set()
-        fate = fate._replace(ledger=forgetting.after_the_rollout(entries, revision.is_cleared, differing))
+        ailing = (
+            {each.node.uid for each in nodes if each.desired.differs or not each.node.up} if entries.changed else set()
+        )
+        fate = fate._replace(ledger=forgetting.after_the_rollout(entries, revision.is_cleared, ailing))
     fate, good_builds = (
         promoted(revision, nodes, fate) if not failure else (fate._replace(is_complete=False), frozenset())
     )

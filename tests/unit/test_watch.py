@@ -283,3 +283,17 @@ def test_a_soaking_node_that_is_replaced_under_its_name_fails_no_build_though_th
         world.run(2)
     world.operator.behind = True
     assert run(world, 3000) == {"Ready": "Ready"} and tags(world.hosts.values()) == ["2"] * 3
+
+
+def test_a_changed_node_that_is_down_as_a_rollout_with_no_soak_ends_goes_on_counting_until_it_is_back():
+    terms = {"soak": "0s"}
+    world, (first, last) = serving(2)
+    world.set_spec(spec("2", upgradePolicy=terms))
+    run_until(world, lambda: phases([first, last]) == ["Serving", "Draining"])
+    world.set_up(first, False)
+    run(world)
+    world.set_spec(spec("2", plugin="dra", upgradePolicy=terms))
+    run(world)
+    assert (tags([last]), last.offers_gpus()) == (["2"], "dp")
+    world.set_up(first, True)
+    assert run(world) == {"Ready": "Ready"} and last.offers_gpus() == "dra"
