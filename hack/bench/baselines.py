@@ -72,7 +72,9 @@ def _in_a_safe_order(lab: Lab) -> Install:
     (_, *daemon_sets), digests = _loader_objects("v2")
     started, cpu = time.monotonic(), control_plane_cpu(lab)
     lab.install(daemon_sets)
-    safe_order.roll_out(lab, digests, UpgradePolicy(max_unavailable=BUDGET).budget(len(lab.kubelet.machines)))
+    safe_order.roll_out(
+        lab, digests, UpgradePolicy.model_validate({"maxUnavailable": BUDGET}).budget(len(lab.kubelet.machines))
+    )
     return Install(time.monotonic() - started, control_plane_cpu=control_plane_cpu(lab) - cpu)
 
 
