@@ -21,7 +21,7 @@ from controller.node.handlers.draining import is_blocked
 from controller.node.transitions import Permit
 from controller.rollout.managed_node import ManagedNode
 from controller.rollout.order import occupancy
-from controller.stored.phases import Draining
+from controller.stored.phases import Draining, Stopping
 
 # The canaries of an upgrade go one after another, whatever their kernels.
 _UPGRADE = "upgrade"
@@ -77,12 +77,14 @@ def _is_on_trial(managed: ManagedNode) -> bool:
     """Whether a changing node takes up room in its lane.
 
     One that has failed does not. Nor does one whose build an edit has replaced, unless it is still trying the same
-    first driver.
+    first driver. Nor does one that needs a place before it can load, or it and the holder of that place could wait for
+    each other.
     """
     state, is_overtaken = managed.state, managed.desired.driver_differs or not managed.is_first
     if (state.failure and not isinstance(state.phase, Draining)) or (managed.wants is Permit.START and is_overtaken):
         return False
-    has_yet_to_queue = not state.holds_a_place and managed.desired.driver_differs
+    is_to_load_afresh = managed.desired.driver_differs or isinstance(state.phase, Stopping)
+    has_yet_to_queue = not state.holds_a_place and is_to_load_afresh
     return not has_yet_to_queue and (managed.node.up or not managed.node.is_marked_for_removal)
 
 

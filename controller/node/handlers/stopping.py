@@ -22,7 +22,7 @@ def stopping(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -
     if state.phase.changes_driver and state.change and not (state.is_tainted or state.no_consumers):
         # It began with nothing to lose, and its loader has loaded since.
         queued = Transition(state, _AWAITS_A_DRAIN, needs=Permit.START)
-        return _put_back(state, facts) if facts.is_held and _keeps_its_driver(state, facts, desired) else queued
+        return _put_back(state, facts) if _keeps_its_driver(state, facts, desired) else queued
     if _has_come_to_need_a_reboot(state, facts, desired):
         return Transition(change.with_reboot_decided(state, facts, desired), "it is to be drained for a reboot")
     if not change.unchanged_operands(state, facts, desired).issuperset(state.staying):
