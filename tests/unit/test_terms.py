@@ -414,6 +414,15 @@ def test_a_hold_keeps_a_failed_first_driver_on_a_node_that_is_yet_to_be_drained_
     assert tags([host]) == [""]
 
 
+def test_a_retry_calls_off_the_drain_of_a_node_that_still_has_the_first_driver_that_it_was_lost_on():
+    world, host = lost_with_its_first_driver("Loading")
+    kernel.reboot(world, host)
+    run_until(world, lambda: phases([host]) == ["Stopping"])
+    job = host.jobs["gpu"] = Job()
+    world.retry("p")
+    assert run(world) == {"Ready": "Ready"} and not job.asked
+
+
 def test_a_node_that_is_held_while_it_is_lost_comes_back_with_its_first_driver_and_its_devices():
     world, host = lost_with_its_first_driver("Soaking")
     set_hold(world, host, "true")
