@@ -320,6 +320,14 @@ def test_a_node_that_is_still_evicting_when_its_window_closes_is_given_back():
     assert (phases([host]), tags([host]), host.node.taints) == (["Serving"], ["1"], ())
 
 
+def test_an_evicted_pod_that_never_ends_is_named_though_each_window_is_shorter_than_the_drain_timeout():
+    world, (host,) = settled(spec("1"), 1)
+    # It has a claim, and the node has no DRA plugin.
+    host.jobs["gpu"] = Job("dra")
+    world.set_spec(spec("2", upgradePolicy={"windows": [{"schedule": "*/10 * * * *", "duration": "2m"}]}))
+    assert run(world, 7200)["Stalled"] == "DrainBlocked" and "jobs/n0" in str(world.operator.status())
+
+
 def test_a_driver_that_kmm_loads_for_a_new_kernel_as_the_module_rolls_back_is_not_unloaded_live():
     world, hosts = start(2, "KMM", strategy="Reboot")
     world.set_spec(on_terms("2", "KMM", strategy="Reboot"))

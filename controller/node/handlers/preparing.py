@@ -78,7 +78,8 @@ def drain(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -> T
         # These go with the ready label or a paused one, and Stopping waits for them.
         leaving = {each.pod for each in usage.returning if each.goes_by_a_label}
         usage = usage._replace(consumers=tuple(pod for pod in usage.consumers if pod not in leaving))
-    if usage and usage.consumers and windows.is_out_of_its_window(state, facts, desired):
+    # Pods that are ending already are waited for. One that never ends would else use up every window, unnamed.
+    if usage and usage.to_evict and windows.is_out_of_its_window(state, facts, desired):
         return change.give_back(state.with_change(evicts=False), facts, Move.WITHDRAWN)
     if evicting := draining.evict(state, facts, usage):
         return evicting
