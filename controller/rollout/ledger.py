@@ -100,7 +100,7 @@ def catch_up(revision: DesiredRevision, nodes: list[ManagedNode], present: Mappi
             continue
         if (ended := ledger.changing.get(uid)) and ended.was_given and _has_shown_something(managed):
             has_ended(uid)
-            excused.update([uid] if managed.found.change and managed.found.change.was_excused else [])
+            excused.update([uid] if _ends_excused(managed, ended) else [])
             if managed.desired.build == ended.key and not managed.desired.differs:
                 proven.add(ended.key)
         if state.watch and _is_still_watched(managed):
@@ -123,6 +123,17 @@ def catch_up(revision: DesiredRevision, nodes: list[ManagedNode], present: Mappi
         group_has_passed=ledger.group_has_passed or (revision.awaits_its_canary_group and _has_group_passed(nodes)),
         lost_joiners=_lost_joiners(ledger, nodes),
     )
+
+
+def _ends_excused(managed: ManagedNode, entry: Entry) -> bool:
+    """Whether the node's change ends with an excused loss.
+
+    It has had one, or it is being removed and no watch will see it go, as with `soak: 0s`.
+    """
+    if managed.found.change and managed.found.change.was_excused:
+        return True
+    is_on_trial = bool(entry.culprits) and not entry.is_good
+    return is_on_trial and managed.node.is_marked_for_removal and not managed.state.watch
 
 
 def _has_shown_something(managed: ManagedNode) -> bool:

@@ -297,3 +297,12 @@ def test_a_changed_node_that_is_down_as_a_rollout_with_no_soak_ends_goes_on_coun
     assert (tags([last]), last.offers_gpus()) == (["2"], "dp")
     world.set_up(first, True)
     assert run(world) == {"Ready": "Ready"} and last.offers_gpus() == "dra"
+
+
+def test_nodes_that_are_marked_for_removal_as_they_change_stop_a_rollout_that_has_no_soak_and_so_no_watch():
+    world, hosts = serving(6)
+    world.set_spec(spec("2", upgradePolicy={"soak": "0s"}))
+    for each in hosts[1:4]:
+        run_until(world, lambda each=each: phases([each]) == ["Loading"])
+        world.edit_node(each, taints=(*each.node.taints, Taint("ToBeDeletedByClusterAutoscaler", "", "NoSchedule")))
+    assert run(world)["Stalled"] == "NodesKeepGoing" and tags(hosts)[4:] == ["1", "1"]
