@@ -13,10 +13,12 @@ from typing import NamedTuple
 
 from api import kinds
 from controller.kube.client import ApiError, Client
-from controller.snapshot.clock import now
+from controller.snapshot.clock import now, parse_time
 
 _NAMESPACE = "kube-node-lease"
 _SHORTEST_ROUND_SECONDS, _READS_A_SECOND, _READERS = 0.5, 50, 4
+# A kubelet renews its Lease every ten seconds.
+_LONGEST_GAP_SECONDS = 15
 
 
 class Heartbeat(NamedTuple):
@@ -25,20 +27,30 @@ class Heartbeat(NamedTuple):
     # When the first and the latest reading were made, and what the latest said. That is None if there is no Lease.
     first_read: float
     last_read: float
-    renewal: str | None
+    renewal: float | None
     # The kubelet renewed its Lease at some time between these two. Both are 0 until it has been seen to.
     alive_after: float = 0.0
     seen_at: float = 0.0
     # Why the Lease cannot be read.
     error: str = ""
+    # The latest renewal came after the kubelet had missed one.
+    was_late: bool = False
 
 
-def after_reading(before: Heartbeat | None, renewal: str | None, asked_at: float) -> Heartbeat:
+def after_reading(before: Heartbeat | None, renewal: float | None, asked_at: float) -> Heartbeat:
+    """Adds a reading to what the earlier ones have shown.
+
+    The first renewal after a silence is no news of health. It may be that of a node which has crashed and booted, and
+    whose Node does not say so yet. The next one counts, even if that is late too, as a slower kubelet's always is.
+    """
     if before is None or before.error:
         return Heartbeat(asked_at, asked_at, renewal)
     if renewal == before.renewal:
         return before._replace(last_read=asked_at)
-    return Heartbeat(before.first_read, asked_at, renewal, before.last_read, asked_at)
+    is_late = bool(renewal and before.renewal and abs(renewal - before.renewal) > _LONGEST_GAP_SECONDS)
+    if is_late and not before.was_late:
+        return before._replace(last_read=asked_at, renewal=renewal, was_late=True)
+    return Heartbeat(before.first_read, asked_at, renewal, before.last_read, asked_at, was_late=is_late)
 
 
 class LeaseReader:
@@ -74,8 +86,8 @@ class LeaseReader:
         try:
             lease = self._client.get(kinds.LEASE.path(_NAMESPACE, node))
         except ApiError as error:
-            return Heartbeat(before.first_read if before else asked_at, asked_at, "", error=str(error))
-        return after_reading(before, lease.get("spec", {}).get("renewTime", "") if lease else None, asked_at)
+            return Heartbeat(before.first_read if before else asked_at, asked_at, 0.0, error=str(error))
+        return after_reading(before, parse_time(lease.get("spec", {}).get("renewTime")) if lease else None, asked_at)
 
 
 def _is_news(before: Heartbeat | None, after: Heartbeat) -> bool:

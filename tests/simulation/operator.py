@@ -129,7 +129,7 @@ class Operator:
 
     def _read_leases(self, names):
         world, before = self.world, self.heartbeats
-        found = ((name, str(world.hosts[name].renewal(world.now))) for name in names if name in world.hosts)
+        found = ((name, world.hosts[name].renewal(world.now)) for name in names if name in world.hosts)
         self.heartbeats = {name: after_reading(before.get(name), renewal, world.now) for name, renewal in found}
         world.changed |= any(
             name in before and before[name].renewal != beat.renewal for name, beat in self.heartbeats.items()

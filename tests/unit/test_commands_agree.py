@@ -159,7 +159,7 @@ def test_a_silent_node_that_only_the_operator_can_see_is_told_by_all_three(monke
     world, hosts = settled(spec("1"), 2, kernels=KERNELS[:1])
     world.set_spec(spec("2"))
     run_until(world, lambda: "Soaking" in phases(hosts))
-    monkeypatch.setattr(operator, "after_reading", lambda before, renewal, at: after_reading(before, "same", at))
+    monkeypatch.setattr(operator, "after_reading", lambda before, renewal, at: after_reading(before, 1.0, at))
     for _ in range(10):
         # This world has a pass when a Lease changes, and these never seem to.
         world.changed = True

@@ -38,13 +38,25 @@ def offer(world, host, count, resource="gpu.intel.com/xe"):
 
 @pytest.mark.parametrize(
     ("readings", "alive_after"),
-    [([], 0), ([(10, "a")], 0), ([(10, "b")], 5), ([(10, "a"), (20, "b")], 10), ([(10, "b"), (20, "b")], 5)],
+    [([], 0), ([(10, 100)], 0), ([(10, 110)], 5), ([(10, 100), (20, 110)], 10), ([(10, 110), (20, 110)], 5)],
 )
 def test_a_renewal_shows_life_only_after_the_last_reading_that_lacked_it(readings, alive_after):
-    beat = after_reading(None, "a", 5)
+    beat = after_reading(None, 100, 5)
     for at, renewal in readings:
         beat = after_reading(beat, renewal, at)
     assert beat.alive_after == alive_after
+
+
+@pytest.mark.parametrize(
+    ("renewals", "counted"),
+    [([130, 140], [False, True]), ([110, 150, 160], [True, False, True]), ([130, 160, 190], [False, True, True])],
+)
+def test_the_first_renewal_after_a_missed_one_shows_nothing_since_it_may_follow_a_reboot(renewals, counted):
+    beat, seen = after_reading(None, 100, 100), []
+    for renewal in renewals:
+        beat = after_reading(beat, renewal, renewal)
+        seen.append(beat.seen_at == renewal)
+    assert seen == counted
 
 
 @both_loaders
@@ -57,7 +69,7 @@ def test_a_canary_that_hangs_in_the_last_second_of_its_soak_lets_no_other_node_s
 
 def test_a_node_that_is_ready_and_silent_is_named_and_holds_its_place(monkeypatch):
     world, hosts, canary = soaking_canary()
-    monkeypatch.setattr(operator, "after_reading", lambda before, renewal, at: after_reading(before, "same", at))
+    monkeypatch.setattr(operator, "after_reading", lambda before, renewal, at: after_reading(before, 1.0, at))
     keep_passing(world, 300)
     reason, message = stalled_by(world)
     assert reason == "NodeSilent" and canary.name in message and sorted(tags(hosts)) == ["1", "1", "2"]
@@ -67,7 +79,7 @@ def test_a_node_that_is_ready_and_silent_is_named_and_holds_its_place(monkeypatc
 
 def test_a_lease_that_cannot_be_read_is_named_and_starts_no_node(monkeypatch):
     world, hosts = settled(spec("1"), 3, kernels=KERNELS[:1])
-    monkeypatch.setattr(operator, "after_reading", lambda before, renewal, at: Heartbeat(at, at, "", error="Forbidden"))
+    monkeypatch.setattr(operator, "after_reading", lambda before, renewal, at: Heartbeat(at, at, 0.0, error="Forbidden"))
     world.set_spec(spec("2"))
     keep_passing(world, 300)
     reason, message = stalled_by(world)
