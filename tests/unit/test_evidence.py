@@ -79,7 +79,9 @@ def test_a_node_that_is_ready_and_silent_is_named_and_holds_its_place(monkeypatc
 
 def test_a_lease_that_cannot_be_read_is_named_and_starts_no_node(monkeypatch):
     world, hosts = settled(spec("1"), 3, kernels=KERNELS[:1])
-    monkeypatch.setattr(operator, "after_reading", lambda before, renewal, at: Heartbeat(at, at, 0.0, error="Forbidden"))
+    monkeypatch.setattr(
+        operator, "after_reading", lambda before, renewal, at: Heartbeat(at, at, 0.0, error="Forbidden")
+    )
     world.set_spec(spec("2"))
     keep_passing(world, 300)
     reason, message = stalled_by(world)
