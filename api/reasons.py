@@ -66,7 +66,7 @@ REASONS = {
         ),
         "LeaseUnreadable": Reason(
             "The operator cannot read a node's Lease, so it cannot tell that the node is alive.",
-            "Apply this release's RBAC, which lets the operator get Leases.",
+            "If that is forbidden, apply this release's RBAC. Otherwise check the API server.",
         ),
         "FewerDevices": Reason(
             "The node offers fewer devices than it did before.",

@@ -175,8 +175,9 @@ def silence(facts: Facts) -> Problem | None:
     beat = facts.heartbeat
     if beat is None or beat.renewal is None:
         return None
+    is_refused = beat.error and not beat.may_pass
+    if not is_refused and not facts.clock.overdue(max(beat.first_read, beat.seen_at), _SILENT_SECONDS):
+        return None
     if beat.error:
         return Problem("LeaseUnreadable", f"The Lease of {facts.node.name} cannot be read: {beat.error}")
-    if not facts.clock.overdue(max(beat.first_read, beat.seen_at), _SILENT_SECONDS):
-        return None
     return Problem("NodeSilent", f"{facts.node.name} is Ready, but its kubelet does not renew its Lease.")

@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Set
 from concurrent.futures import ThreadPoolExecutor
+from http import HTTPStatus
 from typing import NamedTuple
 
 from api import kinds
@@ -24,7 +25,7 @@ _LONGEST_GAP_SECONDS = 15
 class Heartbeat(NamedTuple):
     """What the readings of one node's Lease have shown."""
 
-    # When the first and the latest reading were made, and what the latest said. That is None if there is no Lease.
+    # When the first reading since any break and the latest were made, and what that said: None if there is no Lease.
     first_read: float
     last_read: float
     renewal: float | None
@@ -35,6 +36,8 @@ class Heartbeat(NamedTuple):
     error: str = ""
     # The latest renewal came after the kubelet had missed one.
     was_late: bool = False
+    # Waiting may cure the error, as it does not cure missing RBAC.
+    may_pass: bool = False
 
 
 def after_reading(before: Heartbeat | None, renewal: float | None, asked_at: float) -> Heartbeat:
@@ -49,8 +52,14 @@ def after_reading(before: Heartbeat | None, renewal: float | None, asked_at: flo
         return before._replace(last_read=asked_at)
     is_late = bool(renewal and before.renewal and abs(renewal - before.renewal) > _LONGEST_GAP_SECONDS)
     if is_late and not before.was_late:
-        return before._replace(last_read=asked_at, renewal=renewal, was_late=True)
+        return before._replace(first_read=asked_at, last_read=asked_at, renewal=renewal, was_late=True)
     return Heartbeat(before.first_read, asked_at, renewal, before.last_read, asked_at, was_late=is_late)
+
+
+def after_failing(before: Heartbeat | None, error: ApiError, asked_at: float) -> Heartbeat:
+    """Notes that the Lease could not be read, and since when. What earlier readings have shown is forgotten."""
+    since = before.first_read if before and before.error else asked_at
+    return Heartbeat(since, asked_at, 0.0, error=str(error), may_pass=error.status != HTTPStatus.FORBIDDEN)
 
 
 class LeaseReader:
@@ -86,7 +95,7 @@ class LeaseReader:
         try:
             lease = self._client.get(kinds.LEASE.path(_NAMESPACE, node))
         except ApiError as error:
-            return Heartbeat(before.first_read if before else asked_at, asked_at, 0.0, error=str(error))
+            return after_failing(before, error, asked_at)
         return after_reading(before, parse_time(lease.get("spec", {}).get("renewTime")) if lease else None, asked_at)
 
 

@@ -2,7 +2,8 @@
 
 import pytest
 
-from controller.snapshot.heartbeats import Heartbeat, after_reading
+from controller.kube.client import ApiError
+from controller.snapshot.heartbeats import Heartbeat, after_failing, after_reading
 from tests.simulation import events, kernel, operator
 from tests.simulation.cases import NAMES, fleet, phases, run, run_until, settled, spec, tags
 from tests.simulation.host import KERNELS, LEASE_SECONDS
@@ -86,6 +87,17 @@ def test_a_lease_that_cannot_be_read_is_named_and_starts_no_node(monkeypatch):
     keep_passing(world, 300)
     reason, message = stalled_by(world)
     assert reason == "LeaseUnreadable" and "Forbidden" in message and tags(hosts) == ["1"] * 3
+
+
+def test_a_reading_that_fails_for_a_passing_cause_is_named_only_after_a_minute(monkeypatch):
+    world, _, canary = soaking_canary()
+    run_until(world, lambda: canary.name in world.operator.heartbeats)
+    away = ApiError(503, "etcd has no leader")
+    monkeypatch.setattr(operator, "after_reading", lambda before, renewal, at: after_failing(before, away, at))
+    keep_passing(world, 40)
+    assert "Stalled" not in run(world, 1)
+    keep_passing(world, 40)
+    assert stalled_by(world)[0] == "LeaseUnreadable"
 
 
 def test_at_rest_a_shortfall_is_named_and_only_the_loss_of_all_devices_ends_ready():
