@@ -306,3 +306,12 @@ def test_nodes_that_are_marked_for_removal_as_they_change_stop_a_rollout_that_ha
         run_until(world, lambda each=each: phases([each]) == ["Loading"])
         world.edit_node(each, taints=(*each.node.taints, Taint("ToBeDeletedByClusterAutoscaler", "", "NoSchedule")))
     assert run(world)["Stalled"] == "NodesKeepGoing" and tags(hosts)[4:] == ["1", "1"]
+
+
+def test_a_cordon_excuses_no_fault_in_a_watch():
+    world, hosts = serving(3)
+    upgraded_until_ready(world, "2")
+    hosts[0].lacks_gpus = hosts[0].stirred = True
+    world.oracle.troubled(hosts[0])
+    world.edit_node(hosts[0], cordoned=True)
+    assert run(world, 1000)["Stalled"] == "DevicesMissing" and tags(hosts) == ["1"] * 3

@@ -51,10 +51,12 @@ def brought_up_to_date(state: NodeState, facts: Facts, desired: Desired) -> Node
     is_for_the_wanted = is_watched(state, facts, desired)
     if not is_for_the_wanted and facts.node.uid not in facts.revision.watched_on_the_way_back:
         return state
-    is_excused = failing.is_excused(state, facts, desired)
     if failing.loss_since(watch.boot, facts):
+        is_excused = failing.is_excused(state, facts, desired)
         return state._replace(watch=watch._replace(is_excused=is_excused)) if is_for_the_wanted else state
-    is_judged = watch.was_changed and isinstance(state.phase, Serving) and facts.node.up and not is_excused
+    # A cordon excuses no fault, since health checkers cordon the very nodes that have one.
+    is_staying = facts.node.up and not facts.node.is_marked_for_removal
+    is_judged = watch.was_changed and isinstance(state.phase, Serving) and is_staying
     since = (watch.faltering_since or facts.now) if is_judged and evidence.shortfall_in_watch(state, facts) else 0.0
     return state if since == watch.faltering_since else state._replace(watch=watch._replace(faltering_since=since))
 
