@@ -76,16 +76,17 @@ def loads_at_once(revision: DesiredRevision, managed: ManagedNode) -> bool:
 def _is_on_trial(managed: ManagedNode) -> bool:
     """Whether a changing node takes up room in its lane.
 
-    One that has failed does not. Nor does one whose build an edit has replaced, unless it is still trying the same
-    first driver. Nor does one that needs a place before it can load, or it and the holder of that place could wait for
-    each other.
+    One that has failed does not, nor one that someone else has taken down. Nor does one whose build an edit has
+    replaced, unless it is still trying the same first driver. Nor does one that needs a place before it can load, or it
+    and the holder of that place could wait for each other.
     """
     state, is_overtaken = managed.state, managed.desired.driver_differs or not managed.is_first
     if (state.failure and not isinstance(state.phase, Draining)) or (managed.wants is Permit.START and is_overtaken):
         return False
     is_to_load_afresh = managed.desired.driver_differs or isinstance(state.phase, Stopping)
     has_yet_to_queue = not state.holds_a_place and is_to_load_afresh
-    return not has_yet_to_queue and (managed.node.up or not managed.node.is_marked_for_removal)
+    is_excused = managed.node.is_marked_for_removal or (state.change is not None and state.change.is_away)
+    return not has_yet_to_queue and (managed.node.up or not is_excused)
 
 
 def _is_on_trial_for_its_predecessor(managed: ManagedNode) -> bool:

@@ -1,5 +1,6 @@
 """How far a rollout has got, and what holds it up."""
 
+from itertools import chain
 from typing import NamedTuple
 
 from controller.drivers.desired_revision import DesiredRevision
@@ -74,23 +75,29 @@ def report(
 
 
 def _why_no_room(gate: Gate, nodes: list[ManagedNode]) -> Problem:
-    """Names the nodes that use up the budget.
+    """Names the nodes that use up the budget. Places come first, since ailing nodes may only be waiting for them.
 
     The reason is AwaitingBudget if one of them will come back by itself, and otherwise BudgetSpent.
     """
     full, ours = next(iter(gate.full.values())), {each.node.name: each for each in nodes}
     out, passes = [], False
-    for name in sorted(set.union(*gate.out_of(full))):
+    for name in chain.from_iterable(map(sorted, gate.out_of(full))):
         holder = next((each for each in gate.accounts if name in each.places or name in each.ailing), gate.accounts[0])
         managed, is_ours = ours.get(name), holder is gate.accounts[0]
         cause = (managed.problem if managed and is_ours else None) or holder.ailing.get(name)
         notes = [*([] if is_ours else [f"policy {holder.policy}"]), *([cause.reason] if cause else [])]
         out.append(f"{name} ({', '.join(notes)})" if notes else name)
-        passes |= name in holder.passing
+        passes |= name in holder.passing and not (managed and _has_long_been_down(managed))
     names = f" Out: {', '.join(out[:_NAMED_NODES])}." if out else ""
     gone = f" Changed, and then deleted: {full.vanished}. {full.last_vanished}" if full.vanished else ""
     message = f"No node can start, since maxUnavailable ({full.limit}) of policy {full.policy} is used up.{names}{gone}"
     return Problem("AwaitingBudget" if passes else _SPENT, message)
+
+
+def _has_long_been_down(managed: ManagedNode) -> bool:
+    """Whether the node has been down for loadTimeout, so that whoever marked it for removal may never remove it."""
+    node, facts = managed.node, managed.facts
+    return not node.up and facts.clock.passed(node.down_since + facts.revision.load_timeout)
 
 
 def _awaits_a_pod(managed: ManagedNode) -> bool:

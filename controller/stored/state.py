@@ -175,6 +175,10 @@ class Change(NamedTuple):
     has_own_fault: bool = False
     # The node went down or rebooted after someone else had cordoned it, or marked it for removal.
     was_excused: bool = False
+    # It has not been up since, so that loss stays excused if the cordon is lifted first.
+    is_away: bool = False
+    # Times that it has ceased to be healthy since its soak first began.
+    lapses: int = 0
 
 
 class Watch(NamedTuple):

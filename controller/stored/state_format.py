@@ -86,6 +86,8 @@ _CHANGE_KEYS = {
     "had_fault": "hadFault",
     "has_own_fault": "ownFault",
     "was_excused": "excused",
+    "is_away": "away",
+    "lapses": "lapses",
 }
 # Format 2 counted the devices of a mode's plugin apart, with no name. These are the names that they have now.
 _OFFER_OF_MODE = {"dp": "gpu.intel.com/xe", "dra": "gpu.intel.com"}

@@ -56,10 +56,12 @@ def lose(state: NodeState, facts: Facts, desired: Desired) -> Transition | None:
     if not state.is_disrupted or state.failure or state.phase.expects_reboot:
         return None
     if not (loss := loss_since(state.change.boot, facts)):
-        return None
-    if not is_excused(state, facts, desired):
+        is_back = state.change.is_away and facts.node.up
+        return Transition(state.with_change(is_away=False), "it is back", continues=True) if is_back else None
+    if not (state.change.is_away or is_excused(state, facts, desired)):
         return fail(state, facts, desired, loss)
-    excused = state.with_change(was_excused=True, boot=facts.node.boot if facts.node.up else state.change.boot)
+    boot = facts.node.boot if facts.node.up else state.change.boot
+    excused = state.with_change(was_excused=True, is_away=not facts.node.up, boot=boot)
     if facts.node.up and isinstance(state.phase, Proving):
         return change.give_back(excused, facts, Move.REBOOTED)
     return None if excused == state else Transition(excused, _EXCUSED)

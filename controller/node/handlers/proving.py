@@ -16,6 +16,7 @@ from controller.stored.state import NO_DRIVER, NodeState
 _AWAITS_MENDING = "it waits for its turn to be fixed"
 # Stored as the change's `test` while a node is untainted before its verify pod has run.
 _TEST_IS_DUE = "due"
+_LAPSES_TO_A_FAULT = 5
 
 
 def verifying(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -> Transition:
@@ -51,8 +52,9 @@ def soaking(state: NodeState, facts: Facts, desired: Desired, permit: Permit) ->
     if soak and facts.is_tainted_by_another:
         closed = state._replace(phase=Soaking(is_closed=True))
         return _stay(closed, desired, "it soaks once another policy's change has lifted its taint")
-    if shortfall := evidence.why_not_serving(state, facts):
-        return _falter(state, facts, desired, shortfall, state.phase.faltering_since or facts.now)
+    if shortfall := evidence.why_not_serving(state, facts) or _keeps_lapsing(state):
+        lapsed = state if state.phase.faltering_since else state.with_change(lapses=state.change.lapses + 1)
+        return _falter(lapsed, facts, desired, shortfall, state.phase.faltering_since or facts.now)
     if state.change.test == _TEST_IS_DUE and (testing := _test(state, facts, desired)):
         return testing
     if state.phase.faltering_since or state.phase.is_closed:
@@ -67,6 +69,14 @@ def soaking(state: NodeState, facts: Facts, desired: Desired, permit: Permit) ->
         waiting = _stay(state, desired, f"it is healthy, and waits for the soak of policy {aside[0].policy}")
         return replace(waiting, actions=(Action.READ_LEASE,) if soak else ())
     return _come_to_rest(state, facts, desired, is_watched=soak > 0)
+
+
+def _keeps_lapsing(state: NodeState) -> Problem | None:
+    """Reports a node that has lapsed too often to count as healthy again. Its soak would otherwise never end."""
+    if not state.change or state.change.lapses < _LAPSES_TO_A_FAULT:
+        return None
+    reason = "OperandFailed" if state.operands else evidence.DEVICES_MISSING
+    return Problem(reason, f"Its operands or devices have failed {_LAPSES_TO_A_FAULT} times in one soak.")
 
 
 def _falter(state: NodeState, facts: Facts, desired: Desired, shortfall: Problem, since: float) -> Transition:
@@ -201,7 +211,8 @@ def _test_stands_failed(state: NodeState, facts: Facts) -> bool:
 
 def start_soaking(state: NodeState, facts: Facts) -> Transition:
     # Jobs land again from here, and those have not been waited for.
-    soak = move(change.disrupted(state.with_change(waited_out=False), facts), Move.SERVES, Soaking(), facts.now)
+    afresh = change.disrupted(state.with_change(waited_out=False, lapses=0), facts)
+    soak = move(afresh, Move.SERVES, Soaking(), facts.now)
     return replace(soak, continues=_soak(state, facts) == 0)
 
 
