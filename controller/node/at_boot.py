@@ -44,14 +44,30 @@ def _is_about_to_reboot(state: NodeState, facts: Facts, desired: Desired) -> boo
     return state.change.reboots and desired.driver_differs
 
 
+def awaits_permit(state: NodeState, facts: Facts, desired: Desired) -> bool:
+    """Whether the node's reboot would load a build that the rollout has yet to permit there.
+
+    The host loads it with no further word from us, so the permit must come before the host is told.
+    """
+    return _to_try(state, facts, desired) not in ("", state.change.boots_with if state.change else "")
+
+
+def _to_try(state: NodeState, facts: Facts, desired: Desired) -> str:
+    """The digest of the build that the node's coming reboot is to load. Empty if it is to load none."""
+    target = desired.target
+    if not (target and facts.loader.keeps_for_boot and _is_about_to_reboot(state, facts, desired)):
+        return ""
+    return target.driver.digest if target.driver.at_boot and target.driver.module == state.driver.module else ""
+
+
 def to_keep(state: NodeState, facts: Facts, desired: Desired) -> str:
     """What the host should now be told to load at boot, in the form of `state.driver.kept`. Empty for nothing."""
     driver, target = state.driver, desired.target
-    if not facts.loader.keeps_for_boot:
+    if not facts.loader.keeps_for_boot or awaits_permit(state, facts, desired):
         return driver.kept
     if _is_about_to_reboot(state, facts, desired):
-        is_kept = target is not None and target.driver.at_boot and target.driver.module == driver.module
-        return f"{_ONCE}{target.driver.digest} {facts.node.boot}" if target and is_kept else ""
+        digest = _to_try(state, facts, desired)
+        return f"{_ONCE}{digest} {facts.node.boot}" if digest else ""
     if next_boot.waits_for_it(state, facts, desired):
         return ""
     if not target or desired.driver_differs or not driver.loaded or not isinstance(state.phase, Serving | Soaking):

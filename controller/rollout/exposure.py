@@ -133,7 +133,8 @@ class Exposure:
             self.enter(managed, Permit.START)
             if not isinstance(managed.state.phase, Draining):
                 self.enter(managed, Permit.STOP)
-                if not managed.desired.driver_differs and managed.wants is not Permit.LOAD:
+                has_it = not managed.desired.driver_differs and managed.wants is not Permit.LOAD
+                if has_it or managed.may_boot_with_its_build:
                     self.enter(managed, Permit.LOAD)
 
     @cached_property

@@ -116,6 +116,12 @@ class ManagedNode:
         return is_first_install(self.state, self.facts, self.desired)
 
     @property
+    def may_boot_with_its_build(self) -> bool:
+        """Whether the rollout has already let its host load, in a reboot, the driver that it is to have."""
+        change, target = self.state.change, self.desired.target
+        return change is not None and target is not None and change.boots_with == target.driver.digest
+
+    @property
     def why_not_serving(self) -> Problem | None:
         return why_not_serving(self.state, self.facts)
 

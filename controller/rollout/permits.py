@@ -92,7 +92,12 @@ class Permits:
         revision, around = self._revision, self._around
         for managed in in_order(revision, self._loading, (), self._doubtful):
             is_checked = not needs_canary(revision, managed) or self._checks.allow(managed)
-            if is_checked and not is_withheld(revision, managed.desired):
+            if not is_checked or is_withheld(revision, managed.desired):
+                continue
+            if managed.may_boot_with_its_build:
+                # It has had its room in the lane since before its reboot.
+                self._permits[managed.node.name] = Permit.LOAD
+            else:
                 self._permit_if_room(managed, Permit.LOAD)
         for managed in _drained(revision, self._changing, self.queue):
             self._permit_if_room(managed, Permit.STOP)

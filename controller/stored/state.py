@@ -179,6 +179,8 @@ class Change(NamedTuple):
     is_away: bool = False
     # Times that it has ceased to be healthy since its soak first began.
     lapses: int = 0
+    # The digest of the build that the rollout has let its host load in the coming reboot.
+    boots_with: str = ""
 
 
 class Watch(NamedTuple):

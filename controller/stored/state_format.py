@@ -88,6 +88,7 @@ _CHANGE_KEYS = {
     "was_excused": "excused",
     "is_away": "away",
     "lapses": "lapses",
+    "boots_with": "bootsWith",
 }
 # Format 2 counted the devices of a mode's plugin apart, with no name. These are the names that they have now.
 _OFFER_OF_MODE = {"dp": "gpu.intel.com/xe", "dra": "gpu.intel.com"}

@@ -232,3 +232,17 @@ def test_a_canary_that_is_unselected_as_it_reboots_into_its_build_gets_no_second
     run(world, 30)
     assert phases([canary, other]) == ["Rebooting", "Serving"]
     assert run(world, 3000) == READY and loaded([canary, other]) == ["", "2"]
+
+
+@pytest.mark.parametrize("phase", ["Stopping", "Rebooting"])
+def test_an_edit_that_overtakes_a_wave_of_reboots_is_booted_by_one_canary(phase):
+    def wanted(tag):
+        return spec(tag, loadAtBoot=True, upgradePolicy={"strategy": "Reboot", "maxUnavailable": 2})
+
+    world, hosts = settled(wanted("1"), 4, kernels=ONE_KERNEL)
+    world.set_spec(wanted("2"))
+    run_until(world, lambda: phases(hosts).count(phase) == 2)
+    world.set_spec(wanted("3"))
+    run_until(world, lambda: any(phases([each]) == ["Soaking"] and tags([each]) == ["3"] for each in hosts))
+    assert tags(hosts).count("3") == 1 and not any(each.kept_once or each.boots_at for each in hosts)
+    assert run(world, 3000) == READY and tags(hosts) == ["3"] * 4

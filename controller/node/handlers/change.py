@@ -265,7 +265,7 @@ def start_loading(state: NodeState, facts: Facts, target: Target, why: Move) -> 
     if state.change and state.change.previous and state.driver.ever_loaded:
         # One that was given earlier in this change is what the kernel keeps if this load is refused.
         state = state.with_change(previous=state.driver)
-    state = state.with_change(reboots=False)
+    state = state.with_change(reboots=False, boots_with="")
     state = disrupted(state, facts)._replace(driver=driver, delegated=delegated, staged=False, unselected_since=0.0)
     return move(state, why, Loading(), facts.now)
 

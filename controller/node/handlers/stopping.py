@@ -117,7 +117,7 @@ def _change_driver(state: NodeState, facts: Facts, desired: Desired, permit: Per
     """Chooses how the old driver goes, now that the operands have stopped."""
     if _keeps_its_driver(state, facts, desired):
         return _put_back(state, facts)
-    if waiting := _wait_until_it_may_go(state, facts, desired):
+    if waiting := _wait_until_it_may_go(state, facts, desired, permit):
         return waiting
     goes_with_a_reboot = facts.stack.is_to_be_rebooted or facts.revision.upgrade.strategy == "Reboot"
     if isinstance(desired, StepAside) and goes_with_a_reboot and state.change:
@@ -140,7 +140,7 @@ def _keeps_its_driver(state: NodeState, facts: Facts, desired: Desired) -> bool:
     return bool(state.driver) and not desired.driver_differs and can_stay
 
 
-def _wait_until_it_may_go(state: NodeState, facts: Facts, desired: Desired) -> Transition | None:
+def _wait_until_it_may_go(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -> Transition | None:
     """Waits for all that must come before the old driver's removal. None once nothing is left."""
     if waiting := change.wait_for_loader(state, facts, desired):
         return waiting
@@ -148,6 +148,11 @@ def _wait_until_it_may_go(state: NodeState, facts: Facts, desired: Desired) -> T
         return Transition(state, _AWAITS_A_DRAIN, None, (Action.READ_PODS,), Permit.START)
     if waiting := _wait_for_dependents(state, facts):
         return waiting
+    if desired.target and at_boot.awaits_permit(state, facts, desired):
+        if permit is not Permit.LOAD:
+            return Transition(state, "it waits for its turn to boot with its new driver", needs=Permit.LOAD)
+        permitted = state.with_change(boots_with=desired.target.driver.digest)._replace(since=facts.now)
+        return Transition(permitted, "it is to boot with its new driver")
     if state.driver.kept != at_boot.to_keep(state, facts, desired):
         reason = "it waits for the agent to set what it loads at boot"
         return change.wait(state, facts, reason, removing.not_ready_to_reboot(facts))
@@ -155,7 +160,7 @@ def _wait_until_it_may_go(state: NodeState, facts: Facts, desired: Desired) -> T
 
 
 def _put_back(state: NodeState, facts: Facts) -> Transition:
-    kept = state.with_change(reboots=False).with_driver(standby=False)
+    kept = state.with_change(reboots=False, boots_with="").with_driver(standby=False)
     return move(kept, Move.PUT_BACK, state.loading_phase, facts.now)
 
 
