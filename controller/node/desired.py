@@ -96,6 +96,8 @@ def desired_for_node(state: NodeState, facts: Facts, obstacle: Problem | None) -
     """
     if facts.stack.beneath and facts.stack.needs_room and is_in_the_way(state) and not facts.revision.keep_drivers:
         return StepAside("", driver_differs=True, operands_differ=bool(state.operands))
+    if state.driver.waits_for and facts.stack.has_left_from_beneath(state) and not facts.revision.keep_drivers:
+        return Remove("", obstacle, driver_differs=True, operands_differ=bool(state.operands))
     desired = _by_the_revision(state, facts, obstacle)
     if isinstance(desired, Remove) and (needed := _needed_by_a_dependent(state, facts, desired)):
         return _kept(state, facts, needed)

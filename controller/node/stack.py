@@ -74,13 +74,17 @@ class Stack(NamedTuple):
         return next((each.policy for each in self.beneath if each.is_absent), "")
 
     @property
-    def unloaded(self) -> str:
-        """A policy beneath whose driver should be loaded and is not.
+    def all_unloaded(self) -> list[str]:
+        """The policies beneath whose drivers should be loaded and are not.
 
         That includes one that has failed here and been taken off, since a retry brings it back.
         """
         expected = (each for each in self.beneath if not each.is_absent or each.state.quarantined)
-        return next((each.policy for each in expected if not each.is_loaded), "")
+        return [each.policy for each in expected if not each.is_loaded]
+
+    @property
+    def unloaded(self) -> str:
+        return next(iter(self.all_unloaded), "")
 
     @property
     def awaited(self) -> str:
@@ -91,6 +95,15 @@ class Stack(NamedTuple):
         return self.unloaded or next(
             (each.policy for each in self.beneath if isinstance(each.state.phase, Draining)), ""
         )
+
+    def has_left_from_beneath(self, state: NodeState) -> bool:
+        """Whether a driver that this one was waiting for has left the node meanwhile, so that this one cannot load.
+
+        One that was never on the node is another matter: this driver has worked without it, and loads as before.
+        """
+        stands_by = not is_in_the_way(state) and not isinstance(state.phase, Suspended)
+        gone = {each.policy for each in self.beneath if each.is_absent and not each.state.quarantined}
+        return stands_by and not gone.isdisjoint(state.driver.waits_for.split())
 
     @property
     def outdated(self) -> str:

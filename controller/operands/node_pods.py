@@ -88,7 +88,8 @@ class PolicyPods:
         )
 
     def _is_consumer(self, workload: Workload, state: NodeState) -> bool:
-        is_named = workload.uses_any(self._named) or (self._selector and self._selector.matches(workload.labels))
+        names = self._named.union(state.driver.once_offered.split())
+        is_named = workload.uses_any(names) or (self._selector and self._selector.matches(workload.labels))
         if is_named and not workload.drives_changes:
             return True
         return any(operand.is_consumer(workload, state) for operand in self._operands)

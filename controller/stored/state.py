@@ -55,6 +55,10 @@ class AssignedDriver(NamedTuple):
     standby: bool = False
     # The policies that it depends on, with spaces between. They stand in for dependsOn while the spec has a fault.
     lies_on: str = ""
+    # Those of them whose drivers it waits for, while it is not loaded itself.
+    waits_for: str = ""
+    # What plugins that have been removed with no drain offered, with spaces between. Pods may still use those devices.
+    once_offered: str = ""
     # What the host was last told to load at boot, as `node/at_boot.py` names it. Empty if that is nothing.
     kept: str = ""
     # It cannot replace the host's module while the node runs, and is to go in with a boot.

@@ -47,6 +47,8 @@ _DRIVER_KEYS = {
     "inserted": "inserted",
     "standby": "standby",
     "lies_on": "liesOn",
+    "waits_for": "waitsFor",
+    "once_offered": "onceOffered",
     "kept": "kept",
     "awaits_boot": "awaitsBoot",
     "has_firmware": "firmware",

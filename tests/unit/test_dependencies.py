@@ -340,3 +340,27 @@ def test_an_orphaned_dependent_loads_again_after_each_boot_and_in_order(loader):
         kernel.reboot(world, host)
         run(world)
         assert [line.split()[0] for line in story(world, host)] == ["boots", "nic", "p"] and host.offers_gpus()
+
+
+def test_a_dependent_that_has_waited_since_a_reboot_does_not_load_once_the_driver_beneath_has_left():
+    world, (host, _) = stacked(size=2)
+    world.set_spec(upper("2"))
+    world.set_spec(lower("2"), "nic")
+    run_until(world, lambda: phase(world, host, "p") == phase(world, host, "nic") == "Soaking")
+    kernel.reboot(world, host)
+    run_until(world, lambda: phase(world, host, "nic") == "Stopping")
+    world.delete_policy("nic")
+    run(world, 3000)
+    assert tags([host]) == tags([host], "ice") == [""] and not host.node.taints
+
+
+def test_a_driver_that_has_never_had_its_dependency_on_a_node_loads_again_after_a_reboot():
+    world, (host,) = fleet(1, KERNELS[:1])
+    world.set_spec(upper("1", on=()))
+    world.set_spec(lower("1") | {"nodeSelector": {"pool": "another"}}, "nic")
+    run(world)
+    world.set_spec(upper("1"))
+    run(world)
+    kernel.reboot(world, host)
+    run(world)
+    assert tags([host]) == ["1"]

@@ -189,3 +189,12 @@ def test_a_driver_container_that_restarts_too_quickly_to_be_seen_unready_begins_
     run(world, 50)
     assert phases([host]) == ["Soaking"]
     assert run(world) == READY
+
+
+def test_a_job_that_has_outlived_the_policys_plugin_is_evicted_before_the_driver_container_stops():
+    world, (host,) = settled({"resourceRegistration": "dp", "operands": [container(image("1"))]}, 1)
+    job = host.jobs["gpu"] = Job(mode="dp")
+    world.set_spec({"operands": [container(image("1"))]})
+    assert run(world, LONG) == READY and not job.asked
+    world.set_spec({"operands": [container(image("2"))]})
+    assert run(world, LONG) == READY and job.asked

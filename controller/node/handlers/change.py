@@ -343,10 +343,22 @@ def with_operands(state: NodeState, facts: Facts, desired: Desired) -> NodeState
     if state.stopped_operands not in ("", mode) and not state.change:
         # What those offered is not missed. A change counts the devices afresh as it ends.
         state = state._replace(offered=(), offered_by_another=not mode)
+    state = _with_removed_plugins_noted(state, facts, mode)
     if not state.driver.is_set_up:
         return state._replace(stopped_operands=mode)
     state = state._replace(operands=mode, stopped_operands="", delegated=delegated)
     return state.with_change(operand_config=facts.revision.revision.operands.config)
+
+
+def _with_removed_plugins_noted(state: NodeState, facts: Facts, lineup: str) -> NodeState:
+    """Notes what the stopped operands offered and that lineup does not, if the pods that got those devices stay.
+
+    The driver's next change must still evict them, though nothing in the policy names their devices any more.
+    """
+    if not (state.driver and state.stopped_operands and state.change) or state.change.evicts:
+        return state
+    removed = facts.devices.names(facts.node, state.stopped_operands) - facts.devices.names(facts.node, lineup)
+    return state.with_driver(once_offered=" ".join(sorted(removed.union(state.driver.once_offered.split()))))
 
 
 def without_operands(state: NodeState) -> NodeState:

@@ -50,6 +50,10 @@ def with_ordered_standby(state: NodeState, facts: Facts, desired: Desired) -> No
         return state
     if next_boot.is_left_to_itself(state, facts):
         return state.with_driver(standby=False) if driver.standby else state
+    if stack.has_left_from_beneath(state):
+        return state
+    if (waits_for := "" if driver.loaded else " ".join(stack.all_unloaded)) != driver.waits_for:
+        state = state.with_driver(waits_for=waits_for)
     if driver.loaded or stack.unloaded:
         return state if driver.standby else state.with_driver(standby=True)
     is_to_load = state.phase.allows_a_load and not next_boot.has_come(state, facts, desired)

@@ -26,7 +26,8 @@ def is_for_gpus(spec: Spec) -> bool:
 
 def concerns_gpus(spec: Spec, state: NodeState) -> bool:
     """Whether a change that the policy makes on this node would take its GPUs away."""
-    return is_for_gpus(spec) or bool(mode_of(state.operands)) or state.driver.module in _MODULES
+    has_offered_them = bool(mode_of(state.operands)) or any(map(is_a_gpu, state.driver.once_offered.split()))
+    return is_for_gpus(spec) or has_offered_them or state.driver.module in _MODULES
 
 
 def lacks_gpu_driver(spec: Spec, state: NodeState) -> bool:
