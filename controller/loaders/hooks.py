@@ -26,10 +26,11 @@ class Hooks:
     def __init__(self, context: PlanContext, revision: DesiredRevision) -> None:
         self._context, self._revision = context, revision
 
-    def _observed(self, run: Result, what: str, reason: str) -> SetUpObservation:
+    def _observed(self, run: Result, node: Node, what: str, reason: str) -> SetUpObservation:
         """What the pod's run shows of the step called `what`.
 
-        A pod that cannot start says nothing against the hook, and keeps its own reason.
+        A pod that cannot start says nothing against the hook, and keeps its own reason. Nor does the time for which
+        its node was down.
         """
         if run.done:
             return SetUpObservation(effects=run.effects)
@@ -37,15 +38,19 @@ class Hooks:
         failure = None
         if cause := run.failure or (run.waiting if run.waiting and run.waiting.reason == "ImagePullFailed" else None):
             failure = Problem(reason, f"{what} failed. {cause.message}")
-        elif run.since and self._context.clock.overdue(run.since, self._revision.load_timeout):
+        elif run.since and node.up and self._is_overdue(max(run.since, node.up_since)):
             failure = run.waiting or late
         return SetUpObservation(late, failure, run.waiting, run.effects)
+
+    def _is_overdue(self, since: float) -> bool:
+        return self._context.clock.overdue(since, self._revision.load_timeout)
 
     def _run(self, role: str, hook: Command, node: Node, state: NodeState) -> SetUpObservation:
         context, (field, reason) = self._context, _HOOKS[role]
         spec = partial(hook_pod, context, hook.image, [*hook.command], self._revision.load_timeout, node.boot)
         identity = [node.name, node.boot, state.since, hook.dump()]
-        return self._observed(one_shot_pods.run(context, role, identity, node, spec, since=state.since), field, reason)
+        run = one_shot_pods.run(context, role, identity, node, spec, since=state.since)
+        return self._observed(run, node, field, reason)
 
     def after_load(self, node: Node, state: NodeState, driver: Driver | None) -> SetUpObservation:
         """Runs postLoad. A preUnload that was called off must have ended first, or it would undo that."""
@@ -66,7 +71,7 @@ class Hooks:
             return hook
         modules = sorted({state.driver.module, *([new.module] if new else [])})
         run = agent.stop_services(self._context, node, state, units, modules)
-        services = self._observed(run, "Stopping hostServices", "HostServiceFailed")
+        services = self._observed(run, node, "Stopping hostServices", "HostServiceFailed")
         return services._replace(effects=hook.effects + services.effects)
 
     def _pre_unload(self, node: Node, state: NodeState, old: Driver | None, new: Driver | None) -> SetUpObservation:

@@ -43,6 +43,7 @@ class Node(NamedTuple):
     labels: dict[str, str]
     up: bool = True
     down_since: float = 0.0
+    up_since: float = 0.0
     taints: tuple[Taint, ...] = ()
     # By annotation. None is for one that is damaged.
     states: dict[str, NodeState | None] = {}  # noqa: RUF012 (never changed)
@@ -101,6 +102,7 @@ def trim_node(obj: Json) -> Node:
     info, annotations = status.get("nodeInfo", {}), metadata.get("annotations", {})
     ready: Json = next((c for c in status.get("conditions", ()) if c["type"] == "Ready"), {})
     up = ready.get("status") == "True" and bool(info.get("kernelVersion"))
+    seen_at = first_seen(metadata.get("uid"), ready.get("lastTransitionTime"))
     originals = unpaused(found := metadata.get("labels", {}))
     return Node(
         name=intern(metadata["name"]),
@@ -108,7 +110,9 @@ def trim_node(obj: Json) -> Node:
         boot=intern(info.get("bootID", "")),
         labels={intern(key): intern(value) for key, value in (found | originals).items()},
         up=up,
-        down_since=0.0 if up else first_seen(metadata.get("uid"), ready.get("lastTransitionTime")),
+        down_since=0.0 if up else seen_at,
+        # The kubelet's own time is all that a process which has just started has, but its clock may be ahead.
+        up_since=min(seen_at, parse_time(ready.get("lastTransitionTime"))) if up else 0.0,
         taints=tuple(
             Taint(t["key"], t.get("value", ""), t["effect"], t.get("timeAdded") or "")
             for t in obj.get("spec", {}).get("taints", ())

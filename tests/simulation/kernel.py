@@ -25,7 +25,8 @@ def reboot(world, host, version=None):
     world.oracle.rebooting(host, version)
     boot(host)
     host.heard_since = world.now
-    world.edit_node(host, boot=f"boot{world.next_serial()}", kernel=version, up=True, down_since=0.0)
+    up_since = host.node.up_since if host.node.up else world.now
+    world.edit_node(host, boot=f"boot{world.next_serial()}", kernel=version, up=True, down_since=0.0, up_since=up_since)
     for process in host.processes.values():
         world.edit_pod(host, process, ready=False)
     _load_kept_builds(world, host)

@@ -182,7 +182,7 @@ class World:
         """Sets the Ready condition, as the node lifecycle controller does."""
         if host.node.up != up:
             self.log(f"{host.name}: is {'Ready' if up else 'NotReady'}")
-            self.edit_node(host, up=up, down_since=0.0 if up else self.now)
+            self.edit_node(host, up=up, down_since=0.0 if up else self.now, up_since=self.now if up else 0.0)
             host.ready_since = self.now if up else host.ready_since
             for process in host.processes.values():
                 process.healthy &= not process.pod.terminating

@@ -198,3 +198,16 @@ def test_a_job_that_has_outlived_the_policys_plugin_is_evicted_before_the_driver
     assert run(world, LONG) == READY and not job.asked
     world.set_spec({"operands": [container(image("2"))]})
     assert run(world, LONG) == READY and job.asked
+
+
+def test_the_time_for_which_a_node_was_down_does_not_count_against_its_hook():
+    world, (_, _, host, _) = settled(whole("1"), 4, kernels=KERNELS[:1])
+    world.set_spec(whole("2"))
+    run_until(world, lambda: host.node.taints and not libraries_on(host))
+    world.edit_node(host, cordoned=True)
+    world.silence(host)
+    run(world, LONG)
+    assert any(each.pod.role == "pre-unload" for each in host.processes.values())
+    world.set_up(host, True)
+    world.edit_node(host, cordoned=False)
+    assert run(world, LONG) == READY and tags([host]) == ["2"]
