@@ -218,11 +218,11 @@ class History:
         """The history with that as the fate of its latest revision."""
         return self._with_fate_of(self.records[-1], fate)
 
-    def with_good(self, revision: Revision) -> "History":
+    def with_good(self, revision: Revision, untried: frozenset[str] = frozenset()) -> "History":
         """The history with a revision that nodes are known to run, added as good and as older than any other."""
         if any(record.revision.name == revision.name for record in self.records):
             return self
-        return History((Record(revision, 0, Fate(good=True, good_builds=None)), *self.records))
+        return History((Record(revision, 0, Fate(good=True, good_builds=None, untried=untried)), *self.records))
 
     def with_way_back(self, record: Record) -> "History":
         """The history with that record as good. None of its builds is, so each further node waits for a canary."""

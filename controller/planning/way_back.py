@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import replace
 
-from controller.drivers.history import History
+from controller.drivers.history import History, Record
 from controller.drivers.recovery import settings_for
 from controller.drivers.resolve import Driver
 from controller.drivers.revision import Revision, revision_of
@@ -17,15 +17,23 @@ from controller.stored import digests
 def with_a_way_back(
     context: PlanContext, history: History, wanted: Revision, nodes: list[FoundNode], loaders: Loaders
 ) -> History:
-    """The history with a good revision and its good builds, rebuilt from what the nodes run if it lacks them."""
+    """The history with a good revision and its good builds, rebuilt from what the nodes run if it lacks them.
+
+    A revision that lists no builds is good for the kernels on which a driver has worked, less those known as untried.
+    """
     if not history.last_good:
         found = loaders.foreign.way_back(nodes) or _recovered(context, history, wanted, nodes, loaders)
-        found = found or _inherited(context, wanted, nodes)
-        history = history.with_good(found) if found else _with_one_given_by_label(history, wanted, nodes)
+        if found:
+            history = history.with_good(found)
+        elif theirs := _last_good_of_predecessor(context, nodes):
+            history = _with_inherited(context, history, theirs, wanted, nodes)
+        else:
+            history = _with_one_given_by_label(history, wanted, nodes)
     good, latest = history.last_good, history.latest
     if not good or not latest or good.fate.good_builds is not None:
         return history
-    return history.with_good_builds(_left_serving(good.revision, nodes) - good.fate.untried - latest.fate.untried)
+    left_serving = {_build(good.revision, *each) for each in _served(nodes) if good.revision.driver(each[0])}
+    return history.with_good_builds(frozenset(left_serving) - good.fate.untried - latest.fate.untried)
 
 
 def _with_one_given_by_label(history: History, wanted: Revision, nodes: list[FoundNode]) -> History:
@@ -41,9 +49,13 @@ def _with_one_given_by_label(history: History, wanted: Revision, nodes: list[Fou
     return history
 
 
-def _left_serving(good: Revision, nodes: list[FoundNode]) -> frozenset[str]:
-    """The good builds of a revision that does not list them: those for the kernels on which a driver has worked."""
-    keys = set()
+def _build(revision: Revision, kernel: str, architecture: str) -> str:
+    return digests.canary_key(revision.driver_key(kernel), architecture)
+
+
+def _served(nodes: list[FoundNode]) -> set[tuple[str, str]]:
+    """Each kernel and architecture on which a driver has worked."""
+    platforms = set()
     for found in nodes:
         state, handover = found.state, found.handover
         had = (
@@ -52,9 +64,8 @@ def _left_serving(good: Revision, nodes: list[FoundNode]) -> frozenset[str]:
             handover.predecessor_state.driver,
             handover.foreign,
         )
-        kernels = {driver.kernel for driver in had if driver and driver.ever_loaded and good.driver(driver.kernel)}
-        keys |= {digests.canary_key(good.driver_key(kernel), found.node.architecture) for kernel in kernels}
-    return frozenset(keys)
+        platforms |= {(driver.kernel, found.node.architecture) for driver in had if driver and driver.ever_loaded}
+    return platforms
 
 
 def _recovered(
@@ -82,14 +93,25 @@ def _recovered(
     return revision_of(context.names, settings, loader, manual=False) if settings else None
 
 
-def _inherited(context: PlanContext, wanted: Revision, nodes: list[FoundNode]) -> Revision | None:
+def _last_good_of_predecessor(context: PlanContext, nodes: list[FoundNode]) -> Record | None:
     """The last good revision of the policy whose nodes this one is taking over, if there is one."""
     if not (name := next(filter(None, (found.handover.predecessor for found in nodes)), "")):
         return None
     theirs, _ = load_history(replace(context, policy=context.snapshot.policies[name]))
-    if not theirs.last_good:
-        return None
-    good = theirs.last_good.revision
+    return theirs.last_good
+
+
+def _with_inherited(
+    context: PlanContext, history: History, theirs: Record, wanted: Revision, nodes: list[FoundNode]
+) -> History:
+    """The history with another policy's last good revision as its own. What was untried there is untried here."""
+    good, fate = theirs.revision, theirs.fate
     loader = (good.loader if good.is_beyond_kmm else wanted.loader) if good.spec and wanted.spec else good.loader
     driver = revision_of(context.names, good.spec, loader, good.driver_operands, manual=False)
-    return driver.with_operands(good.operands.as_undelegated())
+    ours = driver.with_operands(good.operands.as_undelegated())
+
+    def was_good(build: str) -> bool:
+        return build not in fate.untried if fate.good_builds is None else build in fate.good_builds
+
+    untried = (_build(ours, *each) for each in _served(nodes) if not was_good(_build(good, *each)))
+    return history.with_good(ours, frozenset(untried))

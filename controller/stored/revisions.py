@@ -65,7 +65,7 @@ class Fate(NamedTuple):
     # The verdict on its ledger: why the rollout has halted, and the keys of the builds that have failed by themselves.
     halt: tuple[str, str] | None = None
     failed_builds: frozenset[str] = frozenset()
-    # Where `good_builds` is None: the keys of the builds that format 2 knew to be unproven.
+    # Where `good_builds` is None: the keys of the builds that format 2, or a predecessor, knew to be unproven.
     untried: frozenset[str] = frozenset()
     # The keys of drivers that have been checked on the nodes that now wait for them as their first.
     surveyed: frozenset[str] = frozenset()

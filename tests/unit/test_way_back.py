@@ -123,3 +123,25 @@ def test_a_rollback_gives_no_second_canary_to_modules_that_have_hung_a_new_kerne
     second = world.add_host(new)
     run(world)
     assert first.hung and tags([second]) == [""]
+
+
+def test_a_renamed_policy_inherits_as_untried_a_build_that_no_node_has_run():
+    old, new = KERNELS
+    two_at_once = {"upgradePolicy": {"maxUnavailable": 2}}
+    world, hosts = settled(spec("1", **two_at_once), kernels=[old])
+    hosts[-1].jobs["gpu"] = Job(protected=True)
+    world.set_spec(spec("2", **two_at_once))
+    run(world, 3000)
+    for each in hosts[:3]:
+        kernel.reboot(world, each, new)
+    run(world, 3000)
+    assert tags(hosts) == ["2", "2", "2", "1"]
+    world.set_spec(spec("missing", **two_at_once), "renamed")
+    world.delete_policy()
+    run(world, 100, "renamed")
+    hosts[-1].jobs = {}
+    world.set_spec(spec("1", **two_at_once), "renamed")
+    run_until(world, lambda: "1" in tags(hosts[:3]))
+    run(world, 45, "renamed")
+    assert tags(hosts[:3]).count("1") == 1
+    assert run(world, 3000, "renamed") == {"Ready": "Ready"} and tags(hosts) == ["1"] * 4
