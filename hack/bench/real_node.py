@@ -97,11 +97,15 @@ class _Bench:
                 tainted[_step(node)] += ended - began
         return tainted
 
+    def _reboot(self) -> None:
+        """Shuts down cleanly, since a node bars a new build after two power cuts in a row."""
+        self._guest.boot_by("systemctl reboot")
+
     def boot(self, ready_in: Callable[[], str]) -> float:
         """From the kubelet's start until `ready_in` names the new boot. The median."""
 
         def once() -> float:
-            self._guest.reboot()
+            self._reboot()
             started, boot = time.monotonic(), self._guest.run("cat /proc/sys/kernel/random/boot_id")
             wait_for(lambda: ready_in() == boot, "the driver after a boot", _PATIENCE, _POLL_SECONDS)
             return time.monotonic() - started
@@ -120,7 +124,7 @@ class _Bench:
         wait_for(
             lambda: (driver := self.node.state(NAMES).driver).kept == driver.digest, "the build to be kept", _PATIENCE
         )
-        self._guest.reboot()
+        self._reboot()
         boot = self._guest.run("cat /proc/sys/kernel/random/boot_id")
         wait_for(lambda: self.node.state(NAMES).driver.boot == boot, "the new boot", _PATIENCE)
         assert f"{_MODULE}: loaded" in self._guest.run("journalctl --boot --unit kmod-operator-boot")
