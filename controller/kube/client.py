@@ -86,12 +86,26 @@ class Client:
         """The same login, with connections and hooks of its own."""
         return Client(self._log_in)
 
+    def _refuse_unless_leading(self) -> None:
+        if not self.may_write():
+            raise ApiError(0, "not the leader")
+
+    def _while_leading(self, content: bytes) -> Iterator[bytes]:
+        """A write's body, which is sent only if this process still leads once it has connected and sent the headers.
+
+        It can be frozen in either for longer than its Lease, and the server does nothing without the body.
+        """
+        self._refuse_unless_leading()
+        yield content
+
     def _send(
         self, method: str, path: str, query: Json, body: object, headers: dict[str, str], timeout: float
     ) -> urllib3.BaseHTTPResponse:
-        if method != "GET" and not self.may_write():
-            raise ApiError(0, "not the leader")
-        headers = {"Accept": _JSON, "User-Agent": f"{labels.OPERATOR}/{VERSION}", **headers}
+        headers, content = {"Accept": _JSON, "User-Agent": f"{labels.OPERATOR}/{VERSION}", **headers}, None
+        if method != "GET":
+            self._refuse_unless_leading()
+            content = orjson.dumps(body)
+            headers["Content-Length"] = str(len(content))
         for login in self._configuration.auth_settings().values():
             if login["value"]:
                 headers[login["key"]] = login["value"]
@@ -101,7 +115,7 @@ class Client:
             response: urllib3.BaseHTTPResponse = self._pool.urlopen(
                 method,
                 f"{self._configuration.host}{path}{parameters and '?'}{parameters}",
-                body=None if body is None else orjson.dumps(body),
+                body=content and self._while_leading(content),
                 headers=headers,
                 timeout=urllib3.Timeout(connect=min(timeout, 5), read=timeout),
                 preload_content="watch" not in query,

@@ -116,7 +116,10 @@ class _Handler(BaseHTTPRequestHandler):
             self.server.watches.discard(self)
 
     def _forward(self) -> None:
-        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        body = self.rfile.read(length := int(self.headers.get("Content-Length", 0)))
+        if len(body) < length:
+            # The client has given it up, and the API server would act on none of it.
+            return self.end(b"")
         request = Request(self.command, self.path, self.headers.get("Authorization", ""), body)
         self.server.requests.append(request)
         fault = self.server.rule(request) or Fault()

@@ -72,6 +72,16 @@ def test_the_standby_takes_over_and_there_are_never_two_writers(idle_lab, proxy,
     assert (still.dropped, moving.most_tainted) == ([], 1)
 
 
+def test_a_write_is_not_made_by_a_leader_that_loses_its_lease_while_it_connects(idle_lab):
+    client, leads_now = idle_lab.client.sibling(), iter([True, False])
+    client.may_write = leads_now.__next__
+    late = manifest(kinds.CONFIG_MAP, "late", NAMESPACE)
+    with pytest.raises(ApiError, match="not the leader"):
+        client.create(late)
+    # This would be refused if the first had been made.
+    idle_lab.client.delete(path_of(late), idle_lab.client.create(late)["metadata"]["uid"])
+
+
 def test_deleting_the_lease_does_not_make_a_second_leader(idle_lab, proxy):
     idle_lab.client.delete(LEASE)
     leader = idle_lab.start_operator(*ELECT)
