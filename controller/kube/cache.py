@@ -142,7 +142,7 @@ class Cache(Generic[T]):
 
     def _whole(self, watched: Json) -> Json:
         """The object of a watch event, with all its fields."""
-        if not self.rereads or _version(watched) <= self._versions.get(self.key(watched), 0):
+        if not self.rereads:
             return watched
         if whole := self._client.get(path_of(watched)):
             return whole
@@ -155,7 +155,9 @@ class Cache(Generic[T]):
             if event["type"] == "ERROR":
                 raise ApiError(obj.get("code", 500), obj.get("message", "watch failed"))
             version, changed = _version(obj), False
-            whole = self._whole(obj) if event["type"] in ("ADDED", "MODIFIED") else None
+            # Most events in a rollout are of our own writes, whose replies have been taken in already.
+            is_news = event["type"] in ("ADDED", "MODIFIED") and version > self._versions.get(self.key(obj), 0)
+            whole = self._whole(obj) if is_news else None
             found = (_version(whole), self._trimmed(whole)) if whole else None
             with self._lock:
                 self._cursor = version
