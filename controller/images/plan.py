@@ -20,7 +20,7 @@ from controller.objects import build_limits
 from controller.objects.context import PlanContext
 from controller.objects.effects import Child, Effect
 from controller.rollout.image_checks import ImageCheck
-from controller.rollout.managed_node import ManagedNode
+from controller.rollout.managed_node import ManagedNode, every_node
 from controller.snapshot.node import Node
 from controller.snapshot.problem import Problem
 
@@ -37,8 +37,8 @@ class Images:
         makes_drivers = _makes_drivers(revision.revision) or _makes_drivers(good)
         has_work = self._coming or makes_drivers
         managed = [each for each in nodes if each.selected and each.node.kernel] if has_work else []
-        managed.sort(key=lambda each: (not each.node.up, each.node.name))
-        self._nodes = [each.node for each in managed]
+        managed.sort(key=lambda each: _live_ones_first(each.node))
+        self._nodes = sorted(every_node(managed, context.snapshot.nodes), key=_live_ones_first)
         self._known_to_load = revision.fate.ledger.proven | _loaded_keys(managed)
         orders = self._orders()
         ordered = {each.driver.image for each in orders}
@@ -158,6 +158,10 @@ class Images:
             checking = Problem(_CHECKING, f"{driver.origin} is being checked.")
             problems = [each.failure or each.waiting or checking for each in checks if not each.passed]
         return min(problems, key=is_under_way, default=None)
+
+
+def _live_ones_first(node: Node) -> tuple[bool, str]:
+    return not node.up, node.name
 
 
 def _makes_drivers(revision: Revision | None) -> bool:

@@ -168,6 +168,10 @@ def present(context: PlanContext) -> list[Pod]:
     return [pod for role in _ROLES for pod in context.snapshot.pods_of(role, context.names.id) if not pod.terminating]
 
 
+def nodes_with_any(context: PlanContext) -> set[str]:
+    return {name for role in _ROLES for name in context.snapshot.pods_by_node(role, context.names.id)}
+
+
 def sweep(context: PlanContext, effects: Iterable[Effect]) -> list[Effect]:
     """Deletes the policy's one-shot pods that none of these effects keeps."""
     kept = {effect.name for effect in effects if isinstance(effect, KeepPod)}

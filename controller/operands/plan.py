@@ -116,11 +116,11 @@ def plan_operands(
             if operand.column not in counts:
                 continue
             if not operand.may_run_on(node):
-                excluded[operand.column] += 1
+                excluded[operand.column] += managed.count
                 continue
             is_ready = node.up and any(pod.ready and not pod.terminating for pod in pods.get(node.name, ()))
             ready, desired = counts[operand.column]
-            counts[operand.column] = ready + is_ready, desired + 1
+            counts[operand.column] = ready + is_ready * managed.count, desired + managed.count
             if node.up and not is_ready and not managed.problem:
                 pending[operand.role] = None
     own = _driver_rows(context, decision, nodes)

@@ -41,9 +41,11 @@ def unpaused(context: PlanContext, nodes: Iterable[Node]) -> Iterator[Warn]:
     asked = context.policy.spec.upgrade.pause_labels
     pausable = context.pausable(asked)
     causes = dict.fromkeys(set(asked) - pausable, "a policy's own pods or driver select on it")
-    for node in nodes if pausable else ():
-        too_long = (pausable & node.labels.keys()) - node.as_paused(pausable).keys()
-        causes = dict.fromkeys(too_long, f"its value on {node.name} has no room for a suffix") | causes
+    nodes = list(nodes) if pausable else ()
+    for key in pausable:
+        too_long = (node.name for node in nodes if key in node.labels and not node.as_paused([key]))
+        if name := min(too_long, default=""):
+            causes[key] = f"its value on {name} has no room for a suffix"
     for key, cause in sorted(causes.items()):
         yield Warn("LabelNotPaused", f"The label {key} is not paused, since {cause}.", key)
 

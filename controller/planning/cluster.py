@@ -43,9 +43,14 @@ class Plan:
     finished: list[Policy]
 
 
-def plan_cluster(snapshot: Snapshot, clock: Clock) -> Plan:
-    """Plans one pass for every policy. It does no I/O."""
-    plans = _plan_each(snapshot, clock)
+def plan_cluster(snapshot: Snapshot, clock: Clock, *, may_fold: bool = False) -> Plan:
+    """Plans one pass for every policy. It does no I/O.
+
+    With `may_fold` the writes and the status are the same, but one resting node may be listed for many.
+    """
+    plans = _plan_each(snapshot, clock, may_fold=may_fold)
+    if any(plan.misrepresents for plan in plans):
+        plans = _plan_each(snapshot, clock, may_fold=False)
     children = _children(plans)
     pruning = find_unwanted(plans, [child for _, child in children], snapshot, clock)
     kubevirt_patch = _kubevirt_patch(plans, snapshot)
@@ -60,7 +65,7 @@ def plan_cluster(snapshot: Snapshot, clock: Clock) -> Plan:
     return Plan(plans, children, pruning.unwanted, _node_edits(plans, snapshot), kubevirt_patch, finished)
 
 
-def _plan_each(snapshot: Snapshot, clock: Clock) -> list[PolicyPlan]:
+def _plan_each(snapshot: Snapshot, clock: Clock, *, may_fold: bool) -> list[PolicyPlan]:
     """Plans each policy, oldest first but after those that it depends on.
 
     Each knows what those before it have just started.
@@ -80,7 +85,7 @@ def _plan_each(snapshot: Snapshot, clock: Clock) -> list[PolicyPlan]:
             )
             continue
         with _on_hold_if_it_fails(context, plans):
-            observed[name] = observe_policy(context, oldest_first, by_node)
+            observed[name] = observe_policy(context, oldest_first, by_node, may_fold=may_fold)
             if any(name in policy.spec.depends_on for policy in oldest_first):
                 by_node[name] = {each.node.name: each for each in observed[name].nodes}
     neighbours = {

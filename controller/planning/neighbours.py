@@ -19,6 +19,7 @@ class _Stored(NamedTuple):
 
     node: Node
     state: NodeState
+    represents: Sequence[str] = ()
     is_served: bool = True
     is_starting_up: bool = False
 
@@ -46,6 +47,11 @@ class Neighbour(NamedTuple):
         held = {each.node.name for each in stored if each.state.holds_a_place and not each.node.is_held(names)}
         changing = {each.node.name: each.state for each in stored if each.state.is_changing}
         return cls(found._replace(places=found.places | held), changing)
+
+    @property
+    def nodes_out(self) -> set[str]:
+        """The nodes that it is changing, or that count against its budget."""
+        return {*self.changing, *self.account.places, *self.account.ailing}
 
     def after(self, nodes: list[ManagedNode], planned: Account) -> "Neighbour":
         """The policy with the changes that it has just planned to start.

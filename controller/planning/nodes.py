@@ -1,5 +1,6 @@
 """The nodes that a policy concerns, each brought up to date and given what it should run."""
 
+from collections.abc import Container
 from dataclasses import replace
 
 from api import labels
@@ -60,15 +61,20 @@ def _with_true_delegation(
 
 
 def find_nodes(
-    context: PlanContext, oldest_first: list[Policy], loaders: Loaders, operands: Operands, stacks: Stacks
+    context: PlanContext,
+    oldest_first: list[Policy],
+    loaders: Loaders,
+    operands: Operands,
+    stacks: Stacks,
+    hidden: Container[str],
 ) -> list[FoundNode]:
-    """The nodes that the policy selects, and those that still have something of its."""
+    """The nodes that the policy selects, and those that still have something of its, but for the `hidden`."""
     policy, names, delegation = context.policy, context.names, loaders.delegation
     conflicts = Conflicts(policy, oldest_first, context.snapshot, context.clock) if len(oldest_first) > 1 else None
     selector, annotation, found = policy.spec.selector.items(), names.state, []
     our_labels = {names.ready, names.passthrough, names.driver_operands, *operands.labels}
     our_labels |= {label for loader in loaders for label in loader.own_labels if label.startswith(labels.PREFIX)}
-    for node in context.snapshot.nodes.values():
+    for node in [node for name, node in context.snapshot.nodes.items() if name not in hidden]:
         state = node.states.get(annotation) or _recover(node, names, loaders, operands)
         selected = selector <= node.labels.items()
         if not selected and state == EMPTY and annotation not in node.states and our_labels.isdisjoint(node.labels):
@@ -174,4 +180,4 @@ def observe_nodes(
             node, state, found.state, selected, found.obstacle, facts, desired, desired.problem, happened
         )
 
-    return [resting.recall(found) or observe(found) for found in nodes]
+    return [resting.recall(found, revision, pods, devices) or observe(found) for found in nodes]

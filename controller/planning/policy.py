@@ -25,6 +25,7 @@ from controller.operands.offers import Offers
 from controller.operands.plan import plan_operands
 from controller.operands.registry import Operands
 from controller.planning import orphaning
+from controller.planning.cohorts import represents_truly
 from controller.planning.dead_nodes import stranded_pods
 from controller.planning.decision import decide_revision
 from controller.planning.neighbours import Neighbour
@@ -34,7 +35,7 @@ from controller.planning.readying import Readying
 from controller.planning.resting import RestingNodes
 from controller.planning.revisions import revision_object
 from controller.rollout.dependencies import ObservedNodes, Stacks
-from controller.rollout.managed_node import ManagedNode
+from controller.rollout.managed_node import ManagedNode, every_node
 from controller.rollout.permits import Surroundings
 from controller.rollout.plan import Rollout, plan_rollout
 from controller.snapshot.node import Node, NodeEdit
@@ -68,6 +69,8 @@ class PolicyPlan:
     abandoned: list[str] = field(default_factory=list)
     # A deleted policy has done all that it will on its nodes.
     released: bool = False
+    # It might have been another plan if it had been shown every node, and so is not to be carried out.
+    misrepresents: bool = False
 
     @classmethod
     def on_hold(cls, context: PlanContext, causes: list[Problem]) -> "PolicyPlan":
@@ -101,21 +104,28 @@ class Observed(NamedTuple):
     nodes: list[ManagedNode]
 
 
-def observe_policy(context: PlanContext, oldest_first: list[Policy], beneath: ObservedNodes) -> Observed:
+def observe_policy(
+    context: PlanContext, oldest_first: list[Policy], beneath: ObservedNodes, *, may_fold: bool
+) -> Observed:
     """Finds the policy's nodes, decides its revision, and works out what each node should run.
 
     `beneath` has the nodes of at least the policies that it depends on.
     """
     loaders, operands = Loaders(context), Operands(context)
     stacks = Stacks(context.policy, context.snapshot, beneath)
-    found = find_nodes(context, oldest_first, loaders, operands, stacks)
-    decision, effects = decide_revision(context, found, loaders, operands)
+    # These read each node in ways of their own.
+    needs_every_node = bool(context.policy.spec.virtualization) or loaders.foreign.may_have_nodes
+    resting = RestingNodes(context, may_fold=may_fold and not needs_every_node)
+    while True:
+        found = find_nodes(context, oldest_first, loaders, operands, stacks, resting.folding.hidden)
+        decision, effects = decide_revision(context, found, loaders, operands)
+        if resting.hold_under(decision):
+            break
     decision = decision._replace(stalled=decision.stalled or stacks.fault)
     revision, operands = decision.desired, Operands(context, decision.operand_settings)
     pods = PolicyPods(context, operands, decision, loaders.delegation)
     observer = OperandObserver(operands.all, revision.revision.operands, decision.adopted_operands, loaders.delegation)
     offers, set_ups = Offers(context, operands, decision), SetUps(context, decision, pods)
-    resting = RestingNodes(context, decision, pods, offers)
     nodes = observe_nodes(context, found, decision, loaders, pods, offers, observer, set_ups, resting)
     return Observed(loaders, operands, decision, effects, pods, observer, set_ups, resting, nodes)
 
@@ -148,7 +158,7 @@ def plan_policy(context: PlanContext, seen: Observed, neighbours: list[Neighbour
         *virtualization.effects,
         *_reading_errors(context, unread),
         *warnings.default_module(policy),
-        *warnings.unpaused(context, (managed.node for managed in nodes)),
+        *warnings.unpaused(context, every_node(nodes, context.snapshot.nodes)),
         *warnings.unproved(policy),
         *warnings.undrained(context, pods, _read_for_a_new_driver(context, nodes)),
         # Before its DaemonSet has gone, a pod would only be made again.
@@ -165,7 +175,8 @@ def plan_policy(context: PlanContext, seen: Observed, neighbours: list[Neighbour
         if not managed.is_kept or managed.state is not managed.found or managed.node.name in further
         if (edit := editor.edit(managed.node, managed.state, further.get(managed.node.name)))
     }
-    resting.leave(nodes, edits)
+    out_elsewhere = set[str]().union(*(neighbour.nodes_out for neighbour in neighbours))
+    resting.leave(rollout, edits.keys(), out_elsewhere, operands.all)
     narrowing = loaders.foreign.narrowing
     for name, value in narrowing.label_changes(nodes).items():
         edits.setdefault(name, NodeEdit()).labels[context.names.old] = value
@@ -183,6 +194,7 @@ def plan_policy(context: PlanContext, seen: Observed, neighbours: list[Neighbour
         awaited_jobs=_awaited_jobs(revision, nodes),
         abandoned=[managed.node.name for managed in asked[Action.REPORT_ABANDONED]],
         released=is_clear and _is_released(context, decision, nodes, unreadable),
+        misrepresents=not represents_truly(resting.folding, nodes, rollout.chosen.union(edits), out_elsewhere),
     )
 
 

@@ -5,14 +5,15 @@ stepped to the same end as in the last plan, so that is taken over until the nod
 all nodes share has changed. The rollout still decides afresh whose turn it is.
 
 A rule for a resting node must therefore read nothing but what `_shared` and `_touched` compare. The simulation asserts
-that a plan is the same with nothing kept.
+that a plan is the same with nothing kept. `cohorts.py` goes further, and leaves most resting nodes out of the plan.
 """
 
-from collections.abc import Container, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
 from api import kinds
+from controller.drivers.desired_revision import DesiredRevision
 from controller.drivers.proposal import RevisionDecision
 from controller.node.desired import Desired
 from controller.node.evidence import shortfall_at_rest
@@ -26,9 +27,13 @@ from controller.node.facts import (
     NodePods,
     OperandObservation,
 )
-from controller.node.transitions import Transition
+from controller.node.transitions import Permit, Transition
 from controller.objects.context import PlanContext
+from controller.operands.interface import Operand
+from controller.planning import cohorts
+from controller.planning.cohorts import NOTHING_FOLDED, Cohort, Traits
 from controller.rollout.managed_node import FoundNode, ManagedNode, is_ours_alone
+from controller.rollout.plan import Rollout
 from controller.snapshot.node import Node
 from controller.snapshot.pod import Pod
 from controller.stored.ledger import Ledger
@@ -38,25 +43,39 @@ from controller.stored.revisions import Fate
 _Object = TypeVar("_Object")
 
 
-class _Kept(NamedTuple):
+@dataclass(slots=True)
+class _Kept:
     """A resting node as it was, with its observations and its step."""
 
     node: Node
+    since: float
     observation: LoaderObservation
     loader: LoaderTraits
     operands: OperandObservation
     desired: Desired
     transitions: tuple[Transition, ...]
+    # Set once it has rested through a further plan.
+    cohort: Cohort | None = None
+
+
+class _Objects(NamedTuple):
+    """The objects of a pass that each belong to one node, besides the Node itself."""
+
+    pods: Mapping[str, Pod]
+    slices: Mapping[str, Any]
+    node_modules: Mapping[str, Any]
 
 
 class _Left(NamedTuple):
     """What one plan leaves for the next: its resting nodes by name, and what they were worked out from."""
 
     nodes: dict[str, _Kept]
-    shared: object
-    pods: Mapping[str, Pod]
-    slices: Mapping[str, Any]
-    node_modules: Mapping[str, Any]
+    objects: _Objects
+    # By their traits.
+    cohorts: dict[Traits, Cohort]
+    shared: object = None
+    # The policy's budget.
+    limit: int = 0
 
 
 def _without_its_nodes(fate: Fate) -> Fate:
@@ -89,7 +108,7 @@ def _differing(before: Mapping[str, _Object], after: Mapping[str, _Object]) -> I
         yield from ((key, side[key]) for side in (before, after) if key in side)
 
 
-def _touched(before: _Left, after: _Left) -> set[str]:
+def _touched(before: _Objects, after: _Objects) -> set[str]:
     """The names of the nodes whose pods, ResourceSlices or NodeModulesConfig have changed."""
     return {
         *(pod.node for _, pod in _differing(before.pods, after.pods)),
@@ -118,40 +137,61 @@ def _is_resting(managed: ManagedNode) -> bool:
 class RestingNodes:
     """One policy's resting nodes: those that the last plan left and are still the same, and those to leave in turn."""
 
-    def __init__(self, context: PlanContext, decision: RevisionDecision, pods: NodePods, devices: Devices) -> None:
+    def __init__(self, context: PlanContext, *, may_fold: bool) -> None:
         snapshot, self._context, self._topic = context.snapshot, context, (RestingNodes, context.policy.name)
-        self._revision, self._pods, self._devices = decision.desired, pods, devices
         by_node = (snapshot.kept.get(kind, {}) for kind in (kinds.RESOURCE_SLICE, kinds.NODE_MODULES))
-        self._now = _Left({}, _shared(context, decision), snapshot.pods, *by_node)
-        before: _Left | None = snapshot.memo.take(self._topic)
-        if before and before.shared == self._now.shared:
-            self._now = self._now._replace(nodes=before.nodes)
-            for name in _touched(before, self._now):
-                before.nodes.pop(name, None)
+        objects = _Objects(snapshot.pods, *by_node)
+        before: _Left = snapshot.memo.take(self._topic) or _Left({}, objects, {})
+        self._left, kept, nodes = before._replace(objects=objects), before.nodes, snapshot.nodes
+        changed = [name for name, each in kept.items() if nodes.get(name) is not each.node]
+        for name in (*changed, *_touched(before.objects, objects)) if kept else ():
+            kept.pop(name, None)
+        self.folding = cohorts.fold(context, kept, before.limit) if may_fold and len(kept) > 1 else NOTHING_FOLDED
 
-    def recall(self, found: FoundNode) -> ManagedNode | None:
+    def hold_under(self, decision: RevisionDecision) -> bool:
+        """Whether the nodes that were folded still rest under the decision. If not, it must be made with every node.
+
+        All nodes are forgotten once anything that they share has changed.
+        """
+        if (shared := _shared(self._context, decision)) == self._left.shared:
+            return True
+        was_folded = bool(self.folding.hidden)
+        self._left, self.folding = _Left({}, self._left.objects, {}, shared), NOTHING_FOLDED
+        return not was_folded
+
+    def recall(
+        self, found: FoundNode, revision: DesiredRevision, pods: NodePods, devices: Devices
+    ) -> ManagedNode | None:
         """The node as it will be after its step, if that has been kept. Otherwise None."""
         node, state, context = found.node, found.state, self._context
-        kept = self._now.nodes.get(node.name)
-        if not kept or kept.node is not node or found.obstacle or not (found.selected and is_ours_alone(found)):
+        kept = self._left.nodes.get(node.name)
+        if not kept or found.obstacle or not (found.selected and is_ours_alone(found)):
             return None
-        _, observation, loader, operands, desired, transitions = kept
-        if transitions[0].state is not state:
+        if (step := kept.transitions[0]).state is not state:
             return None
-        of_the_pass = self._revision, self._pods, self._devices, context.clock
-        heartbeat = context.snapshot.heartbeats.get(node.name)
-        facts = Facts(node, True, observation, loader, operands, NO_HANDOVER, *of_the_pass, heartbeat)
-        wants = transitions[0].needs
-        return ManagedNode(node, state, state, True, None, facts, desired, None, transitions, wants, is_kept=True)
+        seen, heartbeat = (kept.observation, kept.loader, kept.operands), context.snapshot.heartbeats.get(node.name)
+        facts = Facts(node, True, *seen, NO_HANDOVER, revision, pods, devices, context.clock, heartbeat)
+        managed = ManagedNode(node, state, state, True, None, facts, kept.desired, None, kept.transitions, step.needs)
+        managed.is_kept, managed.represents = True, self.folding.by_representative.get(node.name, ())
+        return managed
 
-    def leave(self, nodes: list[ManagedNode], edited: Container[str]) -> None:
+    def leave(self, rollout: Rollout, edited: Set[str], out_elsewhere: Set[str], operands: Sequence[Operand]) -> None:
         """Leaves the resting nodes for the next plan. `edited` names the nodes that this one writes to."""
-        known, resting = self._now.nodes, {}
-        for managed in nodes:
+        resting, chosen = self._left.nodes, rollout.chosen.union(edited, out_elsewhere)
+        for managed in rollout.nodes:
             name, facts = managed.node.name, managed.facts
             if managed.is_kept:
-                resting[name] = known[name]
+                kept = resting[name]
+                is_like_others = len(resting) > 1 and cohorts.is_left_alone(managed, chosen)
+                kept.cohort = (kept.cohort or self._cohort_of(managed, operands)) if is_like_others else None
             elif name not in edited and is_ours_alone(facts) and _is_resting(managed):
                 seen = facts.observation, facts.loader, facts.operands
-                resting[name] = _Kept(managed.node, *seen, managed.desired, managed.transitions)
-        self._context.snapshot.memo.leave(self._topic, self._now._replace(nodes=resting))
+                resting[name] = _Kept(managed.node, managed.state.since, *seen, managed.desired, managed.transitions)
+            else:
+                resting.pop(name, None)
+        self._context.snapshot.memo.leave(self._topic, self._left._replace(limit=rollout.account.limit))
+
+    def _cohort_of(self, managed: ManagedNode, operands: Sequence[Operand]) -> Cohort | None:
+        if (traits := cohorts.traits_of(managed, self._context, operands)) is None:
+            return None
+        return self._left.cohorts.setdefault(traits, Cohort(is_queued=managed.wants is not Permit.NONE))

@@ -5,6 +5,7 @@ import math
 import random
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from api import Json, kinds, labels
@@ -121,12 +122,13 @@ class Reconciler:
         snapshot.refused_nodes = frozenset(self._unreadable | self._writer.refused_nodes)
         read = self._asked_for & snapshot.nodes.keys()
         self._read_pods(read, snapshot)
-        plan = plan_cluster(snapshot, clock)
+        make_plan = partial(plan_cluster, snapshot, clock, may_fold=True)
+        plan = make_plan()
         if unread := set[str]().union(*(self._to_read(each.unread) for each in plan.policies)) - read:
             del plan
             self._read_pods(unread, snapshot)
-            plan = plan_cluster(snapshot, clock)
-        plan, refusals = passed_by_the_guard(plan, snapshot, lambda: plan_cluster(snapshot, clock))
+            plan = make_plan()
+        plan, refusals = passed_by_the_guard(plan, snapshot, make_plan)
         for refused in refusals:
             log.error("refused by the guard", extra=refused._asdict())
             self._metrics.guard_refusals.inc()

@@ -19,7 +19,7 @@ from controller.node import at_boot
 from controller.node.facts import Occupancy
 from controller.node.handlers.draining import is_blocked
 from controller.node.transitions import Permit
-from controller.rollout.managed_node import ManagedNode
+from controller.rollout.managed_node import ManagedNode, count_by
 from controller.rollout.order import occupancy
 from controller.stored.phases import Draining, Stopping
 
@@ -140,7 +140,8 @@ class Exposure:
     @cached_property
     def _passed(self) -> Counter[str | None]:
         changed = set(self._revision.fate.ledger.changed)
-        return Counter(each.desired.build for each in self._fleet if each.node.uid in changed and each.serves_its_build)
+        passed = (each for each in self._fleet if each.node.uid in changed and each.serves_its_build)
+        return count_by(lambda each: each.desired.build, passed)
 
     def has_room(self, managed: ManagedNode, step: Permit) -> bool:
         if step is Permit.START and managed.node.name in self._started:

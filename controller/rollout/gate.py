@@ -29,6 +29,8 @@ class Member(Protocol):
     @property
     def state(self) -> NodeState: ...
     @property
+    def represents(self) -> Sequence[str]: ...
+    @property
     def is_served(self) -> bool: ...
     @property
     def is_starting_up(self) -> bool: ...
@@ -67,6 +69,7 @@ def account(
         node, state = member.node, member.state
         if member.is_served:
             served.add(node.name)
+            served.update(member.represents)
         if not (state.change or node.uid in changed or isinstance(state.phase, Reloading)):
             continue
         if node.is_held(names) and (state.failure or not state.change):

@@ -7,7 +7,7 @@ from controller.drivers.desired_revision import DesiredRevision
 from controller.node import evidence
 from controller.node.facts import PRE_UNLOAD_FAILED, VERIFY_FAILED
 from controller.node.handlers import failing, watching
-from controller.rollout.managed_node import ManagedNode
+from controller.rollout.managed_node import ManagedNode, count
 from controller.snapshot.node import Node
 from controller.stored import digests
 from controller.stored.ledger import LOSSES, NODE_VANISHED, Entry, Ledger
@@ -119,7 +119,7 @@ def catch_up(revision: DesiredRevision, nodes: list[ManagedNode], present: Mappi
         excused=frozenset(excused),
         last_excused=max((names.get(uid, "") for uid in excused - ledger.excused), default="") or ledger.last_excused,
         last_names={uid: names[uid] for uid in list(changed)[-_NAMES_KEPT:] if uid in watched and uid in names},
-        fleet=ledger.fleet or sum(managed.is_served for managed in nodes),
+        fleet=ledger.fleet or count(managed for managed in nodes if managed.is_served),
         group_has_passed=ledger.group_has_passed or (revision.awaits_its_canary_group and _has_group_passed(nodes)),
         lost_joiners=_lost_joiners(ledger, nodes),
     )

@@ -4,7 +4,10 @@ Like Facts, Desired and Transition, these are never changed. They are not frozen
 each for every node, and freezing would triple that cost.
 """
 
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from controller.node.desired import Desired
 from controller.node.evidence import why_not_serving
@@ -19,6 +22,8 @@ from controller.snapshot.problem import Problem
 from controller.stored import digests
 from controller.stored.phases import Reloading
 from controller.stored.state import NodeState
+
+_Key = TypeVar("_Key")
 
 
 @dataclass(slots=True)
@@ -61,6 +66,13 @@ class ManagedNode:
     waits_for: Problem | None = None
     # It rests, and its observations and its step are those of an earlier plan, which had nothing to write to it.
     is_kept: bool = False
+    # The names of the resting nodes that are like it in all but name, and that the plan is therefore not shown.
+    represents: Sequence[str] = ()
+
+    @property
+    def count(self) -> int:
+        """How many nodes it counts for: itself, and those that it represents."""
+        return 1 + len(self.represents)
 
     @property
     def is_bare(self) -> bool:
@@ -159,3 +171,22 @@ class ManagedNode:
             taken.needs,
         )
         return managed.stepped(Permit.NONE) if taken.continues else managed
+
+
+def count(nodes: Iterable[ManagedNode]) -> int:
+    """How many nodes these are, with those that they represent."""
+    return sum(managed.count for managed in nodes)
+
+
+def count_by(key: Callable[[ManagedNode], _Key], nodes: Iterable[ManagedNode]) -> Counter[_Key]:
+    counts = Counter[_Key]()
+    for managed in nodes:
+        counts[key(managed)] += managed.count
+    return counts
+
+
+def every_node(nodes: Iterable[ManagedNode], by_name: Mapping[str, Node]) -> Iterator[Node]:
+    """The Nodes of these and of those that they represent, for a rule that reads more of them than a cohort shares."""
+    for managed in nodes:
+        yield managed.node
+        yield from map(by_name.__getitem__, managed.represents)

@@ -115,6 +115,13 @@ class Permits:
             self._permits |= {each.node.name: Permit.REFUSED for each in refused}
         self._permits |= self.admission.places
 
+    @property
+    def chosen(self) -> frozenset[str]:
+        """The nodes that have a permit or a turn, or whose images, pods or Leases are being asked about."""
+        admission, checked = self.admission, (each.node.name for check in self._checks.checked for each in check.nodes)
+        turns = *self._permits, *admission.imminent, *self.pulls.nodes
+        return frozenset((*turns, *admission.to_read, *admission.to_hear, *checked))
+
     def _permit_if_room(self, managed: ManagedNode, permit: Permit) -> None:
         """Gives the permit if the node's lane has room.
 

@@ -43,6 +43,8 @@ class Rollout(NamedTuple):
     pulling: frozenset[str] = frozenset()
     # Those that the last good revision had left when it was superseded.
     watches: Watches = Watches()
+    # The nodes that it has picked out from any that are like them.
+    chosen: frozenset[str] = frozenset()
 
 
 def plan_rollout(revision: DesiredRevision, nodes: list[ManagedNode], around: Surroundings) -> Rollout:
@@ -97,6 +99,7 @@ def plan_rollout(revision: DesiredRevision, nodes: list[ManagedNode], around: Su
         to_hear=frozenset(permits.admission.to_hear).union(each.node.name for each in due if _is_watch_over(each)),
         pulling=permits.pulls.under_way,
         watches=watches_of_the_way_back(revision, nodes),
+        chosen=permits.chosen,
     )
 
 

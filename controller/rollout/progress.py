@@ -9,7 +9,7 @@ from controller.node.transitions import Permit
 from controller.rollout.admission import Admission
 from controller.rollout.gate import Gate
 from controller.rollout.image_checks import ImageChecks
-from controller.rollout.managed_node import ManagedNode
+from controller.rollout.managed_node import ManagedNode, count
 from controller.rollout.pulls import Pulls
 from controller.rollout.terms import NO_CANARY
 from controller.rollout.verdict import Verdict
@@ -51,7 +51,7 @@ def report(
     changing = [managed for managed in nodes if managed.state.change]
     moving = [managed for managed in changing if _is_moving(managed)]
     stuck = {*admission.places, *pulls.failures}
-    queued = sum(each.node.name not in stuck and each.key not in checks.failed_keys for each in queue)
+    queued = count(each for each in queue if each.node.name not in stuck and each.key not in checks.failed_keys)
     judged = verdict.halt or verdict.stall or next(iter(verdict.failed_builds.values()), None) or verdict.alarm
     fault = _first_fault(changing, checks, goes_on=bool(moving))
     waits = [

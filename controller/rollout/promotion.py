@@ -7,7 +7,7 @@ from controller.node.handlers.failing import is_excused, loss_since
 from controller.node.handlers.watching import has_outlived_it, lasting_fault
 from controller.node.transitions import Permit
 from controller.rollout.exposure import needs_canary
-from controller.rollout.managed_node import ManagedNode
+from controller.rollout.managed_node import ManagedNode, count
 from controller.rollout.verdict import tolerated_losses
 from controller.snapshot.problem import Problem
 from controller.stored.phases import Failed
@@ -63,12 +63,12 @@ def watches_of_the_way_back(revision: DesiredRevision, nodes: list[ManagedNode])
                 lost.add(uid)
             else:
                 faults[uid] = cause
-    fleet, count = sum(managed.is_served for managed in nodes), len(good.fate.failed_on.union(lost, faults))
+    fleet, failed = count(each for each in nodes if each.is_served), len(good.fate.failed_on.union(lost, faults))
     losses_tolerated = tolerated_losses(revision.upgrade, fleet)
     # As in the verdict, one odd node does not fail a driver that has no good one before it.
     faults_tolerated = revision.upgrade.tolerated_failures(fleet) if len(revision.good) > 1 else losses_tolerated
-    fault = faults[min(faults)] if faults and count > faults_tolerated else None
-    is_past_tolerance = fault is not None or (bool(lost) and count > losses_tolerated)
+    fault = faults[min(faults)] if faults and failed > faults_tolerated else None
+    is_past_tolerance = fault is not None or (bool(lost) and failed > losses_tolerated)
     return Watches(frozenset(running), frozenset({*lost, *faults}), is_past_tolerance, fault, builds)
 
 

@@ -89,6 +89,11 @@ class Pulls:
             self.begin(managed)
 
     @property
+    def nodes(self) -> Iterable[str]:
+        """The nodes whose turn to pull has come, also those with nothing to pull."""
+        return self._wanted
+
+    @property
     def under_way(self) -> frozenset[str]:
         return frozenset(name for name, pull in self._wanted.items() if not pull.is_over and not pull.failure)
 

@@ -8,7 +8,7 @@ from controller.node.evidence import FEWER_DEVICES
 from controller.node.facts import BUILD_PENDING
 from controller.node.transitions import Permit
 from controller.objects.effects import Effects
-from controller.rollout.managed_node import ManagedNode
+from controller.rollout.managed_node import ManagedNode, count
 from controller.snapshot.clock import format_time
 from controller.snapshot.policy import Policy
 from controller.snapshot.problem import Problem
@@ -121,7 +121,7 @@ def _progress(policy: Policy, result: PolicyResult) -> Problem | None:
     rollout, revision, virtualization = result.rollout, result.revision, result.virtualization
     progress = rollout.progress
     if policy.deleting:
-        left = sum(managed.state != EMPTY for managed in result.nodes) + virtualization.pending
+        left = count(managed for managed in result.nodes if managed.state != EMPTY) + virtualization.pending
         return Problem(
             "Deleting",
             f"Nodes left to release: {left}. {progress.waits_for.message if progress.waits_for else ''}".strip(),
@@ -138,8 +138,8 @@ def _progress(policy: Policy, result: PolicyResult) -> Problem | None:
         of_which = f", of which soaking: {soaking}" if soaking else ""
         counts = f"Nodes changing: {progress.changing}{of_which}. Nodes waiting: {_count_waiting(result)}."
         return Problem(reason, f"{counts} {progress.detail}".strip())
-    if count := sum(map(_awaits_its_driver, result.nodes)):
-        return Problem("Loading", f"Nodes waiting for their driver: {count}.")
+    if loading := count(filter(_awaits_its_driver, result.nodes)):
+        return Problem("Loading", f"Nodes waiting for their driver: {loading}.")
     if result.operands.pending:
         return Problem("OperandsStarting", f"Not every {result.operands.pending[0]} pod is ready.")
     starting = (each for each in result.nodes if each.state.offered and each.selected and not each.problem)

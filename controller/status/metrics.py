@@ -9,7 +9,7 @@ from prometheus_client.registry import Collector
 
 from api import Json
 from controller.node.transitions import ANY_PHASE
-from controller.rollout.managed_node import ManagedNode
+from controller.rollout.managed_node import ManagedNode, count_by
 from controller.snapshot.clock import now
 from controller.status.nodes import QUEUED, phase_of
 from controller.status.result import PolicyResult
@@ -77,16 +77,16 @@ class Metrics(Collector):
         self._request_seconds.labels(method).observe(seconds)
 
     def show(self, results: dict[str, PolicyResult | None], statuses: dict[str, Json]) -> None:
-        samples: list[Sample] = []
+        found: list[Sample] = []
         for name, status in statuses.items():
             self.rollbacks.labels(name)
-            samples += _samples(name, results[name], status)
+            found += samples(name, results[name], status)
             if result := results[name]:
-                samples += (*self._time_outages(name, result.nodes), *self._time_operands(name, result.nodes))
+                found += (*self._time_outages(name, result.nodes), *self._time_operands(name, result.nodes))
         for name in self._outages.keys() - statuses.keys():
             del self._outages[name], self._operand_waits[name]
             self._outage_seconds.remove(name)
-        self._samples = samples
+        self._samples = found
 
     def _time_outages(self, policy: str, nodes: list[ManagedNode]) -> Iterator[Sample]:
         """One that began before this process did is counted from the start of the node's present phase."""
@@ -128,7 +128,7 @@ def _state(managed: ManagedNode) -> str:
     return "ready" if managed.has_driver_ready else "not_ready"
 
 
-def _samples(policy: str, result: PolicyResult | None, status: Json) -> Iterator[Sample]:
+def samples(policy: str, result: PolicyResult | None, status: Json) -> Iterator[Sample]:
     for condition in status["conditions"]:
         yield "condition", (policy, condition["type"], condition["reason"]), condition["status"] == "True"
     if result is None:
@@ -137,14 +137,14 @@ def _samples(policy: str, result: PolicyResult | None, status: Json) -> Iterator
     yield "rollout_halted", (policy,), bool(fate.halt or fate.failed_builds)
     for reason, count in Tally(managed.problem.reason for managed in nodes if managed.problem).items():
         yield "node_problems", (policy, reason), count
-    phases = Tally(map(phase_of, nodes))
+    phases = count_by(phase_of, nodes)
     for phase in _PHASES:
         yield "node_phases", (policy, phase), phases[phase]
     # WaitingForJobs is a kind of Draining, but may rightly last for days.
     if drains := [managed.state.since for managed in nodes if type(managed.state.phase) is Draining]:
         yield "drain_started_timestamp_seconds", (policy,), min(drains)
     if summary := status.get("kernelModule"):
-        states = Tally(_state(managed) for managed in nodes if managed.selected)
+        states = count_by(_state, (managed for managed in nodes if managed.selected))
         for state in ("ready", "changing", "not_ready"):
             yield "nodes", (policy, state), states[state]
         yield "nodes_updated", (policy,), summary["updated"]

@@ -7,6 +7,7 @@ from api import Json, kinds
 from controller.objects.context import PlanContext
 from controller.objects.effects import Effects
 from controller.operands.warnings import UNDRAINED
+from controller.rollout.managed_node import ManagedNode, count, count_by
 from controller.snapshot.clock import format_time
 from controller.snapshot.policy import Policy
 from controller.snapshot.problem import Problem
@@ -16,7 +17,6 @@ from controller.status.conditions import UNKNOWN
 from controller.status.nodes import image_of
 from controller.status.problems import group
 from controller.status.result import PolicyResult
-from controller.stored.state import AssignedDriver
 from controller.virtualization.plan import VirtualizationPlan
 
 _NOT_APPLICABLE = "N/A"
@@ -24,22 +24,22 @@ _COLUMNS = ("kmmStatus", "devicePluginStatus", "draStatus", "xpuManagerStatus", 
 _MOST_KERNELS, _MOST_IMAGES, _MOST_ERRORS = 50, 3, 20
 
 
-def _running(result: PolicyResult, loaded: list[AssignedDriver]) -> list[Json]:
-    examples, images = {driver.digest: driver for driver in loaded}, Counter[str]()
-    for digest, count in Counter(driver.digest for driver in loaded).items():
-        images[image_of(result, examples[digest])] += count
+def _running(result: PolicyResult, loaded: list[ManagedNode]) -> list[Json]:
+    examples, images = {each.state.driver.digest: each.state.driver for each in loaded}, Counter[str]()
+    for digest, nodes in count_by(lambda each: each.state.driver.digest, loaded).items():
+        images[image_of(result, examples[digest])] += nodes
     commonest = sorted(images, key=lambda image: (-images[image], image))[:_MOST_IMAGES]
     return [{"image": image, "nodes": images[image]} for image in commonest]
 
 
 def _kernel_module(result: PolicyResult, problems: list[Json]) -> Json:
     selected = [managed for managed in result.nodes if managed.selected]
-    nodes = Counter(managed.node.kernel for managed in selected)
-    loaded: dict[str, list[AssignedDriver]] = {kernel: [] for kernel in nodes}
+    nodes = count_by(lambda each: each.node.kernel, selected)
+    loaded: dict[str, list[ManagedNode]] = {kernel: [] for kernel in nodes}
     for managed in selected:
         if managed.has_driver_ready:
-            loaded[managed.node.kernel].append(managed.state.driver)
-    ready = Counter({kernel: len(drivers) for kernel, drivers in loaded.items()})
+            loaded[managed.node.kernel].append(managed)
+    ready = Counter({kernel: count(on_it) for kernel, on_it in loaded.items()})
     revision, kernels = result.revision.revision, []
     for kernel in sorted(sorted(nodes, key=lambda kernel: (-nodes[kernel], kernel))[:_MOST_KERNELS]):
         image = {"image": driver.origin} if (driver := revision.driver(kernel)) else {}
@@ -48,9 +48,9 @@ def _kernel_module(result: PolicyResult, problems: list[Json]) -> Json:
             kernels[-1]["running"] = images
     return {
         "loader": revision.loader or next(filter(None, (managed.state.driver.loader for managed in result.nodes)), ""),
-        "selected": len(selected),
+        "selected": nodes.total(),
         "ready": ready.total(),
-        "updated": sum(map(result.is_updated, selected)),
+        "updated": count(filter(result.is_updated, selected)),
         "revision": revision.hash if revision.has_driver else "",
         "kernels": kernels,
         "problems": problems,

@@ -8,7 +8,7 @@ from controller.drivers.proposal import RevisionDecision
 from controller.node.desired import AWAITS_LEAVE, Spared
 from controller.node.facts import CONSUMER_PROTECTED, CONSUMER_RETURNS, PRE_UNLOAD_FAILED
 from controller.operands.plan import OperandPlan
-from controller.rollout.managed_node import ManagedNode
+from controller.rollout.managed_node import ManagedNode, count
 from controller.rollout.plan import Rollout
 from controller.snapshot.problem import Problem
 from controller.virtualization.plan import VirtualizationPlan
@@ -69,7 +69,7 @@ class PolicyResult:
         for record in self.revision.after_the_good[:-1]:
             if record.failure and record.failed_once_superseded:
                 words.append(f"Revision {record.number} has failed too. {record.failure.message}")
-        if spared := sum(isinstance(managed.desired, Spared) for managed in self.nodes):
+        if spared := count(managed for managed in self.nodes if isinstance(managed.desired, Spared)):
             words.append(f"Nodes that keep an earlier edit's driver, which has not failed: {spared}.")
         words += [f"The good revision has a build that lost nodes. {why.message}" for why in self.held_back[:1]]
         return " ".join(words)

@@ -13,6 +13,7 @@ from tests.simulation.terms import is_open, is_to_reload
 _PAUSES = (1, 2, 3, 4, 6, 8, 12, 20, 40, 75, 75, 150, 300)
 # Neighbouring seeds share a fleet, which then has to be installed only once.
 _SEEDS_A_FLEET = 5
+_A_CROWD = 9
 # Chance would seldom bring these about, so every so many seeds open with one.
 _SEEDS_A_TAKEOVER, _SEEDS_A_LATE_EDIT, _SEEDS_A_DEPENDENTS_EDIT = 20, 37, 4
 _REPAIR_ROUNDS = 8
@@ -24,11 +25,14 @@ def _draw(world, weighted):
     return world.random.choices(list(weighted), list(weighted.values()))[0]
 
 
-def begin(seed, trace=None):
+def begin(seed, trace=None, *, crowded=False):
+    """A `crowded` fleet has enough nodes for cohorts, and each of its plans is compared with one made afresh."""
     random = Random(seed)
     fleet = fleets.draw_fleet(Random(f"fleet {seed // _SEEDS_A_FLEET}"))
+    fleet = fleet._replace(size=_A_CROWD) if crowded else fleet
     is_first_install = random.random() < 0.15
     world = fleets.bare_world(fleet) if is_first_install else fleets.settled_world(fleet)
+    world.operator.is_thorough = crowded
     world.random, world.trace, world.first_specs = random, trace, fleets.specs_of(fleet)
     world.rough, world.has_users = random.random() < 0.6, True
     world.has_bare_jobs = random.random() < 0.1
@@ -62,9 +66,9 @@ def begin(seed, trace=None):
     return world
 
 
-def play(seed, trace=None):
+def play(seed, trace=None, *, crowded=False):
     """Raises AssertionError at the first violation."""
-    world = begin(seed, trace)
+    world = begin(seed, trace, crowded=crowded)
     for _ in range(world.random.choice([0, 1, 1, 2, 2, 3, 4, 6])):
         world.run(world.random.choice(_PAUSES))
         world.oracle.something_else_happens()
@@ -201,7 +205,8 @@ def _reboot_those_that_wait(world):
     """Under OnNextBoot, one after another."""
     for host in list(world.hosts.values()):
         nodes = (managed for plan in world.operator.plans.values() for managed in plan.nodes)
-        waits = (managed.waits_for for managed in nodes if managed.node.name == host.name and managed.waits_for)
+        its_own = (each for each in nodes if host.name in (each.node.name, *each.represents))
+        waits = (each.waits_for for each in its_own if each.waits_for)
         if not host.hung and any(wait.reason == "AwaitingReboot" for wait in waits):
             kernel.reboot(world, host)
             world.run(_SECONDS_A_REBOOT)

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 
 from api import kinds, labels
 from controller.loaders.kmm.modules import ANY_MODULE
@@ -18,6 +19,7 @@ from controller.snapshot.memo import Memo
 from controller.snapshot.node import PIN_ANNOTATIONS
 from controller.snapshot.snapshot import Settings, Snapshot
 from controller.snapshot.workload import Workload
+from controller.status.metrics import samples
 from controller.status.policy import build_status
 from controller.stored.state_format import decode
 from tests.simulation.host import AWAITED, BYSTANDER, LEASE_SECONDS, THEIRS
@@ -37,6 +39,9 @@ class _Killed(Exception):
 
 
 class Operator:
+    # It reads only the pods that a plan asks for, as the real one does, and every plan is made again afresh.
+    is_thorough = False
+
     def __init__(self, world):
         self.world = world
         self.started, self.stopped_until, self.deadline = 0.0, 0.0, math.inf
@@ -105,13 +110,14 @@ class Operator:
                 world.edit_policy(policy.name, finalizers=[labels.FINALIZER])
         world.changed = self.behind = False
         snapshot, clock = self.snapshot(), Clock(world.now, self.started, self.started)
-        plan, refused = passed_by_the_guard(
-            plan_cluster(snapshot, clock), snapshot, lambda: plan_cluster(snapshot, clock)
-        )
+        make_plan = partial(plan_cluster, snapshot, clock, may_fold=True)
+        if self.is_thorough:
+            self._read_what_is_asked(snapshot, replace(clock))
+        plan, refused = passed_by_the_guard(make_plan(), snapshot, make_plan)
         self.plans = {each.policy.name: each for each in plan.policies}
         self.in_use = {name: each.unread.in_use for name, each in self.plans.items()}
         self.refused(refused)
-        if world.now % _SECONDS_A_FRESH_PLAN == 0:
+        if self.is_thorough or world.now % _SECONDS_A_FRESH_PLAN == 0:
             fresh = plan_cluster(replace(snapshot, memo=Memo()), replace(clock, next_deadline=math.inf))
             assert refused or _outcome_of(plan) == _outcome_of(fresh), "the memo has changed a plan"
         self._read_leases({name for each in plan.policies for name in each.to_hear})
@@ -123,6 +129,14 @@ class Operator:
             # A wrong Ready would last until the operator had nothing to write.
             world.oracle.after_pass(with_status=not world.changed)
         self.deadline = clock.next_deadline
+
+    def _read_what_is_asked(self, snapshot, clock):
+        readable, snapshot.workloads = snapshot.workloads, {}
+        while True:
+            plans = plan_cluster(snapshot, clock, may_fold=True).policies
+            if not (asked := readable.keys() & {name for plan in plans for names in plan.unread for name in names}):
+                return
+            snapshot.workloads |= {name: readable.pop(name) for name in asked}
 
     def refused(self, refusals):
         assert not refusals, f"refused by the guard: {refusals[0].why}"
@@ -339,14 +353,24 @@ class Operator:
 
 
 def _outcome_of(plan):
-    """Its writes, what it has made of each node, and when it wants the next pass."""
-    nodes = [
-        (each.facts.observation, each.facts.operands, each.desired, each.transitions, each.problem, each.waits_for)
+    """Its writes, what it has made of each node, its status and metrics, and when it wants the next pass."""
+    nodes = {
+        (policy.policy.name, name): _outcome_for(each)
         for policy in plan.policies
         for each in policy.nodes
-    ]
-    policies = [(each.effects, each.unread, each.to_hear, each.context.clock) for each in plan.policies]
-    return nodes, policies, [child for _, child in plan.children], plan.edits, plan.prune
+        for name in (each.node.name, *each.represents)
+    }
+    policies = [(each.effects, each.unread, each.busy, each.to_hear, each.context.clock) for each in plan.policies]
+    statuses = [(each, build_status(each.context, each.effects, each.result)) for each in plan.policies]
+    told = [(status, sorted(samples(each.policy.name, each.result, status))) for each, status in statuses]
+    return nodes, policies, told, [child for _, child in plan.children], plan.edits, plan.prune
+
+
+def _outcome_for(managed):
+    """A state that a step leaves as it was is the node's own, and not its representative's."""
+    steps = [replace(each, state=None) if each.state == managed.found else each for each in managed.transitions]
+    facts = managed.facts
+    return facts.observation, facts.operands, managed.desired, steps, managed.problem, managed.waits_for
 
 
 def _node_of(spec):

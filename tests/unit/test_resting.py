@@ -11,7 +11,9 @@ on_both_loaders = pytest.mark.parametrize("loader", ["DaemonSet", "KMM"])
 def kept_in_the_next_pass(world):
     world.changed = True
     world.operator.step()
-    return [each.is_kept for each in world.operator.plans["p"].nodes]
+    nodes = world.operator.plans["p"].nodes
+    kept = {name: each.is_kept for each in nodes for name in (each.node.name, *each.represents)}
+    return [kept[name] for name in world.hosts]
 
 
 @on_both_loaders

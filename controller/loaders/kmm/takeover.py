@@ -48,6 +48,11 @@ class ForeignLoader(Loader):
 
     # Which nodes are its
 
+    @property
+    def may_have_nodes(self) -> bool:
+        """Whether anyone's Module is in the policy's way, or is being taken over."""
+        return bool(self._modules.in_the_way or self._modules.marked)
+
     def find(self, found: FoundNode) -> FoundNode:
         """Notes the foreign driver of a node that is to be taken over, and the conflict on any other."""
         if found.selected and not found.obstacle and not found.state.change and self._modules.to_take_over:

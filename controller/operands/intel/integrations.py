@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from controller.objects.context import PlanContext
 from controller.objects.effects import Effect, Note
 from controller.operands.intel import kueue, nfd, xpu_manager
-from controller.rollout.managed_node import ManagedNode
+from controller.rollout.managed_node import ManagedNode, every_node
 from controller.snapshot.problem import Problem
 
 
@@ -16,7 +16,8 @@ def objects(context: PlanContext, mode: str, nodes: Iterable[ManagedNode]) -> It
     if mode and spec.resource_monitoring and spec.prometheus_integration:
         yield from xpu_manager.prometheus_objects(context)
     if mode and spec.enable_kueue:
-        yield from kueue.queues(context, mode, [managed.node for managed in nodes if managed.selected])
+        selected = (managed for managed in nodes if managed.selected)
+        yield from kueue.queues(context, mode, list(every_node(selected, context.snapshot.nodes)))
     yield from (Note(Problem("NoEffect", message)) for message in _idle_fields(context, mode))
 
 
