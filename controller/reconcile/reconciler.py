@@ -13,6 +13,7 @@ from controller.kube import server_time
 from controller.kube.client import JSON_PATCH, ApiError, Client
 from controller.operands.registry import FORMER_FINALIZERS
 from controller.planning.cluster import Plan, plan_cluster
+from controller.planning.policy import PolicyPlan
 from controller.planning.taints import is_starting
 from controller.reconcile import events
 from controller.reconcile.guarded import passed_by_the_guard
@@ -25,7 +26,7 @@ from controller.snapshot.policy import Policy
 from controller.snapshot.problem import Problem
 from controller.snapshot.snapshot import Snapshot
 from controller.snapshot.watches import Cluster
-from controller.snapshot.workload import Busy, Unread
+from controller.snapshot.workload import Busy
 from controller.status.metrics import Metrics
 from controller.status.policy import build_status, unknown_status
 
@@ -95,15 +96,18 @@ class Reconciler:
         )
         return Result(self._failed or self._writer.failed, again_in, unfinished)
 
-    def _to_read(self, unread: Unread) -> list[str]:
-        """The pods of a whole fleet would fit neither in memory nor in one pass."""
+    def _to_read(self, plan: PolicyPlan) -> list[str]:
+        """The pods of a whole fleet would fit neither in memory nor in one pass.
+
+        After an edit the queue is read a pass later, so that the loader and the admin hear of the edit at once.
+        """
+        unread, is_edited = plan.unread, plan.policy.status.get("observedGeneration") != plan.policy.generation
+        queued = () if is_edited else unread.queued
         again = random.sample(list(unread.in_use), min(len(unread.in_use), _SECOND_LOOKS_A_PASS))
-        return [*unread.changing, *unread.queued, *self._writer.next_nodes(sorted(unread.new)), *again]
+        return [*unread.changing, *queued, *self._writer.next_nodes(sorted(unread.new)), *again]
 
     def _read_pods(self, nodes: set[str], snapshot: Snapshot) -> None:
         """Adds the pods of these nodes to the snapshot."""
-        if not nodes:
-            return
         workloads, errors = self._cluster.read_workloads(nodes)
         snapshot.workloads |= workloads
         snapshot.workload_errors |= errors
@@ -113,18 +117,18 @@ class Reconciler:
     def _plan(self, snapshot: Snapshot) -> tuple[Plan, Clock]:
         """The plan that the guard has passed, made with a fresh reading of the pods on each node that it asks about.
 
-        What the last pass went on to ask is read first. Only a plan that asks for more is made a second time.
+        A plan that asks is made a second time. All is read at once, with what the last pass went on to ask, since a
+        reading can cost the API server a list of every pod.
         """
         snapshot.in_use, snapshot.busy, clock = self._in_use, self._busy, self._cluster.clock()
         starting = (node.uid for node in snapshot.nodes.values() if node.taints and is_starting(node))
         self._starting_since = {uid: self._starting_since.get(uid, clock.now) for uid in starting}
         snapshot.starting_since = self._starting_since
         snapshot.refused_nodes = frozenset(self._unreadable | self._writer.refused_nodes)
-        read = self._asked_for & snapshot.nodes.keys()
-        self._read_pods(read, snapshot)
         make_plan = partial(plan_cluster, snapshot, clock, may_fold=True)
         plan = make_plan()
-        if unread := set[str]().union(*(self._to_read(each.unread) for each in plan.policies)) - read:
+        asked = (self._to_read(each) for each in plan.policies)
+        if unread := (self._asked_for & snapshot.nodes.keys()).union(*asked):
             del plan
             self._read_pods(unread, snapshot)
             plan = make_plan()

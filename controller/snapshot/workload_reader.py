@@ -14,6 +14,7 @@ from controller.snapshot.workload import Workload, claim_names, finished, trim_w
 _READERS = 4
 _NO_SOURCES = Sources()
 _SECONDS_A_LISTED_POD = 0.0004
+_SECONDS_A_TIMING = 60
 
 
 class Reading(NamedTuple):
@@ -27,13 +28,15 @@ class WorkloadReader:
     def __init__(self, client: Client, namespace: str, sources: Sources = _NO_SOURCES) -> None:
         self._client, self._namespace, self._sources = client, namespace, sources
         self._pool = ThreadPoolExecutor(_READERS, "read")
+        # For more nodes than this one list is quicker, by a timing that holds until then.
+        self._most_one_by_one, self._timed_until = math.inf, -math.inf
 
     def read(self, nodes: set[str]) -> Reading:
-        """Node by node, unless the first few show that one list of every pod would be quicker.
+        """Node by node, unless one list of every pod would be quicker.
 
-        An API server with an old etcd scans every pod to answer for one node.
+        An API server with an old etcd scans every pod to answer for one node, which timing the first few shows.
         """
-        reading = Reading({}, {})
+        reading, rest = Reading({}, {}), nodes
 
         def read_one(node: str) -> float:
             started = time.monotonic()
@@ -43,11 +46,13 @@ class WorkloadReader:
                 reading.errors[node] = str(error)
             return time.monotonic() - started
 
-        first = sorted(nodes)[:_READERS]
-        rest = nodes.difference(first)
-        one_by_one = min(self._pool.map(read_one, first), default=0) * len(rest) / _READERS
         with suppress(ApiError):
-            if rest and self._count_pods() * _SECONDS_A_LISTED_POD < one_by_one:
+            if len(nodes) > _READERS and time.monotonic() > self._timed_until:
+                first = sorted(nodes)[:_READERS]
+                rest, seconds_a_node = nodes.difference(first), min(self._pool.map(read_one, first)) / _READERS
+                self._most_one_by_one = self._count_pods() * _SECONDS_A_LISTED_POD / seconds_a_node
+                self._timed_until = time.monotonic() + _SECONDS_A_TIMING
+            if len(rest) > max(self._most_one_by_one, _READERS):
                 reading.workloads.update(self._list(rest))
                 return reading
         list(self._pool.map(read_one, rest))
