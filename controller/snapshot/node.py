@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import lru_cache
 from sys import intern
 from typing import NamedTuple
 
@@ -25,6 +26,8 @@ class Taint(NamedTuple):
 
 
 _LONGEST_LABEL_VALUE = 63
+# One for the whole fleet, since even an empty set takes 200 bytes.
+_NONE_PAUSED = frozenset[str]()
 UPGRADING = Taint(labels.UPGRADING_TAINT, "", "NoSchedule")
 PIN_ANNOTATIONS = (*labels.DO_NOT_REMOVE, labels.PINNED)
 # What autoscalers and handlers of spot interruptions put on a node that is about to go.
@@ -97,12 +100,19 @@ def unpaused(found: dict[str, str]) -> dict[str, str]:
     return {key: value[: -len(labels.PAUSED)] for key, value in found.items() if f"_{value}".endswith(labels.PAUSED)}
 
 
+@lru_cache(maxsize=256)
+def _allocatable(amounts: tuple[tuple[str, str], ...]) -> tuple[tuple[str, str], ...]:
+    """The amounts that matter to us. Nodes of one make share the result."""
+    return tuple((name, amount) for name, amount in amounts if "/" in name or name in ("cpu", "memory", "pods"))
+
+
 def trim_node(obj: Json) -> Node:
     metadata, status = obj["metadata"], obj.get("status", {})
     info, annotations = status.get("nodeInfo", {}), metadata.get("annotations", {})
     ready: Json = next((c for c in status.get("conditions", ()) if c["type"] == "Ready"), {})
     up = ready.get("status") == "True" and bool(info.get("kernelVersion"))
-    seen_at = first_seen(metadata.get("uid"), ready.get("lastTransitionTime"))
+    # By a hash, since one is remembered for each node.
+    seen_at = first_seen(hash((metadata.get("uid"), ready.get("lastTransitionTime"))))
     originals = unpaused(found := metadata.get("labels", {}))
     return Node(
         name=intern(metadata["name"]),
@@ -123,18 +133,14 @@ def trim_node(obj: Json) -> Node:
             if key.endswith(labels.STATE_SUFFIX) and key.startswith(labels.PREFIX)
         },
         kvm_boot=annotations.get(labels.KVM_BOOT, ""),
-        allocatable=tuple(
-            (intern(name), intern(amount))
-            for name, amount in status.get("allocatable", {}).items()
-            if "/" in name or name in ("cpu", "memory", "pods")
-        ),
+        allocatable=_allocatable(tuple(status.get("allocatable", {}).items())),
         uid=metadata.get("uid", "")[:8],
         created=parse_time(metadata.get("creationTimestamp")),
         deleting="deletionTimestamp" in metadata,
         os_image=intern(info.get("osImage", "")),
         cordoned=obj.get("spec", {}).get("unschedulable", False),
         pins=tuple((key, annotations[key]) for key in PIN_ANNOTATIONS if key in annotations),
-        paused=frozenset(originals),
+        paused=frozenset(originals) or _NONE_PAUSED,
     )
 
 
