@@ -152,7 +152,7 @@ def check_image(
     return ImageCheck(result.done, failure, waiting, displaces, effects, result.node, replaces=replaces)
 
 
-def _readying_pod(context: PlanContext, driver: Driver, *, pulls: bool, **questions: object) -> Json:
+def readying_pod(context: PlanContext, driver: Driver, *, pulls: bool, **questions: object) -> Json:
     """The spec of a pod that has the node pull the images that the load needs, and asks the agent those questions."""
     unpack = _copy_container(driver) | {"command": ["/bin/sh", "-c", ":"]} if pulls else None
     request = {"pull": True, "module": driver.module, **questions}
@@ -168,7 +168,7 @@ def ready_node(
     if not revision.changes_at_boot:
         questions["replacesLive"] = [*driver.remove, *driver.blacklist, *(name for name, _ in driver.modules if pulls)]
     identity = ["pull", driver.image, node.name, revision.fate.attempt, context.image_access, questions]
-    spec = partial(_readying_pod, context, driver, pulls=pulls, **questions)
+    spec = partial(readying_pod, context, driver, pulls=pulls, **questions)
     run = one_shot_pods.run(context, pods.CHECK, identity, node, spec, since=revision.fate.since)
     if run.effects and run.failure and run.failure.reason in _REFUSALS:
         return Pull(has_begun=True, failure=run.failure, effects=run.effects)

@@ -11,19 +11,23 @@ from typing import NamedTuple
 
 from api import Json, kinds
 from api.v1alpha1.upgrade import UpgradePolicy
+from controller.drivers.revision import revision_of
 from controller.kube.cache import Cache
 from controller.kube.client import path_of
+from controller.objects.context import PlanContext
 from controller.objects.manifests import manifest
 from controller.planning import offline
+from controller.snapshot.clock import Clock
 from controller.snapshot.pod import trim_pod
 from controller.snapshot.policy import trim_policy
-from controller.snapshot.snapshot import Settings
-from hack.bench import safe_order
+from controller.snapshot.snapshot import Settings, Snapshot
 from hack.bench.fleet import KERNELS, NAMES, fleet, policy
+from hack.bench.safe_order import SafeOrder
 from hack.lab.lab import AGENT_IMAGE, COMMAND, NAMESPACE, Lab
 from hack.lab.process import Process, clean_environment, wait_for
 
 BUDGET = "10%"
+_SETTINGS = Settings(NAMESPACE, AGENT_IMAGE)
 
 
 class Install(NamedTuple):
@@ -63,18 +67,20 @@ def _rolling_update(lab: Lab, daemon_sets: list[Json]) -> Install:
 
 def _loader_objects(tag: str) -> tuple[list[Json], dict[str, str]]:
     """The operator's own account and DaemonSets for that build, and by kernel the digest that each selects."""
-    objects = offline.render(trim_policy(policy(tag)), Settings(NAMESPACE, AGENT_IMAGE), "DaemonSet", list(KERNELS))
+    objects = offline.render(trim_policy(policy(tag)), _SETTINGS, "DaemonSet", list(KERNELS))
     digests = (obj["spec"]["template"]["spec"]["nodeSelector"][NAMES.load] for obj in objects[1:])
     return objects, dict(zip(KERNELS, digests, strict=True))
 
 
 def _in_a_safe_order(lab: Lab) -> Install:
-    (_, *daemon_sets), digests = _loader_objects("v2")
+    (_, *daemon_sets), _ = _loader_objects("v2")
+    context = PlanContext(trim_policy(policy("v2")), Snapshot(_SETTINGS), Clock(0))
+    revision = revision_of(NAMES, context.policy.spec.kernel_module, "DaemonSet", manual=False)
+    drivers = {kernel: driver for kernel in KERNELS if (driver := revision.driver(kernel))}
+    budget = UpgradePolicy.model_validate({"maxUnavailable": BUDGET}).budget(len(lab.kubelet.machines))
     started, cpu = time.monotonic(), control_plane_cpu(lab)
     lab.install(daemon_sets)
-    safe_order.roll_out(
-        lab, digests, UpgradePolicy.model_validate({"maxUnavailable": BUDGET}).budget(len(lab.kubelet.machines))
-    )
+    SafeOrder(lab, context, drivers, budget).roll_out()
     return Install(time.monotonic() - started, control_plane_cpu=control_plane_cpu(lab) - cpu)
 
 

@@ -1,60 +1,85 @@
-"""The floor of a rollout: a script that makes only the writes to each Node that a safe order needs.
+"""The floor of a rollout: a script that makes only the requests that the manual's steps need, and decides nothing.
 
-It taints the node, stops its loader's pod, starts the new one once that has gone, and lifts the taint once that is
-ready. It checks nothing, pulls nothing ahead, reads nobody's pods and records no Event.
+It taints a node, stops its loader's pod, starts the new one once that has gone, and lifts the taint once that is ready.
+Each node gets a pod that pulls, and two Events. Each wave's pods are read twice, as after the taint and before the
+load. Nothing waits for a pull or a reading, and there is no image check, canary, ledger or status.
 """
 
-import queue
+import itertools
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from api import Json, kinds
+from controller.drivers.resolve import Driver
+from controller.loaders.agent import readying_pod
+from controller.objects.context import PlanContext
+from controller.objects.one_shot_pods import bare_pod
+from controller.reconcile.events import record_on_node
+from controller.reconcile.node_events import NodeEvent
 from controller.snapshot.node import UPGRADING
-from controller.snapshot.pod import trim_pod
+from controller.snapshot.pod import CHECK, LOADER, trim_pod
+from controller.snapshot.workload_reader import WorkloadReader
 from hack.bench.fleet import NAMES
 from hack.lab.lab import NAMESPACE, Lab
 
 _PATIENCE, _WRITERS = 3600, 8
 
 
-def roll_out(lab: Lab, digests: dict[str, str], budget: int) -> None:
-    """Gives every node the driver that `digests` names for its kernel, `budget` nodes at a time."""
-    machines, queued = lab.kubelet.machines, queue.SimpleQueue[str]()
-    for name in machines:
-        queued.put(name)
+class SafeOrder:
+    """Gives every node the driver that `drivers` has for its kernel, `budget` nodes at a time."""
 
-    def write(node: str, patch: Json) -> None:
-        lab.client.patch(kinds.NODE.path(name=node), patch)
+    def __init__(self, lab: Lab, context: PlanContext, drivers: dict[str, Driver], budget: int) -> None:
+        self._client, self._context, self._budget = lab.client, context, budget
+        self._drivers = {name: drivers[machine.kernel] for name, machine in lab.kubelet.machines.items()}
+        self._queue, self._turns = list(self._drivers), itertools.count()
+        self._reader, self._pool = WorkloadReader(lab.client, NAMESPACE), ThreadPoolExecutor(_WRITERS)
 
-    def give(node: str, digest: str | None) -> None:
-        write(node, {"metadata": {"labels": {NAMES.load: digest}}})
+    def _write(self, node: str, patch: Json) -> None:
+        self._client.patch(kinds.NODE.path(name=node), patch)
 
-    def start_the_next() -> None:
-        try:
-            node = queued.get_nowait()
-        except queue.Empty:
+    def _give(self, node: str, digest: str | None) -> None:
+        self._write(node, {"metadata": {"labels": {NAMES.load: digest}}})
+
+    def _pull(self, node: str) -> None:
+        spec = readying_pod(self._context, self._drivers[node], pulls=True)
+        self._client.create(bare_pod(self._context, f"pull-{node}", CHECK, spec, nodeName=node))
+
+    def _start_the_next(self) -> None:
+        if (turn := next(self._turns)) >= len(self._queue):
             return
-        write(node, {"spec": {"taints": [UPGRADING.dump()]}})
-        give(node, None)
+        node = self._queue[turn]
+        self._write(node, {"spec": {"taints": [UPGRADING.dump()]}})
+        self._give(node, None)
+        record_on_node(self._client, NodeEvent(node, "ChangeStarted", "It is tainted."))
+        self._client.delete(kinds.POD.path(NAMESPACE, f"pull-{node}"))
+        for later in self._queue[turn + self._budget :][:1]:
+            self._pull(later)
+        for _ in range(2 if turn % self._budget == 0 else 0):
+            self._reader.read(set(self._queue[turn : turn + self._budget]))
 
-    def finish(node: str) -> None:
-        write(node, {"spec": {"taints": []}})
-        start_the_next()
+    def _finish(self, node: str) -> None:
+        self._write(node, {"spec": {"taints": []}})
+        self._start_the_next()
+        record_on_node(self._client, NodeEvent(node, "ChangeFinished", "It is back in service."))
 
-    pods, unfinished = kinds.POD.path(NAMESPACE), set(machines)
-    version = lab.client.request("GET", pods, query={"limit": 1})["metadata"]["resourceVersion"]
-    with ThreadPoolExecutor(_WRITERS) as pool:
-        writes: list[Future[None]] = [pool.submit(start_the_next) for _ in range(budget)]
-        for event in lab.client.watch(pods, version, _PATIENCE):
-            if event["type"] == "BOOKMARK" or (pod := trim_pod(event["object"])).node not in unfinished:
-                continue
-            wanted = digests[machines[pod.node].kernel]
-            if event["type"] == "DELETED":
-                writes.append(pool.submit(give, pod.node, wanted))
-            elif pod.ready and pod.driver == wanted:
-                unfinished.remove(pod.node)
-                writes.append(pool.submit(finish, pod.node))
-            if not unfinished:
-                break
-        for each in writes:
-            each.result()
-    assert not unfinished, "the watch has ended early"
+    def roll_out(self) -> None:
+        pods, unfinished = kinds.POD.path(NAMESPACE), set(self._queue)
+        version = self._client.request("GET", pods, query={"limit": 1})["metadata"]["resourceVersion"]
+        with self._pool as pool:
+            list(pool.map(self._pull, self._queue[: self._budget]))
+            writes: list[Future[None]] = [pool.submit(self._start_the_next) for _ in range(self._budget)]
+            for event in self._client.watch(pods, version, _PATIENCE):
+                if event["type"] == "BOOKMARK":
+                    continue
+                if (pod := trim_pod(event["object"])).node not in unfinished or pod.role != LOADER:
+                    continue
+                wanted = self._drivers[pod.node].digest
+                if event["type"] == "DELETED":
+                    writes.append(pool.submit(self._give, pod.node, wanted))
+                elif pod.ready and pod.driver == wanted:
+                    unfinished.remove(pod.node)
+                    writes.append(pool.submit(self._finish, pod.node))
+                if not unfinished:
+                    break
+            for each in writes:
+                each.result()
+        assert not unfinished, "the watch has ended early"
