@@ -38,8 +38,7 @@ class Target(NamedTuple):
 def _target(revision: Revision, kernel: str, architecture: str, version: str) -> Target | None:
     if (driver := revision.driver(kernel)) is None:
         return None
-    key = digests.canary_key(revision.driver_key(kernel), architecture)
-    return Target(revision.loader, driver, version, architecture, key)
+    return Target(revision.loader, driver, version, architecture, revision.build_key(kernel, architecture))
 
 
 @dataclass(frozen=True)

@@ -158,6 +158,10 @@ class Revision:
         driver = self.driver(kernel)
         return digests.driver_key(self.loader, driver.digest) if driver else ""
 
+    def build_key(self, kernel: str, architecture: str) -> str:
+        """The key of the revision's build for that kernel and architecture."""
+        return digests.canary_key(self.driver_key(kernel), architecture)
+
     def with_operands(self, operands: OperandSettings) -> "Revision":
         data = revisions.encode_data(self.settings, self.loader, self.manual, operands.data, self.driver_operands.data)
         return from_data(self.names, data)

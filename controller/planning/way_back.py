@@ -11,7 +11,6 @@ from controller.loaders.registry import Loaders
 from controller.objects.context import PlanContext
 from controller.planning.revisions import load_history
 from controller.rollout.managed_node import FoundNode
-from controller.stored import digests
 
 
 def with_a_way_back(
@@ -32,7 +31,7 @@ def with_a_way_back(
     good, latest = history.last_good, history.latest
     if not good or not latest or good.fate.good_builds is not None:
         return history
-    left_serving = {_build(good.revision, *each) for each in _served(nodes) if good.revision.driver(each[0])}
+    left_serving = {good.revision.build_key(*each) for each in _served(nodes) if good.revision.driver(each[0])}
     return history.with_good_builds(frozenset(left_serving) - good.fate.untried - latest.fate.untried)
 
 
@@ -47,10 +46,6 @@ def _with_one_given_by_label(history: History, wanted: Revision, nodes: list[Fou
         if any(wanted.driver_key(each.kernel) != record.revision.driver_key(each.kernel) for each in loaded):
             return history.with_way_back(record)
     return history
-
-
-def _build(revision: Revision, kernel: str, architecture: str) -> str:
-    return digests.canary_key(revision.driver_key(kernel), architecture)
 
 
 def _served(nodes: list[FoundNode]) -> set[tuple[str, str]]:
@@ -113,5 +108,5 @@ def _with_inherited(
     def was_good(build: str) -> bool:
         return build not in fate.untried if fate.good_builds is None else build in fate.good_builds
 
-    untried = (_build(ours, *each) for each in _served(nodes) if not was_good(_build(good, *each)))
+    untried = (ours.build_key(*each) for each in _served(nodes) if not was_good(good.build_key(*each)))
     return history.with_good(ours, frozenset(untried))

@@ -130,7 +130,7 @@ def is_first_install(state: NodeState, facts: Facts, desired: Desired) -> bool:
 def _build_tried(state: NodeState, facts: Facts, desired: Desired) -> str:
     """The key of the build to blame for a failure now. After a kernel change, that is the old kernel's."""
     if has_been_given_its_change(state) and _only_its_kernel_differs(state, facts):
-        return digests.canary_key(facts.revision.revision.driver_key(state.driver.kernel), facts.node.architecture)
+        return facts.revision.revision.build_key(state.driver.kernel, facts.node.architecture)
     return desired.target.key if desired.target else ""
 
 
