@@ -27,8 +27,8 @@ from controller.status.metrics import Metrics
 log = logging.getLogger(__name__)
 Address = tuple[str, int]
 
-# A pass costs more the more nodes there are. Spacing passes in proportion keeps the CPU for a rollout linear in them.
-_SECONDS_FOR_EACH_CPU_SECOND = 8
+# Spacing passes by their cost lets a dear one, as with many pods to read, serve more nodes at once.
+_SECONDS_FOR_EACH_CPU_SECOND = 3
 _LEAST_REST, _LONGEST_REST = 0.02, 10
 _RESYNC_SECONDS = 300
 _HUNG_SECONDS = 900
