@@ -14,6 +14,7 @@ from hack.bench import baselines
 from hack.bench.baselines import BUDGET, Install
 from hack.bench.builds import builds, built_policy
 from hack.bench.fleet import NAMES, POLICY, Row, add_nodes, apply_and_wait, fleet, policy, start_operator, wait_ready
+from hack.bench.histories import histories
 from hack.bench.large_fleets import changes, policies
 from hack.bench.real_node import node
 from hack.bench.waves import soaks, waves
@@ -45,11 +46,18 @@ def _control_plane(ours: Install, *others: Install) -> Row:
 
 def install(size: int) -> Iterator[Row]:
     (floor, rolling, safe), (ours, rollout) = baselines.floors(size), _install_and_upgrade(size)
+    safe_install = baselines.safe_install(size)
     kmm = baselines.kmm_install(size) if KMM_MANAGER else None
     by_kmm = f"; KMM {kmm.seconds:.0f} s, {kmm.seconds / floor.seconds:.1f} x" if kmm else ""
     ratio = f"{ours.seconds:.1f} s, {ours.seconds / floor.seconds:.2f} x"
-    yield f"Policy applied to {size} nodes ready", ratio, f"floor {floor.seconds:.1f} s{by_kmm}", "1.1 x the floor"
-    yield _control_plane(ours, floor)
+    least = f"the safe order {safe_install.seconds:.1f} s, {safe_install.seconds / floor.seconds:.2f} x"
+    yield (
+        f"Policy applied to {size} nodes ready",
+        ratio,
+        f"labels alone {floor.seconds:.1f} s; {least}{by_kmm}",
+        "1.1 x",
+    )
+    yield _control_plane(ours, floor, safe_install)
     yield (
         "The operator's CPU for that",
         f"{ours.cpu:.1f} s",
@@ -182,7 +190,21 @@ def failover(size: int) -> Iterator[Row]:
 def main() -> None:
     parts = {
         part.__name__: part
-        for part in (install, waves, soaks, node, builds, edit, changes, memory, policies, listing, soak, failover)
+        for part in (
+            install,
+            waves,
+            soaks,
+            node,
+            builds,
+            edit,
+            changes,
+            memory,
+            policies,
+            listing,
+            soak,
+            failover,
+            histories,
+        )
     }
     parser = argparse.ArgumentParser(description="Prints each figure beside its baseline.")
     parser.add_argument("--only", action="append", choices=parts)

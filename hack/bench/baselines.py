@@ -1,16 +1,17 @@
 """What the operator is compared with: the least that any loader must do, real KMM, and kubectl."""
 
-import queue
 import statistics
 import subprocess
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 from api import Json, kinds
 from api.v1alpha1.upgrade import UpgradePolicy
+from controller.drivers.resolve import Driver
 from controller.drivers.revision import revision_of
 from controller.kube.cache import Cache
 from controller.kube.client import path_of
@@ -18,11 +19,11 @@ from controller.objects.context import PlanContext
 from controller.objects.manifests import manifest
 from controller.planning import offline
 from controller.snapshot.clock import Clock
-from controller.snapshot.pod import trim_pod
 from controller.snapshot.policy import trim_policy
 from controller.snapshot.snapshot import Settings, Snapshot
 from hack.bench.fleet import KERNELS, NAMES, fleet, policy
 from hack.bench.safe_order import SafeOrder
+from hack.bench.scripted_install import ScriptedInstall
 from hack.lab.lab import AGENT_IMAGE, COMMAND, NAMESPACE, Lab
 from hack.lab.process import Process, clean_environment, wait_for
 
@@ -65,56 +66,51 @@ def _rolling_update(lab: Lab, daemon_sets: list[Json]) -> Install:
     return Install(time.monotonic() - started, control_plane_cpu=control_plane_cpu(lab) - cpu)
 
 
-def _loader_objects(tag: str) -> tuple[list[Json], dict[str, str]]:
-    """The operator's own account and DaemonSets for that build, and by kernel the digest that each selects."""
-    objects = offline.render(trim_policy(policy(tag)), _SETTINGS, "DaemonSet", list(KERNELS))
-    digests = (obj["spec"]["template"]["spec"]["nodeSelector"][NAMES.load] for obj in objects[1:])
-    return objects, dict(zip(KERNELS, digests, strict=True))
+def _loader_objects(tag: str) -> list[Json]:
+    """The operator's own account, and then its DaemonSets for that build."""
+    return offline.render(trim_policy(policy(tag)), _SETTINGS, "DaemonSet", list(KERNELS))
 
 
-def _in_a_safe_order(lab: Lab) -> Install:
-    (_, *daemon_sets), _ = _loader_objects("v2")
-    context = PlanContext(trim_policy(policy("v2")), Snapshot(_SETTINGS), Clock(0))
+def _drivers(tag: str) -> tuple[PlanContext, dict[str, Driver]]:
+    context = PlanContext(trim_policy(policy(tag)), Snapshot(_SETTINGS), Clock(0))
     revision = revision_of(NAMES, context.policy.spec.kernel_module, "DaemonSet", manual=False)
-    drivers = {kernel: driver for kernel in KERNELS if (driver := revision.driver(kernel))}
-    budget = UpgradePolicy.model_validate({"maxUnavailable": BUDGET}).budget(len(lab.kubelet.machines))
+    return context, {kernel: driver for kernel in KERNELS if (driver := revision.driver(kernel))}
+
+
+@contextmanager
+def _watching_nodes(lab: Lab) -> Iterator[None]:
+    """As anything must that is to notice a node's failure. The API server then sends it every write."""
+    stop, nodes = threading.Event(), Cache(lab.client, kinds.NODE, lambda obj: None)
+    threading.Thread(target=nodes.run, args=(3600, stop), daemon=True).start()
+    nodes.answered.wait()
+    yield
+    stop.set()
+
+
+def _timed(lab: Lab, objects: list[Json], script: Callable[[], None]) -> Install:
     started, cpu = time.monotonic(), control_plane_cpu(lab)
-    lab.install(daemon_sets)
-    SafeOrder(lab, context, drivers, budget).roll_out()
+    lab.install(objects)
+    script()
     return Install(time.monotonic() - started, control_plane_cpu=control_plane_cpu(lab) - cpu)
 
 
+def _in_a_safe_order(lab: Lab) -> Install:
+    budget = UpgradePolicy.model_validate({"maxUnavailable": BUDGET}).budget(len(lab.kubelet.machines))
+    with _watching_nodes(lab):
+        return _timed(lab, _loader_objects("v2")[1:], SafeOrder(lab, *_drivers("v2"), budget).roll_out)
+
+
 def floors(size: int) -> Floors:
-    """Writes one label, lets the operator's own three DaemonSets run, and writes a ready label. Then rolls them."""
-    objects, digests = _loader_objects("v1")
-    running, stop = queue.SimpleQueue[str](), threading.Event()
-
-    def note(obj: Json) -> bool:
-        if (pod := trim_pod(obj)).ready:
-            running.put(pod.node)
-        return True
-
-    with fleet(size) as lab, ThreadPoolExecutor(8) as pool:
-
-        def label(node: str, node_labels: Json) -> None:
-            lab.client.patch(kinds.NODE.path(name=node), {"metadata": {"labels": node_labels}})
-
-        threading.Thread(
-            target=Cache(lab.client, kinds.POD, note, namespace=NAMESPACE).run, args=(60, stop), daemon=True
-        ).start()
-        started, cpu, waiting = time.monotonic(), control_plane_cpu(lab), set(lab.kubelet.machines)
-        lab.install(objects)
-        machines = lab.kubelet.machines.items()
-        writes = [pool.submit(label, name, {NAMES.load: digests[machine.kernel]}) for name, machine in machines]
-        while waiting:
-            if (node := running.get(timeout=600)) in waiting:
-                waiting.remove(node)
-                writes.append(pool.submit(label, node, {NAMES.ready: "true"}))
-        for write in writes:
-            write.result()
-        stop.set()
-        installed = Install(time.monotonic() - started, control_plane_cpu=control_plane_cpu(lab) - cpu)
+    """Has the operator's own three DaemonSets run on every node, and then rolls them in both ways."""
+    objects = _loader_objects("v1")
+    with fleet(size) as lab:
+        installed = _timed(lab, objects, ScriptedInstall(lab, *_drivers("v1")).at_once)
         return Floors(installed, _rolling_update(lab, objects[1:]), _in_a_safe_order(lab))
+
+
+def safe_install(size: int) -> Install:
+    with fleet(size) as lab, _watching_nodes(lab):
+        return _timed(lab, _loader_objects("v1"), ScriptedInstall(lab, *_drivers("v1")).in_a_safe_order)
 
 
 def trivial_rolling_update(size: int) -> Install:

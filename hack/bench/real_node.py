@@ -6,8 +6,9 @@ import tempfile
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
@@ -15,8 +16,8 @@ from api import Json, kinds, labels
 from controller.kube.cache import Cache
 from controller.objects.manifests import manifest
 from controller.snapshot.node import Node, trim_node
-from controller.snapshot.pod import trim_pod
 from controller.stored.phases import Loading
+from hack.bench.bare_pods import PATIENCE, POLL_SECONDS, BarePods, delete_and_wait
 from hack.bench.fleet import NAMES, POLICY, Row, apply_and_wait, policy, start_operator
 from hack.lab.lab import KMM_MANAGER, NAMESPACE, Lab
 from hack.lab.process import wait_for
@@ -25,7 +26,9 @@ from hack.vm.kernels import kernel
 from hack.vm.node import NAME, RealNode
 from hack.vm.prepare import image_store
 
-_MODULE, _PATIENCE, _POLL_SECONDS = "kt_edu", 600, 0.05
+_MODULE = "kt_edu"
+# At the end of a shutdown, systemd would wait 90 seconds for containerd's shims.
+_END_THE_SHIMS = "systemctl kill --signal=KILL lab-containerd"
 _BOOTS, _UPGRADES = 2, ("v2", "v1", "v2")
 
 
@@ -58,6 +61,7 @@ def _step(node: Node) -> str:
 class _Bench:
     def __init__(self, lab: Lab, guest: RealNode) -> None:
         self.lab, self._guest = lab, guest
+        self.pods = BarePods(lab)
         self._nodes = Cache(lab.client, kinds.NODE, trim_node)
         # When the node changed, and to what.
         self._history: list[tuple[float, Node]] = []
@@ -65,26 +69,11 @@ class _Bench:
             (time.monotonic(), n) for n in self._nodes.snapshot().values()
         )
         threading.Thread(target=self._nodes.run, args=(60,), daemon=True).start()
-        wait_for(lambda: self.node.up, "the node", _PATIENCE)
+        wait_for(lambda: self.node.up, "the node", PATIENCE)
 
     @property
     def node(self) -> Node:
         return self._nodes.snapshot()[NAME]
-
-    def _gone(self, path: str) -> None:
-        self.lab.client.delete(path)
-        wait_for(lambda: not self.lab.client.get(path), f"{path} to go", _PATIENCE)
-
-    def bare_pod(self) -> float:
-        """From its creation until it is ready."""
-        container = {"name": "bare", "image": images.PAUSE}
-        spec = {"nodeName": NAME, "containers": [container], "automountServiceAccountToken": False}
-        path, started = kinds.POD.path(NAMESPACE, "bare"), time.monotonic()
-        self.lab.client.create(manifest(kinds.POD, "bare", NAMESPACE, spec=spec | {"terminationGracePeriodSeconds": 1}))
-        wait_for(lambda: trim_pod(self.lab.client.request("GET", path)).ready, "a pod", _PATIENCE, _POLL_SECONDS)
-        seconds = time.monotonic() - started
-        self._gone(path)
-        return seconds
 
     def upgrade(self, build: str, loader: str) -> dict[str, float]:
         """The seconds for which the node was tainted, by phase."""
@@ -99,16 +88,16 @@ class _Bench:
 
     def _reboot(self) -> None:
         """Shuts down cleanly, since a node bars a new build after two power cuts in a row."""
-        self._guest.boot_by("systemctl reboot")
+        self._guest.boot_by(f"systemctl stop kubelet; {_END_THE_SHIMS}; systemctl reboot")
 
-    def boot(self, ready_in: Callable[[], str]) -> float:
-        """From the kubelet's start until `ready_in` names the new boot. The median."""
+    def boot(self, ready_in: Callable[[], str], then: Callable[[], float] = float) -> float:
+        """From the kubelet's start until `ready_in` names the new boot, and the seconds of `then`. The median."""
 
         def once() -> float:
             self._reboot()
             started, boot = time.monotonic(), self._guest.run("cat /proc/sys/kernel/random/boot_id")
-            wait_for(lambda: ready_in() == boot, "the driver after a boot", _PATIENCE, _POLL_SECONDS)
-            return time.monotonic() - started
+            wait_for(lambda: ready_in() == boot, "the driver after a boot", PATIENCE, POLL_SECONDS)
+            return time.monotonic() - started + then()
 
         return statistics.median(once() for _ in range(_BOOTS))
 
@@ -116,17 +105,17 @@ class _Bench:
         return self.boot(lambda: self.node.state(NAMES).driver.boot if NAMES.ready in self.node.labels else "")
 
     def delete_policy(self) -> None:
-        self._gone(POLICY)
+        delete_and_wait(self.lab, POLICY)
 
     def lead_on_the_kubelet(self, build: str) -> float:
         """With loadAtBoot, by how many seconds the host's own load has ended before its kubelet starts."""
         apply_and_wait(self.lab, _policy(build, "DaemonSet", loadAtBoot=True))
         wait_for(
-            lambda: (driver := self.node.state(NAMES).driver).kept == driver.digest, "the build to be kept", _PATIENCE
+            lambda: (driver := self.node.state(NAMES).driver).kept == driver.digest, "the build to be kept", PATIENCE
         )
         self._reboot()
         boot = self._guest.run("cat /proc/sys/kernel/random/boot_id")
-        wait_for(lambda: self.node.state(NAMES).driver.boot == boot, "the new boot", _PATIENCE)
+        wait_for(lambda: self.node.state(NAMES).driver.boot == boot, "the new boot", PATIENCE)
         assert f"{_MODULE}: loaded" in self._guest.run("journalctl --boot --unit kmod-operator-boot")
         loaded, kubelet = (
             int(self._guest.run(f"systemctl show --value --property ExecMain{moment}TimestampMonotonic {unit}"))
@@ -143,12 +132,17 @@ class _Bench:
         started = time.monotonic()
         self.lab.client.apply(_bare_module(build), "bench")
         wait_for(
-            lambda: f":{build}-" in self._loaded_by_kmm()["config"]["containerImage"], "KMM", _PATIENCE, _POLL_SECONDS
+            lambda: f":{build}-" in self._loaded_by_kmm()["config"]["containerImage"], "KMM", PATIENCE, POLL_SECONDS
         )
         return time.monotonic() - started
 
-    def boot_with_bare_kmm(self) -> float:
-        return self.boot(lambda: str(self._loaded_by_kmm()["bootId"]))
+    def boot_with_bare_kmm(self, then: Callable[[], float] = float) -> float:
+        return self.boot(lambda: str(self._loaded_by_kmm()["bootId"]), then)
+
+    def least_on_kmm(self, build: str) -> float:
+        """Bare KMM's change between two pods that do nothing, in the places of our look and our proof."""
+        seconds = self.pods.look() + self.load_with_bare_kmm(build)
+        return seconds + self.pods.replace_the_resident(once_gone=False)
 
 
 @contextmanager
@@ -166,7 +160,11 @@ def _start() -> Iterator[_Bench]:
         yield _Bench(lab, guest)
 
 
-def _tainted(upgrades: list[dict[str, float]], baseline: float) -> str:
+def _floor(seconds: float, baseline: float) -> str:
+    return f"floor {seconds:.1f} s, {seconds / baseline:.2f} x"
+
+
+def _tainted(upgrades: Sequence[dict[str, float]], baseline: float) -> str:
     """The median upgrade's seconds, as a multiple of the baseline too, and then by phase."""
     middle = sorted(upgrades, key=lambda phases: sum(phases.values()))[len(upgrades) // 2]
     total, phases = sum(middle.values()), ", ".join(f"{phase} {seconds:.1f}" for phase, seconds in middle.items())
@@ -176,10 +174,13 @@ def _tainted(upgrades: list[dict[str, float]], baseline: float) -> str:
 def _on_our_daemon_sets(bench: _Bench) -> Iterator[Row]:
     """Bare pods and upgrades take turns, so that both meet the same load."""
     apply_and_wait(bench.lab, _policy("v1", "DaemonSet"))
-    turns = [(bench.bare_pod(), bench.upgrade(build, "DaemonSet")) for build in _UPGRADES]
-    bare = statistics.median(pod for pod, _ in turns)
-    tainted = _tainted([phases for _, phases in turns], bare)
-    yield "Tainted in an upgrade, DaemonSet loader", tainted, f"a bare pod's start {bare:.1f} s", "2 x"
+    starts, upgrades = zip(*((bench.pods.start(), bench.upgrade(each, "DaemonSet")) for each in _UPGRADES), strict=True)
+    bench.pods.replace_the_resident(once_gone=True)
+    least = statistics.median(bench.pods.replace_the_resident(once_gone=True) for _ in _UPGRADES)
+    bench.pods.remove_the_resident()
+    bare = statistics.median(starts)
+    baseline = f"a bare pod's start {bare:.1f} s; {_floor(least, bare)}"
+    yield "Tainted in an upgrade, DaemonSet loader", _tainted(upgrades, bare), baseline, "2 x"
     yield "Boot to ready, DaemonSet loader", f"{bench.boot_with_policy():.1f} s", "", "no slower than bare KMM"
     lead = bench.lead_on_the_kubelet(_UPGRADES[-1])
     yield "Driver loaded at boot, with `loadAtBoot`", f"{lead:.1f} s before the kubelet starts", "", "before it"
@@ -192,13 +193,12 @@ def _on_kmm(bench: _Bench) -> Iterator[Row]:
     bench.delete_policy()
     bench.load_with_bare_kmm("v1")
     bare, bare_boot = statistics.median(map(bench.load_with_bare_kmm, _UPGRADES)), bench.boot_with_bare_kmm()
-    yield (
-        "Tainted in an upgrade, on KMM",
-        _tainted(upgrades, bare),
-        f"bare KMM's unload and load {bare:.1f} s",
-        "1.15 x",
-    )
-    yield "Boot to ready, on KMM", f"{boot:.1f} s, {boot / bare_boot:.2f} x", f"bare KMM {bare_boot:.1f} s", "1.3 x"
+    least = statistics.median(map(bench.least_on_kmm, ("v1", "v2", "v1")))
+    least_boot = bench.boot_with_bare_kmm(partial(bench.pods.replace_the_resident, once_gone=False))
+    baseline = f"bare KMM's unload and load {bare:.1f} s; {_floor(least, bare)}"
+    yield "Tainted in an upgrade, on KMM", _tainted(upgrades, bare), baseline, "1.15 x"
+    baseline = f"bare KMM {bare_boot:.1f} s; {_floor(least_boot, bare_boot)}"
+    yield "Boot to ready, on KMM", f"{boot:.1f} s, {boot / bare_boot:.2f} x", baseline, "1.3 x"
 
 
 def node(_size: int) -> Iterator[Row]:

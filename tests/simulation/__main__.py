@@ -15,22 +15,25 @@ from tests.simulation.history import play
 
 def _verdict(seed, *, crowded):
     try:
-        return seed, None, play(seed, crowded=crowded).operator.moves
+        operator = play(seed, crowded=crowded).operator
     except Exception as error:
-        return seed, str(error) if isinstance(error, AssertionError) else repr(error), set()
+        return seed, str(error) if isinstance(error, AssertionError) else repr(error), set(), 0.0
+    return seed, None, operator.moves, operator.idle_seconds
 
 
 def _run(seeds, jobs, crowded):
     verdict = partial(_verdict, crowded=crowded)
-    began, failed, unreached = time.monotonic(), 0, set(Move.__members__)
+    began, failed, idle, unreached = time.monotonic(), 0, 0.0, set(Move.__members__)
     with get_context("fork").Pool(jobs) if jobs > 1 else nullcontext() as pool:
-        for seed, violation, moves in pool.imap(verdict, seeds, chunksize=20) if pool else map(verdict, seeds):
-            unreached -= moves
+        verdicts = pool.imap(verdict, seeds, chunksize=20) if pool else map(verdict, seeds)
+        for seed, violation, moves, idle_seconds in verdicts:
+            unreached, idle = unreached - moves, idle + idle_seconds
             if violation is not None:
                 failed += 1
                 print(f"seed {seed}: {violation[:300]}", flush=True)
     took = time.monotonic() - began
     print(f"{len(seeds)} histories from seed {seeds[0]} in {took:.0f} s, {len(seeds) / took:.1f} a second")
+    print(f"Passes that wrote nothing took {idle / jobs / took:.0%} of that")
     print(f"Moves that none of them made: {', '.join(sorted(unreached)) or 'none'}")
     if failed:
         print(f"To see one: python -m tests.simulation{' --crowded' * crowded} --replay SEED")

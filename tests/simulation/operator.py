@@ -1,6 +1,7 @@
 """The operator's process: the real planner, guard, order of writes and status, between simulated caches and writes."""
 
 import math
+import time
 from collections import Counter
 from dataclasses import replace
 from functools import partial
@@ -54,11 +55,13 @@ class Operator:
         self.heartbeats = {}
         # The names of the moves that it has planned.
         self.moves = set()
+        # The CPU time of its passes that had nothing to write.
+        self.idle_seconds = 0.0
         # For a test to set: nodes whose pods cannot be listed, and objects that the server refuses, by policy.
         self.unreadable, self.refusals = set(), {}
 
     def __getstate__(self):
-        return self.__dict__ | {"plans": {}, "memo": Memo(), "_plan": None, "_seen": None}
+        return self.__dict__ | {"plans": {}, "memo": Memo(), "idle_seconds": 0.0, "_plan": None, "_seen": None}
 
     @property
     def has_work(self):
@@ -109,6 +112,7 @@ class Operator:
             if not policy.deleting and not policy.finalizers:
                 world.edit_policy(policy.name, finalizers=[labels.FINALIZER])
         world.changed = self.behind = False
+        began = time.process_time()
         snapshot, clock = self.snapshot(), Clock(world.now, self.started, self.started)
         make_plan = partial(plan_cluster, snapshot, clock, may_fold=True)
         if self.is_thorough:
@@ -125,6 +129,8 @@ class Operator:
             assert each.result or each.policy.faults, each.effects.errors
             self._check_transitions(each)
         self._write(plan, snapshot)
+        if not (world.changed or self.behind):
+            self.idle_seconds += time.process_time() - began
         if not self.behind:
             # A wrong Ready would last until the operator had nothing to write.
             world.oracle.after_pass(with_status=not world.changed)
