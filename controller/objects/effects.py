@@ -85,6 +85,11 @@ class Effects:
     notes: list[Problem]
     warnings: list[Warn]
 
+    @property
+    def nodes_of_pods(self) -> set[str]:
+        """The nodes on which a pod is to be made or deleted."""
+        return {pod.node for pod in self.delete_pods} | {pod["spec"].get("nodeName", "") for pod in self.create_pods}
+
     @classmethod
     def of(cls, asked: Iterable[Effect]) -> "Effects":
         effects = list(asked)

@@ -1,9 +1,9 @@
 """Lets one resting node represent all that are like it, so that a plan costs what its changing nodes do.
 
 A *cohort* is resting nodes that no rule can tell apart, but by name. Say 4,000 nodes are queued, 990 are updated, and
-10 may change at once. The plan is shown the 10, a few dozen at the head of the queue, and one updated node. The last
-of the queued ones represents the rest of the queue, and the updated one the other 989. Whatever counts nodes goes by
-`ManagedNode.count`.
+10 may change at once. The plan is shown the 10, about 20 at the head of the queue, and one updated node. The last
+of those 20 represents the rest of the queue, and the updated one the other 989, which are then *hidden*, or *folded*.
+Whatever counts nodes goes by `ManagedNode.count`.
 
 That is right only while nothing befalls a representative, since it might have befallen those behind it too. A plan in
 which something does is thrown away, and made again with every node. So a rule may read of a resting node only what

@@ -175,8 +175,10 @@ def plan_policy(context: PlanContext, seen: Observed, neighbours: list[Neighbour
         if not managed.is_kept or managed.state is not managed.found or managed.node.name in further
         if (edit := editor.edit(managed.node, managed.state, further.get(managed.node.name)))
     }
+    asked_for = Effects.of([*effects, *one_shot_pods.sweep(context, effects)])
+    chosen = rollout.chosen.union(edits, asked_for.nodes_of_pods)
     out_elsewhere = set[str]().union(*(neighbour.nodes_out for neighbour in neighbours))
-    resting.leave(rollout, edits.keys(), out_elsewhere, operands.all)
+    resting.leave(rollout, edits.keys(), chosen | out_elsewhere, operands.all)
     narrowing = loaders.foreign.narrowing
     for name, value in narrowing.label_changes(nodes).items():
         edits.setdefault(name, NodeEdit()).labels[context.names.old] = value
@@ -184,7 +186,7 @@ def plan_policy(context: PlanContext, seen: Observed, neighbours: list[Neighbour
     is_clear = not edits and not stranded and (narrowing.is_undone or policy.orphaning)
     return PolicyPlan(
         context,
-        Effects.of([*effects, *one_shot_pods.sweep(context, effects)]),
+        asked_for,
         PolicyResult(decision, rollout, operand_plan, virtualization, unreadable, images.upcoming),
         edits=edits,
         evictions=[pod for each in asked[Action.EVICT_CONSUMERS] for pod in pods.to_evict(each.node)],
@@ -194,7 +196,7 @@ def plan_policy(context: PlanContext, seen: Observed, neighbours: list[Neighbour
         awaited_jobs=_awaited_jobs(revision, nodes),
         abandoned=[managed.node.name for managed in asked[Action.REPORT_ABANDONED]],
         released=is_clear and _is_released(context, decision, nodes, unreadable),
-        misrepresents=not represents_truly(resting.folding, nodes, rollout.chosen.union(edits), out_elsewhere),
+        misrepresents=not represents_truly(resting.folding, nodes, chosen, out_elsewhere),
     )
 
 

@@ -76,6 +76,8 @@ class _Left(NamedTuple):
     shared: object = None
     # The policy's budget.
     limit: int = 0
+    # The spec was not being acted on. What was refused is in no cohort's traits, so each node must be asked about it.
+    was_stalled: bool = False
 
 
 def _without_its_nodes(fate: Fate) -> Fate:
@@ -97,6 +99,7 @@ def _shared(context: PlanContext, decision: RevisionDecision) -> object:
         replace(revision, fate=_without_its_nodes(revision.fate), good=good, after_the_good=newer),
         decision.revisions,
         decision.adopted_operands,
+        decision.stalled,
         [(obj["metadata"]["name"], obj["metadata"].get("annotations"), obj["spec"]) for obj in objects],
     )
 
@@ -118,7 +121,7 @@ def _touched(before: _Objects, after: _Objects) -> set[str]:
 
 
 def _is_resting(managed: ManagedNode) -> bool:
-    """Whether the node serves in full, and its step has changed nothing, asked for nothing and waits for no time."""
+    """Whether the node serves in full, and its step has changed nothing and waits for nothing but its turn."""
     state, facts = managed.state, managed.facts
     if not managed.selected or managed.obstacle:
         return False
@@ -146,7 +149,8 @@ class RestingNodes:
         changed = [name for name, each in kept.items() if nodes.get(name) is not each.node]
         for name in (*changed, *_touched(before.objects, objects)) if kept else ():
             kept.pop(name, None)
-        self.folding = cohorts.fold(context, kept, before.limit) if may_fold and len(kept) > 1 else NOTHING_FOLDED
+        folds = may_fold and len(kept) > 1 and not before.was_stalled
+        self.folding = cohorts.fold(context, kept, before.limit) if folds else NOTHING_FOLDED
 
     def hold_under(self, decision: RevisionDecision) -> bool:
         """Whether the nodes that were folded still rest under the decision. If not, it must be made with every node.
@@ -156,7 +160,8 @@ class RestingNodes:
         if (shared := _shared(self._context, decision)) == self._left.shared:
             return True
         was_folded = bool(self.folding.hidden)
-        self._left, self.folding = _Left({}, self._left.objects, {}, shared), NOTHING_FOLDED
+        self._left = _Left({}, self._left.objects, {}, shared, was_stalled=decision.stalled is not None)
+        self.folding = NOTHING_FOLDED
         return not was_folded
 
     def recall(
@@ -175,9 +180,12 @@ class RestingNodes:
         managed.is_kept, managed.represents = True, self.folding.by_representative.get(node.name, ())
         return managed
 
-    def leave(self, rollout: Rollout, edited: Set[str], out_elsewhere: Set[str], operands: Sequence[Operand]) -> None:
-        """Leaves the resting nodes for the next plan. `edited` names the nodes that this one writes to."""
-        resting, chosen = self._left.nodes, rollout.chosen.union(edited, out_elsewhere)
+    def leave(self, rollout: Rollout, edited: Set[str], chosen: Set[str], operands: Sequence[Operand]) -> None:
+        """Leaves the resting nodes for the next plan.
+
+        `edited` names the nodes that this one writes to. Those in `chosen` are not to be represented in the next.
+        """
+        resting = self._left.nodes
         for managed in rollout.nodes:
             name, facts = managed.node.name, managed.facts
             if managed.is_kept:
