@@ -242,6 +242,9 @@ class NodePods(Protocol):
     def occupancy(self, node: Node) -> Occupancy:
         """How busy the node is. Only a fresh reading can show it idle, but that it was busy is remembered."""
 
+    def was_busy_lately(self, node: Node) -> bool:
+        """Whether a reading showed that, and is new enough not to be made again at the node's turn."""
+
     def is_full(self, node: Node) -> bool:
         """Whether the node had no room for another pod when it was last read."""
 

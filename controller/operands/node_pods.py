@@ -155,8 +155,11 @@ class PolicyPods:
             has_work = has_jobs or bool(self._consumers_on(node))
             is_full = self._has_no_room(node)
             return Busy(now, has_jobs, has_work, is_full) if has_work or is_full else None
-        known = self._snapshot.busy.get(self._context.policy.name, {}).get(node.name)
-        return known if known and now - known.read_at < _BUSY_SECONDS else None
+        return self._snapshot.busy.get(self._context.policy.name, {}).get(node.name)
+
+    def was_busy_lately(self, node: Node) -> bool:
+        busy = self._last_seen_busy(node)
+        return busy is not None and self._context.clock.now - busy.read_at < _BUSY_SECONDS
 
     def occupancy(self, node: Node) -> Occupancy:
         if busy := self._last_seen_busy(node):

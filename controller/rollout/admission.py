@@ -13,7 +13,7 @@ from controller.rollout.exposure import Exposure, is_ours_to_choose, needs_canar
 from controller.rollout.gate import Gate
 from controller.rollout.image_checks import ImageChecks
 from controller.rollout.managed_node import ManagedNode, is_ours_alone
-from controller.rollout.order import occupancy
+from controller.rollout.order import needs_reading, occupancy
 from controller.rollout.pulls import Pulls
 from controller.rollout.terms import AWAITING_WINDOW, Terms
 from controller.snapshot.problem import Problem
@@ -65,7 +65,7 @@ def _only_awaits_room(managed: ManagedNode) -> bool:
 
 def _may_be_busy(managed: ManagedNode) -> bool:
     """Whether the node's pods must be read to tell what its change would disturb."""
-    return occupancy(managed) is Occupancy.UNKNOWN and not managed.state.change and not has_just_rebooted(managed)
+    return needs_reading(managed) and not managed.state.change and not has_just_rebooted(managed)
 
 
 class Admission:

@@ -20,7 +20,7 @@ from controller.node.facts import Occupancy
 from controller.node.handlers.draining import is_blocked
 from controller.node.transitions import Permit
 from controller.rollout.managed_node import ManagedNode, count_by
-from controller.rollout.order import occupancy
+from controller.rollout.order import needs_reading, occupancy
 from controller.stored.phases import Draining, Stopping
 
 # The canaries of an upgrade go one after another, whatever their kernels.
@@ -159,7 +159,9 @@ class Exposure:
     def _is_no_stand_in(self, managed: ManagedNode) -> bool:
         """Whether the canary of the node's build cannot be drained, and this node is too busy to replace it."""
         is_canary = managed.desired.build in self._blocked and needs_canary(self._revision, managed)
-        return is_canary and not managed.state.change and occupancy(managed) >= Occupancy.IN_USE
+        if not is_canary or managed.state.change:
+            return False
+        return occupancy(managed) >= Occupancy.IN_USE and not needs_reading(managed)
 
     def awaits_canaries(self, queue: Iterable[ManagedNode]) -> bool:
         """Whether the rest of an upgrade must wait.

@@ -16,6 +16,15 @@ def occupancy(managed: ManagedNode) -> Occupancy:
     return managed.facts.pods.occupancy(managed.node)
 
 
+def needs_reading(managed: ManagedNode) -> bool:
+    """Whether the node's occupancy is unknown, or out of date.
+
+    An old one still gives the node its rank. A busy fleet could otherwise take longer to read than a reading lasts, and
+    no node would ever have its turn.
+    """
+    return occupancy(managed) is not Occupancy.IDLE and not managed.facts.pods.was_busy_lately(managed.node)
+
+
 def _last_changes(revision: DesiredRevision, nodes: Iterable[ManagedNode]) -> dict[str, float]:
     """By zone, when this rollout last moved a node there."""
     if not revision.upgrade.topology_key:
