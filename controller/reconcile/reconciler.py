@@ -88,7 +88,8 @@ class Reconciler:
         self._report(plan)
         for policy in plan.finished:
             self._set_finalizers(policy, [name for name in policy.finalizers if name not in _FINALIZERS])
-        again_in = min(clock.next_deadline - now(), _POLL_SECONDS if snapshot.workloads else math.inf)
+        reads_pods = snapshot.workloads or self._asked_for
+        again_in = min(clock.next_deadline - now(), _POLL_SECONDS if reads_pods else math.inf)
         if self._writer.conflicted and not self._writer.failed:
             again_in = min(again_in, _CONFLICT_SECONDS)
         unfinished = len(plan.edits) > NODE_WRITES_A_PASS or any(

@@ -103,7 +103,8 @@ def unpaused(found: dict[str, str]) -> dict[str, str]:
 @lru_cache(maxsize=256)
 def _allocatable(amounts: tuple[tuple[str, str], ...]) -> tuple[tuple[str, str], ...]:
     """The amounts that matter to us. Nodes of one make share the result."""
-    return tuple((name, amount) for name, amount in amounts if "/" in name or name in ("cpu", "memory", "pods"))
+    kept = (each for each in amounts if "/" in each[0] or each[0] in ("cpu", "memory", "pods"))
+    return tuple((intern(name), intern(amount)) for name, amount in kept)
 
 
 def trim_node(obj: Json) -> Node:

@@ -44,6 +44,7 @@ class WorkloadReader:
                 reading.workloads.update(self._list({node}, f"spec.nodeName={node}"))
             except ApiError as error:
                 reading.errors[node] = str(error)
+                return math.inf
             return time.monotonic() - started
 
         with suppress(ApiError):
