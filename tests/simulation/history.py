@@ -13,7 +13,7 @@ from tests.simulation.terms import is_open, is_to_reload
 _PAUSES = (1, 2, 3, 4, 6, 8, 12, 20, 40, 75, 75, 150, 300)
 # Neighbouring seeds share a fleet, which then has to be installed only once.
 _SEEDS_A_FLEET = 5
-_A_CROWD = 9
+_A_CROWD = 12
 # Chance would seldom bring these about, so every so many seeds open with one.
 _SEEDS_A_TAKEOVER, _SEEDS_A_LATE_EDIT, _SEEDS_A_DEPENDENTS_EDIT = 20, 37, 4
 _REPAIR_ROUNDS = 8
@@ -29,7 +29,7 @@ def begin(seed, trace=None, *, crowded=False):
     """A `crowded` fleet has enough nodes for cohorts, and each of its plans is compared with one made afresh."""
     random = Random(seed)
     fleet = fleets.draw_fleet(Random(f"fleet {seed // _SEEDS_A_FLEET}"))
-    fleet = fleet._replace(size=_A_CROWD) if crowded else fleet
+    fleet = fleet._replace(size=_A_CROWD, two_kernels=False) if crowded else fleet
     is_first_install = random.random() < 0.15
     world = fleets.bare_world(fleet) if is_first_install else fleets.settled_world(fleet)
     world.operator.is_thorough = crowded

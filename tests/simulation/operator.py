@@ -49,7 +49,9 @@ class Operator:
         self.caches, self.read_at = {}, dict.fromkeys(_CACHES, 0.0)
         # A cache lags, or a write was lost, so that another pass is due even if nothing changes.
         self.behind = False
-        self.applied, self.in_use = {}, {}
+        self.applied, self.in_use, self.busy = {}, {}, {}
+        # How many of its plans have left queued nodes out.
+        self.folded_queues = 0
         self.plans, self.memo = {}, Memo()
         # By node, of those whose Leases are being read.
         self.heartbeats = {}
@@ -120,6 +122,10 @@ class Operator:
         plan, refused = passed_by_the_guard(make_plan(), snapshot, make_plan)
         self.plans = {each.policy.name: each for each in plan.policies}
         self.in_use = {name: each.unread.in_use for name, each in self.plans.items()}
+        self.busy = {name: each.busy for name, each in self.plans.items()}
+        self.folded_queues += any(
+            node.represents and node.desired.differs for each in plan.policies for node in each.nodes
+        )
         self.refused(refused)
         if self.is_thorough or world.now % _SECONDS_A_FRESH_PLAN == 0:
             fresh = plan_cluster(replace(snapshot, memo=Memo()), replace(clock, next_deadline=math.inf))
@@ -137,7 +143,7 @@ class Operator:
         self.deadline = clock.next_deadline
 
     def _read_what_is_asked(self, snapshot, clock):
-        readable, snapshot.workloads = snapshot.workloads, {}
+        readable, snapshot.workloads, snapshot.busy = snapshot.workloads, {}, self.busy
         while True:
             plans = plan_cluster(snapshot, clock, may_fold=True).policies
             if not (asked := readable.keys() & {name for plan in plans for names in plan.unread for name in names}):
@@ -366,10 +372,12 @@ def _outcome_of(plan):
         for each in policy.nodes
         for name in (each.node.name, *each.represents)
     }
-    policies = [(each.effects, each.unread, each.busy, each.to_hear, each.context.clock) for each in plan.policies]
+    policies = [
+        vars(each) | {"context": each.context.clock, "result": None, "taken_on": None} for each in plan.policies
+    ]
     statuses = [(each, build_status(each.context, each.effects, each.result)) for each in plan.policies]
     told = [(status, sorted(samples(each.policy.name, each.result, status))) for each, status in statuses]
-    return nodes, policies, told, [child for _, child in plan.children], plan.edits, plan.prune
+    return nodes, policies, told, [child for _, child in plan.children], plan.edits, plan.prune, plan.finished
 
 
 def _outcome_for(managed):

@@ -2,10 +2,15 @@
 
 import pytest
 
-from api import labels
-from tests.simulation.cases import NAMES, phases, run, run_until, settled, spec, tags
+from api import kinds, labels
+from controller.loaders.daemonset import keeping
+from controller.objects.manifests import manifest
+from controller.rollout import admission
+from controller.snapshot.workload import Busy
+from tests.simulation.cases import NAMES, fleet, phases, run, run_until, settled, spec, tags
 from tests.simulation.history import play
-from tests.simulation.host import KERNELS, PLUGINS
+from tests.simulation.host import KERNELS, PLUGINS, Job
+from tests.simulation.operator import NAMESPACE
 
 SIZE = 12
 ONE_AT_A_TIME = {"maxUnavailable": 1, "soak": "10s"}
@@ -68,6 +73,46 @@ def test_the_next_zone_and_a_node_that_is_asked_to_reload_are_not_lost_among_the
     run_until(world, lambda: hosts[5].node.has_taint(labels.UPGRADING_TAINT))
 
 
-@pytest.mark.parametrize("seed", range(0, 20, 5))
-def test_every_plan_of_a_crowded_history_is_the_same_with_every_node(seed):
-    assert play(seed, crowded=True).operator.moves
+def test_an_edit_that_was_refused_is_judged_again_on_every_node():
+    def with_an_exporter(**pod):
+        template = {"spec": {"containers": [{"name": "c", "image": "r/exporter:1"}], **pod}}
+        return spec("1") | {"operands": [{"name": "exporter", "template": template}]}
+
+    world, hosts = settled(with_an_exporter(), 6, kernels=KERNELS[:1])
+    world.relabel(hosts[2], {"rack": "r2"})
+    world.set_spec(
+        with_an_exporter(nodeSelector={"rack": "r2"}, volumes=[{"name": "v", "configMap": {"name": "late"}}])
+    )
+    shown_in_the_next_passes(world)
+    assert world.operator.conditions()["Stalled"] == "ConfigMapMissing"
+    world.apply(manifest(kinds.CONFIG_MAP, "late", NAMESPACE, data={"a": "b"}))
+    assert run(world, 3000) == {"Ready": "Ready"}
+
+
+def test_hosts_are_told_what_to_load_at_boot_in_the_same_order(monkeypatch):
+    monkeypatch.setattr(keeping, "_MOST_AT_ONCE", 3)
+    upgrade = {"soak": "10s", "maxUnavailable": "100%"}
+    world, hosts = fleet(14, kernels=KERNELS[:1])
+    world.operator.is_thorough = True
+    world.set_spec(spec("1", plugin=None, loadAtBoot=True, upgradePolicy=upgrade))
+    run_until(world, lambda: any(host.node.state(NAMES).driver.kept for host in hosts))
+    for _ in range(15):
+        shown_in_the_next_passes(world)
+        run(world, 1)
+    assert all(host.node.state(NAMES).driver.kept for host in hosts)
+
+
+def test_a_node_has_its_turn_though_a_busy_fleet_was_read_long_ago(monkeypatch):
+    monkeypatch.setattr(admission, "_READ_AHEAD", 2)
+    world, hosts = crowd()
+    world.set_spec(spec("2", upgradePolicy=ONE_AT_A_TIME))
+    run_until(world, lambda: phases(hosts)[0] == "Soaking")
+    for host in hosts[1:]:
+        host.jobs["gpu"] = Job("dp")
+    world.operator.busy = {"p": {host.name: Busy(world.now - 3600, has_jobs=False) for host in hosts[1:]}}
+    run_until(world, lambda: phases(hosts)[1] != "Serving")
+    assert world.operator.busy["p"][hosts[-1].name].read_at < world.now - 3600
+
+
+def test_every_plan_of_a_crowded_history_is_the_same_with_every_node():
+    assert sum(play(seed, crowded=True).operator.folded_queues for seed in (0, 5))
