@@ -11,9 +11,20 @@ from pathlib import Path
 from api import Json, kinds, labels
 from controller.kube.cache import Cache
 from hack.bench import baselines
-from hack.bench.baselines import BUDGET, Install
+from hack.bench.baselines import Install
 from hack.bench.builds import builds, built_policy
-from hack.bench.fleet import NAMES, POLICY, Row, add_nodes, apply_and_wait, fleet, policy, start_operator, wait_ready
+from hack.bench.fleet import (
+    BUDGET,
+    NAMES,
+    POLICY,
+    Row,
+    add_nodes,
+    apply_and_wait,
+    fleet,
+    policy,
+    start_operator,
+    wait_ready,
+)
 from hack.bench.histories import histories
 from hack.bench.large_fleets import changes, policies
 from hack.bench.real_node import node
@@ -45,19 +56,13 @@ def _control_plane(ours: Install, *others: Install) -> Row:
 
 
 def install(size: int) -> Iterator[Row]:
-    (floor, rolling, safe), (ours, rollout) = baselines.floors(size), _install_and_upgrade(size)
-    safe_install = baselines.safe_install(size)
+    floors, (ours, rollout) = baselines.floors(size), _install_and_upgrade(size)
+    alone, rolling = floors.labels_alone, floors.rolling_update
     kmm = baselines.kmm_install(size) if KMM_MANAGER else None
-    by_kmm = f"; KMM {kmm.seconds:.0f} s, {kmm.seconds / floor.seconds:.1f} x" if kmm else ""
-    ratio = f"{ours.seconds:.1f} s, {ours.seconds / floor.seconds:.2f} x"
-    least = f"the safe order {safe_install.seconds:.1f} s, {safe_install.seconds / floor.seconds:.2f} x"
-    yield (
-        f"Policy applied to {size} nodes ready",
-        ratio,
-        f"labels alone {floor.seconds:.1f} s; {least}{by_kmm}",
-        "1.1 x",
-    )
-    yield _control_plane(ours, floor, safe_install)
+    by_kmm = f"; KMM {kmm.beside(alone)}" if kmm else ""
+    baseline = f"labels alone {alone.seconds:.1f} s; floor {floors.safe_install.beside(alone)}{by_kmm}"
+    yield f"Policy applied to {size} nodes ready", ours.beside(alone), baseline, "1.1 x"
+    yield _control_plane(ours, alone, floors.safe_install)
     yield (
         "The operator's CPU for that",
         f"{ours.cpu:.1f} s",
@@ -65,10 +70,9 @@ def install(size: int) -> Iterator[Row]:
         "a twentieth of KMM's",
     )
     yield "Writes for that, per node", f"{ours.writes:.2f}", f"KMM {kmm.writes:.1f}" if kmm else "", "2.5"
-    ratio = f"{rollout.seconds:.0f} s, {rollout.seconds / rolling.seconds:.2f} x"
-    least = f"the safe order {safe.seconds:.0f} s, {safe.seconds / rolling.seconds:.2f} x"
-    yield f"Rollout to {size} nodes", ratio, f"a DaemonSet's rolling update {rolling.seconds:.0f} s; {least}", "2 x"
-    yield _control_plane(rollout, rolling, safe)
+    baseline = f"a DaemonSet's rolling update {rolling.seconds:.1f} s; {floors.of_a_rollout(rolling)}"
+    yield f"Rollout to {size} nodes", rollout.beside(rolling), baseline, "2 x"
+    yield _control_plane(rollout, rolling, floors.four_writes, floors.safe_rollout)
     yield "Writes for that, per node", f"{rollout.writes:.1f}", "", "5"
     _, small = _install_and_upgrade(size // 10)
     yield (
@@ -188,24 +192,8 @@ def failover(size: int) -> Iterator[Row]:
 
 
 def main() -> None:
-    parts = {
-        part.__name__: part
-        for part in (
-            install,
-            waves,
-            soaks,
-            node,
-            builds,
-            edit,
-            changes,
-            memory,
-            policies,
-            listing,
-            soak,
-            failover,
-            histories,
-        )
-    }
+    of_time = install, waves, soaks, node, edit, listing, failover, histories
+    parts = {part.__name__: part for part in (*of_time, builds, changes, memory, policies, soak)}
     parser = argparse.ArgumentParser(description="Prints each figure beside its baseline.")
     parser.add_argument("--only", action="append", choices=parts)
     parser.add_argument(

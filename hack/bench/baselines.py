@@ -2,33 +2,21 @@
 
 import statistics
 import subprocess
-import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
 from typing import NamedTuple
 
 from api import Json, kinds
-from api.v1alpha1.upgrade import UpgradePolicy
-from controller.drivers.resolve import Driver
-from controller.drivers.revision import revision_of
-from controller.kube.cache import Cache
 from controller.kube.client import path_of
-from controller.objects.context import PlanContext
 from controller.objects.manifests import manifest
 from controller.planning import offline
-from controller.snapshot.clock import Clock
 from controller.snapshot.policy import trim_policy
-from controller.snapshot.snapshot import Settings, Snapshot
-from hack.bench.fleet import KERNELS, NAMES, fleet, policy
-from hack.bench.safe_order import SafeOrder
-from hack.bench.scripted_install import ScriptedInstall
-from hack.lab.lab import AGENT_IMAGE, COMMAND, NAMESPACE, Lab
+from hack.bench.fleet import BUDGET, KERNELS, NAMES, SETTINGS, fleet, policy
+from hack.bench.scripts import FourWrites, LabelsAlone, SafeInstall, SafeRollout, Script
+from hack.lab.lab import COMMAND, NAMESPACE, Lab
 from hack.lab.process import Process, clean_environment, wait_for
-
-BUDGET = "10%"
-_SETTINGS = Settings(NAMESPACE, AGENT_IMAGE)
 
 
 class Install(NamedTuple):
@@ -37,13 +25,21 @@ class Install(NamedTuple):
     writes: float = 0
     control_plane_cpu: float = 0
 
+    def beside(self, baseline: "Install") -> str:
+        return f"{self.seconds:.1f} s, {self.seconds / baseline.seconds:.2f} x"
+
 
 class Floors(NamedTuple):
     """What the operator's own DaemonSets take with no operator."""
 
-    install: Install
+    labels_alone: Install
+    safe_install: Install
     rolling_update: Install
-    safe_order: Install
+    four_writes: Install
+    safe_rollout: Install
+
+    def of_a_rollout(self, baseline: Install) -> str:
+        return f"four writes alone {self.four_writes.beside(baseline)}; floor {self.safe_rollout.beside(baseline)}"
 
 
 def control_plane_cpu(lab: Lab) -> float:
@@ -68,49 +64,26 @@ def _rolling_update(lab: Lab, daemon_sets: list[Json]) -> Install:
 
 def _loader_objects(tag: str) -> list[Json]:
     """The operator's own account, and then its DaemonSets for that build."""
-    return offline.render(trim_policy(policy(tag)), _SETTINGS, "DaemonSet", list(KERNELS))
+    return offline.render(trim_policy(policy(tag)), SETTINGS, "DaemonSet", list(KERNELS))
 
 
-def _drivers(tag: str) -> tuple[PlanContext, dict[str, Driver]]:
-    context = PlanContext(trim_policy(policy(tag)), Snapshot(_SETTINGS), Clock(0))
-    revision = revision_of(NAMES, context.policy.spec.kernel_module, "DaemonSet", manual=False)
-    return context, {kernel: driver for kernel in KERNELS if (driver := revision.driver(kernel))}
-
-
-@contextmanager
-def _watching_nodes(lab: Lab) -> Iterator[None]:
-    """As anything must that is to notice a node's failure. The API server then sends it every write."""
-    stop, nodes = threading.Event(), Cache(lab.client, kinds.NODE, lambda obj: None)
-    threading.Thread(target=nodes.run, args=(3600, stop), daemon=True).start()
-    nodes.answered.wait()
-    yield
-    stop.set()
-
-
-def _timed(lab: Lab, objects: list[Json], script: Callable[[], None]) -> Install:
-    started, cpu = time.monotonic(), control_plane_cpu(lab)
-    lab.install(objects)
-    script()
-    return Install(time.monotonic() - started, control_plane_cpu=control_plane_cpu(lab) - cpu)
-
-
-def _in_a_safe_order(lab: Lab) -> Install:
-    budget = UpgradePolicy.model_validate({"maxUnavailable": BUDGET}).budget(len(lab.kubelet.machines))
-    with _watching_nodes(lab):
-        return _timed(lab, _loader_objects("v2")[1:], SafeOrder(lab, *_drivers("v2"), budget).roll_out)
+def _scripted(lab: Lab, script: type[Script], tag: str) -> Install:
+    kernels = {name: machine.kernel for name, machine in lab.kubelet.machines.items()}
+    lab.install(_loader_objects(tag))
+    cpu = control_plane_cpu(lab)
+    with ProcessPoolExecutor(1, get_context("spawn")) as process:
+        seconds = process.submit(script.seconds, str(lab.kubeconfig), kernels, tag).result()
+    return Install(seconds, control_plane_cpu=control_plane_cpu(lab) - cpu)
 
 
 def floors(size: int) -> Floors:
-    """Has the operator's own three DaemonSets run on every node, and then rolls them in both ways."""
-    objects = _loader_objects("v1")
+    """Each rollout follows an install, on a control plane that has done nothing else but the rolling update."""
     with fleet(size) as lab:
-        installed = _timed(lab, objects, ScriptedInstall(lab, *_drivers("v1")).at_once)
-        return Floors(installed, _rolling_update(lab, objects[1:]), _in_a_safe_order(lab))
-
-
-def safe_install(size: int) -> Install:
-    with fleet(size) as lab, _watching_nodes(lab):
-        return _timed(lab, _loader_objects("v1"), ScriptedInstall(lab, *_drivers("v1")).in_a_safe_order)
+        labels_alone, rolling = _scripted(lab, LabelsAlone, "v1"), _rolling_update(lab, _loader_objects("v1")[1:])
+        four_writes = _scripted(lab, FourWrites, "v2")
+    with fleet(size) as lab:
+        safe_install, safe_rollout = _scripted(lab, SafeInstall, "v1"), _scripted(lab, SafeRollout, "v2")
+    return Floors(labels_alone, safe_install, rolling, four_writes, safe_rollout)
 
 
 def trivial_rolling_update(size: int) -> Install:

@@ -6,9 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 from api import Json, kinds, labels
+from api.v1alpha1.upgrade import UpgradePolicy
 from controller.objects.manifests import manifest
+from controller.snapshot.snapshot import Settings
 from hack.lab import crds
-from hack.lab.lab import NAMESPACE, Lab, Operator
+from hack.lab.lab import AGENT_IMAGE, NAMESPACE, Lab, Operator
 from hack.lab.process import wait_for
 
 # The measure, our figure, the baseline and the target.
@@ -16,6 +18,8 @@ Row = tuple[str, str, str, str]
 KERNELS = ("6.8.0-59-generic", "5.14.0-570.92.1.el9_6.x86_64", "6.12.55+")
 NAMES = labels.Names("bench", NAMESPACE)
 POLICY = kinds.POLICY.path(name=NAMES.policy)
+SETTINGS = Settings(NAMESPACE, AGENT_IMAGE)
+BUDGET = "10%"
 _LABELS = {f"feature.node.kubernetes.io/cpu-cpuid.FEATURE{number}": "true" for number in range(57)}
 _IMAGES = [
     {
@@ -27,6 +31,10 @@ _IMAGES = [
     }
     for n in range(50)
 ]
+
+
+def budget_for(size: int) -> int:
+    return UpgradePolicy.model_validate({"maxUnavailable": BUDGET}).budget(size)
 
 
 def add_nodes(lab: Lab, numbers: range) -> list[str]:

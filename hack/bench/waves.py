@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from api.v1alpha1.common import seconds
 from api.v1alpha1.upgrade import UpgradePolicy
 from hack.bench import baselines
+from hack.bench.baselines import Install
 from hack.bench.fleet import KERNELS, Row, add_nodes, apply_and_wait, fleet, policy, start_operator
 from hack.lab.harsh_kubelet import HarshKubelet
 from hack.lab.lab import Lab
@@ -22,13 +23,13 @@ class _LabWithLeases(Lab):
 
 def waves(size: int) -> Iterator[Row]:
     size = size * 3 // 10
-    trivial, safe = baselines.trivial_rolling_update(size).seconds, baselines.floors(size).safe_order.seconds
+    trivial, floors = baselines.trivial_rolling_update(size), baselines.floors(size)
     with fleet(size) as lab:
         start_operator(lab)
         apply_and_wait(lab, policy())
         ours = apply_and_wait(lab, policy("v2"))
-    baseline = f"a DaemonSet of trivial pods {trivial:.1f} s; the safe order {safe:.1f} s, {safe / trivial:.1f} x"
-    yield f"Rollout to {size} nodes, `soak: 0s`", f"{ours:.1f} s, {ours / trivial:.1f} x", baseline, "4 x"
+    baseline = f"a DaemonSet of trivial pods {trivial.seconds:.1f} s; {floors.of_a_rollout(trivial)}"
+    yield f"Rollout to {size} nodes, `soak: 0s`", Install(ours).beside(trivial), baseline, "4 x"
 
 
 def _count_waves(size: int) -> int:
