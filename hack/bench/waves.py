@@ -1,10 +1,14 @@
 """How long a wave takes: with no soak beside a DaemonSet's, and by default beside the waits that a wave must have."""
 
 import math
+import random
+import time
 from collections.abc import Iterator
 
+from api import Json
 from api.v1alpha1.common import seconds
 from api.v1alpha1.upgrade import UpgradePolicy
+from controller.kube.client import Client
 from hack.bench import baselines
 from hack.bench.baselines import Install
 from hack.bench.fleet import KERNELS, Row, add_nodes, apply_and_wait, fleet, policy, start_operator
@@ -16,9 +20,27 @@ _DEFAULTS = UpgradePolicy()
 _RENEWAL_SECONDS = 10
 
 
+class _KubeletsOutOfStep(HarshKubelet):
+    """Each renews its Lease at a moment of its own, and on time however many there are."""
+
+    def __init__(self, client: Client) -> None:
+        super().__init__(client, renewal=0.5)
+        self._due: dict[str, float] = {}
+
+    def _renew_lease(self, node: Json) -> None:
+        name, now = node["metadata"]["name"], time.monotonic()
+        if name not in self._due:
+            self._due[name] = now + random.uniform(0, _RENEWAL_SECONDS)
+        elif self._due[name] <= now:
+            self._due[name] += _RENEWAL_SECONDS
+        else:
+            return
+        super()._renew_lease(node)
+
+
 class _LabWithLeases(Lab):
     def make_kubelet(self) -> HarshKubelet:
-        return HarshKubelet(self.client, _RENEWAL_SECONDS)
+        return _KubeletsOutOfStep(self.client)
 
 
 def waves(size: int) -> Iterator[Row]:
