@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import takewhile
 from typing import NamedTuple
 
 from api.v1alpha1.common import seconds
@@ -274,6 +275,20 @@ class DesiredRevision:
                 return target
             if target.key != in_place_of.key:
                 break
+        return None
+
+    def way_back_from(self, target: Target) -> Target | None:
+        """The good build for a node that may not have the target, or None.
+
+        The target can have become good on the other nodes since, and then it is the one before.
+        """
+        good = self.good_target(target)
+        if good is None or good.key != target.key:
+            return good
+        for record in takewhile(lambda each: each.revision.loader == good.loader, self.good):
+            earlier = _target(record.revision, target.driver.kernel, target.architecture, "")
+            if earlier and earlier.key != target.key and earlier.key in (record.fate.good_builds or ()):
+                return earlier
         return None
 
     def interim_target(self, in_place_of: Target, node: Node) -> Target | None:

@@ -239,7 +239,7 @@ def _instead_of(target: Target, state: NodeState, facts: Facts, problem: Problem
     is_working = driver.ever_loaded and driver.kernel == facts.node.kernel and state.phase.keeps_driver
     if is_working and not _has(state, target):
         return replace(_as_it_is(state, problem), is_safe=True)
-    good = revision.good_target(target) if revision.has_stopgap and revision.can_fall_back(target) else None
+    good = revision.way_back_from(target) if revision.has_stopgap else None
     return good and replace(_run(state, facts, good, None), operands=revision.proven_operands, operands_differ=False)
 
 

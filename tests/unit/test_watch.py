@@ -2,6 +2,7 @@
 
 import pytest
 
+from api import kinds
 from controller.snapshot.node import Taint
 from tests.simulation import events, host, kernel, kubelet
 from tests.simulation.cases import by_kernel, fleet, phases, run, run_until, settled, spec, tags
@@ -315,3 +316,27 @@ def test_a_cordon_excuses_no_fault_in_a_watch():
     world.oracle.troubled(hosts[0])
     world.edit_node(hosts[0], cordoned=True)
     assert run(world, 1000)["Stalled"] == "DevicesMissing" and tags(hosts) == ["1"] * 3
+
+
+def lost_as_its_build_becomes_good():
+    """The last node of an upgrade, which had lost its GPUs before, reboots once only its own watch is left."""
+    world, hosts = settled(spec("1", plugin="dra"), 3, kernels=[OLD])
+    first_revision, lost = next(iter(world.objects[kinds.REVISION].values())), hosts[-1]
+    lost.lacks_gpus = True
+    world.set_spec(spec("2", plugin="dra"))
+    run_until(world, lambda: tags(hosts) == ["2"] * 3 and phases(hosts) == ["Serving"] * 3)
+    run_until(world, lambda: world.operator.plans["p"].result.revision.fate.ledger.watched == {lost.node.uid})
+    kernel.reboot(world, lost)
+    run_until(world, lambda: phases([lost]) == ["Failed"])
+    return world, lost, first_revision
+
+
+def test_a_lost_node_gets_the_build_before_the_one_that_has_just_become_good():
+    world, lost, _ = lost_as_its_build_becomes_good()
+    assert (run(world, 3000)["Stalled"], tags([lost])) == ("Quarantined", ["1"])
+
+
+def test_a_lost_node_with_no_build_to_go_back_to_is_told_as_quarantined_and_not_as_short_of_devices():
+    world, lost, first_revision = lost_as_its_build_becomes_good()
+    world.delete(first_revision)
+    assert (run(world, 3000).get("Stalled"), tags([lost])) == ("Quarantined", [""])

@@ -27,7 +27,7 @@ def unmanaged(state: NodeState, facts: Facts, desired: Desired, permit: Permit) 
 def serving(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -> Transition:
     """Leaves a working node as it is, and queues it once it differs from what the policy wants."""
     problem = facts.set_up.failure or facts.set_up.hindrance or facts.operands.failure or facts.operands.hindrance
-    problem = problem or facts.observation.waiting or _shortfall(state, facts)
+    problem = problem or facts.observation.waiting or _shortfall(state, facts, desired)
     if desired.driver_differs or desired.operands_differ:
         return _queue(state, problem=problem)
     if change.lacks_operands(state, desired):
@@ -37,8 +37,13 @@ def serving(state: NodeState, facts: Facts, desired: Desired, permit: Permit) ->
     return Transition(evidence.with_devices_noted(state, facts), "nothing on it is to change", problem=problem)
 
 
-def _shortfall(state: NodeState, facts: Facts) -> Problem | None:
-    """The devices that the node has lost. A plugin that has just started is given time to report them."""
+def _shortfall(state: NodeState, facts: Facts, desired: Desired) -> Problem | None:
+    """The devices that the node has lost. A plugin that has just started is given time to report them.
+
+    Where the node is kept from its driver, that is the cause to tell.
+    """
+    if desired.problem and not state.driver:
+        return None
     shortfall = evidence.shortfall_at_rest(state, facts) if facts.operands.ready and state.driver.is_set_up else None
     is_starting = state.last_move == Move.LOADED.name or change.has_just_been_set_up(state)
     return None if shortfall and is_starting and not facts.clock.passed(state.since + REPORT_SECONDS) else shortfall
