@@ -340,3 +340,12 @@ def test_a_lost_node_with_no_build_to_go_back_to_is_told_as_quarantined_and_not_
     world, lost, first_revision = lost_as_its_build_becomes_good()
     world.delete(first_revision)
     assert (run(world, 3000).get("Stalled"), tags([lost])) == ("Quarantined", [""])
+
+
+def test_a_build_that_fails_on_nodes_which_a_mistyped_selector_keeps_goes_to_no_third():
+    world, hosts = serving(4)
+    world.set_spec(spec("broken") | {"nodeSelector": {"pool": "typo"}})
+    for each in hosts:
+        kernel.reboot(world, each, NEW)
+        run(world, 100)
+    assert phases(hosts).count("Failed") == 2

@@ -127,9 +127,17 @@ def is_first_install(state: NodeState, facts: Facts, desired: Desired) -> bool:
     return not facts.revision.can_fall_back(desired.target)
 
 
+def _is_left_with_its_build(state: NodeState, facts: Facts, desired: Desired) -> bool:
+    """Whether the node is to stay as it is, with the revision's driver. One that is held, or unselected, can be."""
+    driver, is_to_stay = state.driver, desired.build is None and not (desired.target or desired.driver_differs)
+    its_key = digests.driver_key(driver.loader, driver.digest)
+    return is_to_stay and bool(driver) and facts.revision.revision.driver_key(driver.kernel) == its_key
+
+
 def _build_tried(state: NodeState, facts: Facts, desired: Desired) -> str:
     """The key of the build to blame for a failure now. After a kernel change, that is the old kernel's."""
-    if has_been_given_its_change(state) and _only_its_kernel_differs(state, facts):
+    is_the_one_that_it_has = _only_its_kernel_differs(state, facts) or _is_left_with_its_build(state, facts, desired)
+    if has_been_given_its_change(state) and is_the_one_that_it_has:
         return facts.revision.revision.build_key(state.driver.kernel, facts.node.architecture)
     return desired.target.key if desired.target else ""
 
