@@ -58,6 +58,7 @@ def hang(world, host):
 def lose(world, host, module):
     """Something on the host unloads a module, and the probes of our resident pods fail."""
     world.log(f"{host.name}: loses {module}")
+    world.oracle.trials.leaving(host)
     build = host.modules.pop(module)
     world.oracle.module_lost(host, build)
     host.fuses.pop(module, None)

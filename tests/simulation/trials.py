@@ -77,7 +77,7 @@ class Trials:
         )
 
     def leaving(self, host):
-        """It is about to reboot, be deleted, or have a driver unloaded."""
+        """It is about to reboot, be deleted, or have a driver unloaded or lose it."""
         self._catch_up()
 
     def edited(self, old, new):
