@@ -60,8 +60,11 @@ class Script:
     def _label(self, node: str, label: str, value: str | None) -> None:
         self._write(node, {"metadata": {"labels": {label: value}}})
 
+    def _check_pod(self, node: str) -> str:
+        return f"check-{self._drivers[node].digest}-{node}"
+
     def _create(self, node: str, spec: Json) -> None:
-        self._client.create(bare_pod(self._context, f"check-{node}", CHECK, spec, nodeName=node))
+        self._client.create(bare_pod(self._context, self._check_pod(node), CHECK, spec, nodeName=node))
 
     def _run(self) -> None:
         raise NotImplementedError
@@ -153,7 +156,7 @@ class SafeRollout(FourWrites):
 
     def _end_the_pull(self, node: str) -> None:
         self._pulls[node].result()
-        self._client.delete(kinds.POD.path(NAMESPACE, f"check-{node}"))
+        self._client.delete(kinds.POD.path(NAMESPACE, self._check_pod(node)))
 
     def _start(self, turn: int, node: str) -> None:
         super()._start(turn, node)
