@@ -3,7 +3,6 @@
 from typing import Any
 
 import orjson
-from deepdiff import DeepDiff
 from kubernetes.utils.quantity import parse_quantity
 
 from api import Json, labels
@@ -33,6 +32,9 @@ def differences(live: Json, desired: Json) -> list[str]:
     projected = _project(live, desired)
     if projected == desired:
         return []
+    # Drift is rare, and this takes over a megabyte.
+    from deepdiff import DeepDiff
+
     lines = []
     for kind, changes in DeepDiff(projected, desired, view="tree", zip_ordered_iterables=True).items():
         for change in changes:

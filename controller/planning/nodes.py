@@ -9,7 +9,7 @@ from controller.drivers.resolve import Driver
 from controller.loaders.registry import Loaders
 from controller.loaders.set_up import SetUps
 from controller.node import catch_up
-from controller.node.desired import desired_for_node
+from controller.node.desired import Desired, desired_for_node
 from controller.node.facts import NO_HANDOVER, NOTHING_KNOWN, NOTHING_TO_SET_UP, Devices, Facts, LoaderTraits, NodePods
 from controller.node.handlers import next_boot
 from controller.node.stack import NO_STACK
@@ -131,6 +131,14 @@ def observe_nodes(
             drivers[key] = decision.history.driver_of(state.driver)
         return drivers[key]
 
+    wishes: dict[str | None, Desired] = {}
+
+    def shared(desired: Desired) -> Desired:
+        """The last node's wish for that build if it is the same, so that a fleet does not hold a copy for each."""
+        if wishes.get(desired.build) != desired:
+            wishes[desired.build] = desired
+        return wishes[desired.build]
+
     def observe(found: FoundNode) -> ManagedNode:
         node, state, selected = found.node, found.state, found.selected
         loader = loaders.by_name.get(state.driver.loader)
@@ -168,7 +176,7 @@ def observe_nodes(
         if isinstance(state.phase, Testing):
             facts.test = observe_test(context, revision, node, state)
         state = catch_up.with_selection(catch_up.after_our_reboot(state, node), selected, now)
-        desired = desired_for_node(state, facts, found.obstacle)
+        desired = shared(desired_for_node(state, facts, found.obstacle))
         state = catch_up.with_wanted_version(state, facts, desired)
         if state.driver and isinstance(state.phase, Stopping) and state.phase.changes_driver:
             successor = desired.target.driver if desired.target else _asked_for(context, found)

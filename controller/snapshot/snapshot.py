@@ -107,7 +107,9 @@ class Snapshot:
     def _pods_by_owner(self) -> dict[tuple[str, str], dict[str, list[Pod]]]:
         index: dict[tuple[str, str], dict[str, list[Pod]]] = defaultdict(dict)
         for pod in self.pods.values():
-            index[pod.role, pod.owner].setdefault(pod.node, []).append(pod)
+            by_node = index[pod.role, pod.owner]
+            # Most nodes have one, and a list that is appended to takes room for four.
+            by_node[pod.node] = [*by_node[pod.node], pod] if pod.node in by_node else [pod]
         return index
 
     def pods_by_node(self, role: str, owner: str) -> dict[str, list[Pod]]:
