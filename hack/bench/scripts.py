@@ -6,7 +6,8 @@ Like the operator, each runs in a process of its own. None keeps a ledger or a s
 import itertools
 import threading
 import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from api import Json, kinds
@@ -39,17 +40,22 @@ class Script:
         self._drivers = {name: driver for name, kernel in kernels.items() if (driver := revision.driver(kernel))}
         self._nodes, self._reader = list(kernels), WorkloadReader(self._client, NAMESPACE)
         self._writers, self._requests = ThreadPoolExecutor(_WRITERS), list[Future[object]]()
-        pods = kinds.POD.path(NAMESPACE)
-        events = self._client.watch(pods, self._version_of(pods), _PATIENCE)
-        self._pods = ((each["type"], trim_pod(each["object"])) for each in events if each["type"] != "BOOKMARK")
+        self._pods = ((each["type"], trim_pod(each["object"])) for each in self._watch(kinds.POD.path(NAMESPACE)))
 
-    def _version_of(self, path: str) -> str:
-        return str(self._client.request("GET", path, query={"limit": 1})["metadata"]["resourceVersion"])
+    def _watch(self, path: str) -> Iterator[Json]:
+        """All changes from now on. The API server ends a watch that falls behind, so it is taken up again."""
+
+        def since(version: str) -> Iterator[Json]:
+            while True:
+                for event in self._client.watch(path, version, _PATIENCE):
+                    version = event["object"]["metadata"]["resourceVersion"]
+                    yield from [event] if event["type"] != "BOOKMARK" else []
+
+        return since(self._client.request("GET", path, query={"limit": 1})["metadata"]["resourceVersion"])
 
     def _watch_the_nodes(self) -> None:
         """As anything must that is to notice a node's failure. The API server then sends it every write."""
-        events = self._client.watch(kinds.NODE.path(), self._version_of(kinds.NODE.path()), _PATIENCE)
-        threading.Thread(target=sum, args=((0 for _ in events),), daemon=True).start()
+        threading.Thread(target=deque, args=(self._watch(kinds.NODE.path()), 0), daemon=True).start()
 
     def _soon(self, request: Callable[..., object], *arguments: object) -> None:
         self._requests.append(self._writers.submit(request, *arguments))
