@@ -1,20 +1,35 @@
-"""Reads the pods of some nodes straight from the server, since no cache holds the cluster's pods."""
+"""Reads the pods of some nodes straight from the server, since no cache of ours holds the cluster's pods.
+
+Every reading shows all that etcd held when it was asked for. There are three ways to such a reading:
+
+    a list for each node              for a few nodes. Each waits up to 0.1 s for the API server's cache to catch up
+    the same at one resourceVersion   for more. Only the request for that version waits
+    one list of every pod             where there are hardly more pods than nodes to read
+
+An etcd before 3.4.31 or 3.5.13 cannot tell the cache that it has caught up. In a quiet cluster the second way then
+fails, and the first has the API server scan every pod for each node.
+"""
 
 import math
 import time
+from collections.abc import Iterable, Set
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
-from api import kinds
+from api import Json, kinds
 from controller.kube.client import ApiError, Client
 from controller.snapshot.sources import Sources
 from controller.snapshot.workload import Workload, claim_names, finished, trim_workload
 
 _READERS = 4
 _NO_SOURCES = Sources()
-_SECONDS_A_LISTED_POD = 0.0004
-_SECONDS_A_TIMING = 60
+# A request takes about as long as listing this many pods, and a list of every pod as long as this many scans.
+_PODS_A_REQUEST, _SCANS_A_LIST = 3, 16
+# The API server's word for a cache that has not caught up. It takes three seconds to say so.
+_CACHE_LAGS = "ResourceVersionTooLarge"
+_SECONDS_WITHOUT_THE_CACHE = 600
 
 
 class Reading(NamedTuple):
@@ -28,44 +43,61 @@ class WorkloadReader:
     def __init__(self, client: Client, namespace: str, sources: Sources = _NO_SOURCES) -> None:
         self._client, self._namespace, self._sources = client, namespace, sources
         self._pool = ThreadPoolExecutor(_READERS, "read")
-        # For more nodes than this one list is quicker, by a timing that holds until then.
-        self._most_one_by_one, self._timed_until = math.inf, -math.inf
+        self._cache_lags_until = -math.inf
 
-    def read(self, nodes: set[str]) -> Reading:
-        """Node by node, unless one list of every pod would be quicker.
+    @property
+    def _cache_lags(self) -> bool:
+        return time.monotonic() < self._cache_lags_until
 
-        An API server with an old etcd scans every pod to answer for one node, which timing the first few shows.
-        """
-        reading, rest = Reading({}, {}), nodes
+    def read(self, nodes: Set[str]) -> Reading:
+        """Takes the cheapest way. A node that it fails for is read by itself, and only that can give it an error."""
+        reading = Reading({}, {})
+        with suppress(ApiError):
+            if len(nodes) > _READERS:
+                self._read_together(nodes, reading.workloads)
 
-        def read_one(node: str) -> float:
-            started = time.monotonic()
+        def read_alone(node: str) -> None:
             try:
-                reading.workloads.update(self._list({node}, f"spec.nodeName={node}"))
+                pods = self._client.items(kinds.POD.path(), fieldSelector=f"spec.nodeName={node}")
+                reading.workloads.update(self._on({node}, pods))
             except ApiError as error:
                 reading.errors[node] = str(error)
-                return math.inf
-            return time.monotonic() - started
 
-        with suppress(ApiError):
-            if len(nodes) > _READERS and time.monotonic() > self._timed_until:
-                first = sorted(nodes)[:_READERS]
-                rest, seconds_a_node = nodes.difference(first), min(self._pool.map(read_one, first)) / _READERS
-                self._most_one_by_one = self._count_pods() * _SECONDS_A_LISTED_POD / seconds_a_node
-                self._timed_until = time.monotonic() + _SECONDS_A_TIMING
-            if len(rest) > max(self._most_one_by_one, _READERS):
-                reading.workloads.update(self._list(rest))
-                return reading
-        list(self._pool.map(read_one, rest))
+        list(self._pool.map(read_alone, nodes - reading.workloads.keys()))
         return reading
 
-    def _count_pods(self) -> float:
-        listed = self._client.request("GET", kinds.POD.path(), query={"limit": 1})["metadata"]
-        return float(listed.get("remainingItemCount", math.inf if listed.get("continue") else 0))
+    def _read_together(self, nodes: Set[str], into: dict[str, list[Workload]]) -> None:
+        """Reads those of the nodes for which there is a cheaper way than one by one."""
+        now = self._client.request("GET", kinds.POD.path(), query={"limit": 1})["metadata"]
+        pods = now.get("remainingItemCount", math.inf if now.get("continue") else 0)
+        has_few_pods = pods <= len(nodes) * _PODS_A_REQUEST
+        if not has_few_pods:
+            for found in self._pool.map(partial(self._read_from_the_cache, now["resourceVersion"]), nodes):
+                into.update(found)
+        rest = nodes - into.keys()
+        if has_few_pods or (self._cache_lags and len(rest) > _SCANS_A_LIST):
+            into.update(self._on(rest, self._client.items(kinds.POD.path())))
 
-    def _list(self, nodes: set[str], selector: str = "") -> dict[str, list[Workload]]:
+    def _read_from_the_cache(self, version: str, node: str) -> dict[str, list[Workload]]:
+        """Nothing, unless the API server's cache can answer as of that version or later."""
+        if self._cache_lags:
+            return {}
+        query = {"resourceVersion": version, "resourceVersionMatch": "NotOlderThan"}
+        try:
+            # With a limit, some releases would go to etcd.
+            listed = self._client.request(
+                "GET", kinds.POD.path(), query=query | {"fieldSelector": f"spec.nodeName={node}"}, attempts=1
+            )
+            return self._on({node}, listed["items"] or ())
+        except ApiError as error:
+            if _CACHE_LAGS in error.causes:
+                self._cache_lags_until = time.monotonic() + _SECONDS_WITHOUT_THE_CACHE
+            return {}
+
+    def _on(self, nodes: Set[str], pods: Iterable[Json]) -> dict[str, list[Workload]]:
+        """By node, those of the pods that are on one of the nodes and have not finished."""
         found: dict[str, list[Workload]] = {node: [] for node in nodes}
-        for pod in self._client.items(kinds.POD.path(), fieldSelector=selector):
+        for pod in pods:
             if (node := pod["spec"].get("nodeName")) in found and not finished(pod):
                 paths = (kinds.CLAIM.path(pod["metadata"]["namespace"], name) for name in claim_names(pod))
                 claims = list(filter(None, map(self._client.get, paths)))

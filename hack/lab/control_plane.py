@@ -1,6 +1,7 @@
 """A real etcd, API server, controller manager and scheduler, on loopback."""
 
 import json
+import os
 import secrets
 import subprocess
 from datetime import datetime
@@ -12,6 +13,8 @@ from hack.lab import tools
 from hack.lab.process import Process, clean_environment, free_port, wait_for
 
 QPS = 500
+# The path of an etcd to run in place of conda-forge's, which is older than any that a cluster should have.
+ETCD = os.environ.get("ETCD", "")
 # Nothing listens here. It is the address of the kubernetes Service, which a test guest's emulated network forwards.
 SERVICE_ADDRESS = "10.0.2.97"
 _CONTROLLERS = "daemonset,job,garbagecollector,serviceaccount,namespace,disruption,resource-claim-controller"
@@ -27,8 +30,9 @@ class ControlPlane:
         self._tokens = {user: secrets.token_hex(16) for user in ("admin", "kmm")}
 
     def run(self, name: str, *arguments: str) -> None:
+        program = ETCD if ETCD and name == "etcd" else self.bin / name
         # Collecting garbage less often trades memory for CPU, of which a lab has less.
-        self.processes[name] = Process([self.bin / name, *arguments], self.folder / f"{name}.log", {"GOGC": "300"})
+        self.processes[name] = Process([program, *arguments], self.folder / f"{name}.log", {"GOGC": "300"})
 
     def start_api(self, *extra: str) -> None:
         folder, key, etcd = self.folder, self.folder / "accounts.key", f"http://127.0.0.1:{self.etcd_port}"

@@ -14,7 +14,6 @@ from api import kinds, labels
 from controller.kube.client import ApiError, Client
 from controller.objects.manifests import manifest
 from controller.reconcile.writer import NODE_WRITES_A_PASS
-from controller.snapshot.workload_reader import WorkloadReader
 from hack.lab import crds
 from hack.lab.lab import NAMESPACE, Lab
 from hack.lab.process import free_port, wait_for
@@ -133,20 +132,6 @@ def test_a_node_that_cannot_be_untainted_holds_up_its_own_policy_alone(idle_lab,
     proxy.rule = lambda request: None
     stuck.wait_images("v2", "v2")
     assert stuck.most_tainted == other.most_tainted == 1
-
-
-@pytest.mark.parametrize(("whole_list", "single_reads"), [(None, 4), (Fault(500), 12)], ids=["served", "refused"])
-def test_pods_are_listed_at_once_where_one_node_is_slow_to_read(idle_lab, proxy, fleets, whole_list, single_reads):
-    fleet = fleets(idle_lab)
-    nodes = fleet.add(12)
-    for busy in (nodes[0], nodes[-1]):
-        fleet.workload(busy)
-    token = idle_lab.token(NAMESPACE, labels.OPERATOR)
-    client = Client.from_kubeconfig(str(idle_lab.write_kubeconfig("reader", token, proxy.url)))
-    proxy.rule = lambda request: Fault(delay=0.3) if "nodeName" in request.path else whole_list
-    workloads, errors = WorkloadReader(client, NAMESPACE).read({node.name for node in nodes})
-    assert ([len(workloads[node.name]) for node in nodes], errors) == ([1, *[0] * 10, 1], {})
-    assert sum("nodeName" in request.path for request in proxy.requests) == single_reads
 
 
 def test_a_spell_of_404s_is_neither_an_empty_cluster_nor_kmms_absence(idle_lab, proxy, fleets):
