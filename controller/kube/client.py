@@ -18,6 +18,7 @@ from api import VERSION, Json, kinds, labels
 from controller.kube import server_time
 
 MERGE = "application/merge-patch+json"
+STRATEGIC_MERGE = "application/strategic-merge-patch+json"
 JSON_PATCH = "application/json-patch+json"
 APPLY = "application/apply-patch+yaml"
 _JSON = "application/json"

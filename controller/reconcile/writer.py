@@ -10,7 +10,7 @@ from functools import partial
 
 from api import Json, kinds, labels
 from controller.kube.apply import Applier
-from controller.kube.client import ApiError, Client, path_of
+from controller.kube.client import STRATEGIC_MERGE, ApiError, Client, path_of
 from controller.objects.effects import Child
 from controller.objects.manifests import identity
 from controller.planning.cluster import Plan
@@ -128,7 +128,8 @@ class Writer:
         self._failed_at[name] = time.monotonic()
         with self._attempt([each.policy.name for each in self._plan.policies if name in each.edits], "Node", name):
             patch = self._plan.edits[name].patch(version)
-            self._cluster.nodes.absorb(self._client.patch(kinds.NODE.path(name=name), patch))
+            # It means the same as a JSON merge patch here, and spares the API server a round of the Node through JSON.
+            self._cluster.nodes.absorb(self._client.patch(kinds.NODE.path(name=name), patch, STRATEGIC_MERGE))
             self._doubtful.discard(name)
             self.unwritten.discard(name)
             self.refused_nodes.discard(name)

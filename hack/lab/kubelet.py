@@ -8,7 +8,7 @@ import uuid
 import yaml
 
 from api import Json, kinds, labels
-from controller.kube.client import ApiError, Client, path_of
+from controller.kube.client import STRATEGIC_MERGE, ApiError, Client, path_of
 from controller.snapshot.clock import format_time
 from controller.snapshot.pod import BOOT_CONTAINER, POST_LOAD, PRE_UNLOAD, PULL
 from hack.lab.builds import Builds
@@ -17,7 +17,6 @@ from hack.lab.loop import Loop
 from hack.lab.machine import FROM_HOST, Hung, Machine
 from hack.lab.other_vendors import OtherVendors, is_other_dra_plugin, offer_of
 
-_STRATEGIC = "application/strategic-merge-patch+json"
 # Failures after which the real agent exits 0, since trying again cannot help.
 _FINAL = ("Succeeded", "NoCPUSupport", "NoDevice")
 _FREEZE_SECONDS = 1
@@ -111,7 +110,7 @@ class Kubelet(Loop):
 
     def heartbeat(self, name: str) -> None:
         beat = {"type": "Ready", "lastHeartbeatTime": format_time(time.time() + uuid.uuid4().int % 10**6)}
-        self.client.patch(kinds.NODE.path(name=name) + "/status", {"status": {"conditions": [beat]}}, _STRATEGIC)
+        self.client.patch(kinds.NODE.path(name=name) + "/status", {"status": {"conditions": [beat]}}, STRATEGIC_MERGE)
 
     def remove(self, name: str) -> None:
         """As a cloud and the pod garbage collector would."""
