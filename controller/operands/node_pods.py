@@ -19,8 +19,8 @@ from controller.snapshot.node import Node
 from controller.snapshot.workload import Busy, Comeback, Way, Workload
 from controller.stored.state import Change, NodeState
 
-# For this long a queued node that was busy is not read again.
-_BUSY_SECONDS = 60
+# A queued node that was busy is not read again for this long, nor before the whole fleet could be read at this rate.
+_BUSY_SECONDS, _NODES_READ_A_SECOND = 60, 10
 _key = attrgetter("key")
 _STOPS = {
     pods.VERIFY: Stops.BEFORE_THE_PLUGIN,
@@ -158,8 +158,9 @@ class PolicyPods:
         return self._snapshot.busy.get(self._context.policy.name, {}).get(node.name)
 
     def was_busy_lately(self, node: Node) -> bool:
-        busy = self._last_seen_busy(node)
-        return busy is not None and self._context.clock.now - busy.read_at < _BUSY_SECONDS
+        """A reading outlasts a look through the fleet, or the search for an idle canary would never end."""
+        busy, lasts = self._last_seen_busy(node), max(_BUSY_SECONDS, len(self._snapshot.nodes) / _NODES_READ_A_SECOND)
+        return busy is not None and self._context.clock.now - busy.read_at < lasts
 
     def occupancy(self, node: Node) -> Occupancy:
         if busy := self._last_seen_busy(node):

@@ -5,6 +5,7 @@ import pytest
 from api import kinds, labels
 from controller.loaders.daemonset import keeping
 from controller.objects.manifests import manifest
+from controller.operands import node_pods
 from controller.rollout import admission
 from controller.snapshot.workload import Busy
 from tests.simulation.cases import NAMES, fleet, phases, run, run_until, settled, spec, tags
@@ -112,6 +113,23 @@ def test_a_node_has_its_turn_though_a_busy_fleet_was_read_long_ago(monkeypatch):
     world.operator.busy = {"p": {host.name: Busy(world.now - 3600, has_jobs=False) for host in hosts[1:]}}
     run_until(world, lambda: phases(hosts)[1] != "Serving")
     assert world.operator.busy["p"][hosts[-1].name].read_at < world.now - 3600
+
+
+def test_the_search_for_an_idle_canary_rests_for_as_long_as_the_fleet_takes_to_read(monkeypatch):
+    monkeypatch.setattr(node_pods, "_NODES_READ_A_SECOND", SIZE / 1200)
+    world, hosts = crowd(maxUnavailable=2)
+    for host in hosts:
+        host.jobs["gpu"] = Job("dp", protected=True)
+    world.set_spec(spec("2", upgradePolicy=ONE_AT_A_TIME | {"maxUnavailable": 2}))
+    run_until(world, lambda: "Draining" in phases(hosts))
+    started = world.now
+    run(world, 900)
+    del hosts[-1].jobs["gpu"]
+    shown_in_the_next_passes(world)
+    assert max(busy.read_at for busy in world.operator.busy["p"].values()) <= started
+    run(world, 300)
+    shown_in_the_next_passes(world)
+    run_until(world, lambda: tags(hosts)[-1] == "2")
 
 
 def test_every_plan_of_a_crowded_history_is_the_same_with_every_node():
