@@ -73,7 +73,7 @@ def install(size: int) -> Iterator[Row]:
     baseline = f"a DaemonSet's rolling update {rolling.seconds:.1f} s; {floors.of_a_rollout(rolling)}"
     yield f"Rollout to {size} nodes", rollout.beside(rolling), baseline, "2 x"
     yield _control_plane(rollout, rolling, floors.four_writes, floors.safe_rollout)
-    yield "Writes for that, per node", f"{rollout.writes:.1f}", "", "5"
+    yield "Writes for that, per node", f"{rollout.writes:.1f}", f"floor {floors.safe_rollout.writes:.1f}", "5"
     _, small = _install_and_upgrade(size // 10)
     yield (
         f"CPU for a rollout to {size} nodes",

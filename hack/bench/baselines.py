@@ -72,8 +72,8 @@ def _scripted(lab: Lab, script: type[Script], tag: str) -> Install:
     lab.install(_loader_objects(tag))
     cpu = control_plane_cpu(lab)
     with ProcessPoolExecutor(1, get_context("spawn")) as process:
-        seconds = process.submit(script.seconds, str(lab.kubeconfig), kernels, tag).result()
-    return Install(seconds, control_plane_cpu=control_plane_cpu(lab) - cpu)
+        seconds, writes = process.submit(script.measure, str(lab.kubeconfig), kernels, tag).result()
+    return Install(seconds, writes=writes, control_plane_cpu=control_plane_cpu(lab) - cpu)
 
 
 def floors(size: int) -> Floors:

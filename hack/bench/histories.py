@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from hack.bench.fleet import Row
+from hack.lab.released import unpack
 from hack.lab.tools import ROOT
 
 _BASELINE = "a653e29"
@@ -22,8 +23,7 @@ def _simulate(checkout: Path, count: int) -> tuple[float, str]:
 
 def histories(size: int) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder:
-        archive = subprocess.check_output(["git", "-C", ROOT, "archive", _BASELINE])
-        subprocess.run(["tar", "-xC", folder], input=archive, check=True)
+        unpack(_BASELINE, Path(folder))
         (ours, printed), (before, _) = _simulate(ROOT, size // 5), _simulate(Path(folder), size // 5)
     at_most = ours / (1 - int(re.findall(r"wrote nothing took (\d+)%", printed)[0]) / 100)
     baseline = (

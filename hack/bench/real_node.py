@@ -13,6 +13,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from api import Json, kinds, labels
+from controller.agent import attempts
 from controller.kube.cache import Cache
 from controller.objects.manifests import manifest
 from controller.snapshot.node import Node, trim_node
@@ -27,8 +28,6 @@ from hack.vm.node import NAME, RealNode
 from hack.vm.prepare import image_store
 
 _MODULE = "kt_edu"
-# At the end of a shutdown, systemd would wait 90 seconds for containerd's shims.
-_END_THE_SHIMS = "systemctl kill --signal=KILL lab-containerd"
 _BOOTS, _UPGRADES = 2, ("v2", "v1", "v2")
 
 
@@ -87,8 +86,9 @@ class _Bench:
         return tainted
 
     def _reboot(self) -> None:
-        """Shuts down cleanly, since a node bars a new build after two power cuts in a row."""
-        self._guest.boot_by(f"systemctl stop kubelet; {_END_THE_SHIMS}; systemctl reboot")
+        """Resets the guest, whose shutdown would take minutes. Like one, it first strikes off the build's attempt."""
+        self._guest.run(f"systemctl stop '{attempts.UNIT_NAME.replace('@', '@*')}'")
+        self._guest.reboot()
 
     def boot(self, ready_in: Callable[[], str], then: Callable[[], float] = float) -> float:
         """From the kubelet's start until `ready_in` names the new boot, and the seconds of `then`. The median."""

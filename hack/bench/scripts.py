@@ -12,7 +12,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from api import Json, kinds
 from controller.drivers.revision import revision_of
-from controller.kube.client import Client
+from controller.kube.client import STRATEGIC_MERGE, Client
 from controller.loaders.agent import check_pod, readying_pod
 from controller.objects.context import PlanContext
 from controller.objects.one_shot_pods import bare_pod
@@ -61,7 +61,7 @@ class Script:
         self._requests.append(self._writers.submit(request, *arguments))
 
     def _write(self, node: str, patch: Json) -> None:
-        self._client.patch(kinds.NODE.path(name=node), patch)
+        self._client.patch(kinds.NODE.path(name=node), patch, STRATEGIC_MERGE)
 
     def _label(self, node: str, label: str, value: str | None) -> None:
         self._write(node, {"metadata": {"labels": {label: value}}})
@@ -76,12 +76,14 @@ class Script:
         raise NotImplementedError
 
     @classmethod
-    def seconds(cls, kubeconfig: str, kernels: dict[str, str], tag: str) -> float:
-        script, started = cls(kubeconfig, kernels, tag), time.monotonic()
+    def measure(cls, kubeconfig: str, kernels: dict[str, str], tag: str) -> tuple[float, float]:
+        """Its seconds, and its writes for each node."""
+        script, methods, started = cls(kubeconfig, kernels, tag), list[str](), time.monotonic()
+        script._client.on_response = lambda method, _status, _seconds: methods.append(method)
         script._run()
         for request in script._requests:
             request.result()
-        return time.monotonic() - started
+        return time.monotonic() - started, sum(method not in ("GET", "WATCH") for method in methods) / len(kernels)
 
 
 class LabelsAlone(Script):

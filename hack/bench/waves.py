@@ -18,6 +18,7 @@ from hack.lab.lab import Lab
 _DEFAULTS = UpgradePolicy()
 # A kubelet's default.
 _RENEWAL_SECONDS = 10
+_ROUNDS = 3
 
 
 class _KubeletsOutOfStep(HarshKubelet):
@@ -43,15 +44,21 @@ class _LabWithLeases(Lab):
         return _KubeletsOutOfStep(self.client)
 
 
-def waves(size: int) -> Iterator[Row]:
-    size = size * 3 // 10
-    trivial, floors = baselines.trivial_rolling_update(size), baselines.floors(size)
+def _rollout(size: int) -> Install:
     with fleet(size) as lab:
         start_operator(lab)
         apply_and_wait(lab, policy())
-        ours = apply_and_wait(lab, policy("v2"))
+        return Install(apply_and_wait(lab, policy("v2")))
+
+
+def waves(size: int) -> Iterator[Row]:
+    """The baseline is over in seconds, and varies much. So it and the operator take turns, and the medians count."""
+    size = size * 3 // 10
+    rounds = [(baselines.trivial_rolling_update(size), _rollout(size)) for _ in range(_ROUNDS)]
+    trivial, ours = (sorted(each)[_ROUNDS // 2] for each in zip(*rounds, strict=True))
+    floors = baselines.floors(size)
     baseline = f"a DaemonSet of trivial pods {trivial.seconds:.1f} s; {floors.of_a_rollout(trivial)}"
-    yield f"Rollout to {size} nodes, `soak: 0s`", Install(ours).beside(trivial), baseline, "4 x"
+    yield f"Rollout to {size} nodes, `soak: 0s`", ours.beside(trivial), baseline, "4 x"
 
 
 def _count_waves(size: int) -> int:

@@ -40,12 +40,22 @@ def read_manifests(command: list[str | Path], image: str, environment: dict[str,
     return list(yaml.safe_load_all(printed))
 
 
+def unpack(commit: str, folder: Path) -> None:
+    archive = subprocess.run(["git", "-C", CHECKOUT, "archive", commit], capture_output=True)
+    if archive.returncode:
+        raise LookupError(
+            f"Commit {commit} cannot be read from git. In a shallow clone, run "
+            f"`git fetch --unshallow`. git said: {archive.stderr.decode().strip()}"
+        )
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+
+
 class Release:
     """The released source, which runs on this venv's Python and libraries."""
 
     def __init__(self, commit: str, folder: Path) -> None:
         self.commit, self.folder = commit, folder
-        self._unpack()
+        unpack(commit, folder)
         # -S skips the venv's .pth files, one of which would fill any gap in the release from this checkout.
         self.python: list[str | Path] = [sys.executable, "-S", "-P"]
         libraries = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"))
@@ -54,15 +64,6 @@ class Release:
         script = folder / labels.OPERATOR
         script.write_text(_SCRIPT.format(module=module, function=function, folder=f"{folder}/"))
         self.command = [*self.python, script]
-
-    def _unpack(self) -> None:
-        archive = subprocess.run(["git", "-C", CHECKOUT, "archive", self.commit], capture_output=True)
-        if archive.returncode:
-            raise LookupError(
-                f"The released commit {self.commit} cannot be read from git. In a shallow clone, run "
-                f"`git fetch --unshallow`. git said: {archive.stderr.decode().strip()}"
-            )
-        subprocess.run(["tar", "-x", "-C", self.folder], input=archive.stdout, check=True)
 
     def cli(self, *arguments: object, stdin: str | None = None) -> subprocess.CompletedProcess[str]:
         command, environment = [*self.command, *map(str, arguments)], clean_environment() | self.environment
