@@ -65,6 +65,10 @@ class Cache(Generic[T]):
         with self._lock:
             return self._items.copy()
 
+    @property
+    def size(self) -> int:
+        return len(self._items)
+
     def get(self, key: str) -> T | None:
         return self._items.get(key)
 

@@ -29,6 +29,8 @@ Address = tuple[str, int]
 
 # Spacing passes by their cost lets a dear one, as with many pods to read, serve more nodes at once.
 _SECONDS_FOR_EACH_CPU_SECOND = 3
+# Each pass takes a few microseconds for every node, changed or not. This keeps that to a few percent of a core.
+_SECONDS_FOR_EACH_NODE = 0.0001
 _LEAST_REST, _LONGEST_REST = 0.02, 10
 _RESYNC_SECONDS = 300
 _HUNG_SECONDS = 900
@@ -145,7 +147,8 @@ class Manager:
             self._metrics.reconciles.labels("error" if result.failed else "success").inc()
             self._last_pass = time.monotonic()
             # The time that the pass spent waiting for its writes counts as rest.
-            next_pass = began + (time.thread_time() - cpu) * _SECONDS_FOR_EACH_CPU_SECOND
+            for_its_cost = (time.thread_time() - cpu) * _SECONDS_FOR_EACH_CPU_SECOND
+            next_pass = began + max(for_its_cost, self._cluster.nodes.size * _SECONDS_FOR_EACH_NODE)
             rest = min(max(next_pass - self._last_pass, _LEAST_REST), _LONGEST_REST)
             if result.failed:
                 retry = backoff.next()
