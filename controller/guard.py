@@ -76,7 +76,9 @@ def _taints(snapshot: Snapshot, edits: Mapping[str, NodeEdit]) -> Iterator[Refus
 
     if not (tainting := [snapshot.nodes[name] for name in sorted(edits) if needs_room(snapshot.nodes[name])]):
         return
-    places = [node for node in snapshot.nodes.values() if any(keeps_a_place(node, names) for names in policies)]
+    nodes = snapshot.nodes.values()
+    changing = {node.name: node for node in nodes for state in node.states.values() if state and state.change}
+    places = [node for node in changing.values() if any(keeps_a_place(node, names) for names in policies)]
     limits = {names: _limit(snapshot, policy, names) for names, policy in policies.items()}
     taken = {names: sum(stays_with(node, names) for node in places) for names in policies}
     for node in tainting:

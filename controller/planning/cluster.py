@@ -20,7 +20,7 @@ from controller.planning.taints import plan_pins, plan_taints
 from controller.rollout.dependencies import lowest_first
 from controller.rollout.managed_node import ManagedNode
 from controller.snapshot.clock import Clock
-from controller.snapshot.node import NodeEdit
+from controller.snapshot.node import Node, NodeEdit
 from controller.snapshot.policy import Policy
 from controller.snapshot.problem import Problem
 from controller.snapshot.snapshot import Snapshot
@@ -135,13 +135,17 @@ def _node_edits(plans: list[PolicyPlan], snapshot: Snapshot) -> dict[str, NodeEd
             merged.annotations |= edit.annotations
             merged.takes_budget |= edit.takes_budget
             merged.frees_budget |= edit.frees_budget
-    for name, taints in plan_taints(plans, list(snapshot.nodes.values())).items():
+    for name, taints in plan_taints(plans, snapshot).items():
         edits.setdefault(name, NodeEdit()).taints = taints
-    for name, annotations in plan_pins(plans, list(snapshot.nodes.values())).items():
+    for name, annotations in plan_pins(plans, snapshot).items():
         edits.setdefault(name, NodeEdit()).annotations |= annotations
-    for name, paused in plan_pauses(plans, list(snapshot.nodes.values())).items():
+    for name, paused in plan_pauses(plans, snapshot).items():
         edits.setdefault(name, NodeEdit()).labels |= paused
     return edits
+
+
+def _has_a_kvm_answer(node: Node) -> bool:
+    return bool(node.kvm_boot)
 
 
 def _kvm_edits(plans: list[PolicyPlan], snapshot: Snapshot) -> dict[str, NodeEdit]:
@@ -154,7 +158,7 @@ def _kvm_edits(plans: list[PolicyPlan], snapshot: Snapshot) -> dict[str, NodeEdi
         for name, found in (result.virtualization.kvm or {}).items():
             answers[name] = answers.get(name) or found.label
     all_planned, edits = all(plan.result for plan in plans), {}
-    for node in snapshot.nodes.values():
+    for node in snapshot.nodes_where(_has_a_kvm_answer, also=answers):
         if node.name in answers or (node.kvm_boot and all_planned):
             label = answers.get(node.name)
             if label != node.labels.get(labels.KVM) or node.kvm_boot != (node.boot if label else ""):

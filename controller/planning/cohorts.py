@@ -1,19 +1,18 @@
-"""Lets one resting node represent all that are like it, so that a plan costs what its changing nodes do.
+"""Lets one resting node represent all that are like it, so that the rules are run on few besides those that change.
 
 A *cohort* is resting nodes that no rule can tell apart, but by name. Say 4,000 nodes are queued, 990 are updated, and
 10 may change at once. The plan is shown the 10, about 20 at the head of the queue, and one updated node. The last
 of those 20 represents the rest of the queue, and the updated one the other 989, which are then *hidden*, or *folded*.
-Whatever counts nodes goes by `ManagedNode.count`.
+Whatever counts nodes goes by `ManagedNode.count`. A pass still looks up each hidden node, to see that it is the same.
 
 That is right only while nothing befalls a representative, since it might have befallen those behind it too. A plan in
 which something does is thrown away, and made again with every node. So a rule may read of a resting node only what
 `traits_of` and `singled_out` cover. `tests/unit/test_cohorts.py` asserts that a plan is the same with every node.
 """
 
-from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Set
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from itertools import filterfalse
+from typing import NamedTuple
 
 from api import kinds, labels
 from controller.drivers.history import History
@@ -32,20 +31,10 @@ _WAVES_SHOWN = 2
 Traits = tuple[object, ...]
 
 
-@dataclass(frozen=True, eq=False)
-class Cohort:
-    """Stands for the traits that its nodes share, and is quicker to look up than those."""
-
+class Cohort(NamedTuple):
     is_queued: bool
-
-
-class Member(Protocol):
-    @property
-    def node(self) -> Node: ...
-    @property
-    def since(self) -> float: ...
-    @property
-    def cohort(self) -> Cohort | None: ...
+    # When each last moved, by name.
+    members: dict[str, float]
 
 
 class Folding(NamedTuple):
@@ -62,10 +51,9 @@ def _has_its_own_story(managed: ManagedNode, context: PlanContext) -> bool:
     """Whether a rule may wait for a time that is this resting node's own, or name the node in status."""
     node, watch = managed.node, managed.state.watch
     is_watched = watch is not None and context.clock.now < watch.until
-    is_starting = any(taint.key in labels.STARTUP_TAINTS for taint in node.taints)
     is_changing_elsewhere = not all(state and state.at_rest for state in node.states.values())
     has_a_request = node.is_held(context.names) or context.names.passthrough in node.labels
-    return is_watched or is_starting or is_changing_elsewhere or has_a_request
+    return is_watched or node.is_starting or is_changing_elsewhere or has_a_request
 
 
 def _without_times(state: NodeState, node: Node) -> Hashable:
@@ -108,32 +96,35 @@ def singled_out(context: PlanContext, history: History) -> set[str]:
     }
 
 
-def fold(context: PlanContext, resting: Mapping[str, Member], limit: int) -> Folding:
+def fold(context: PlanContext, cohorts: Iterable[Cohort], limit: int) -> Folding:
     """Chooses the representatives. `limit` is the budget, and says only how much of the queue is worth showing.
 
     The node of each cohort that moved last is always shown, since some rules go by the latest such time.
     """
-    history, _ = load_history(context)
+    snapshot, (history, _) = context.snapshot, load_history(context)
     if not history.latest or history.latest.fate.ledger.lost_joiners:
         return NOTHING_FOLDED
-    apart, changed = singled_out(context, history), set(history.latest.fate.ledger.changed)
+    apart = singled_out(context, history)
+    changed = {node.name for node in map(snapshot.nodes_by_uid.get, history.latest.fate.ledger.changed) if node}
     # A queued node's turn depends on its pods.
-    read = {*context.snapshot.workloads, *context.snapshot.busy.get(context.policy.name, ())}
-    cohorts = defaultdict[tuple[Cohort, bool], list[str]](list)
-    for name, member in resting.items():
-        if (cohort := member.cohort) and name not in apart and not (cohort.is_queued and name in read):
-            cohorts[cohort, member.node.uid in changed].append(name)
+    apart_if_queued = apart.union(snapshot.workloads, snapshot.busy.get(context.policy.name, ()))
 
     by_representative = {}
-    for (cohort, _), names in cohorts.items():
-        names.remove(representative := max(names, key=lambda name: resting[name].since))
-        if cohort.is_queued and len(names) > (shown := _WAVES_SHOWN * limit):
-            representative, *names = sorted(names)[shown:]
-        elif cohort.is_queued:
-            continue
-        if names:
-            by_representative[representative] = names
+    for is_queued, members in cohorts:
+        alike = list(filterfalse((apart_if_queued if is_queued else apart).__contains__, members))
+        for names in filter(None, _split(alike, changed)):
+            names.remove(representative := max(names, key=members.__getitem__))
+            if is_queued and len(names) > (shown := _WAVES_SHOWN * limit):
+                representative, *names = sorted(names)[shown:]
+            elif is_queued:
+                continue
+            if names:
+                by_representative[representative] = names
     return Folding(by_representative, set[str]().union(*by_representative.values()))
+
+
+def _split(names: list[str], by: Set[str]) -> tuple[list[str], list[str]]:
+    return list(filter(by.__contains__, names)), list(filterfalse(by.__contains__, names))
 
 
 def is_left_alone(managed: ManagedNode, chosen: Set[str]) -> bool:

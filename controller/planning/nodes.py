@@ -2,6 +2,7 @@
 
 from collections.abc import Container
 from dataclasses import replace
+from itertools import filterfalse
 
 from api import labels
 from controller.drivers.proposal import RevisionDecision
@@ -71,10 +72,10 @@ def find_nodes(
     """The nodes that the policy selects, and those that still have something of its, but for the `hidden`."""
     policy, names, delegation = context.policy, context.names, loaders.delegation
     conflicts = Conflicts(policy, oldest_first, context.snapshot, context.clock) if len(oldest_first) > 1 else None
-    selector, annotation, found = policy.spec.selector.items(), names.state, []
+    nodes, selector, annotation, found = context.snapshot.nodes, policy.spec.selector.items(), names.state, []
     our_labels = {names.ready, names.passthrough, names.driver_operands, *operands.labels}
     our_labels |= {label for loader in loaders for label in loader.own_labels if label.startswith(labels.PREFIX)}
-    for node in [node for name, node in context.snapshot.nodes.items() if name not in hidden]:
+    for node in map(nodes.__getitem__, filterfalse(hidden.__contains__, nodes)):
         state = node.states.get(annotation) or _recover(node, names, loaders, operands)
         selected = selector <= node.labels.items()
         if not selected and state == EMPTY and annotation not in node.states and our_labels.isdisjoint(node.labels):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from api.labels import Names
@@ -116,11 +116,11 @@ def observe_policy(
     # These read each node in ways of their own.
     needs_every_node = bool(context.policy.spec.virtualization) or loaders.foreign.may_have_nodes
     resting = RestingNodes(context, may_fold=may_fold and not needs_every_node)
-    while True:
-        found = find_nodes(context, oldest_first, loaders, operands, stacks, resting.folding.hidden)
-        decision, effects = decide_revision(context, found, loaders, operands)
-        if resting.hold_under(decision):
-            break
+    find = partial(find_nodes, context, oldest_first, loaders, operands, stacks)
+    decision, effects = decide_revision(context, found := find(resting.folding.hidden), loaders, operands)
+    if not resting.hold_under(decision):
+        decision, effects = decide_revision(context, found := find(()), loaders, operands)
+        resting.hold_under(decision)
     decision = decision._replace(stalled=decision.stalled or stacks.fault)
     revision, operands = decision.desired, Operands(context, decision.operand_settings)
     pods = PolicyPods(context, operands, decision, loaders.delegation)
@@ -216,7 +216,7 @@ def _roll_out(context: PlanContext, seen: Observed, images: Images, neighbours: 
     around = Surroundings(
         readying.check,
         readying.pull,
-        readying.nodes_with_pods,
+        one_shot_pods.nodes_with_any(context),
         context.image_access,
         present=context.snapshot.nodes_by_uid,
         other_accounts=[neighbour.account for neighbour in neighbours],

@@ -10,7 +10,6 @@ from controller.operands.own.operand import may_run_on
 from controller.rollout.image_checks import ImageCheck
 from controller.rollout.managed_node import ManagedNode
 from controller.rollout.pulls import Pull, together
-from controller.snapshot.pod import CHECK, PULL
 
 
 class Readying:
@@ -24,9 +23,6 @@ class Readying:
     ) -> None:
         self._context, self._revision, self._loaders = context, revision, loaders
         self._operands, self._images = operands, images
-        self.nodes_with_pods = {
-            name for role in (CHECK, PULL) for name in context.snapshot.pods_by_node(role, context.names.id)
-        }
 
     def check(self, target: Target, waiting: list[ManagedNode], opinion: int) -> ImageCheck:
         """Checks the driver's image, and then those of its Driver operands. A missing one of either fails the check."""

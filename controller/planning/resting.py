@@ -34,6 +34,7 @@ from controller.planning import cohorts
 from controller.planning.cohorts import NOTHING_FOLDED, Cohort, Traits
 from controller.rollout.managed_node import FoundNode, ManagedNode, is_ours_alone
 from controller.rollout.plan import Rollout
+from controller.snapshot.changes import replaced
 from controller.snapshot.node import Node
 from controller.snapshot.pod import Pod
 from controller.stored.ledger import Ledger
@@ -45,10 +46,8 @@ _Object = TypeVar("_Object")
 
 @dataclass(slots=True)
 class _Kept:
-    """A resting node as it was, with its observations and its step."""
+    """A resting node's observations and its step."""
 
-    node: Node
-    since: float
     observation: LoaderObservation
     loader: LoaderTraits
     operands: OperandObservation
@@ -59,8 +58,9 @@ class _Kept:
 
 
 class _Objects(NamedTuple):
-    """The objects of a pass that each belong to one node, besides the Node itself."""
+    """The objects of a pass that each belong to one node."""
 
+    nodes: Mapping[str, Node]
     pods: Mapping[str, Pod]
     slices: Mapping[str, Any]
     node_modules: Mapping[str, Any]
@@ -106,14 +106,15 @@ def _shared(context: PlanContext, decision: RevisionDecision) -> object:
 
 def _differing(before: Mapping[str, _Object], after: Mapping[str, _Object]) -> Iterator[tuple[str, _Object]]:
     """The objects that have come, gone or changed, with their keys. One that has changed is given in both forms."""
-    keys = [key for key, obj in after.items() if (old := before.get(key)) is not obj and old != obj]
-    for key in (*keys, *(before.keys() - after.keys())):
-        yield from ((key, side[key]) for side in (before, after) if key in side)
+    for key in replaced(before, after):
+        if before.get(key) != after.get(key):
+            yield from ((key, side[key]) for side in (before, after) if key in side)
 
 
 def _touched(before: _Objects, after: _Objects) -> set[str]:
-    """The names of the nodes whose pods, ResourceSlices or NodeModulesConfig have changed."""
+    """The names of the nodes whose Node, pods, ResourceSlices or NodeModulesConfig have changed."""
     return {
+        *replaced(before.nodes, after.nodes),
         *(pod.node for _, pod in _differing(before.pods, after.pods)),
         *(found.node for _, found in _differing(before.slices, after.slices)),
         *(name for name, _ in _differing(before.node_modules, after.node_modules)),
@@ -143,14 +144,17 @@ class RestingNodes:
     def __init__(self, context: PlanContext, *, may_fold: bool) -> None:
         snapshot, self._context, self._topic = context.snapshot, context, (RestingNodes, context.policy.name)
         by_node = (snapshot.kept.get(kind, {}) for kind in (kinds.RESOURCE_SLICE, kinds.NODE_MODULES))
-        objects = _Objects(snapshot.pods, *by_node)
+        objects = _Objects(snapshot.nodes, snapshot.pods, *by_node)
         before: _Left = snapshot.memo.take(self._topic) or _Left({}, objects, {})
-        self._left, kept, nodes = before._replace(objects=objects), before.nodes, snapshot.nodes
-        changed = [name for name, each in kept.items() if nodes.get(name) is not each.node]
-        for name in (*changed, *_touched(before.objects, objects)) if kept else ():
-            kept.pop(name, None)
-        folds = may_fold and len(kept) > 1 and not before.was_stalled
-        self.folding = cohorts.fold(context, kept, before.limit) if folds else NOTHING_FOLDED
+        self._left = before._replace(objects=objects)
+        for name in _touched(before.objects, objects) if before.nodes else ():
+            self._forget(name)
+        folds = may_fold and any(len(each.members) > 1 for each in before.cohorts.values()) and not before.was_stalled
+        self.folding = cohorts.fold(context, before.cohorts.values(), before.limit) if folds else NOTHING_FOLDED
+
+    def _forget(self, name: str) -> None:
+        if (kept := self._left.nodes.pop(name, None)) and kept.cohort:
+            del kept.cohort.members[name]
 
     def hold_under(self, decision: RevisionDecision) -> bool:
         """Whether the nodes that were folded still rest under the decision. If not, it must be made with every node.
@@ -190,16 +194,21 @@ class RestingNodes:
             name, facts = managed.node.name, managed.facts
             if managed.is_kept:
                 kept = resting[name]
-                is_like_others = len(resting) > 1 and cohorts.is_left_alone(managed, chosen)
-                kept.cohort = (kept.cohort or self._cohort_of(managed, operands)) if is_like_others else None
-            elif name not in edited and is_ours_alone(facts) and _is_resting(managed):
+                if len(resting) > 1 and cohorts.is_left_alone(managed, chosen):
+                    kept.cohort = kept.cohort or self._join_a_cohort(managed, operands)
+                elif kept.cohort:
+                    del kept.cohort.members[name]
+                    kept.cohort = None
+                continue
+            self._forget(name)
+            if name not in edited and is_ours_alone(facts) and _is_resting(managed):
                 seen = facts.observation, facts.loader, facts.operands
-                resting[name] = _Kept(managed.node, managed.state.since, *seen, managed.desired, managed.transitions)
-            else:
-                resting.pop(name, None)
+                resting[name] = _Kept(*seen, managed.desired, managed.transitions)
         self._context.snapshot.memo.leave(self._topic, self._left._replace(limit=rollout.account.limit))
 
-    def _cohort_of(self, managed: ManagedNode, operands: Sequence[Operand]) -> Cohort | None:
+    def _join_a_cohort(self, managed: ManagedNode, operands: Sequence[Operand]) -> Cohort | None:
         if (traits := cohorts.traits_of(managed, self._context, operands)) is None:
             return None
-        return self._left.cohorts.setdefault(traits, Cohort(is_queued=managed.wants is not Permit.NONE))
+        cohort = self._left.cohorts.setdefault(traits, Cohort(is_queued=managed.wants is not Permit.NONE, members={}))
+        cohort.members[managed.node.name] = managed.state.since
+        return cohort

@@ -6,6 +6,7 @@ import random
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from operator import attrgetter
 from typing import NamedTuple
 
 from api import Json, kinds, labels
@@ -14,7 +15,6 @@ from controller.kube.client import JSON_PATCH, ApiError, Client
 from controller.operands.registry import FORMER_FINALIZERS
 from controller.planning.cluster import Plan, plan_cluster
 from controller.planning.policy import PolicyPlan
-from controller.planning.taints import is_starting
 from controller.reconcile import events
 from controller.reconcile.guarded import passed_by_the_guard
 from controller.reconcile.templates import refused_templates
@@ -36,6 +36,7 @@ _FINALIZERS = (labels.FINALIZER, *FORMER_FINALIZERS)
 _BLIP_SECONDS = 2
 _CONFLICT_SECONDS = 0.2
 _SECOND_LOOKS_A_PASS = 25
+_is_starting = attrgetter("is_starting")
 
 
 class Result(NamedTuple):
@@ -118,11 +119,11 @@ class Reconciler:
     def _plan(self, snapshot: Snapshot) -> tuple[Plan, Clock]:
         """The plan that the guard has passed, made with a fresh reading of the pods on each node that it asks about.
 
-        A plan that asks is made a second time. All is read at once, with what the last pass went on to ask, since a
-        reading can cost the API server a list of every pod.
+        A plan that asks is made a second time. All is read at once, with what the last pass went on to ask, since
+        each reading waits for the API server's cache.
         """
         snapshot.in_use, snapshot.busy, clock = self._in_use, self._busy, self._cluster.clock()
-        starting = (node.uid for node in snapshot.nodes.values() if node.taints and is_starting(node))
+        starting = (node.uid for node in snapshot.nodes_where(_is_starting))
         self._starting_since = {uid: self._starting_since.get(uid, clock.now) for uid in starting}
         snapshot.starting_since = self._starting_since
         snapshot.refused_nodes = frozenset(self._unreadable | self._writer.refused_nodes)

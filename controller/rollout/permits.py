@@ -31,7 +31,7 @@ class Surroundings(NamedTuple):
 
     check_image: ImageChecker
     pull_image: Puller
-    # The nodes that have a pod of either.
+    # At least the nodes that have a pod of either.
     with_pods: Container[str]
     image_access: str
     # Every Node of the cluster, by UID.

@@ -74,6 +74,11 @@ class Node(NamedTuple):
         )
 
     @property
+    def is_starting(self) -> bool:
+        """Whether it has a startup taint, which we lift once its drivers are ready."""
+        return any(taint.key in labels.STARTUP_TAINTS for taint in self.taints)
+
+    @property
     def has_an_unknown_phase(self) -> bool:
         """Whether another release has left it in a change, so that what its policies share must stay as it is."""
         return any(state and isinstance(state.phase, Unknown) for state in self.states.values())

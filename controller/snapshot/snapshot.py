@@ -1,14 +1,16 @@
 """Everything that one pass plans from."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from api import Json
 from api.kinds import DAEMON_SET, EVENT, Kind
 from controller.snapshot import pod_events
+from controller.snapshot.changes import NodeTest, Selections
 from controller.snapshot.heartbeats import Heartbeat
 from controller.snapshot.memo import Memo
 from controller.snapshot.node import Node
@@ -101,7 +103,19 @@ class Snapshot:
 
     @cached_property
     def nodes_by_uid(self) -> dict[str, Node]:
-        return {node.uid: node for node in self.nodes.values()}
+        return dict(zip(map(attrgetter("uid"), self.nodes.values()), self.nodes.values(), strict=True))
+
+    @cached_property
+    def _selections(self) -> Selections:
+        self.memo.leave(Selections, selections := Selections(self.nodes, self.memo.take(Selections)))
+        return selections
+
+    def nodes_where(self, test: NodeTest, *arguments: Hashable, also: Iterable[str] = ()) -> list[Node]:
+        """The nodes for which `test(node, *arguments)` holds, and those named in `also`, by name.
+
+        It takes no walk through the fleet if the test is the same function in every pass, and reads nothing else.
+        """
+        return [self.nodes[name] for name in sorted({*self._selections.where(test, *arguments), *also})]
 
     @cached_property
     def _pods_by_owner(self) -> dict[tuple[str, str], dict[str, list[Pod]]]:

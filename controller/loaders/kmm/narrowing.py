@@ -24,6 +24,10 @@ AWAITS_NARROWING = Problem("AwaitingHandover", "It waits until the Module that i
 _TOLERATION = {"key": labels.UPGRADING_TAINT, "operator": "Exists"}
 
 
+def _has_label(node: Node, key: str) -> bool:
+    return key in node.labels
+
+
 def _has_our_driver(state: NodeState) -> bool:
     return state.driver.loader not in ("", FOREIGN)
 
@@ -66,12 +70,12 @@ class Narrowing:
         if self._leaves_all_as_it_is:
             return {}
         selectors = [each.own_selector.items() for each in (*self._modules.to_take_over, *self._modules.marked)]
-        everyone = self._context.snapshot.nodes.values()
+        snapshot = self._context.snapshot
         if not selectors:
-            is_known = self._modules.is_readable
-            return {node.name: None for node in everyone if self._label in node.labels and is_known}
+            labelled = snapshot.nodes_where(_has_label, self._label) if self._modules.is_readable else ()
+            return {node.name: None for node in labelled}
         by_name, changes = {managed.node.name: managed for managed in nodes}, {}
-        for node in everyone:
+        for node in snapshot.nodes.values():
             is_selected = any(selector <= node.labels.items() for selector in selectors)
             stays = is_selected and self._stays_with_the_module(node, by_name.get(node.name))
             if node.labels.get(self._label) != (wanted := "true" if stays else None):
