@@ -11,11 +11,11 @@ fails, and the first has the API server scan every pod for each node.
 """
 
 import math
+import threading
 import time
 from collections.abc import Iterable, Set
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import partial
 from typing import NamedTuple
 
 from api import Json, kinds
@@ -29,7 +29,8 @@ _NO_SOURCES = Sources()
 _PODS_A_REQUEST, _SCANS_A_LIST = 3, 16
 # The API server's word for a cache that has not caught up. It takes three seconds to say so.
 _CACHE_LAGS = "ResourceVersionTooLarge"
-_SECONDS_WITHOUT_THE_CACHE = 600
+# How long the cache is then left alone: briefly after one lag, and ever longer while the next follows soon.
+_LEAST_SECONDS, _GROWTH, _MOST_SECONDS = 10.0, 4, 600.0
 
 
 class Reading(NamedTuple):
@@ -43,7 +44,7 @@ class WorkloadReader:
     def __init__(self, client: Client, namespace: str, sources: Sources = _NO_SOURCES) -> None:
         self._client, self._namespace, self._sources = client, namespace, sources
         self._pool = ThreadPoolExecutor(_READERS, "read")
-        self._cache_lags_until = -math.inf
+        self._cache_lags_until, self._seconds_without_it = -math.inf, 0.0
 
     @property
     def _cache_lags(self) -> bool:
@@ -71,28 +72,34 @@ class WorkloadReader:
         now = self._client.request("GET", kinds.POD.path(), query={"limit": 1})["metadata"]
         pods = now.get("remainingItemCount", math.inf if now.get("continue") else 0)
         has_few_pods = pods <= len(nodes) * _PODS_A_REQUEST
-        if not has_few_pods:
-            for found in self._pool.map(partial(self._read_from_the_cache, now["resourceVersion"]), nodes):
-                into.update(found)
+        if not has_few_pods and not self._cache_lags:
+            self._read_from_the_cache(nodes, now["resourceVersion"], into)
         rest = nodes - into.keys()
         if has_few_pods or (self._cache_lags and len(rest) > _SCANS_A_LIST):
             into.update(self._on(rest, self._client.items(kinds.POD.path())))
 
-    def _read_from_the_cache(self, version: str, node: str) -> dict[str, list[Workload]]:
-        """Nothing, unless the API server's cache can answer as of that version or later."""
-        if self._cache_lags:
-            return {}
-        query = {"resourceVersion": version, "resourceVersionMatch": "NotOlderThan"}
-        try:
-            # With a limit, some releases would go to etcd.
-            listed = self._client.request(
-                "GET", kinds.POD.path(), query=query | {"fieldSelector": f"spec.nodeName={node}"}, attempts=1
-            )
-            return self._on({node}, listed["items"] or ())
-        except ApiError as error:
-            if _CACHE_LAGS in error.causes:
-                self._cache_lags_until = time.monotonic() + _SECONDS_WITHOUT_THE_CACHE
-            return {}
+    def _read_from_the_cache(self, nodes: Set[str], version: str, into: dict[str, list[Workload]]) -> None:
+        """Reads those of the nodes for which the API server's cache answers, as of that version or later."""
+        has_lagged = threading.Event()
+
+        def read_one(node: str) -> None:
+            # It has no limit, with which some releases would go to etcd.
+            query = {"resourceVersion": version, "resourceVersionMatch": "NotOlderThan"}
+            query["fieldSelector"] = f"spec.nodeName={node}"
+            try:
+                if not has_lagged.is_set():
+                    listed = self._client.request("GET", kinds.POD.path(), query=query, attempts=1)
+                    into.update(self._on({node}, listed["items"] or ()))
+            except ApiError as error:
+                if _CACHE_LAGS in error.causes:
+                    has_lagged.set()
+
+        list(self._pool.map(read_one, nodes))
+        if has_lagged.is_set():
+            is_a_repeat = time.monotonic() < self._cache_lags_until + _MOST_SECONDS
+            longer = min(self._seconds_without_it * _GROWTH, _MOST_SECONDS)
+            self._seconds_without_it = longer if is_a_repeat else _LEAST_SECONDS
+            self._cache_lags_until = time.monotonic() + self._seconds_without_it
 
     def _on(self, nodes: Set[str], pods: Iterable[Json]) -> dict[str, list[Workload]]:
         """By node, those of the pods that are on one of the nodes and have not finished."""

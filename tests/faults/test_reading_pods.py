@@ -1,12 +1,14 @@
 """The ways in which nodes' pods are read, each of which must show the pod that was bound just before."""
 
 import time
+from types import SimpleNamespace
 from urllib.parse import parse_qs, urlsplit
 
 import pytest
 
 from api import kinds, labels
 from controller.kube.client import Client
+from controller.snapshot import workload_reader
 from controller.snapshot.workload_reader import WorkloadReader
 from hack.lab.control_plane import ETCD
 from hack.lab.lab import NAMESPACE, Lab
@@ -103,10 +105,15 @@ def test_a_node_that_cannot_be_read_holds_up_no_other(pods, proxy, busy_cluster)
 
 
 @pytest.mark.skipif(bool(ETCD), reason="the cache lags only on conda-forge's etcd")
-def test_a_cache_that_cannot_catch_up_is_not_believed_nor_waited_for_again(pods):
+def test_a_cache_that_cannot_catch_up_is_not_believed_and_is_tried_ever_more_rarely(pods, monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: clock.now, now=0)
+    monkeypatch.setattr(workload_reader, "time", clock)
     pods.add(*["elsewhere"] * MANY_PODS, NODES[3])
     pods.stir(kinds.SERVICE_ACCOUNT.path("default", "default"))
     assert pods.read() == ({NODES[3]: 1}, {}, {"version", "from the cache", "all"})
     pods.add(NODES[4])
     assert pods.read() == ({NODES[3]: 1, NODES[4]: 1}, {}, {"version", "all"})
     assert pods.read(NODES[:10]) == ({NODES[3]: 1, NODES[4]: 1}, {}, {"version", "alone"})
+    pods.stir(kinds.SERVICE_ACCOUNT.path("default", "default"))
+    for clock.now, is_tried in ((9, False), (11, True), (50, False), (52, True)):
+        assert ("from the cache" in pods.read()[2]) is is_tried
