@@ -173,6 +173,8 @@ class Oracle:
             self.terms.tainted(host, writers)
             self.harm.tainted(host)
             record.taken_at, record.had_gpus = self.world.now, record.had_gpus and self._has_offered_gpus(host)
+        elif before.has_taint(labels.UPGRADING_TAINT) and not is_tainted(host):
+            self.trials.untainted(host)
         self.budget.check_pins(host)
         self.order.node_written(host, before)
         assert not host.node.paused or host.node.has_taint(labels.UPGRADING_TAINT), f"{host.name} is open and paused"

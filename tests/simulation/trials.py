@@ -52,6 +52,8 @@ class Trials:
         # All by content and platform. The hosts that have soaked on each driver, and the drivers that may be good.
         self._proven, self._good = {}, set()
         self._trials, self._soaking = {}, {}
+        # When each host's taint was last lifted, which is when its soak begins.
+        self._opened = {}
         # By policy and content: each host that a doomed operand has replaced a working one on, and when.
         self._operand_tries = {}
         # By content and platform, the drivers that had cost too many hosts when an edit ended their trial.
@@ -61,7 +63,8 @@ class Trials:
         for (host, key), (since, soak) in list(self._soaking.items()):
             has_it = any(build.content == key[0] for build in host.modules.values())
             alive_until = self.world.now if host.is_alive else host.silent_since
-            if has_it and alive_until >= since + soak:
+            heard_at = host.renewal(self.world.now) if soak else alive_until
+            if has_it and heard_at >= max(since, self._opened.get(host, 0)) + soak:
                 self._proven.setdefault(key, set()).add(host)
             if has_it and (alive_until >= since + _SOAKS_A_WATCH * soak or self._is_vouched_for(host, key[0])):
                 self._good.add(key)
@@ -79,6 +82,12 @@ class Trials:
     def leaving(self, host):
         """It is about to reboot, be deleted, or have a driver unloaded or lose it."""
         self._catch_up()
+
+    def untainted(self, host):
+        """With several policies the taint may be another's, and outlast the start of this soak."""
+        self._catch_up()
+        if len(self.wishes) == 1:
+            self._opened[host] = self.world.now
 
     def edited(self, old, new):
         """A driver that has served is the way back from whatever the admin asks for next."""

@@ -132,7 +132,9 @@ def test_a_module_that_goes_in_the_last_second_of_a_soak_lets_no_other_node_star
     run_until(world, lambda: canary.name in world.operator.heartbeats)
     run(world, canary.renewal(world.now) + LEASE_SECONDS - world.now - 1)
     assert phases([canary]) == ["Soaking"]
+    build = canary.modules["xe"]
     kernel.lose(world, canary, "xe")
+    assert not world.oracle.trials.is_proven(canary, build.content)
     assert run(world)["Stalled"] == "WrongModule"
     assert [host.unloads for host in hosts if host is not canary] == [0, 0]
 
