@@ -17,7 +17,7 @@ from controller.rollout.image_checks import ImageChecker, ImageChecks
 from controller.rollout.managed_node import ManagedNode
 from controller.rollout.order import in_order
 from controller.rollout.pulls import Puller, Pulls
-from controller.rollout.terms import Terms
+from controller.rollout.terms import Terms, is_under_way
 from controller.rollout.verdict import Verdict
 from controller.snapshot.clock import Clock
 from controller.snapshot.node import Node
@@ -79,9 +79,8 @@ class Permits:
         self._doubtful = checks.doubtful_nodes | self.pulls.doubtful_nodes | around.refused
         self.queue = in_order(revision, waiting, nodes, self._doubtful)
         self._exposure = Exposure(revision, self._changing, self.queue, nodes)
-        self.admission = Admission(
-            revision, Terms(revision, self._changing, nodes), checks, self.pulls, self._exposure, gate
-        )
+        terms = Terms(revision, self._changing, nodes, _out_for_a_predecessor(self.queue, around))
+        self.admission = Admission(revision, terms, checks, self.pulls, self._exposure, gate)
         self._permits: dict[str, Permit | Place] = {}
 
     def hand_out_permits(self, limit: int) -> None:
@@ -173,6 +172,19 @@ def step_alone(managed: ManagedNode, around: Surroundings) -> ManagedNode:
         return after
     other = None if managed.state.is_changing else _changed_by_another(managed, around, to_load=True)
     return managed.waiting(f"it waits for the change of policy {other} to end") if other else after
+
+
+def _out_for_a_predecessor(queue: list[ManagedNode], around: Surroundings) -> list[Node]:
+    """The nodes that are out for a policy which is handing queued nodes over, as in a rename.
+
+    Its changes and ours are one rollout to the admin. It may still be at work on a node that we took and have left.
+    """
+    if not around.changing_elsewhere or not (
+        predecessors := {each.facts.handover.predecessor for each in queue} - {""}
+    ):
+        return []
+    changes = ((node, around.changing_elsewhere.get(node.name, {})) for node in around.present.values())
+    return [node for node, by in changes if any(is_under_way(node, by[name]) for name in by.keys() & predecessors)]
 
 
 def _is_compiling(managed: ManagedNode, around: Surroundings) -> bool:

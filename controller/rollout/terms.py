@@ -8,9 +8,10 @@ from controller.node.stack import AWAITING_DEPENDENCY
 from controller.node.transitions import Permit
 from controller.rollout.managed_node import ManagedNode
 from controller.snapshot.clock import format_time
+from controller.snapshot.node import Node
 from controller.snapshot.problem import Problem
 from controller.stored.phases import Draining
-from controller.stored.state import Exemption
+from controller.stored.state import Exemption, NodeState
 
 AWAITING_WINDOW = "AwaitingWindow"
 NO_CANARY = Problem("NoCanary", "No node of canary.nodeSelector is up and able to take the change, so the others wait.")
@@ -18,16 +19,15 @@ _AWAITS_REBOOT = Problem("AwaitingReboot", "Each node takes the new driver when 
 _AWAITS_CANARIES = Problem("AwaitingCanaries", "The nodes of canary.nodeSelector go first.")
 
 
-def _is_under_way(managed: ManagedNode) -> bool:
+def is_under_way(node: Node, state: NodeState) -> bool:
     """Whether the node's change keeps its zone's turn open.
 
     One that has failed within maxFailures does not, unless it is being drained for a fix, or it would hold the others
     up for ever.
     """
-    state = managed.state
     if not state.change or not state.change.takes_node_out:
         return False
-    return not state.failure or (managed.node.up and isinstance(state.phase, Draining))
+    return not state.failure or (node.up and isinstance(state.phase, Draining))
 
 
 def _is_yet_to_pass(managed: ManagedNode) -> bool:
@@ -43,9 +43,13 @@ def _is_yet_to_be_drained(managed: ManagedNode) -> bool:
 
 
 class Terms:
-    def __init__(self, revision: DesiredRevision, changing: list[ManagedNode], fleet: list[ManagedNode]) -> None:
+    def __init__(
+        self, revision: DesiredRevision, changing: list[ManagedNode], fleet: list[ManagedNode], also_out: list[Node]
+    ) -> None:
+        """The nodes in `also_out` keep their zones' turns open too, though this policy is not changing them."""
         self._revision = revision
-        self._zones = {revision.zone_of(managed.node) for managed in changing if _is_under_way(managed)}
+        ours = (each.node for each in changing if is_under_way(each.node, each.state))
+        self._zones = set(map(revision.zone_of, (*ours, *also_out)))
         group = (each for each in fleet if revision.is_in_canary_group(each.node) and _is_yet_to_pass(each))
         self._for_group = _AWAITS_CANARIES if revision.awaits_its_canary_group and any(group) else NO_CANARY
 

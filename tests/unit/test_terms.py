@@ -83,6 +83,17 @@ def test_a_zone_is_finished_before_the_next_begins():
     assert tags(hosts[::2]) == ["2"] * 3 and phases(hosts[::2]) == ["Serving"] * 3
 
 
+def test_in_a_rename_a_node_that_only_the_old_policy_still_has_out_keeps_its_zone_open():
+    terms = {"maxUnavailable": 2, "topologyKey": "zone"}
+    world, (leaving, other) = start(2, **terms)
+    world.set_spec(on_terms("1", **terms) | {"nodeSelector": {"pool": "a"}}, "q")
+    world.delete_policy("p")
+    run_until(world, lambda: phases([leaving]) == ["Stopping"])
+    world.relabel(leaving, {"pool": "b"})
+    run_until(world, lambda: other.name in tainted([other]))
+    assert tainted([leaving]) == []
+
+
 def test_a_rebooted_node_that_takes_its_turn_opens_no_second_zone():
     terms = {"topologyKey": "zone", "maxUnavailable": 4, "strategy": "OnNextBoot", "soak": "5m"}
     world, hosts = start(6)
