@@ -27,6 +27,8 @@ METADATA_LIST = f"{_JSON};as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
 _TIMEOUT = 15.0
 _THROTTLED_ATTEMPTS = 3
 _LONGEST_RETRY_AFTER = 10
+# A decoded Node or pod takes about 100 KB until it is trimmed.
+_OBJECTS_A_PAGE = 50
 
 
 class ApiError(Exception):
@@ -176,7 +178,9 @@ class Client:
     def pages(self, path: str, accept: str = _JSON, **query: str) -> Iterator[Json]:
         token = ""
         while True:
-            page = self.request("GET", path, query={**query, "limit": 100, "continue": token}, accept=accept)
+            page = self.request(
+                "GET", path, query={**query, "limit": _OBJECTS_A_PAGE, "continue": token}, accept=accept
+            )
             yield page
             if not (token := page["metadata"].get("continue", "")):
                 return
