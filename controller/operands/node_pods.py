@@ -19,7 +19,7 @@ from controller.snapshot.node import Node
 from controller.snapshot.workload import Busy, Comeback, Way, Workload
 from controller.stored.state import Change, NodeState
 
-# A queued node that was busy is not read again for this long, nor before the whole fleet could be read at this rate.
+# A queued node that was busy is not read again for this long, nor before all that are could be read at this rate.
 _BUSY_SECONDS, _NODES_READ_A_SECOND = 60, 10
 _key = attrgetter("key")
 _STOPS = {
@@ -158,8 +158,9 @@ class PolicyPods:
         return self._snapshot.busy.get(self._context.policy.name, {}).get(node.name)
 
     def was_busy_lately(self, node: Node) -> bool:
-        """A reading outlasts a look through the fleet, or the search for an idle canary would never end."""
-        busy, lasts = self._last_seen_busy(node), max(_BUSY_SECONDS, len(self._snapshot.nodes) / _NODES_READ_A_SECOND)
+        """A reading outlasts a look through all the busy nodes, or the search for an idle canary would never end."""
+        busy, all_busy = self._last_seen_busy(node), self._snapshot.busy.get(self._context.policy.name, ())
+        lasts = max(_BUSY_SECONDS, len(all_busy) / _NODES_READ_A_SECOND)
         return busy is not None and self._context.clock.now - busy.read_at < lasts
 
     def occupancy(self, node: Node) -> Occupancy:

@@ -204,7 +204,9 @@ class RestingNodes:
             if name not in edited and is_ours_alone(facts) and _is_resting(managed):
                 seen = facts.observation, facts.loader, facts.operands
                 resting[name] = _Kept(*seen, managed.desired, managed.transitions)
-        self._context.snapshot.memo.leave(self._topic, self._left._replace(limit=rollout.account.limit))
+        inhabited = {traits: cohort for traits, cohort in self._left.cohorts.items() if cohort.members}
+        left = self._left._replace(cohorts=inhabited, limit=rollout.account.limit)
+        self._context.snapshot.memo.leave(self._topic, left)
 
     def _join_a_cohort(self, managed: ManagedNode, operands: Sequence[Operand]) -> Cohort | None:
         if (traits := cohorts.traits_of(managed, self._context, operands)) is None:

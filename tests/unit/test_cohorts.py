@@ -6,7 +6,9 @@ from api import kinds, labels
 from controller.loaders.daemonset import keeping
 from controller.objects.manifests import manifest
 from controller.operands import node_pods
+from controller.planning.resting import RestingNodes
 from controller.rollout import admission
+from controller.snapshot.node import Taint
 from controller.snapshot.workload import Busy
 from tests.simulation.cases import NAMES, fleet, phases, run, run_until, settled, spec, tags
 from tests.simulation.history import play
@@ -130,6 +132,17 @@ def test_the_search_for_an_idle_canary_rests_for_as_long_as_the_fleet_takes_to_r
     run(world, 300)
     shown_in_the_next_passes(world)
     run_until(world, lambda: tags(hosts)[-1] == "2")
+
+
+def test_a_cohort_is_forgotten_with_its_last_node():
+    world, hosts = crowd()
+    for second in range(5):
+        world.edit_node(
+            hosts[0], taints=(Taint("DeletionCandidateOfClusterAutoscaler", str(second), "PreferNoSchedule"),)
+        )
+        shown_in_the_next_passes(world)
+    cohorts = world.operator.memo.take((RestingNodes, "p")).cohorts.values()
+    assert sorted(len(cohort.members) for cohort in cohorts) == [1, SIZE - 1]
 
 
 def test_every_plan_of_a_crowded_history_is_the_same_with_every_node():
