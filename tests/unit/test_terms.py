@@ -84,7 +84,7 @@ def test_a_zone_is_finished_before_the_next_begins():
 
 
 def test_in_a_rename_a_node_that_only_the_old_policy_still_has_out_keeps_its_zone_open():
-    terms = {"maxUnavailable": 2, "topologyKey": "zone"}
+    terms = {"maxUnavailable": 2, "topologyKey": "zone", "soak": "0s"}
     world, (leaving, other) = start(2, **terms)
     world.set_spec(on_terms("1", **terms) | {"nodeSelector": {"pool": "a"}}, "q")
     world.delete_policy("p")
