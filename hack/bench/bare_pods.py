@@ -1,6 +1,6 @@
 """Pods on the real node that do nothing, to show what starting and ending them takes there.
 
-Those that stand for the agent's pods have their shape: the agent is an init container, and answers by ending.
+Those that stand for the agent's pods have their shape. The agent starts, is asked nothing, and answers.
 """
 
 import itertools
@@ -8,16 +8,21 @@ import time
 from collections.abc import Callable
 
 from api import Json, kinds
-from controller.objects.agent_pod import SLEEP
+from controller.objects.agent_pod import agent_pod
+from controller.objects.context import PlanContext
 from controller.objects.manifests import manifest
+from controller.snapshot.clock import Clock
 from controller.snapshot.pod import trim_pod
+from controller.snapshot.policy import trim_policy
+from controller.snapshot.snapshot import Settings, Snapshot
+from hack.bench.fleet import policy
 from hack.lab.lab import NAMESPACE, Lab
 from hack.lab.process import wait_for
 from hack.vm import images
 from hack.vm.node import NAME
 
 PATIENCE, POLL_SECONDS = 600, 0.05
-_NOTHING = ["/bin/true"]
+_NO_COPY = {"name": "driver", "image": images.OPERATOR, "imagePullPolicy": "IfNotPresent", "command": ["/bin/true"]}
 
 
 def delete_and_wait(lab: Lab, path: str) -> None:
@@ -25,8 +30,11 @@ def delete_and_wait(lab: Lab, path: str) -> None:
     wait_for(lambda: not lab.client.get(path), f"{path} to go", PATIENCE, POLL_SECONDS)
 
 
-def _container(name: str, command: list[str]) -> Json:
-    return {"name": name, "image": images.OPERATOR, "imagePullPolicy": "IfNotPresent", "command": command}
+def _idle_agent(*, stays: bool) -> Json:
+    """The spec of its pod. One that stays first has a container in the place of the driver's image."""
+    context = PlanContext(trim_policy(policy()), Snapshot(Settings(NAMESPACE, images.OPERATOR)), Clock(0))
+    spec = agent_pod(context, "check", {"pull": True}, before=_NO_COPY if stays else None, stays=stays)
+    return spec | {"serviceAccountName": "default"}
 
 
 def _is_ready(pod: Json) -> bool:
@@ -62,8 +70,7 @@ class BarePods:
 
     def look(self) -> float:
         """Until a one-shot pod has answered. Nothing waits for its end."""
-        containers = {"initContainers": [_container("agent", _NOTHING)], "containers": [_container("end", _NOTHING)]}
-        path, seconds = self._run(_has_answered, restartPolicy="Never", **containers)
+        path, seconds = self._run(_has_answered, restartPolicy="Never", **_idle_agent(stays=False))
         self._lab.client.delete(path)
         return seconds
 
@@ -72,8 +79,7 @@ class BarePods:
         started = time.monotonic()
         self.remove_the_resident()
         ending = time.monotonic() - started if once_gone else 0.0
-        inits = [_container("driver", _NOTHING), _container("agent", _NOTHING)]
-        self._resident, seconds = self._run(_has_answered, initContainers=inits, containers=[_container("s", SLEEP)])
+        self._resident, seconds = self._run(_has_answered, **_idle_agent(stays=True))
         self._wait(self._resident, _is_ready)
         return ending + seconds
 
