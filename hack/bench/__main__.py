@@ -6,6 +6,7 @@ import statistics
 import threading
 import time
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 from api import Json, kinds, labels
@@ -28,6 +29,7 @@ from hack.bench.fleet import (
 from hack.bench.histories import histories
 from hack.bench.large_fleets import changes, policies
 from hack.bench.real_node import node
+from hack.bench.scripts import LabelsAlone, SafeInstall
 from hack.bench.waves import soaks, waves
 from hack.lab.lab import KMM_MANAGER, NAMESPACE, Lab, Operator
 from hack.lab.process import wait_for
@@ -56,28 +58,35 @@ def _control_plane(ours: Install, *others: Install) -> Row:
 
 
 def install(size: int) -> Iterator[Row]:
-    floors, (ours, rollout) = baselines.floors(size), _install_and_upgrade(size)
-    alone, rolling = floors.labels_alone, floors.rolling_update
-    kmm = baselines.kmm_install(size) if KMM_MANAGER else None
-    by_kmm = f"; KMM {kmm.beside(alone)}" if kmm else ""
-    baseline = f"labels alone {alone.seconds:.1f} s; floor {floors.safe_install.beside(alone)}{by_kmm}"
+    def by_the_operator() -> Install:
+        with fleet(size) as lab:
+            start_operator(lab)
+            return Install(apply_and_wait(lab, policy()))
+
+    scripts = (partial(baselines.scripted_install, size, script) for script in (LabelsAlone, SafeInstall))
+    alone, floor, ours = baselines.medians(*scripts, by_the_operator)
+    baseline = f"labels alone {alone.seconds:.1f} s; floor {floor.beside(alone)}"
     yield f"Policy applied to {size} nodes ready", ours.beside(alone), baseline, "1.1 x"
-    yield _control_plane(ours, alone, floors.safe_install)
+
+
+def rollout(size: int) -> Iterator[Row]:
+    floors, (ours, upgrade) = baselines.floors(size), _install_and_upgrade(size)
+    rolling, kmm = floors.rolling_update, baselines.kmm_install(size) if KMM_MANAGER else None
     yield (
-        "The operator's CPU for that",
-        f"{ours.cpu:.1f} s",
-        f"KMM {kmm.cpu:.0f} s" if kmm else "",
+        f"The operator's CPU for an install on {size} nodes",
+        f"{ours.cpu:.1f} s, in {ours.seconds:.0f} s",
+        f"KMM {kmm.cpu:.0f} s, in {kmm.seconds:.0f} s" if kmm else "",
         "a twentieth of KMM's",
     )
     yield "Writes for that, per node", f"{ours.writes:.2f}", f"KMM {kmm.writes:.1f}" if kmm else "", "2.5"
     baseline = f"a DaemonSet's rolling update {rolling.seconds:.1f} s; {floors.of_a_rollout(rolling)}"
-    yield f"Rollout to {size} nodes", rollout.beside(rolling), baseline, "2 x"
-    yield _control_plane(rollout, rolling, floors.four_writes, floors.safe_rollout)
-    yield "Writes for that, per node", f"{rollout.writes:.1f}", f"floor {floors.safe_rollout.writes:.1f}", "5"
+    yield f"Rollout to {size} nodes", upgrade.beside(rolling), baseline, "2 x"
+    yield _control_plane(upgrade, rolling, floors.four_writes, floors.safe_rollout)
+    yield "Writes for that, per node", f"{upgrade.writes:.1f}", f"floor {floors.safe_rollout.writes:.1f}", "5"
     _, small = _install_and_upgrade(size // 10)
     yield (
         f"CPU for a rollout to {size} nodes",
-        f"{rollout.cpu:.1f} s, {rollout.cpu / small.cpu:.1f} x",
+        f"{upgrade.cpu:.1f} s, {upgrade.cpu / small.cpu:.1f} x",
         f"{size // 10} nodes {small.cpu:.1f} s",
         "12 x",
     )
@@ -192,7 +201,7 @@ def failover(size: int) -> Iterator[Row]:
 
 
 def main() -> None:
-    of_time = install, waves, soaks, node, edit, listing, failover, histories
+    of_time = install, rollout, waves, soaks, node, edit, listing, failover, histories
     parts = {part.__name__: part for part in (*of_time, builds, changes, memory, policies, soak)}
     parser = argparse.ArgumentParser(description="Prints each figure beside its baseline.")
     parser.add_argument("--only", action="append", choices=parts)

@@ -3,6 +3,7 @@
 import statistics
 import subprocess
 import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
@@ -30,10 +31,8 @@ class Install(NamedTuple):
 
 
 class Floors(NamedTuple):
-    """What the operator's own DaemonSets take with no operator."""
+    """What a rollout of the operator's own DaemonSets takes with no operator."""
 
-    labels_alone: Install
-    safe_install: Install
     rolling_update: Install
     four_writes: Install
     safe_rollout: Install
@@ -76,14 +75,25 @@ def _scripted(lab: Lab, script: type[Script], tag: str) -> Install:
     return Install(seconds, writes=writes, control_plane_cpu=control_plane_cpu(lab) - cpu)
 
 
+def scripted_install(size: int, script: type[Script]) -> Install:
+    with fleet(size) as lab:
+        return _scripted(lab, script, "v1")
+
+
+def medians(*measures: Callable[[], Install]) -> list[Install]:
+    """Of three runs of each. They take turns, since the machine's speed drifts by more than they differ."""
+    rounds = [[measure() for measure in measures] for _ in range(3)]
+    return [sorted(runs)[1] for runs in zip(*rounds, strict=True)]
+
+
 def floors(size: int) -> Floors:
     """Each rollout follows an install, on a control plane that has done nothing else but the rolling update."""
     with fleet(size) as lab:
-        labels_alone, rolling = _scripted(lab, LabelsAlone, "v1"), _rolling_update(lab, _loader_objects("v1")[1:])
-        four_writes = _scripted(lab, FourWrites, "v2")
+        _scripted(lab, LabelsAlone, "v1")
+        rolling, four_writes = _rolling_update(lab, _loader_objects("v1")[1:]), _scripted(lab, FourWrites, "v2")
     with fleet(size) as lab:
-        safe_install, safe_rollout = _scripted(lab, SafeInstall, "v1"), _scripted(lab, SafeRollout, "v2")
-    return Floors(labels_alone, safe_install, rolling, four_writes, safe_rollout)
+        _scripted(lab, SafeInstall, "v1")
+        return Floors(rolling, four_writes, _scripted(lab, SafeRollout, "v2"))
 
 
 def trivial_rolling_update(size: int) -> Install:

@@ -4,6 +4,7 @@ import math
 import random
 import time
 from collections.abc import Iterator
+from functools import partial
 
 from api import Json
 from api.v1alpha1.common import seconds
@@ -18,7 +19,6 @@ from hack.lab.lab import Lab
 _DEFAULTS = UpgradePolicy()
 # A kubelet's default.
 _RENEWAL_SECONDS = 10
-_ROUNDS = 3
 
 
 class _KubeletsOutOfStep(HarshKubelet):
@@ -52,10 +52,8 @@ def _rollout(size: int) -> Install:
 
 
 def waves(size: int) -> Iterator[Row]:
-    """The baseline is over in seconds, and varies much. So it and the operator take turns, and the medians count."""
     size = size * 3 // 10
-    rounds = [(baselines.trivial_rolling_update(size), _rollout(size)) for _ in range(_ROUNDS)]
-    trivial, ours = (sorted(each)[_ROUNDS // 2] for each in zip(*rounds, strict=True))
+    trivial, ours = baselines.medians(partial(baselines.trivial_rolling_update, size), partial(_rollout, size))
     floors = baselines.floors(size)
     baseline = f"a DaemonSet of trivial pods {trivial.seconds:.1f} s; {floors.of_a_rollout(trivial)}"
     yield f"Rollout to {size} nodes, `soak: 0s`", ours.beside(trivial), baseline, "4 x"
