@@ -27,7 +27,7 @@ from controller.rollout.managed_node import FoundNode, ManagedNode
 from controller.rollout.selection import Conflicts, untolerated
 from controller.snapshot.node import Node
 from controller.snapshot.policy import Policy
-from controller.stored.phases import Stopping, Testing
+from controller.stored.phases import Inheriting, Stopping, Testing
 from controller.stored.state import EMPTY, NodeState
 
 _NO_LOADER = LoaderTraits()
@@ -90,6 +90,8 @@ def find_nodes(
                 obstacle, handover = taint, NO_HANDOVER
         elif conflicts and state.is_taken_on:
             handover = conflicts.successor(node, state)
+        if conflicts and handover is NO_HANDOVER and isinstance(state.phase, Inheriting):
+            handover = conflicts.still_under_way(node)
         found.append(_stacked(loaders.foreign.find(FoundNode(node, state, selected, obstacle, handover)), stacks))
     return found
 

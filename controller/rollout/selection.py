@@ -143,6 +143,16 @@ class Conflicts:
             return Problem("AwaitingHandover", f"It waits for policy {heir} to take its driver over."), NO_HANDOVER
         return None, handover
 
+    def still_under_way(self, node: Node) -> Handover:
+        """For a node that our policy has claimed: its handover, if the other policy has begun to take things off.
+
+        That cannot be called off. So the node keeps our place until it is over, even if we no longer want the node.
+        """
+        leaving = (other for other in self._others if other.is_giving_up(node))
+        states = ((other, node.state(other.names)) for other in leaving)
+        begun = (Handover(other.policy.name, theirs) for other, theirs in states if theirs.is_disrupted)
+        return next(begun, NO_HANDOVER)
+
     def _heir_of_the_driver(self, node: Node, theirs: NodeState) -> str:
         """The policy that must take the node's driver over before ours takes its plugin, or empty.
 

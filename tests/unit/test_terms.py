@@ -267,6 +267,31 @@ def test_a_reload_does_not_hide_a_canarys_failure():
     assert run(world)["Stalled"] == "NodeLost" and tags(hosts)[1:] == ["1", "1"]
 
 
+@pytest.mark.parametrize("drop", ["deleted", "unselected"])
+def test_a_node_that_the_old_name_is_unloading_keeps_its_place_when_the_new_one_no_longer_wants_it(drop):
+    world, (claimed, other) = start(2, soak="0s")
+    heir, terms = world.names("heir"), {"soak": "0s", "leaveGracePeriod": "0s"}
+    world.relabel(other, {"pool": "b"})
+    world.set_spec(on_terms("1", **terms) | {"nodeSelector": {"pool": "a"}})
+    world.set_spec(on_terms("1", **terms) | {"nodeSelector": {"zone": "b"}}, "heir")
+    run(world, policy="heir")
+    world.relabel(claimed, {"zone": "b"})
+    world.delete_policy()
+    run_until(world, lambda: phases([claimed]) == ["Unloading"])
+    claimed.stalled = True
+    if drop == "deleted":
+        world.delete_policy("heir")
+    else:
+        world.relabel(claimed, {"zone": "a"})
+        world.set_spec(on_terms("2", **terms) | {"nodeSelector": {"zone": "b"}}, "heir")
+    run(world, 60)
+    assert tainted([claimed, other]) == [claimed.name] and tags([other]) == ["1"]
+    claimed.stalled, claimed.stirred = False, True
+    run(world)
+    assert not tainted([claimed, other]) and heir.state not in claimed.node.states
+    assert tags([claimed, other]) == ["", "" if drop == "deleted" else "2"]
+
+
 def test_a_node_that_is_held_for_the_old_name_holds_up_no_rename():
     world, hosts = start()
     world.relabel(hosts[0], {NAMES.hold: "true"})
