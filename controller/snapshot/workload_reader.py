@@ -19,6 +19,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from api import Json, kinds
+from controller.kube.backoff import Backoff
 from controller.kube.client import ApiError, Client
 from controller.snapshot.sources import Sources
 from controller.snapshot.workload import Workload, claim_names, finished, trim_workload
@@ -30,7 +31,7 @@ _PODS_A_REQUEST, _SCANS_A_LIST = 3, 16
 # The API server's word for a cache that has not caught up. It takes three seconds to say so.
 _CACHE_LAGS = "ResourceVersionTooLarge"
 # How long the cache is then left alone: briefly after one lag, and ever longer while the next follows soon.
-_LEAST_SECONDS, _GROWTH, _MOST_SECONDS = 10.0, 4, 600.0
+_LEAST_SECONDS, _MOST_SECONDS = 15, 600
 
 
 class Reading(NamedTuple):
@@ -40,11 +41,16 @@ class Reading(NamedTuple):
     errors: dict[str, str]
 
 
+def _all_on(node: str) -> Json:
+    """The query for a node's pods. It has no limit, since some releases take a limit or a further page to etcd."""
+    return {"fieldSelector": f"spec.nodeName={node}"}
+
+
 class WorkloadReader:
     def __init__(self, client: Client, namespace: str, sources: Sources = _NO_SOURCES) -> None:
         self._client, self._namespace, self._sources = client, namespace, sources
         self._pool = ThreadPoolExecutor(_READERS, "read")
-        self._cache_lags_until, self._seconds_without_it = -math.inf, 0.0
+        self._cache_lags_until, self._backoff = -math.inf, Backoff(_LEAST_SECONDS, _MOST_SECONDS)
 
     @property
     def _cache_lags(self) -> bool:
@@ -59,8 +65,8 @@ class WorkloadReader:
 
         def read_alone(node: str) -> None:
             try:
-                pods = self._client.items(kinds.POD.path(), fieldSelector=f"spec.nodeName={node}")
-                reading.workloads.update(self._on({node}, pods))
+                listed = self._client.request("GET", kinds.POD.path(), query=_all_on(node))
+                reading.workloads.update(self._on({node}, listed["items"] or ()))
             except ApiError as error:
                 reading.errors[node] = str(error)
 
@@ -83,9 +89,7 @@ class WorkloadReader:
         has_lagged = threading.Event()
 
         def read_one(node: str) -> None:
-            # It has no limit, with which some releases would go to etcd.
-            query = {"resourceVersion": version, "resourceVersionMatch": "NotOlderThan"}
-            query["fieldSelector"] = f"spec.nodeName={node}"
+            query = _all_on(node) | {"resourceVersion": version, "resourceVersionMatch": "NotOlderThan"}
             try:
                 if not has_lagged.is_set():
                     listed = self._client.request("GET", kinds.POD.path(), query=query, attempts=1)
@@ -96,10 +100,9 @@ class WorkloadReader:
 
         list(self._pool.map(read_one, nodes))
         if has_lagged.is_set():
-            is_a_repeat = time.monotonic() < self._cache_lags_until + _MOST_SECONDS
-            longer = min(self._seconds_without_it * _GROWTH, _MOST_SECONDS)
-            self._seconds_without_it = longer if is_a_repeat else _LEAST_SECONDS
-            self._cache_lags_until = time.monotonic() + self._seconds_without_it
+            if time.monotonic() > self._cache_lags_until + _MOST_SECONDS:
+                self._backoff.reset()
+            self._cache_lags_until = time.monotonic() + self._backoff.next()
 
     def _on(self, nodes: Set[str], pods: Iterable[Json]) -> dict[str, list[Workload]]:
         """By node, those of the pods that are on one of the nodes and have not finished."""

@@ -82,6 +82,12 @@ def test_a_few_nodes_are_read_one_by_one(pods):
     assert pods.read(NODES[:4]) == ({NODES[0]: 2}, {}, {"alone"})
 
 
+def test_a_node_with_many_pods_takes_one_request(pods, proxy):
+    pods.add(*NODES[:1] * MANY_PODS)
+    assert pods.read(NODES[:1]) == ({NODES[0]: MANY_PODS}, {}, {"alone"})
+    assert len(proxy.requests) == 1
+
+
 @pytest.mark.parametrize(("fault", "further"), [(None, set()), (Fault(500), {"alone"})], ids=["served", "refused"])
 def test_a_cluster_with_few_pods_is_listed_at_once(pods, proxy, fault, further):
     pods.add(NODES[0], NODES[-1], "elsewhere")
@@ -115,5 +121,5 @@ def test_a_cache_that_cannot_catch_up_is_not_believed_and_is_tried_ever_more_rar
     assert pods.read() == ({NODES[3]: 1, NODES[4]: 1}, {}, {"version", "all"})
     assert pods.read(NODES[:10]) == ({NODES[3]: 1, NODES[4]: 1}, {}, {"version", "alone"})
     pods.stir(kinds.SERVICE_ACCOUNT.path("default", "default"))
-    for clock.now, is_tried in ((9, False), (11, True), (50, False), (52, True)):
+    for clock.now, is_tried in ((11, False), (19, True), (41, False), (57, True)):
         assert ("from the cache" in pods.read()[2]) is is_tried
