@@ -18,7 +18,7 @@ from controller.kube.client import ApiError, Client
 from controller.kube.lease import Elector
 from controller.kube.trigger import Trigger
 from controller.planning.sources import SOURCES
-from controller.process import logs
+from controller.process import logs, pacing
 from controller.reconcile.reconciler import Reconciler, Result
 from controller.snapshot.snapshot import Settings
 from controller.snapshot.watches import Cluster
@@ -27,11 +27,6 @@ from controller.status.metrics import Metrics
 log = logging.getLogger(__name__)
 Address = tuple[str, int]
 
-# Spacing passes by their cost lets a dear one, as with many pods to read, serve more nodes at once.
-_SECONDS_FOR_EACH_CPU_SECOND = 3
-# Each pass takes a few microseconds for every node, changed or not. This keeps that to a few percent of a core.
-_SECONDS_FOR_EACH_NODE = 0.0001
-_LEAST_REST, _LONGEST_REST = 0.02, 10
 _RESYNC_SECONDS = 300
 _HUNG_SECONDS = 900
 
@@ -146,10 +141,9 @@ class Manager:
                     result = Result(failed=True)
             self._metrics.reconciles.labels("error" if result.failed else "success").inc()
             self._last_pass = time.monotonic()
-            # The time that the pass spent waiting for its writes counts as rest.
-            for_its_cost = (time.thread_time() - cpu) * _SECONDS_FOR_EACH_CPU_SECOND
-            next_pass = began + max(for_its_cost, self._cluster.nodes.size * _SECONDS_FOR_EACH_NODE)
-            rest = min(max(next_pass - self._last_pass, _LEAST_REST), _LONGEST_REST)
+            rest = pacing.rest_after(
+                self._last_pass - began, time.thread_time() - cpu, self._cluster.nodes.size, result.loading_freely
+            )
             if result.failed:
                 retry = backoff.next()
                 # One policy's refused write must not slow the others, so events still end the wait.

@@ -44,6 +44,8 @@ class Result(NamedTuple):
     again_in: float = math.inf
     # There is more to write, with nothing to wait for.
     unfinished: bool = False
+    # How many nodes are loading with no place, so that no other node's turn waits for them.
+    loading_freely: int = 0
 
 
 class Reconciler:
@@ -96,7 +98,8 @@ class Reconciler:
         unfinished = len(plan.edits) > NODE_WRITES_A_PASS or any(
             each.unread.new or each.unread.queued for each in plan.policies
         )
-        return Result(self._failed or self._writer.failed, again_in, unfinished)
+        loading_freely = sum(managed.state.is_loading_freely for each in plan.policies for managed in each.nodes)
+        return Result(self._failed or self._writer.failed, again_in, unfinished, loading_freely)
 
     def _to_read(self, plan: PolicyPlan) -> list[str]:
         """The pods of a whole fleet would fit neither in memory nor in one pass.
