@@ -9,14 +9,15 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from api import Json, kinds, labels
+from api import kinds, labels
 from controller.kube.cache import Cache
 from hack.bench import baselines
-from hack.bench.baselines import Install
+from hack.bench.baselines import Install, by_the_operator
 from hack.bench.builds import builds, built_policy
 from hack.bench.fleet import (
     BUDGET,
     NAMES,
+    OPERATOR_USER,
     POLICY,
     Row,
     add_nodes,
@@ -34,22 +35,12 @@ from hack.bench.waves import soaks, waves
 from hack.lab.lab import KMM_MANAGER, NAMESPACE, Lab, Operator
 from hack.lab.process import wait_for
 
-_USER = f":{labels.OPERATOR}"
 # A kubelet writes its node's status every five minutes; its Lease, which the operator does not watch, more often.
 _HEARTBEAT_SECONDS = 300
 
 
-def _install_and_upgrade(size: int) -> tuple[Install, Install]:
-    with fleet(size) as lab:
-        operator = start_operator(lab)
-
-        def measure(wanted: Json) -> Install:
-            cpu, plane, since = operator.cpu_seconds(), baselines.control_plane_cpu(lab), time.time()
-            seconds = apply_and_wait(lab, wanted)
-            cpu, plane = operator.cpu_seconds() - cpu, baselines.control_plane_cpu(lab) - plane
-            return Install(seconds, cpu, len(lab.writes(_USER, since)) / size, plane)
-
-        return measure(policy()), measure(policy("v2", maxUnavailable=BUDGET))
+def _upgrade(size: int) -> Install:
+    return by_the_operator(size, policy(), policy("v2", maxUnavailable=BUDGET))
 
 
 def _control_plane(ours: Install, *others: Install) -> Row:
@@ -58,32 +49,28 @@ def _control_plane(ours: Install, *others: Install) -> Row:
 
 
 def install(size: int) -> Iterator[Row]:
-    def by_the_operator() -> Install:
-        with fleet(size) as lab:
-            start_operator(lab)
-            return Install(apply_and_wait(lab, policy()))
-
     scripts = (partial(baselines.scripted_install, size, script) for script in (LabelsAlone, SafeInstall))
-    alone, floor, ours = baselines.medians(*scripts, by_the_operator)
+    alone, floor, ours = baselines.medians(*scripts, partial(by_the_operator, size, policy()))
     baseline = f"labels alone {alone.seconds:.1f} s; floor {floor.beside(alone)}"
     yield f"Policy applied to {size} nodes ready", ours.beside(alone), baseline, "1.1 x"
-
-
-def rollout(size: int) -> Iterator[Row]:
-    floors, (ours, upgrade) = baselines.floors(size), _install_and_upgrade(size)
-    rolling, kmm = floors.rolling_update, baselines.kmm_install(size) if KMM_MANAGER else None
+    kmm = baselines.kmm_install(size) if KMM_MANAGER else None
     yield (
-        f"The operator's CPU for an install on {size} nodes",
+        "The operator's CPU for that",
         f"{ours.cpu:.1f} s, in {ours.seconds:.0f} s",
         f"KMM {kmm.cpu:.0f} s, in {kmm.seconds:.0f} s" if kmm else "",
         "a twentieth of KMM's",
     )
     yield "Writes for that, per node", f"{ours.writes:.2f}", f"KMM {kmm.writes:.1f}" if kmm else "", "2.5"
+
+
+def rollout(size: int) -> Iterator[Row]:
+    floors, upgrade = baselines.floors(size), _upgrade(size)
+    rolling = floors.rolling_update
     baseline = f"a DaemonSet's rolling update {rolling.seconds:.1f} s; {floors.of_a_rollout(rolling)}"
     yield f"Rollout to {size} nodes", upgrade.beside(rolling), baseline, "2 x"
     yield _control_plane(upgrade, rolling, floors.four_writes, floors.safe_rollout)
     yield "Writes for that, per node", f"{upgrade.writes:.1f}", f"floor {floors.safe_rollout.writes:.1f}", "5"
-    _, small = _install_and_upgrade(size // 10)
+    small = _upgrade(size // 10)
     yield (
         f"CPU for a rollout to {size} nodes",
         f"{upgrade.cpu:.1f} s, {upgrade.cpu / small.cpu:.1f} x",
@@ -128,7 +115,7 @@ def _settled(lab: Lab, operator: Operator, window: int = 60) -> Row:
         lab.kubelet.heartbeat(name)
         _rest(started + count * _HEARTBEAT_SECONDS / size - time.monotonic())
     share = (operator.cpu_seconds() - cpu) / (time.monotonic() - started)
-    writes = sum(write["objectRef"]["resource"] != "leases" for write in lab.writes(_USER, since))
+    writes = sum(write["objectRef"]["resource"] != "leases" for write in lab.writes(OPERATOR_USER, since))
     return f"Settled, {size} nodes sending heartbeats", f"{writes} writes, {share:.1%} of a core", "", "0 writes, 5%"
 
 

@@ -9,13 +9,10 @@ from collections.abc import Callable
 
 from api import Json, kinds
 from controller.objects.agent_pod import agent_pod
-from controller.objects.context import PlanContext
 from controller.objects.manifests import manifest
-from controller.snapshot.clock import Clock
 from controller.snapshot.pod import trim_pod
-from controller.snapshot.policy import trim_policy
-from controller.snapshot.snapshot import Settings, Snapshot
-from hack.bench.fleet import policy
+from controller.snapshot.snapshot import Settings
+from hack.bench.fleet import lone_context, policy
 from hack.lab.lab import NAMESPACE, Lab
 from hack.lab.process import wait_for
 from hack.vm import images
@@ -32,7 +29,7 @@ def delete_and_wait(lab: Lab, path: str) -> None:
 
 def _idle_agent(*, stays: bool) -> Json:
     """The spec of its pod. One that stays first has a container in the place of the driver's image."""
-    context = PlanContext(trim_policy(policy()), Snapshot(Settings(NAMESPACE, images.OPERATOR)), Clock(0))
+    context = lone_context(policy(), Settings(NAMESPACE, images.OPERATOR))
     spec = agent_pod(context, "check", {"pull": True}, before=_NO_COPY if stays else None, stays=stays)
     return spec | {"serviceAccountName": "default"}
 

@@ -14,7 +14,17 @@ from controller.kube.client import path_of
 from controller.objects.manifests import manifest
 from controller.planning import offline
 from controller.snapshot.policy import trim_policy
-from hack.bench.fleet import BUDGET, KERNELS, NAMES, SETTINGS, fleet, policy
+from hack.bench.fleet import (
+    BUDGET,
+    KERNELS,
+    NAMES,
+    OPERATOR_USER,
+    SETTINGS,
+    apply_and_wait,
+    fleet,
+    policy,
+    start_operator,
+)
 from hack.bench.scripts import FourWrites, LabelsAlone, SafeInstall, SafeRollout, Script
 from hack.lab.lab import COMMAND, NAMESPACE, Lab
 from hack.lab.process import Process, clean_environment, wait_for
@@ -78,6 +88,18 @@ def _scripted(lab: Lab, script: type[Script], tag: str) -> Install:
 def scripted_install(size: int, script: type[Script]) -> Install:
     with fleet(size) as lab:
         return _scripted(lab, script, "v1")
+
+
+def by_the_operator(size: int, *policies: Json) -> Install:
+    """What the last of these policies takes on a fresh fleet, after each one before it has become Ready."""
+    with fleet(size) as lab:
+        operator = start_operator(lab)
+        for earlier in policies[:-1]:
+            apply_and_wait(lab, earlier)
+        cpu, plane, since = operator.cpu_seconds(), control_plane_cpu(lab), time.time()
+        seconds = apply_and_wait(lab, policies[-1])
+        cpu, plane = operator.cpu_seconds() - cpu, control_plane_cpu(lab) - plane
+        return Install(seconds, cpu, len(lab.writes(OPERATOR_USER, since)) / size, plane)
 
 
 def medians(*measures: Callable[[], Install]) -> list[Install]:

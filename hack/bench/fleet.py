@@ -7,8 +7,11 @@ from contextlib import contextmanager
 
 from api import Json, kinds, labels
 from api.v1alpha1.upgrade import UpgradePolicy
+from controller.objects.context import PlanContext
 from controller.objects.manifests import manifest
-from controller.snapshot.snapshot import Settings
+from controller.snapshot.clock import Clock
+from controller.snapshot.policy import trim_policy
+from controller.snapshot.snapshot import Settings, Snapshot
 from hack.lab import crds
 from hack.lab.lab import AGENT_IMAGE, NAMESPACE, Lab, Operator
 from hack.lab.process import wait_for
@@ -20,6 +23,8 @@ NAMES = labels.Names("bench", NAMESPACE)
 POLICY = kinds.POLICY.path(name=NAMES.policy)
 SETTINGS = Settings(NAMESPACE, AGENT_IMAGE)
 BUDGET = "10%"
+# The end of its name in the audit log.
+OPERATOR_USER = f":{labels.OPERATOR}"
 _LABELS = {f"feature.node.kubernetes.io/cpu-cpuid.FEATURE{number}": "true" for number in range(57)}
 _IMAGES = [
     {
@@ -56,6 +61,11 @@ def policy(tag: str = "v1", loader: str = "DaemonSet", **upgrade: object) -> Jso
     upgrade = {"soak": "0s", **upgrade}
     driver = {"loader": loader, "image": f"r.example.com/xe:{tag}-${{KERNEL_FULL_VERSION}}", "upgradePolicy": upgrade}
     return manifest(kinds.POLICY, NAMES.policy, spec={"kernelModule": driver})
+
+
+def lone_context(wanted: Json, settings: Settings = SETTINGS) -> PlanContext:
+    """Of a policy in an empty cluster, for building the operator's own manifests."""
+    return PlanContext(trim_policy(wanted), Snapshot(settings), Clock(0))
 
 
 def start_operator(lab: Lab, *flags: str) -> Operator:

@@ -14,17 +14,13 @@ from api import Json, kinds
 from controller.drivers.revision import revision_of
 from controller.kube.client import STRATEGIC_MERGE, Client
 from controller.loaders.agent import check_pod, readying_pod
-from controller.objects.context import PlanContext
 from controller.objects.one_shot_pods import bare_pod
 from controller.reconcile.events import record_on_node
 from controller.reconcile.node_events import NodeEvent
-from controller.snapshot.clock import Clock
 from controller.snapshot.node import UPGRADING
 from controller.snapshot.pod import CHECK, LOADER, trim_pod
-from controller.snapshot.policy import trim_policy
-from controller.snapshot.snapshot import Snapshot
 from controller.snapshot.workload_reader import WorkloadReader
-from hack.bench.fleet import NAMES, SETTINGS, budget_for, policy
+from hack.bench.fleet import NAMES, budget_for, lone_context, policy
 from hack.lab.lab import NAMESPACE
 
 _PATIENCE, _WRITERS = 3600, 8
@@ -35,7 +31,7 @@ class Script:
 
     def __init__(self, kubeconfig: str, kernels: dict[str, str], tag: str) -> None:
         self._client = Client.from_kubeconfig(kubeconfig)
-        self._context = PlanContext(trim_policy(policy(tag)), Snapshot(SETTINGS), Clock(0))
+        self._context = lone_context(policy(tag))
         revision = revision_of(NAMES, self._context.policy.spec.kernel_module, "DaemonSet", manual=False)
         self._drivers = {name: driver for name, kernel in kernels.items() if (driver := revision.driver(kernel))}
         self._nodes, self._reader = list(kernels), WorkloadReader(self._client, NAMESPACE)

@@ -11,8 +11,7 @@ from api.v1alpha1.common import seconds
 from api.v1alpha1.upgrade import UpgradePolicy
 from controller.kube.client import Client
 from hack.bench import baselines
-from hack.bench.baselines import Install
-from hack.bench.fleet import KERNELS, Row, add_nodes, apply_and_wait, fleet, policy, start_operator
+from hack.bench.fleet import KERNELS, Row, add_nodes, apply_and_wait, policy, start_operator
 from hack.lab.harsh_kubelet import HarshKubelet
 from hack.lab.lab import Lab
 
@@ -44,16 +43,10 @@ class _LabWithLeases(Lab):
         return _KubeletsOutOfStep(self.client)
 
 
-def _rollout(size: int) -> Install:
-    with fleet(size) as lab:
-        start_operator(lab)
-        apply_and_wait(lab, policy())
-        return Install(apply_and_wait(lab, policy("v2")))
-
-
 def waves(size: int) -> Iterator[Row]:
     size = size * 3 // 10
-    trivial, ours = baselines.medians(partial(baselines.trivial_rolling_update, size), partial(_rollout, size))
+    rollout = partial(baselines.by_the_operator, size, policy(), policy("v2"))
+    trivial, ours = baselines.medians(partial(baselines.trivial_rolling_update, size), rollout)
     floors = baselines.floors(size)
     baseline = f"a DaemonSet of trivial pods {trivial.seconds:.1f} s; {floors.of_a_rollout(trivial)}"
     yield f"Rollout to {size} nodes, `soak: 0s`", ours.beside(trivial), baseline, "4 x"
