@@ -56,6 +56,11 @@ class _Kept:
     # Set once it has rested through a further plan.
     cohort: Cohort | None = None
 
+    def leave_its_cohort(self, name: str) -> None:
+        if self.cohort:
+            del self.cohort.members[name]
+            self.cohort = None
+
 
 class _Objects(NamedTuple):
     """The objects of a pass that each belong to one node."""
@@ -153,8 +158,8 @@ class RestingNodes:
         self.folding = cohorts.fold(context, before.cohorts.values(), before.limit) if folds else NOTHING_FOLDED
 
     def _forget(self, name: str) -> None:
-        if (kept := self._left.nodes.pop(name, None)) and kept.cohort:
-            del kept.cohort.members[name]
+        if kept := self._left.nodes.pop(name, None):
+            kept.leave_its_cohort(name)
 
     def hold_under(self, decision: RevisionDecision) -> bool:
         """Whether the nodes that were folded still rest under the decision. If not, it must be made with every node.
@@ -196,9 +201,8 @@ class RestingNodes:
                 kept = resting[name]
                 if len(resting) > 1 and cohorts.is_left_alone(managed, chosen):
                     kept.cohort = kept.cohort or self._join_a_cohort(managed, operands)
-                elif kept.cohort:
-                    del kept.cohort.members[name]
-                    kept.cohort = None
+                else:
+                    kept.leave_its_cohort(name)
                 continue
             self._forget(name)
             if name not in edited and is_ours_alone(facts) and _is_resting(managed):

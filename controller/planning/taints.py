@@ -39,9 +39,9 @@ def plan_taints(plans: list[PolicyPlan], snapshot: Snapshot) -> dict[str, tuple[
         taints = node.taints
         if node.name in changing:
             taints += () if node.has_taint(labels.UPGRADING_TAINT) else (UPGRADING,)
-        elif taints:
+        else:
             taints = _without(taints, labels.UPGRADING_TAINT)
-        if taints and node.is_starting and has_started_up(node, plans):
+        if node.is_starting and has_started_up(node, plans):
             taints = _without(taints, *labels.STARTUP_TAINTS)
         if taints != node.taints:
             changed[node.name] = taints
