@@ -57,8 +57,8 @@ class Operator:
         self.heartbeats = {}
         # The names of the moves that it has planned.
         self.moves = set()
-        # The CPU time of its passes that had nothing to write.
-        self.idle_seconds = 0.0
+        # How many writes it has sent, and the CPU time of its passes that sent none.
+        self.writes, self.idle_seconds = 0, 0.0
         # For a test to set: nodes whose pods cannot be listed, and objects that the server refuses, by policy.
         self.unreadable, self.refusals = set(), {}
 
@@ -114,7 +114,7 @@ class Operator:
             if not policy.deleting and not policy.finalizers:
                 world.edit_policy(policy.name, finalizers=[labels.FINALIZER])
         world.changed = self.behind = False
-        began = time.process_time()
+        began, writes = time.process_time(), self.writes
         snapshot, clock = self.snapshot(), Clock(world.now, self.started, self.started)
         make_plan = partial(plan_cluster, snapshot, clock, may_fold=True)
         if self.is_thorough:
@@ -135,7 +135,7 @@ class Operator:
             assert each.result or each.policy.faults, each.effects.errors
             self._check_transitions(each)
         self._write(plan, snapshot)
-        if not (world.changed or self.behind):
+        if self.writes == writes:
             self.idle_seconds += time.process_time() - began
         if not self.behind:
             # A wrong Ready would last until the operator had nothing to write.
@@ -248,6 +248,7 @@ class Operator:
             self.world.edit_policy(policy.name, finalizers=[])
 
     def _is_lost(self, what):
+        self.writes += 1
         if not self.world.rough or (luck := self.world.random.random()) > 0.06:
             return False
         if luck < 0.02:
