@@ -16,7 +16,7 @@ from controller.snapshot.policy import Policy, names_of
 from controller.snapshot.problem import Problem
 from controller.snapshot.snapshot import Snapshot
 from controller.stored.lineup import mode_of, own_of
-from controller.stored.phases import Inheriting, Unmanaged
+from controller.stored.phases import Inheriting, Removing, Stopping, Unmanaged
 from controller.stored.state import NodeState
 
 # What Kubernetes itself tolerates for every DaemonSet, and our own.
@@ -144,14 +144,15 @@ class Conflicts:
         return None, handover
 
     def still_under_way(self, node: Node) -> Handover:
-        """For a node that our policy has claimed: its handover, if the other policy has begun to take things off.
+        """For a node that our policy has claimed: its handover, while the other policy is taking things off.
 
-        That cannot be called off. So the node keeps our place until it is over, even if we no longer want the node.
+        The node is out through our doing, so it keeps our place even if we no longer want it. Once the other policy
+        puts its driver back, that is a change of its own, whose soak would wait for our taint.
         """
         leaving = (other for other in self._others if other.is_giving_up(node))
         states = ((other, node.state(other.names)) for other in leaving)
-        begun = (Handover(other.policy.name, theirs) for other, theirs in states if theirs.is_disrupted)
-        return next(begun, NO_HANDOVER)
+        taking_off = ((other, theirs) for other, theirs in states if isinstance(theirs.phase, Stopping | Removing))
+        return next((Handover(other.policy.name, theirs) for other, theirs in taking_off), NO_HANDOVER)
 
     def _heir_of_the_driver(self, node: Node, theirs: NodeState) -> str:
         """The policy that must take the node's driver over before ours takes its plugin, or empty.

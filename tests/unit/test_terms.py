@@ -292,6 +292,18 @@ def test_a_node_that_the_old_name_is_unloading_keeps_its_place_when_the_new_one_
     assert tags([claimed, other]) == ["", "" if drop == "deleted" else "2"]
 
 
+@on_both_loaders
+def test_a_rename_that_is_replaced_by_another_in_mid_handover_finishes(loader):
+    world, hosts = settled(spec("1", loader), 2, kernels=ONE_KERNEL)
+    world.set_spec(spec("2", loader), "typo")
+    world.delete_policy()
+    run_until(world, lambda: "Stopping" in phases(hosts))
+    world.delete_policy("typo")
+    world.set_spec(spec("3", loader), "heir")
+    assert run(world, 3000, "heir") == {"Ready": "Ready"}
+    assert list(world.policies) == ["heir"] and tags(hosts) == ["3", "3"] and not tainted(hosts)
+
+
 def test_a_node_that_is_held_for_the_old_name_holds_up_no_rename():
     world, hosts = start()
     world.relabel(hosts[0], {NAMES.hold: "true"})
