@@ -1,4 +1,4 @@
-"""How long events are gathered between two passes, so that each pass serves many nodes. An admin's edit never waits."""
+"""How long events are gathered between two passes, so that each pass serves many nodes. A new spec does not wait."""
 
 # Spacing passes by their cost lets a dear one, as with many pods to read, serve more nodes at once.
 _SECONDS_FOR_EACH_CPU_SECOND = 3

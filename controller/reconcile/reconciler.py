@@ -98,7 +98,7 @@ class Reconciler:
         unfinished = len(plan.edits) > NODE_WRITES_A_PASS or any(
             each.unread.new or each.unread.queued for each in plan.policies
         )
-        loading_freely = sum(managed.state.is_loading_freely for each in plan.policies for managed in each.nodes)
+        loading_freely = sum(managed.is_loading_freely for each in plan.policies for managed in each.nodes)
         return Result(self._failed or self._writer.failed, again_in, unfinished, loading_freely)
 
     def _to_read(self, plan: PolicyPlan) -> list[str]:

@@ -20,7 +20,7 @@ from controller.node.transitions import GIVING_MOVES, Move, Permit, Place, Trans
 from controller.snapshot.node import Node
 from controller.snapshot.problem import Problem
 from controller.stored import digests
-from controller.stored.phases import Reloading
+from controller.stored.phases import AwaitingLoad, Reloading
 from controller.stored.state import NodeState
 
 _Key = TypeVar("_Key")
@@ -110,6 +110,13 @@ class ManagedNode:
         if state.change or not (is_reloading or has_reloaded) or not self.node.up or facts.revision.deleting:
             return False
         return not facts.clock.overdue(state.since, facts.revision.load_timeout)
+
+    @property
+    def is_loading_freely(self) -> bool:
+        """Whether the node is about to report a load that is part of no change, as when it has joined or rebooted."""
+        state, facts = self.state, self.facts
+        is_loading = state.change is None and isinstance(state.phase, AwaitingLoad)
+        return is_loading and self.node.up and facts.now < state.since + facts.revision.load_timeout
 
     @property
     def key(self) -> str:

@@ -3,18 +3,7 @@
 from enum import StrEnum
 from typing import NamedTuple
 
-from controller.stored.phases import (
-    AtRest,
-    AwaitingLoad,
-    Failed,
-    Loading,
-    Phase,
-    Reloading,
-    Serving,
-    Soaking,
-    Stopping,
-    Unmanaged,
-)
+from controller.stored.phases import AtRest, Failed, Loading, Phase, Reloading, Serving, Soaking, Stopping, Unmanaged
 
 # One object for a whole fleet.
 _SERVING, _UNMANAGED = Serving(), Unmanaged()
@@ -323,11 +312,6 @@ class NodeState(NamedTuple):
     def lacks_its_driver(self) -> bool:
         """Whether the node has been given a driver that is not known to be loaded."""
         return bool(self.driver) and not self.driver.loaded
-
-    @property
-    def is_loading_freely(self) -> bool:
-        """Whether the node awaits a load that is part of no change, as when it has joined or rebooted."""
-        return self.change is None and isinstance(self.phase, AwaitingLoad)
 
     @property
     def at_rest(self) -> bool:

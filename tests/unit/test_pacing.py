@@ -3,6 +3,8 @@
 import pytest
 
 from controller.process.pacing import rest_after
+from tests.simulation import kernel
+from tests.simulation.cases import run, settled, spec
 
 
 @pytest.mark.parametrize(
@@ -19,3 +21,20 @@ from controller.process.pacing import rest_after
 )
 def test_the_rest_after_a_pass(seconds, cpu_seconds, nodes, loading_freely, rest):
     assert rest_after(seconds, cpu_seconds, nodes, loading_freely) == pytest.approx(rest)
+
+
+def test_only_loads_that_are_about_to_end_space_the_passes():
+    def loading():
+        return [each.node.name for each in world.operator.plans["p"].nodes if each.is_loading_freely]
+
+    world, (_, stuck, down) = settled(spec("1"), 3)
+    for host in (stuck, down):
+        kernel.reboot(world, host)
+        host.stalled = True
+    run(world, 20)
+    assert loading() == [stuck.name, down.name]
+    world.set_up(down, False)
+    run(world, 20)
+    assert loading() == [stuck.name]
+    run(world, 3600)
+    assert loading() == []
