@@ -18,6 +18,7 @@ from controller.drivers.desired_revision import DesiredRevision
 from controller.node import at_boot
 from controller.node.facts import Occupancy
 from controller.node.handlers.draining import is_blocked
+from controller.node.handlers.failing import tries_new_operands
 from controller.node.transitions import Permit
 from controller.rollout.managed_node import ManagedNode, count_by
 from controller.rollout.order import needs_reading, occupancy
@@ -99,11 +100,14 @@ def _is_on_trial_for_its_predecessor(managed: ManagedNode) -> bool:
 def _with_the_build_that_it_tries(revision: DesiredRevision, managed: ManagedNode) -> ManagedNode:
     """The node, counted under the build that it runs, or that its host has been told to boot with.
 
-    One that is no longer selected is to have no build, but may still be trying one.
+    One that is no longer selected, or keeps its old driver, is to have no build. It may still be trying one, or its
+    operands.
     """
     target, state = revision.target(managed.node), managed.state
     tried = at_boot.build_for_one_boot(state.driver.kept) or state.driver.digest
-    if managed.desired.build is None and target and state.is_disrupted and tried == target.driver.digest:
+    if managed.desired.build is not None or not target or not state.is_disrupted:
+        return managed
+    if tried == target.driver.digest or tries_new_operands(state, managed.facts):
         return replace(managed, desired=replace(managed.desired, build=target.key))
     return managed
 

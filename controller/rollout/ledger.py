@@ -44,7 +44,7 @@ def _entry(managed: ManagedNode, state: NodeState, ledger: Ledger, failure: Fail
     was_given = failing.has_been_given_its_change(state)
     # Operands that worked before can be gone back to, even where the driver is the first.
     broke_operands = failing.is_of_new_operands(managed.facts, reason)
-    if broke_operands and state.quarantined and desired.build is None:
+    if broke_operands and desired.build is None and failing.tries_new_operands(state, managed.facts):
         culprit = digests.operands_culprit(revision.revision.operands.config)
         entry = Entry(managed.node.name, managed.key, (culprit,), is_canary=not ledger.proven, is_first_install=False)
     elif not entry or was_given > entry.was_given or not (is_left_as_it_is or (failure and entry.key != managed.key)):

@@ -275,3 +275,17 @@ def test_kmm_is_not_told_to_load_on_a_canary_that_has_booted_another_kernel_mean
     assert tags([first, second]) == ["", "1"]
     run(world, 3000)
     assert tags([first, second]) == ["1", "1"]
+
+
+@pytest.mark.parametrize("loader", ["KMM", "DaemonSet"])
+@pytest.mark.parametrize("fate", ["crashes", "flaky"])
+def test_a_canary_that_keeps_its_busy_driver_is_still_the_only_node_to_try_the_new_plugin(loader, fate):
+    two_at_once = {"upgradePolicy": {"maxUnavailable": 2}}
+    world, hosts = settled(spec("1", loader, **two_at_once), 4, kernels=ONE_KERNEL)
+    world.trace = []
+    world.set_spec(spec("2", loader, **two_at_once) | {"dp": {"plugin": f"r/operand:{fate}"}})
+    run_until(world, lambda: phases(hosts)[0] == "Stopping")
+    hosts[0].busy = True
+    assert "Stalled" in run(world, 3000)
+    assert {line.split()[1] for line in world.trace if f"from r/operand:{fate}" in line} == {"n0:"}
+    assert all(host.offers_gpus() for host in hosts) and tags(hosts) == ["1"] * 4

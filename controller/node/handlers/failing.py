@@ -206,11 +206,19 @@ def fail(state: NodeState, facts: Facts, desired: Desired, problem: Problem) -> 
     return replace(move(state, Move.FAILED, Failed(), facts.now), problem=problem)
 
 
-def is_of_new_operands(facts: Facts, reason: str) -> bool:
-    """Whether a fault may be that of operands on trial, which have replaced good ones.
+def tries_new_operands(state: NodeState, facts: Facts) -> bool:
+    """Whether the node's change has started operands that are on trial.
 
-    A node that a failed driver was taken off has them too, since all nodes' pods are made from one template.
+    It does so even where it has left the old driver, or none, since all nodes' pods are made from one template.
     """
+    revision, change = facts.revision, state.change
+    return (
+        revision.operands_are_new and change is not None and change.operand_config == revision.revision.operands.config
+    )
+
+
+def is_of_new_operands(facts: Facts, reason: str) -> bool:
+    """Whether a fault may be that of operands on trial, which have replaced good ones."""
     revision = facts.revision
     had_operands = revision.last_good is not None and bool(revision.last_good.revision.operands)
     return reason in OPERAND_REASONS and revision.operands_are_new and had_operands
