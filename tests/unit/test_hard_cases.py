@@ -9,7 +9,7 @@ from controller.snapshot.workload import Unread
 from controller.stored.state import Change, NodeState
 from controller.stored.state_format import decode, encode
 from tests.simulation import kernel, kubelet
-from tests.simulation.cases import NAMES, by_kernel, fleet, phases, run, run_until, settled, spec, tags
+from tests.simulation.cases import NAMES, by_kernel, fleet, image, phases, run, run_until, settled, spec, tags
 from tests.simulation.fleets import label_versions
 from tests.simulation.host import KERNELS, PLUGINS, Job
 
@@ -430,3 +430,27 @@ def test_a_plugin_that_was_removed_from_the_in_tree_driver_is_not_missed_under_a
     host.busy = False
     world.retry()
     assert run(world, 3000) == READY and tags([host]) == ["1"]
+
+
+def nic_policy(tag, loader):
+    terms = {"resources": ["example.com/nic"]}
+    return {"kernelModule": {"moduleName": "ice", "loader": loader, "image": image(tag), "upgradePolicy": terms}}
+
+
+def test_work_that_lands_on_the_in_tree_driver_while_a_booted_node_waits_for_its_canary_is_drained():
+    world, (canary, other) = settled(nic_policy("1", "DaemonSet"), 2, kernels=ONE_KERNEL)
+    for host in (canary, other):
+        kernel.reboot(world, host, KERNELS[1])
+    run_until(world, lambda: phases([canary]) == ["Soaking"])
+    other.jobs["nic"] = job = Job("dp")
+    assert run(world, 3000) == READY and job.evicted and tags([other], "ice") == ["1"]
+
+
+def test_work_that_lands_on_the_in_tree_driver_while_a_booted_node_changes_its_loader_is_drained():
+    world, (host, _) = settled(nic_policy("1", "DaemonSet"), 2, kernels=ONE_KERNEL)
+    world.set_spec(nic_policy("2", "KMM"))
+    kernel.reboot(world, host, KERNELS[1])
+    run_until(world, lambda: phases([host]) == ["Unloading"])
+    assert not host.node.taints and not host.image("ice")
+    host.jobs["nic"] = job = Job("dp")
+    assert run(world, 3000) == READY and job.evicted and tags([host], "ice") == ["2"]

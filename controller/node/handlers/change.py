@@ -293,10 +293,16 @@ def load_or_leave(state: NodeState, facts: Facts, desired: Desired, permit: Perm
 def may_have_gained_consumers(state: NodeState, facts: Facts) -> bool:
     """Whether a node with no driver of ours is open to pods that use the in-tree one.
 
-    After a boot it is so only through another policy's plugin, since its own waits for the driver.
+    After a boot it is so only through someone else's plugin, since its own waits for the driver.
     """
     has_only_booted = state.driver.ever_loaded and not (state.change and isinstance(state.phase, Unloading | Restoring))
-    return not state.is_tainted and (not has_only_booted or bool(facts.plugin_of_another_policy))
+    return not state.is_tainted and (not has_only_booted or _is_offered_without_our_driver(facts))
+
+
+def _is_offered_without_our_driver(facts: Facts) -> bool:
+    """Whether a plugin that does not wait for our driver may offer the devices of the host's own."""
+    runs_a_plugin = bool(facts.devices.names(facts.node, facts.revision.operands))
+    return bool(facts.plugin_of_another_policy) or (facts.revision.fate.displaces and not runs_a_plugin)
 
 
 def _is_to_be_suspended(state: NodeState, facts: Facts, desired: Desired) -> bool:
