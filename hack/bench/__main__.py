@@ -50,7 +50,7 @@ def _control_plane(ours: Install, *others: Install) -> Row:
 
 def install(size: int) -> Iterator[Row]:
     scripts = (partial(baselines.scripted_install, size, script) for script in (LabelsAlone, SafeInstall))
-    alone, floor, ours = baselines.medians(*scripts, partial(by_the_operator, size, policy()))
+    alone, floor, ours = baselines.medians(5, *scripts, partial(by_the_operator, size, policy()))
     baseline = f"labels alone {alone.seconds:.1f} s; floor {floor.beside(alone)}"
     yield f"Policy applied to {size} nodes ready", ours.beside(alone), baseline, "1.1 x"
     kmm = baselines.kmm_install(size) if KMM_MANAGER else None

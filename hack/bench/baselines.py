@@ -9,7 +9,7 @@ from multiprocessing import get_context
 from pathlib import Path
 from typing import NamedTuple
 
-from api import Json, kinds
+from api import Json, kinds, labels
 from controller.kube.client import path_of
 from controller.objects.manifests import manifest
 from controller.planning import offline
@@ -79,9 +79,11 @@ def _loader_objects(tag: str) -> list[Json]:
 def _scripted(lab: Lab, script: type[Script], tag: str) -> Install:
     kernels = {name: machine.kernel for name, machine in lab.kubelet.machines.items()}
     lab.install(_loader_objects(tag))
+    # The admin's requests would be spared the cost of authorization, fair queuing and the audit log.
+    kubeconfig = lab.write_kubeconfig("script", lab.token(NAMESPACE, labels.OPERATOR))
     cpu = control_plane_cpu(lab)
     with ProcessPoolExecutor(1, get_context("spawn")) as process:
-        seconds, writes = process.submit(script.measure, str(lab.kubeconfig), kernels, tag).result()
+        seconds, writes = process.submit(script.measure, str(kubeconfig), kernels, tag).result()
     return Install(seconds, writes=writes, control_plane_cpu=control_plane_cpu(lab) - cpu)
 
 
@@ -102,10 +104,10 @@ def by_the_operator(size: int, *policies: Json) -> Install:
         return Install(seconds, cpu, len(lab.writes(OPERATOR_USER, since)) / size, plane)
 
 
-def medians(*measures: Callable[[], Install]) -> list[Install]:
-    """Of three runs of each. They take turns, since the machine's speed drifts by more than they differ."""
-    rounds = [[measure() for measure in measures] for _ in range(3)]
-    return [sorted(runs)[1] for runs in zip(*rounds, strict=True)]
+def medians(runs: int, *measures: Callable[[], Install]) -> list[Install]:
+    """Of an odd number of runs of each. They take turns, since the machine's speed drifts by more than they differ."""
+    rounds = [[measure() for measure in measures] for _ in range(runs)]
+    return [sorted(results)[runs // 2] for results in zip(*rounds, strict=True)]
 
 
 def floors(size: int) -> Floors:

@@ -26,7 +26,5 @@ def histories(size: int) -> Iterator[Row]:
         unpack(_BASELINE, Path(folder))
         (ours, printed), (before, _) = _simulate(ROOT, size // 5), _simulate(Path(folder), size // 5)
     at_most = ours / (1 - int(re.findall(r"wrote nothing took (\d+)%", printed)[0]) / 100)
-    baseline = (
-        f"commit `{_BASELINE}` {before:.1f}; with only the passes that write {at_most:.1f}, {at_most / before:.2f} x"
-    )
+    baseline = f"commit `{_BASELINE}` {before:.1f}; floor {at_most:.1f}, {at_most / before:.2f} x"
     yield "Simulated histories a second", f"{ours:.1f}, {ours / before:.2f} x", baseline, "2 x"

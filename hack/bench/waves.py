@@ -46,7 +46,7 @@ class _LabWithLeases(Lab):
 def waves(size: int) -> Iterator[Row]:
     size = size * 3 // 10
     rollout = partial(baselines.by_the_operator, size, policy(), policy("v2"))
-    trivial, ours = baselines.medians(partial(baselines.trivial_rolling_update, size), rollout)
+    trivial, ours = baselines.medians(3, partial(baselines.trivial_rolling_update, size), rollout)
     floors = baselines.floors(size)
     baseline = f"a DaemonSet of trivial pods {trivial.seconds:.1f} s; {floors.of_a_rollout(trivial)}"
     yield f"Rollout to {size} nodes, `soak: 0s`", ours.beside(trivial), baseline, "4 x"
