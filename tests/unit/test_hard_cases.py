@@ -12,6 +12,7 @@ from tests.simulation import kernel, kubelet
 from tests.simulation.cases import NAMES, by_kernel, fleet, image, phases, run, run_until, settled, spec, tags
 from tests.simulation.fleets import label_versions
 from tests.simulation.host import KERNELS, PLUGINS, Job
+from tests.simulation.mutations import container
 
 READY = {"Ready": "Ready"}
 ONE_KERNEL = KERNELS[:1]
@@ -444,6 +445,14 @@ def test_work_that_lands_on_the_in_tree_driver_while_a_booted_node_waits_for_its
     run_until(world, lambda: phases([canary]) == ["Soaking"])
     other.jobs["nic"] = job = Job("dp")
     assert run(world, 3000) == READY and job.evicted and tags([other], "ice") == ["1"]
+
+
+def test_a_pod_that_waits_for_a_vendors_container_after_a_new_kernel_is_not_evicted():
+    terms = {"resources": ["gpu.intel.com/xe"]}
+    world, (host, _) = settled({"operands": [container(image("1"))], "upgradePolicy": terms}, 2)
+    kernel.reboot(world, host, KERNELS[1])
+    host.jobs["gpu"] = job = Job("dp")
+    assert run(world, 3000) == READY and tags([host]) == ["1"] and not job.asked
 
 
 def test_work_that_lands_on_the_in_tree_driver_while_a_booted_node_changes_its_loader_is_drained():

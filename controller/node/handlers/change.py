@@ -300,9 +300,14 @@ def may_have_gained_consumers(state: NodeState, facts: Facts) -> bool:
 
 
 def _is_offered_without_our_driver(facts: Facts) -> bool:
-    """Whether a plugin that does not wait for our driver may offer the devices of the host's own."""
-    runs_a_plugin = bool(facts.devices.names(facts.node, facts.revision.operands))
-    return bool(facts.plugin_of_another_policy) or (facts.revision.fate.displaces and not runs_a_plugin)
+    """Whether a plugin that does not wait for our driver may offer the devices of the host's own.
+
+    Only a kernelModule's check can find that the host has one. Of a vendor's container that is merely assumed.
+    """
+    revision = facts.revision
+    host_has_a_driver = revision.fate.displaces and revision.revision.spec is not None
+    runs_a_plugin = bool(facts.devices.names(facts.node, revision.operands))
+    return bool(facts.plugin_of_another_policy) or (host_has_a_driver and not runs_a_plugin)
 
 
 def _is_to_be_suspended(state: NodeState, facts: Facts, desired: Desired) -> bool:
