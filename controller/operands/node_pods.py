@@ -69,7 +69,6 @@ class PolicyPods:
         self._pausable = context.pausable(upgrade.pause_labels)
         offered = (name for entry in decision.desired.revision.operands.entries for name in entry.offers)
         self._named = {*upgrade.resources, *offered, *named_by(context.policy.spec)}
-        self._consumers: dict[str, list[Workload]] = {}
 
     def _own(self, node: Node) -> dict[tuple[str, str], Stops]:
         """When each stops, by role and owner.
@@ -96,12 +95,6 @@ class PolicyPods:
         return any(operand.is_consumer(workload, state) for operand in self._operands)
 
     def _consumers_on(self, node: Node) -> list[Workload]:
-        """Found once for each node, since most questions about its pods begin with this one."""
-        if node.name not in self._consumers:
-            self._consumers[node.name] = self._find_consumers(node)
-        return self._consumers[node.name]
-
-    def _find_consumers(self, node: Node) -> list[Workload]:
         state = node.state(self._context.names)
         others = [each for each in self._snapshot.workloads[node.name] if not each.own]
         if state.change and state.change.reboots:
