@@ -7,9 +7,10 @@ import click
 
 from api import Json, labels
 from controller.cli.waves import Kind, Neighbours, Wave, waves
+from controller.node import disruption
 from controller.node.desired import AWAITS_LEAVE
 from controller.node.facts import HELD
-from controller.node.handlers import change, next_boot, staying
+from controller.node.handlers import next_boot, staying
 from controller.operands import warnings
 from controller.operands.node_pods import PolicyPods
 from controller.operands.plugin import Delegation
@@ -52,14 +53,14 @@ def _action(managed: ManagedNode) -> str:
 def _is_drained(managed: ManagedNode, action: str) -> bool:
     if action == "replug":
         successor = managed.desired.operands if managed.selected else ""
-        return change.switch_needs_a_drain(managed.facts, managed.state.operands, successor)
+        return disruption.switch_needs_a_drain(managed.facts, managed.state.operands, successor)
     return action != "restart" and not next_boot.waits_for_it(managed.state, managed.facts, managed.desired)
 
 
 def _is_rebooted(managed: ManagedNode, action: str) -> bool:
     """One that is to leave still has its grace period, in which its driver does not differ yet."""
     desired = replace(managed.desired, driver_differs=action in ("reload", "unload"))
-    return change.needs_a_reboot(managed.state, managed.facts, desired)
+    return disruption.needs_a_reboot(managed.state, managed.facts, desired)
 
 
 def _about_to_reboot(managed: ManagedNode, names: labels.Names) -> Node:

@@ -12,7 +12,7 @@ from controller.images.plan import Images
 from controller.loaders.interface import Fleet
 from controller.loaders.registry import Loaders
 from controller.loaders.set_up import SetUps
-from controller.node.handlers.change import needs_a_reboot
+from controller.node.disruption import needs_a_reboot
 from controller.node.transitions import Action, Permit
 from controller.objects import one_shot_pods, verify_pod
 from controller.objects.accounts import loader_account_objects

@@ -12,8 +12,8 @@ from typing import TypeVar
 from controller.node.desired import Desired
 from controller.node.evidence import why_not_serving
 from controller.node.facts import NO_HANDOVER, Facts, Handover
-from controller.node.handlers.change import has_just_been_set_up
 from controller.node.handlers.failing import is_first_install
+from controller.node.lineups import has_just_been_set_up
 from controller.node.stack import NO_STACK, Stack
 from controller.node.step import step, take_place
 from controller.node.transitions import GIVING_MOVES, Move, Permit, Place, Transition

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Set
 
 from controller.drivers.desired_revision import DesiredRevision
+from controller.node.disruption import needs_a_drain
 from controller.node.evidence import shortfall_at_rest
 from controller.node.facts import Occupancy
-from controller.node.handlers.change import needs_a_drain
 from controller.rollout.managed_node import ManagedNode
 
 

@@ -1,8 +1,8 @@
 """The admin's terms for starting a change: windows, reboots, the canary group and zones. Each says why a node waits."""
 
 from controller.drivers.desired_revision import DesiredRevision
+from controller.node.disruption import needs_a_drain
 from controller.node.handlers import next_boot
-from controller.node.handlers.change import needs_a_drain
 from controller.node.handlers.windows import has_something_to_lose, is_out_of_its_window, is_rolled_back
 from controller.node.stack import AWAITING_DEPENDENCY
 from controller.node.transitions import Permit

@@ -1,7 +1,7 @@
 """Unmanaged and Serving: nothing is being done to the node."""
 
 from controller.drivers.desired_revision import Target
-from controller.node import evidence
+from controller.node import evidence, lineups
 from controller.node.desired import Desired
 from controller.node.facts import REPORT_SECONDS, Facts
 from controller.node.handlers import change
@@ -30,7 +30,7 @@ def serving(state: NodeState, facts: Facts, desired: Desired, permit: Permit) ->
     problem = problem or facts.observation.waiting or _shortfall(state, facts, desired)
     if desired.driver_differs or desired.operands_differ:
         return _queue(state, problem=problem)
-    if change.lacks_operands(state, desired):
+    if lineups.lacks_operands(state, desired):
         return _start_operands(state, facts, desired)
     if not state.driver.is_set_up:
         return Transition(state, change.IS_BEING_SET_UP, problem=problem)
@@ -45,7 +45,7 @@ def _shortfall(state: NodeState, facts: Facts, desired: Desired) -> Problem | No
     if desired.problem and not state.driver:
         return None
     shortfall = evidence.shortfall_at_rest(state, facts) if facts.operands.ready and state.driver.is_set_up else None
-    is_starting = state.last_move == Move.LOADED.name or change.has_just_been_set_up(state)
+    is_starting = state.last_move == Move.LOADED.name or lineups.has_just_been_set_up(state)
     return None if shortfall and is_starting and not facts.clock.passed(state.since + REPORT_SECONDS) else shortfall
 
 
@@ -59,7 +59,7 @@ def _queue(state: NodeState, *actions: Action, problem: Problem | None = None) -
 
 
 def _start_operands(state: NodeState, facts: Facts, desired: Desired) -> Transition:
-    started = change.with_operands(state, facts, desired)._replace(no_consumers=False)
+    started = lineups.with_operands(state, facts, desired)._replace(no_consumers=False)
     return move(started, Move.OPERANDS_STARTED, Serving(), state.since)
 
 

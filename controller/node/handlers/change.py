@@ -3,17 +3,15 @@
 from dataclasses import replace
 
 from controller.drivers.desired_revision import DesiredRevision, Target
-from controller.node import at_boot
+from controller.node import at_boot, disruption, lineups
 from controller.node.desired import Desired, StepAside
 from controller.node.evidence import with_devices_noted
 from controller.node.facts import Facts
 from controller.node.transitions import Action, Move, Permit, Place, Transition, move
 from controller.snapshot.node import Node
 from controller.snapshot.problem import Problem
-from controller.stored.ledger import LOSSES, NODE_LOST
-from controller.stored.lineup import is_dra_driver
 from controller.stored.phases import Draining, Inheriting, Loading, Restoring, Stopping, Suspended, Unloading, Verifying
-from controller.stored.state import FOREIGN, NO_DRIVER, AssignedDriver, Change, Exemption, NodeState, Offered, Watch
+from controller.stored.state import NO_DRIVER, AssignedDriver, Change, Exemption, NodeState, Offered, Watch
 
 _WAITS_FOR_LOADER = "it waits for the loader to be available"
 IS_BEING_SET_UP = "it waits for its postLoad hook to succeed, and its Driver operands to be ready"
@@ -53,75 +51,9 @@ def is_held_up(facts: Facts, desired: Desired) -> bool:
     return facts.revision.is_paused or is_withheld(facts.revision, desired)
 
 
-def loses_a_dra_plugin(facts: Facts, old: str, new: str) -> bool:
-    """Whether going from one lineup to the other removes a DRA plugin.
-
-    That needs a drain, since the kubelet cannot end a pod that holds a claim without the plugin.
-    """
-    if old in ("", new):
-        return False
-    return any(map(is_dra_driver, facts.devices.names(facts.node, old) - facts.devices.names(facts.node, new)))
-
-
-def switch_needs_a_drain(facts: Facts, old: str, new: str) -> bool:
-    """Whether going from one lineup to the other replaces a plugin, or removes a DRA plugin."""
-    if old in ("", new):
-        return False
-    before, after = facts.devices.names(facts.node, old), facts.devices.names(facts.node, new)
-    # A plugin that replaces another would not know which devices that has given out.
-    return bool(before - after and after - before) or loses_a_dra_plugin(facts, old, new)
-
-
-def strands_consumers(state: NodeState, facts: Facts, desired: Desired) -> bool:
-    """Whether operands are to go that the node's consumers need in order to end."""
-    return loses_a_dra_plugin(facts, state.operands, desired.operands)
-
-
-def reaches_the_driver(state: NodeState, desired: Desired) -> bool:
-    """Whether the node's driver changes. One that is not known to be loaded is given afresh, even if it is wanted."""
-    return desired.driver_differs or state.lacks_its_driver
-
-
-def needs_a_drain(state: NodeState, facts: Facts, desired: Desired) -> bool:
-    """Whether the node's change evicts its consumers. A mere restart of its operands does not."""
-    return reaches_the_driver(state, desired) or switch_needs_a_drain(facts, state.operands, desired.operands)
-
-
-def needs_a_reboot(state: NodeState, facts: Facts, desired: Desired) -> bool:
-    """Whether the node's change reboots it.
-
-    It does under `strategy: Reboot` if the driver that is to go may be in the kernel, and for a driver that can go in
-    only at boot. A dependent never reboots the node itself, but has the driver beneath it do so.
-    """
-    driver, seen = state.driver, facts.observation
-    if not desired.driver_differs or isinstance(desired, StepAside):
-        return False
-    if (facts.stack.needs_reboot and driver) or (driver.awaits_boot and facts.revision.changes_at_boot):
-        return True
-    if facts.revision.upgrade.strategy != "Reboot" or seen.empty:
-        return False
-    has_been_in = driver.ever_loaded or driver.inserted or seen.loaded
-    if facts.loader.loads_by_version:
-        # It loads by itself, also for a new kernel, at any moment until it is told not to.
-        return has_been_in or not (seen.failure or seen.waiting)
-    return (has_been_in or _may_be_in_since_its_loss(state, facts)) and driver.kernel == facts.node.kernel
-
-
-def _may_be_in_since_its_loss(state: NodeState, facts: Facts) -> bool:
-    """Whether a node that was lost while it loaded its driver may have that in its kernel, unseen.
-
-    On standby it may have from before the loss. Otherwise its loader's pod loads again as soon as the node is back.
-    """
-    if not state.failure or state.failure.reason not in LOSSES:
-        return False
-    if state.driver.standby:
-        return state.failure.reason == NODE_LOST and not state.driver.reboots
-    return not (facts.observation.failure or facts.observation.waiting)
-
-
 def with_reboot_decided(state: NodeState, facts: Facts, desired: Desired) -> NodeState:
     """Notes whether the change reboots the node. If so it is drained in full, even with no consumers."""
-    if not needs_a_reboot(state, facts, desired):
+    if not disruption.needs_a_reboot(state, facts, desired):
         return state.with_change(reboots=False)
     if not state.change or state.change.reboots:
         return state
@@ -178,7 +110,7 @@ def with_place(state: NodeState, facts: Facts, desired: Desired, place: Place) -
 
 def start(state: NodeState, facts: Facts, desired: Desired, place: Place) -> Transition:
     """Taints the node and begins its change. A node that is already in one begins again, in the same place."""
-    evicts = needs_a_drain(state, facts, desired)
+    evicts = disruption.needs_a_drain(state, facts, desired)
     change = with_place(state, facts, desired, place)._replace(takes_node_out=True, evicts=evicts, waited_out=False)
     # A reload is the admin's word that the devices which the node has lost are gone for good.
     state = state._replace(change=change, offered=() if facts.reload_is_asked else state.offered)
@@ -194,21 +126,15 @@ def start(state: NodeState, facts: Facts, desired: Desired, place: Place) -> Tra
 
 def start_stopping(state: NodeState, facts: Facts, desired: Desired, why: Move) -> Transition:
     """Moves the node to Stopping, and decides whether its driver goes too and which operands keep running."""
-    changes_driver = reaches_the_driver(state, desired)
+    changes_driver = disruption.reaches_the_driver(state, desired)
     state = with_reboot_decided(_with_purpose(state, desired), facts, desired)
     if changes_driver:
         state = state.with_driver(loaded=False)
     if changes_driver and not state.no_consumers:
         state = state.with_change(takes_node_out=True, evicts=True)
     is_drained = changes_driver or state.change is None or state.change.evicts
-    staying = () if is_drained else tuple(sorted(unchanged_operands(state, facts, desired)))
+    staying = () if is_drained else tuple(sorted(lineups.unchanged_operands(state, facts, desired)))
     return move(disrupted(state, facts), why, Stopping(changes_driver, staying), facts.now)
-
-
-def unchanged_operands(state: NodeState, facts: Facts, desired: Desired) -> frozenset[str]:
-    """The roles of the node's operands that need not restart for what it is to have."""
-    is_the_revisions = desired.operands == facts.revision.operands and desired.delegated == state.delegated
-    return facts.operands.unchanged if is_the_revisions else frozenset()
 
 
 def disrupted(state: NodeState, facts: Facts) -> NodeState:
@@ -281,33 +207,13 @@ def load_or_leave(state: NodeState, facts: Facts, desired: Desired, permit: Perm
         return move(state._replace(driver=theirs), Move.DISPLACE, Unloading(), facts.now)
     if waiting := wait_to_load(state, facts, permit):
         return waiting
-    if isinstance(state.phase, Unloading | Restoring) and may_have_gained_consumers(state, facts):
+    if isinstance(state.phase, Unloading | Restoring) and disruption.may_have_gained_consumers(state, facts):
         if facts.pods.usage(facts.node) is None:
             return Transition(state, "its pods have not been read yet", actions=(Action.READ_PODS,))
         if facts.is_in_use:
             # It then queues for a drain, like any node that works on the in-tree driver.
             return leave(state, facts, desired)
     return start_loading(state, facts, desired.target, why)
-
-
-def may_have_gained_consumers(state: NodeState, facts: Facts) -> bool:
-    """Whether a node with no driver of ours is open to pods that use the in-tree one.
-
-    After a boot it is so only through someone else's plugin, since its own waits for the driver.
-    """
-    has_only_booted = state.driver.ever_loaded and not (state.change and isinstance(state.phase, Unloading | Restoring))
-    return not state.is_tainted and (not has_only_booted or _is_offered_without_our_driver(facts))
-
-
-def _is_offered_without_our_driver(facts: Facts) -> bool:
-    """Whether a plugin that does not wait for our driver may offer the devices of the host's own.
-
-    Only a kernelModule's check can find that the host has one. Of a vendor's container that is merely assumed.
-    """
-    revision = facts.revision
-    host_has_a_driver = revision.fate.displaces and revision.revision.spec is not None
-    runs_a_plugin = bool(facts.devices.names(facts.node, revision.operands))
-    return bool(facts.plugin_of_another_policy) or (host_has_a_driver and not runs_a_plugin)
 
 
 def _is_to_be_suspended(state: NodeState, facts: Facts, desired: Desired) -> bool:
@@ -325,60 +231,9 @@ def suspend(state: NodeState, facts: Facts, desired: Desired, phase: Suspended) 
     return move(disrupted(_with_purpose(state, desired), facts), Move.SUSPENDED, phase, facts.now)
 
 
-def lacks_operands(state: NodeState, desired: Desired) -> bool:
-    """Whether the node should have operands by now, and has not started them."""
-    is_due = bool(desired.operands or state.stopped_operands) and state.driver.is_set_up
-    return is_due and not state.operands and not _has_foreign_operands(state)
-
-
-def has_just_been_set_up(state: NodeState) -> bool:
-    """Whether the node's last move started the operands that had waited for its driver to be set up."""
-    return state.last_move == Move.OPERANDS_STARTED.name and bool(state.driver.set_up)
-
-
-def _has_foreign_operands(state: NodeState) -> bool:
-    """Whether someone else's Module runs the node's operands. It does for its own driver, unless ours ran on that."""
-    return state.driver.loader == FOREIGN and not state.stopped_operands
-
-
-def with_operands(state: NodeState, facts: Facts, desired: Desired) -> NodeState:
-    """Opens the node to the operands that it should have, unless some are running or its driver is not set up."""
-    if state.operands or _has_foreign_operands(state):
-        return state
-    # A node that has only rebooted gets back the mode that it had, and switches when its turn comes.
-    keeps_mode = desired.operands and state.stopped_operands and not state.change
-    delegated = state.delegated if state.driver and facts.loader.loads_by_version else desired.delegated
-    mode = state.stopped_operands if keeps_mode else desired.operands
-    if not keeps_mode and not state.change and mode == facts.revision.operands:
-        mode = facts.revision.proven_operands
-    if state.stopped_operands not in ("", mode) and not state.change:
-        # What those offered is not missed. A change counts the devices afresh as it ends.
-        state = state._replace(offered=(), offered_by_another=not mode)
-    state = _with_removed_plugins_noted(state, facts, mode)
-    if not state.driver.is_set_up:
-        return state._replace(stopped_operands=mode)
-    state = state._replace(operands=mode, stopped_operands="", delegated=delegated)
-    return state.with_change(operand_config=facts.revision.revision.operands.config)
-
-
-def _with_removed_plugins_noted(state: NodeState, facts: Facts, lineup: str) -> NodeState:
-    """Notes what the stopped operands offered and that lineup does not, if the pods that got those devices stay.
-
-    The driver's next change must still evict them, though nothing in the policy names their devices any more.
-    """
-    if not (state.driver and state.stopped_operands and state.change) or state.change.evicts:
-        return state
-    removed = facts.devices.names(facts.node, state.stopped_operands) - facts.devices.names(facts.node, lineup)
-    return state.with_driver(once_offered=" ".join(sorted(removed.union(state.driver.once_offered.split()))))
-
-
-def without_operands(state: NodeState) -> NodeState:
-    return state._replace(operands="", stopped_operands=state.operands)
-
-
 def verify(state: NodeState, facts: Facts, desired: Desired, why: Move) -> Transition:
     """Starts the node's operands and moves it to Verifying. With no change, or nothing to prove, it comes to rest."""
-    state = with_operands(state, facts, desired)
+    state = lineups.with_operands(state, facts, desired)
     if not state.change or not (state.driver or state.operands):
         # With neither a driver nor operands of ours, the node has no devices for us to miss.
         state = state._replace(change=None, offered=state.offered if state.driver or state.operands else ())

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from controller.node import disruption, lineups
 from controller.node.desired import Desired, Run, StepAside
 from controller.node.facts import BUILD_PENDING, Facts, Stops
 from controller.node.handlers import change, failing, next_boot
@@ -115,7 +116,7 @@ def _await_load(state: NodeState, facts: Facts, desired: Desired, *, worth_finis
     waiting = stop_plugin(wait_for_load(state, facts, desired), facts, desired)
     # Until its proof it lacks its driver, and so would be taken outside the admin's terms.
     is_coming_back = worth_finishing and not failure and state.last_move == Move.REBOOTED.name
-    needs_drain = change.strands_consumers(state, facts, desired) or (
+    needs_drain = disruption.strands_consumers(state, facts, desired) or (
         desired.driver_differs and not is_coming_back and _needs_a_drain(state, facts, desired)
     )
     needs_turn = needs_drain or _is_to_be_loaded_afresh(state, facts, desired)
@@ -154,7 +155,7 @@ def needs_a_place_first(state: NodeState, facts: Facts, desired: Desired) -> boo
 def _needs_a_drain(state: NodeState, facts: Facts, desired: Desired) -> bool:
     """Whether taking the node's driver off needs a drain: it may have consumers, or goes with a reboot."""
     may_reboot = state.change is not None or state.driver.awaits_boot
-    return not state.no_consumers or (may_reboot and change.needs_a_reboot(state, facts, desired))
+    return not state.no_consumers or (may_reboot and disruption.needs_a_reboot(state, facts, desired))
 
 
 def _may_have_loaded_unseen(state: NodeState, facts: Facts) -> bool:
@@ -204,7 +205,7 @@ def redirect(state: NodeState, facts: Facts, desired: Desired, *, worth_finishin
     """Turns the node to what is now wanted, if that needs no new place in the budget. None if it carries on."""
     if _comes_back_as_it_was(state, facts, desired):
         return None
-    if change.strands_consumers(state, facts, desired):
+    if disruption.strands_consumers(state, facts, desired):
         may_stop = state.holds_a_place
     elif not desired.driver_differs or not change.loader_can_follow(facts, desired):
         return None
@@ -224,14 +225,14 @@ def stop_plugin(waiting: Transition, facts: Facts, desired: Desired) -> Transiti
     state = waiting.state
     if not state.operands or facts.pods.running(facts.node, Stops.BEFORE_THE_PLUGIN):
         return waiting
-    comes_back_for_them = state.no_consumers and not change.strands_consumers(state, facts, desired)
-    if change.loses_a_dra_plugin(facts, state.operands, "") and not comes_back_for_them:
+    comes_back_for_them = state.no_consumers and not disruption.strands_consumers(state, facts, desired)
+    if disruption.loses_a_dra_plugin(facts, state.operands, "") and not comes_back_for_them:
         usage = facts.pods.usage(facts.node)
         if usage is None:
             return replace(waiting, actions=(Action.READ_PODS,))
         if usage.consumers:
             return waiting
-    return replace(waiting, state=change.without_operands(state))
+    return replace(waiting, state=lineups.without_operands(state))
 
 
 def wait_for_load(state: NodeState, facts: Facts, desired: Desired) -> Transition:

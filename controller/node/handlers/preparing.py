@@ -10,6 +10,7 @@ Nothing on the node has been stopped yet, so each of them gives it back if the c
 
 from dataclasses import replace
 
+from controller.node import disruption
 from controller.node.desired import Desired
 from controller.node.facts import MODULE_IN_USE, PRE_UNLOAD_FAILED, Facts
 from controller.node.handlers import change, draining, failing, staying, windows
@@ -83,7 +84,7 @@ def drain(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -> T
         return change.give_back(state.with_change(evicts=False), facts, Move.WITHDRAWN)
     if evicting := draining.evict(state, facts, usage):
         return evicting
-    if change.reaches_the_driver(state, desired) and (unstacking := _wait_for_dependents(state, facts, desired)):
+    if disruption.reaches_the_driver(state, desired) and (unstacking := _wait_for_dependents(state, facts, desired)):
         return unstacking
     if permit is not Permit.STOP:
         return Transition(state, "it is drained, and waits for the other nodes", needs=Permit.STOP)

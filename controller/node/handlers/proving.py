@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from controller.node import evidence
+from controller.node import disruption, evidence, lineups
 from controller.node.desired import Desired
 from controller.node.facts import REPORT_SECONDS, VERIFY_FAILED, Facts
 from controller.node.handlers import change, failing, loading, watching
@@ -23,8 +23,8 @@ def verifying(state: NodeState, facts: Facts, desired: Desired, permit: Permit) 
     """Waits for the operands to be ready and to offer the node's devices, and then goes on to the test or the soak."""
     if failing_now := fail_if_sure(state, facts, desired):
         return failing_now
-    if change.lacks_operands(state, desired):
-        return Transition(change.with_operands(state, facts, desired), "its operands are starting")
+    if lineups.lacks_operands(state, desired):
+        return Transition(lineups.with_operands(state, facts, desired), "its operands are starting")
     shortfall = evidence.why_not_serving(state, facts)
     if shortfall and shortfall != evidence.others_missing(state, facts):
         if facts.clock.overdue(state.since, facts.revision.load_timeout):
@@ -110,7 +110,7 @@ def _come_to_rest(state: NodeState, facts: Facts, desired: Desired, *, is_watche
     if desired.build is not None and desired.target and not desired.driver_differs:
         state = state._replace(quarantined="")
     soaked = move(state, Move.SOAKED, state.resting_phase, facts.now)
-    return replace(soaked, continues=change.lacks_operands(state, desired))
+    return replace(soaked, continues=lineups.lacks_operands(state, desired))
 
 
 def failed(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -> Transition:
@@ -120,8 +120,8 @@ def failed(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -> 
     problem = failing.stored_problem(state)
     if desired.differs or (_is_to_be_retried(state, facts) and not facts.operands.ready):
         return Transition(state, _AWAITS_MENDING, needs=Permit.START, problem=problem)
-    if change.lacks_operands(state, desired):
-        return Transition(change.with_operands(state, facts, desired), "its operands are starting", problem=problem)
+    if lineups.lacks_operands(state, desired):
+        return Transition(lineups.with_operands(state, facts, desired), "its operands are starting", problem=problem)
     if evidence.why_not_serving(state, facts) or _test_stands_failed(state, facts) or facts.stack.yet_to_serve:
         # A taint may be all that keeps someone else's plugin away, so a retry lifts it for another while.
         is_retried = _is_to_be_retried(state, facts) and state.is_tainted
@@ -145,7 +145,7 @@ def _failed_with_no_driver(state: NodeState, facts: Facts, desired: Desired) -> 
             return redirected
         if is_retried:
             return change.start_stopping(state, facts, desired, Move.REDIRECTED)
-    if is_to_load_again or desired.driver_differs or change.strands_consumers(state, facts, desired):
+    if is_to_load_again or desired.driver_differs or disruption.strands_consumers(state, facts, desired):
         return Transition(state, _AWAITS_MENDING, needs=Permit.START, problem=problem)
     waiting = Transition(state, f"{state.driver.module} is not loaded", problem=seen.failure or problem)
     return loading.stop_plugin(waiting, facts, desired)

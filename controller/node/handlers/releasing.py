@@ -1,7 +1,8 @@
 """keep-drivers: when a policy that is being deleted may let go of a node, and leave its driver loaded."""
 
+from controller.node import disruption
 from controller.node.facts import Facts, Stops
-from controller.node.handlers import change, down
+from controller.node.handlers import down
 from controller.stored.phases import Stopping, Unknown
 from controller.stored.state import NodeState
 
@@ -18,14 +19,14 @@ def _has_operands_to_stop(state: NodeState, facts: Facts) -> bool:
         return False
     if facts.node.up:
         return bool(state.operands or state.staying)
-    return change.loses_a_dra_plugin(facts, state.operands, "") and not down.is_given_up(facts)
+    return disruption.loses_a_dra_plugin(facts, state.operands, "") and not down.is_given_up(facts)
 
 
 def _awaits_its_dra_plugins_end(state: NodeState, facts: Facts) -> bool:
     """Whether a DRA plugin that was told to stop still runs. The taint outlasts it, so that no pod gets a claim."""
     if not isinstance(state.phase, Stopping) or not facts.node.up or state.delegated:
         return False
-    had_one = change.loses_a_dra_plugin(facts, state.stopped_operands, "")
+    had_one = disruption.loses_a_dra_plugin(facts, state.stopped_operands, "")
     return had_one and bool(facts.pods.running(facts.node, Stops.WITH_THE_PLUGIN))
 
 

@@ -5,6 +5,7 @@ Its node is passed over, with no taint, until the pod is gone.
 
 from dataclasses import replace
 
+from controller.node import disruption
 from controller.node.desired import Desired
 from controller.node.facts import AWAITING_CONSUMER, CONSUMER_PROTECTED, CONSUMER_RETURNS, Facts, Usage
 from controller.node.handlers import change
@@ -50,7 +51,7 @@ def noted(state: NodeState, facts: Facts, *, driver_goes: bool, reboots: bool) -
 
 def _noted_ahead(state: NodeState, facts: Facts, desired: Desired) -> NodeState:
     """Updates `state.returning` for the change that the node has yet to begin."""
-    reboots = change.needs_a_reboot(state, facts, desired)
+    reboots = disruption.needs_a_reboot(state, facts, desired)
     return noted(state, facts, driver_goes=desired.driver_differs, reboots=reboots)
 
 
@@ -94,7 +95,7 @@ def start_unless_futile(state: NodeState, facts: Facts, desired: Desired, place:
 
 def out_of_the_queue(queued: Transition, facts: Facts, desired: Desired) -> Transition:
     """Takes a node that was passed over out of the queue while its consumer stays, so that others get their turns."""
-    if not change.needs_a_drain(queued.state, facts, desired) or not may_be_passed_over(queued.state, facts):
+    if not disruption.needs_a_drain(queued.state, facts, desired) or not may_be_passed_over(queued.state, facts):
         return queued
     queued = replace(queued, state=_noted_ahead(queued.state, facts, desired))
     return held(replace(queued, reason=WAITS), facts) if queued.state.returning else queued

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from controller.node import at_boot
+from controller.node import at_boot, disruption, lineups
 from controller.node.desired import Desired, StepAside
 from controller.node.facts import Facts, Stops
 from controller.node.handlers import change, failing, removing
@@ -25,10 +25,10 @@ def stopping(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -
         return _put_back(state, facts) if _keeps_its_driver(state, facts, desired) else queued
     if _has_come_to_need_a_reboot(state, facts, desired):
         return Transition(change.with_reboot_decided(state, facts, desired), "it is to be drained for a reboot")
-    if not change.unchanged_operands(state, facts, desired).issuperset(state.staying):
+    if not lineups.unchanged_operands(state, facts, desired).issuperset(state.staying):
         return _after_another_edit(state, facts, desired)
     if state.operands:
-        plugin_stopping = Transition(change.without_operands(state), "its plugin is stopping")
+        plugin_stopping = Transition(lineups.without_operands(state), "its plugin is stopping")
         return _wait_for_pods(state, facts, desired, Stops.BEFORE_THE_PLUGIN) or plugin_stopping
     if state.phase.changes_driver:
         waiting = _wait_for_pods(state, facts, desired, Stops.WITH_THE_DRIVER)
@@ -43,14 +43,14 @@ def stopping(state: NodeState, facts: Facts, desired: Desired, permit: Permit) -
 def _has_come_to_need_a_reboot(state: NodeState, facts: Facts, desired: Desired) -> bool:
     """Whether the driver must go with a reboot after all, as when it was only stepping aside and is now to change."""
     is_to_go_live = state.phase.removes_driver and state.change is not None and not state.change.reboots
-    return is_to_go_live and state.driver.ever_loaded and change.needs_a_reboot(state, facts, desired)
+    return is_to_go_live and state.driver.ever_loaded and disruption.needs_a_reboot(state, facts, desired)
 
 
 def _after_another_edit(state: NodeState, facts: Facts, desired: Desired) -> Transition:
     """Stops an operand that was to keep running, since a further edit has changed it too."""
     if _restart_has_become_a_switch(state, facts, desired):
         return _with_its_old_operands(state, facts, desired)
-    unchanged = change.unchanged_operands(state, facts, desired)
+    unchanged = lineups.unchanged_operands(state, facts, desired)
     phase = Stopping(changes_driver=False, staying=tuple(role for role in state.staying if role in unchanged))
     return Transition(state._replace(phase=phase), "another of its operands is to restart")
 
@@ -83,7 +83,7 @@ def _restart_has_become_a_switch(state: NodeState, facts: Facts, desired: Desire
     stopped = state.operands or state.stopped_operands
     if not state.change or state.change.evicts or not facts.is_in_use:
         return False
-    return change.switch_needs_a_drain(facts, stopped, desired.operands)
+    return disruption.switch_needs_a_drain(facts, stopped, desired.operands)
 
 
 def _wait_for_pods(state: NodeState, facts: Facts, desired: Desired, stage: Stops) -> Transition | None:
@@ -108,7 +108,7 @@ def _wait_for_pods(state: NodeState, facts: Facts, desired: Desired, stage: Stop
 
 def _must_be_free(state: NodeState, facts: Facts, desired: Desired) -> bool:
     """Whether the node must have no consumers before its operands stop."""
-    if change.strands_consumers(state, facts, desired):
+    if disruption.strands_consumers(state, facts, desired):
         return True
     return not state.no_consumers and (state.change is None or state.change.evicts)
 
@@ -144,7 +144,7 @@ def _wait_until_it_may_go(state: NodeState, facts: Facts, desired: Desired, perm
     """Waits for all that must come before the old driver's removal. None once nothing is left."""
     if waiting := change.wait_for_loader(state, facts, desired):
         return waiting
-    if change.may_have_gained_consumers(state, facts) and facts.is_in_use:
+    if disruption.may_have_gained_consumers(state, facts) and facts.is_in_use:
         return Transition(state, _AWAITS_A_DRAIN, None, (Action.READ_PODS,), Permit.START)
     if waiting := _wait_for_dependents(state, facts):
         return waiting
