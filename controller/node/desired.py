@@ -361,7 +361,7 @@ def _operands_differ(state: NodeState, facts: Facts, delegated: bool) -> bool:
     if state.change and state.change.operand_config:
         # Its pods may not exist yet, or have come from a template that was just being replaced.
         is_to_restart = state.is_open_in_its_change and facts.operands.outdated and facts.operands.ready
-        return is_to_restart or state.change.operand_config != facts.revision.revision.operands.config
+        return is_to_restart or not state.has_started_operands(facts.revision.revision.operands.config)
     return facts.operands.outdated
 
 

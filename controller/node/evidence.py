@@ -36,7 +36,7 @@ def why_not_serving(state: NodeState, facts: Facts) -> Problem | None:
     if state.change:
         # A revision with no operands, as a deleted policy's is, has no newer settings for those that a node keeps.
         wanted = facts.revision.revision.operands
-        if facts.operands.outdated and wanted and state.change.operand_config == wanted.config:
+        if facts.operands.outdated and wanted and state.has_started_operands(wanted.config):
             return _OUTDATED
         return _missing(state, state.change, facts, ours=True) or others_missing(state, facts)
     return all_missing(state, facts)

@@ -40,7 +40,7 @@ def _for_new_pods(revision: DesiredRevision, nodes: list[ManagedNode]) -> Operan
     is_proven = not revision.halted and bool(revision.fate.ledger.proven)
     is_tried = any(each.state.change and not isinstance(each.state.phase, Draining | Failed) for each in nodes)
     # A node that has failed keeps its pod, and so the evidence, for as long as the template is the same.
-    is_kept = any(each.state.change and each.state.change.operand_config == settings.config for each in nodes)
+    is_kept = any(each.state.has_started_operands(settings.config) for each in nodes)
     # Nodes that have joined have the loader's new plugin already, so none of them will queue as a canary.
     has_no_canary = bool(nodes) and all(each.state.delegated and not each.desired.differs for each in nodes)
     is_needed = is_proven or is_tried or ((is_kept or has_no_canary) and revision.on_trial)

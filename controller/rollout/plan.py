@@ -55,7 +55,7 @@ def plan_rollout(revision: DesiredRevision, nodes: list[ManagedNode], around: Su
     verdict = suspicion.with_wanted_suspects(verdict, revision, nodes)
     fate = revision.fate._replace(ledger=entries, halt=verdict.halt, failed_builds=frozenset(verdict.failed_builds))
     fate = fate._replace(failed_on=fate.failed_on.union(entries.failed_nodes))
-    revision = revision if fate == revision.fate else replace(revision, fate=fate)
+    revision = replace(revision, fate=fate)
     own = account(revision.revision.names, revision.upgrade, nodes, entries, around.present)
 
     working = [managed for managed in nodes if managed.state.change or managed.wants is not Permit.NONE]

@@ -295,6 +295,10 @@ class NodeState(NamedTuple):
             return False
         return self.change.exemption is not Exemption.FREED or not isinstance(self.phase, Failed)
 
+    def has_started_operands(self, config: str) -> bool:
+        """Whether its change has started its operands, and with those settings."""
+        return self.change is not None and self.change.operand_config == config
+
     @property
     def is_disrupted(self) -> bool:
         return self.change is not None and self.change.disrupted

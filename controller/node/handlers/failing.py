@@ -211,10 +211,7 @@ def tries_new_operands(state: NodeState, facts: Facts) -> bool:
 
     It does so even where it has left the old driver, or none, since all nodes' pods are made from one template.
     """
-    revision, change = facts.revision, state.change
-    return (
-        revision.operands_are_new and change is not None and change.operand_config == revision.revision.operands.config
-    )
+    return facts.revision.operands_are_new and state.has_started_operands(facts.revision.revision.operands.config)
 
 
 def is_of_new_operands(facts: Facts, reason: str) -> bool:
