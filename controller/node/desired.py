@@ -227,10 +227,22 @@ def _is_kept_from(state: NodeState, facts: Facts, target: Target) -> bool:
     """
     revision = facts.revision
     if state.quarantined != digests.quarantine_key(target.driver.digest, revision.fate.attempt):
-        return False
+        return _would_return_unasked(state, facts, target)
     was_only_away = state.failure is not None and state.failure.reason == NODE_LOST and state.driver.loaded
     has_failed = target.key in revision.fate.failed_builds and revision.upgrade.auto_rollback
     return has_failed or not (was_only_away and _has(state, target))
+
+
+def _would_return_unasked(state: NodeState, facts: Facts, target: Target) -> bool:
+    """Whether the target is what a quarantine took off the node, and is on offer only as the last good driver.
+
+    It can be good on the other nodes, and an edit to another driver asks for no second try of it here.
+    """
+    revision, digest = facts.revision, target.driver.digest
+    if state.driver or not state.is_quarantined_from(digest):
+        return False
+    wanted = revision.target(facts.node)
+    return revision.direction == "back" or not wanted or wanted.driver.digest != digest
 
 
 def _instead_of(target: Target, state: NodeState, facts: Facts, problem: Problem | None) -> Desired | None:
@@ -327,7 +339,8 @@ def _stopgap(state: NodeState, facts: Facts, target: Target) -> Target | None:
         # Not for a driver that is on its way out.
         return None
     is_trusted = revision.gives_at_once(target) and not revision.fate.ledger.has_a_row_of_excuses
-    return None if is_trusted else revision.good_target(target)
+    good = None if is_trusted else revision.good_target(target)
+    return good if good and not _would_return_unasked(state, facts, good) else None
 
 
 def _would_be_drained_for_a_load(state: NodeState, facts: Facts) -> bool:

@@ -296,8 +296,12 @@ class NodeState(NamedTuple):
         return self.change.exemption is not Exemption.FREED or not isinstance(self.phase, Failed)
 
     def has_started_operands(self, config: str) -> bool:
-        """Whether its change has started its operands, and with those settings."""
+        """Whether the node is in a change whose operands have those settings. They are "" until it starts any."""
         return self.change is not None and self.change.operand_config == config
+
+    def is_quarantined_from(self, digest: str) -> bool:
+        """Whether its last quarantine was from that driver, in whichever attempt."""
+        return self.quarantined.startswith(f"{digest}/")
 
     @property
     def is_disrupted(self) -> bool:

@@ -342,6 +342,49 @@ def test_a_lost_node_with_no_build_to_go_back_to_is_told_as_quarantined_and_not_
     assert (run(world, 3000).get("Stalled"), tags([lost])) == ("Quarantined", [""])
 
 
+def lost_in_a_first_install():
+    """The last node reboots in its watch, and is left with no driver. The build becomes good on the others.
+
+    The budget is two, so there is a place for that node beside the next canary.
+    """
+    world, hosts = fleet(20, kernels=[OLD])
+    world.set_spec(spec("1"))
+    run_until(world, lambda: set(tags(hosts)) == {"1"} and set(phases(hosts)) == {"Serving"})
+    kernel.reboot(world, hosts[-1])
+    assert (run(world, 3000)["Stalled"], tags(hosts)) == ("Quarantined", ["1"] * 19 + [""])
+    return world, hosts
+
+
+def tags_seen(world, lost, seconds):
+    seen = set()
+    world.run(seconds, until=lambda: seen.update(tags([lost])))
+    return seen
+
+
+def test_a_quarantined_node_does_not_get_the_same_driver_while_it_waits_for_the_fix():
+    world, hosts = lost_in_a_first_install()
+    world.set_spec(spec("2"))
+    assert (tags_seen(world, hosts[-1], 3000), tags(hosts)) == ({"", "2"}, ["2"] * 20)
+
+
+def test_a_quarantined_node_does_not_get_the_same_driver_in_a_rollback():
+    world, hosts = lost_in_a_first_install()
+    world.set_spec(spec("broken"))
+    assert (tags_seen(world, hosts[-1], 3000), tags(hosts[:-1])) == ({""}, ["1"] * 19)
+    world.set_spec(spec("2"))
+    assert "Stalled" not in run(world, 3000)
+    assert tags(hosts) == ["2"] * 20
+
+
+def test_a_quarantined_node_gets_the_same_driver_once_the_spec_goes_back_to_it():
+    world, hosts = lost_in_a_first_install()
+    world.set_spec(spec("broken"))
+    run(world, 3000)
+    world.set_spec(spec("1"))
+    world.retry()
+    assert (run(world, 3000), tags(hosts)) == ({"Ready": "Ready"}, ["1"] * 20)
+
+
 def test_a_build_that_fails_on_nodes_which_a_mistyped_selector_keeps_goes_to_no_third():
     world, hosts = serving(4)
     world.set_spec(spec("broken") | {"nodeSelector": {"pool": "typo"}})

@@ -35,7 +35,7 @@ def _was_lost_on_its_driver(state: NodeState, facts: Facts, desired: Desired) ->
     """Whether the node is down after a failure, and must come back without the driver that its change gave it."""
     if not state.failure or facts.node.up:
         return False
-    is_quarantined = state.quarantined.startswith(f"{state.driver.digest}/")
+    is_quarantined = state.is_quarantined_from(state.driver.digest)
     return is_quarantined or (desired.driver_differs and isinstance(state.phase, Failed))
 
 
