@@ -12,7 +12,7 @@ from pathlib import Path
 from api import kinds, labels
 from controller.kube.cache import Cache
 from hack.bench import baselines
-from hack.bench.baselines import Install, by_the_operator
+from hack.bench.baselines import Floors, Install, by_the_operator
 from hack.bench.builds import builds, built_policy
 from hack.bench.fleet import (
     BUDGET,
@@ -37,20 +37,25 @@ from hack.lab.process import wait_for
 
 # A kubelet writes its node's status every five minutes; its Lease, which the operator does not watch, more often.
 _HEARTBEAT_SECONDS = 300
+# Below about this, the part `changes` runs out of nodes before it has seen its waves.
+_FEWEST_NODES = 200
 
 
 def _upgrade(size: int) -> Install:
     return by_the_operator(size, policy(), policy("v2", maxUnavailable=BUDGET))
 
 
-def _control_plane(ours: Install, *others: Install) -> Row:
-    theirs = "; ".join(f"{each.control_plane_cpu:.0f} s" for each in others)
+def _control_plane(ours: Install, floors: Floors) -> Row:
+    named = zip(("the rolling update", "four writes alone", "floor"), floors, strict=True)
+    theirs = "; ".join(f"{name} {each.control_plane_cpu:.0f} s" for name, each in named)
     return "The control plane's CPU for that", f"{ours.control_plane_cpu:.0f} s", theirs, ""
 
 
 def install(size: int) -> Iterator[Row]:
-    scripts = (partial(baselines.scripted_install, size, script) for script in (LabelsAlone, SafeInstall))
-    alone, floor, ours = baselines.medians(5, *scripts, partial(by_the_operator, size, policy()))
+    scripted = partial(baselines.scripted_install, size)
+    alone, floor, ours = baselines.medians(
+        5, lambda: (scripted(LabelsAlone), scripted(SafeInstall), by_the_operator(size, policy()))
+    )
     baseline = f"labels alone {alone.seconds:.1f} s; floor {floor.beside(alone)}"
     yield f"Policy applied to {size} nodes ready", ours.beside(alone), baseline, "1.1 x"
     kmm = baselines.kmm_install(size) if KMM_MANAGER else None
@@ -64,11 +69,12 @@ def install(size: int) -> Iterator[Row]:
 
 
 def rollout(size: int) -> Iterator[Row]:
-    floors, upgrade = baselines.floors(size), _upgrade(size)
+    *others, upgrade = baselines.medians(3, lambda: (*baselines.floors(size), _upgrade(size)))
+    floors = Floors(*others)
     rolling = floors.rolling_update
     baseline = f"a DaemonSet's rolling update {rolling.seconds:.1f} s; {floors.of_a_rollout(rolling)}"
     yield f"Rollout to {size} nodes", upgrade.beside(rolling), baseline, "2 x"
-    yield _control_plane(upgrade, rolling, floors.four_writes, floors.safe_rollout)
+    yield _control_plane(upgrade, floors)
     yield "Writes for that, per node", f"{upgrade.writes:.1f}", f"floor {floors.safe_rollout.writes:.1f}", "5"
     small = _upgrade(size // 10)
     yield (
@@ -196,10 +202,12 @@ def main() -> None:
         "--nodes", type=int, default=1000, help="the size for install; the other parts take theirs in proportion"
     )
     arguments = parser.parse_args()
-    print("| Measure | kmod-operator | Baseline | Target |\n|---|---|---|---|")
+    if arguments.nodes < _FEWEST_NODES:
+        parser.error(f"--nodes must be at least {_FEWEST_NODES}")
+    print("| Part | Measure | kmod-operator | Baseline | Target |\n|---|---|---|---|---|")
     for name in arguments.only or parts:
         for row in parts[name](arguments.nodes):
-            print(f"| {' | '.join(row)} |", flush=True)
+            print(f"| `{name}` | {' | '.join(row)} |", flush=True)
 
 
 main()

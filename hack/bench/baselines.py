@@ -3,7 +3,7 @@
 import statistics
 import subprocess
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
@@ -104,9 +104,9 @@ def by_the_operator(size: int, *policies: Json) -> Install:
         return Install(seconds, cpu, len(lab.writes(OPERATOR_USER, since)) / size, plane)
 
 
-def medians(runs: int, *measures: Callable[[], Install]) -> list[Install]:
+def medians(runs: int, one_of_each: Callable[[], Sequence[Install]]) -> list[Install]:
     """Of an odd number of runs of each. They take turns, since the machine's speed drifts by more than they differ."""
-    rounds = [[measure() for measure in measures] for _ in range(runs)]
+    rounds = [one_of_each() for _ in range(runs)]
     return [sorted(results)[runs // 2] for results in zip(*rounds, strict=True)]
 
 

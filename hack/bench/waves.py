@@ -4,7 +4,6 @@ import math
 import random
 import time
 from collections.abc import Iterator
-from functools import partial
 
 from api import Json
 from api.v1alpha1.common import seconds
@@ -45,8 +44,9 @@ class _LabWithLeases(Lab):
 
 def waves(size: int) -> Iterator[Row]:
     size = size * 3 // 10
-    rollout = partial(baselines.by_the_operator, size, policy(), policy("v2"))
-    trivial, ours = baselines.medians(3, partial(baselines.trivial_rolling_update, size), rollout)
+    trivial, ours = baselines.medians(
+        3, lambda: (baselines.trivial_rolling_update(size), baselines.by_the_operator(size, policy(), policy("v2")))
+    )
     floors = baselines.floors(size)
     baseline = f"a DaemonSet of trivial pods {trivial.seconds:.1f} s; {floors.of_a_rollout(trivial)}"
     yield f"Rollout to {size} nodes, `soak: 0s`", ours.beside(trivial), baseline, "4 x"
