@@ -2,6 +2,7 @@
 
 import base64
 import itertools
+import statistics
 import uuid
 from collections.abc import Iterator
 
@@ -14,13 +15,15 @@ from hack.lab.lab import NAMESPACE, Lab, Operator
 from hack.lab.process import wait_for
 
 _FEW, _WAVES, _POLICIES = 10, 5, 10
+# A turn uses up to this many nodes of the smaller fleet.
+_NODES_A_TURN = 100
 _PATIENCE = 1800
 # Within etcd's limit on a request's size.
 _KEYS_A_TRANSACTION = 64
 
 
 def _cpu_for_each_node(lab: Lab, operator: Operator, budget: int) -> float:
-    """In milliseconds, over a few waves after the canaries."""
+    """In milliseconds, over a few further waves of the rollout, which is then paused."""
 
     def updated(at_least: int) -> int:
         def count() -> int:
@@ -34,22 +37,28 @@ def _cpu_for_each_node(lab: Lab, operator: Operator, budget: int) -> float:
     first = updated(updated(len(KERNELS)) + budget)
     cpu = operator.cpu_seconds()
     last = updated(first + _WAVES * budget)
-    return (operator.cpu_seconds() - cpu) * 1000 / (last - first)
+    cpu = operator.cpu_seconds() - cpu
+    lab.client.apply(policy("v2", maxUnavailable=budget, paused=True), "bench")
+    return cpu * 1000 / (last - first)
 
 
-def _changing(size: int, budgets: list[int]) -> list[float]:
-    with fleet(size) as lab:
-        operator = start_operator(lab)
-        apply_and_wait(lab, policy())
-        return [_cpu_for_each_node(lab, operator, budget) for budget in budgets]
+def _installed(lab: Lab) -> tuple[Lab, Operator]:
+    operator = start_operator(lab)
+    apply_and_wait(lab, policy())
+    return lab, operator
 
 
 def changes(size: int) -> Iterator[Row]:
-    (small,), large = _changing(size // 2, [_FEW]), _changing(size * 5, [_FEW, _FEW * 10])
+    """The two fleets take turns, since the machine's speed drifts by as much as they differ."""
+    with fleet(size // 2) as small_lab, fleet(size * 5) as large_lab:
+        fleets = _installed(small_lab), _installed(large_lab)
+        rounds = [[_cpu_for_each_node(*each, _FEW) for each in fleets] for _ in range(size // 2 // _NODES_A_TURN)]
+        small, large = map(statistics.median, zip(*rounds, strict=True))
+        costs = {_FEW: large, _FEW * 10: _cpu_for_each_node(*fleets[1], _FEW * 10)}
     baseline = f"{size // 2} nodes, {_FEW} at a time: {small:.0f} ms"
-    for budget, cost in zip((_FEW, _FEW * 10), large, strict=True):
+    for budget, cost in costs.items():
         measure = f"CPU for each node changed, {size * 5} nodes, {budget} at a time"
-        yield measure, f"{cost:.0f} ms, {cost / small:.1f} x", baseline, "1.5 x"
+        yield measure, f"{cost:.0f} ms, {cost / small:.2f} x", baseline, "1.5 x"
 
 
 def _with_its_pods(lab: Lab, node: str) -> list[Json]:

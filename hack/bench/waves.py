@@ -45,7 +45,7 @@ class _LabWithLeases(Lab):
 def waves(size: int) -> Iterator[Row]:
     size = size * 3 // 10
     trivial, ours = baselines.medians(
-        3, lambda: (baselines.trivial_rolling_update(size), baselines.by_the_operator(size, policy(), policy("v2")))
+        7, lambda: (baselines.trivial_rolling_update(size), baselines.by_the_operator(size, policy(), policy("v2")))
     )
     floors = baselines.floors(size)
     baseline = f"a DaemonSet of trivial pods {trivial.seconds:.1f} s; {floors.of_a_rollout(trivial)}"
