@@ -2,7 +2,6 @@
 
 import base64
 import itertools
-import statistics
 import uuid
 from collections.abc import Iterator
 
@@ -10,6 +9,7 @@ import orjson
 import urllib3
 
 from api import Json, kinds
+from hack.bench.baselines import medians
 from hack.bench.fleet import KERNELS, POLICY, Row, apply_and_wait, fleet, policy, start_operator, wait_ready
 from hack.lab.lab import NAMESPACE, Lab, Operator
 from hack.lab.process import wait_for
@@ -49,11 +49,10 @@ def _installed(lab: Lab) -> tuple[Lab, Operator]:
 
 
 def changes(size: int) -> Iterator[Row]:
-    """The two fleets take turns, since the machine's speed drifts by as much as they differ."""
+    turns = size // 2 // _NODES_A_TURN
     with fleet(size // 2) as small_lab, fleet(size * 5) as large_lab:
         fleets = _installed(small_lab), _installed(large_lab)
-        rounds = [[_cpu_for_each_node(*each, _FEW) for each in fleets] for _ in range(size // 2 // _NODES_A_TURN)]
-        small, large = map(statistics.median, zip(*rounds, strict=True))
+        small, large = medians(turns, lambda: [_cpu_for_each_node(*each, _FEW) for each in fleets])
         costs = {_FEW: large, _FEW * 10: _cpu_for_each_node(*fleets[1], _FEW * 10)}
     baseline = f"{size // 2} nodes, {_FEW} at a time: {small:.0f} ms"
     for budget, cost in costs.items():
