@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from api import Json, kinds, labels
 from controller.kube.client import path_of
@@ -38,9 +38,6 @@ class Install(NamedTuple):
 
     def beside(self, baseline: "Install") -> str:
         return f"{self.seconds:.1f} s, {self.seconds / baseline.seconds:.2f} x"
-
-
-_Result = TypeVar("_Result", Install, float)
 
 
 class Floors(NamedTuple):
@@ -107,8 +104,8 @@ def by_the_operator(size: int, *policies: Json) -> Install:
         return Install(seconds, cpu, len(lab.writes(OPERATOR_USER, since)) / size, plane)
 
 
-def medians(runs: int, one_of_each: Callable[[], Sequence[_Result]]) -> list[_Result]:
-    """The middle run of each, or the higher of two. They take turns, since the machine's speed drifts."""
+def medians(runs: int, one_of_each: Callable[[], Sequence[Install]]) -> list[Install]:
+    """Of an odd number of runs of each. They take turns, since the machine's speed drifts by more than they differ."""
     rounds = [one_of_each() for _ in range(runs)]
     return [sorted(results)[runs // 2] for results in zip(*rounds, strict=True)]
 

@@ -2,6 +2,7 @@
 
 import base64
 import itertools
+import time
 import uuid
 from collections.abc import Iterator
 
@@ -9,7 +10,7 @@ import orjson
 import urllib3
 
 from api import Json, kinds
-from hack.bench.baselines import medians
+from hack.bench.baselines import control_plane_cpu
 from hack.bench.fleet import KERNELS, POLICY, Row, apply_and_wait, fleet, policy, start_operator, wait_ready
 from hack.lab.lab import NAMESPACE, Lab, Operator
 from hack.lab.process import wait_for
@@ -18,8 +19,26 @@ _FEW, _WAVES, _POLICIES = 10, 5, 10
 # A turn uses up to this many nodes of the smaller fleet.
 _NODES_A_TURN = 100
 _PATIENCE = 1800
+# A fleet is idle when its operator and control plane take less than this share of a core for that many seconds.
+_IDLE_SHARE, _IDLE_SECONDS = 0.1, 3
 # Within etcd's limit on a request's size.
 _KEYS_A_TRANSACTION = 64
+
+
+def _edit(lab: Lab, wanted: Json) -> None:
+    generation = lab.client.apply(wanted, "bench")["metadata"]["generation"]
+    wait_for(lambda: lab.client.request("GET", POLICY)["status"]["observedGeneration"] == generation, "the edit")
+
+
+def _wait_until_idle(lab: Lab, operator: Operator) -> None:
+    """Work left over in one fleet would share the cores with the other, and raise the CPU time measured there."""
+
+    def is_idle() -> bool:
+        before = control_plane_cpu(lab) + operator.cpu_seconds()
+        time.sleep(_IDLE_SECONDS)
+        return control_plane_cpu(lab) + operator.cpu_seconds() - before < _IDLE_SHARE * _IDLE_SECONDS
+
+    wait_for(is_idle, "the fleet to be idle", _PATIENCE)
 
 
 def _cpu_for_each_node(lab: Lab, operator: Operator, budget: int) -> float:
@@ -32,32 +51,36 @@ def _cpu_for_each_node(lab: Lab, operator: Operator, budget: int) -> float:
 
         return wait_for(count, f"{at_least} nodes", _PATIENCE, every=0.1)
 
-    generation = lab.client.apply(policy("v2", maxUnavailable=budget), "bench")["metadata"]["generation"]
-    wait_for(lambda: lab.client.request("GET", POLICY)["status"]["observedGeneration"] == generation, "the edit")
+    _edit(lab, policy("v2", maxUnavailable=budget))
     first = updated(updated(len(KERNELS)) + budget)
     cpu = operator.cpu_seconds()
     last = updated(first + _WAVES * budget)
     cpu = operator.cpu_seconds() - cpu
-    lab.client.apply(policy("v2", maxUnavailable=budget, paused=True), "bench")
+    _edit(lab, policy("v2", maxUnavailable=budget, paused=True))
+    _wait_until_idle(lab, operator)
     return cpu * 1000 / (last - first)
 
 
 def _installed(lab: Lab) -> tuple[Lab, Operator]:
     operator = start_operator(lab)
     apply_and_wait(lab, policy())
+    _wait_until_idle(lab, operator)
     return lab, operator
 
 
 def changes(size: int) -> Iterator[Row]:
-    turns = size // 2 // _NODES_A_TURN
+    """The fleets take turns, since the machine's speed drifts. The turn with the middle ratio is the one reported."""
     with fleet(size // 2) as small_lab, fleet(size * 5) as large_lab:
         fleets = _installed(small_lab), _installed(large_lab)
-        small, large = medians(turns, lambda: [_cpu_for_each_node(*each, _FEW) for each in fleets])
-        costs = {_FEW: large, _FEW * 10: _cpu_for_each_node(*fleets[1], _FEW * 10)}
+        turns = [[_cpu_for_each_node(*each, _FEW) for each in fleets] for _ in range(size // 2 // _NODES_A_TURN)]
+        many = _cpu_for_each_node(*fleets[1], _FEW * 10)
+    ratios = sorted((large / small, small, large) for small, large in turns)
+    ratio, small, large = ratios[len(ratios) // 2]
+    measure = f"CPU for each node changed, {size * 5} nodes"
+    spread = f"turns from {ratios[0][0]:.2f} to {ratios[-1][0]:.2f} x"
     baseline = f"{size // 2} nodes, {_FEW} at a time: {small:.0f} ms"
-    for budget, cost in costs.items():
-        measure = f"CPU for each node changed, {size * 5} nodes, {budget} at a time"
-        yield measure, f"{cost:.0f} ms, {cost / small:.2f} x", baseline, "1.5 x"
+    yield f"{measure}, {_FEW} at a time", f"{large:.0f} ms, {ratio:.2f} x; {spread}", baseline, "1.5 x"
+    yield f"{measure}, {_FEW * 10} at a time", f"{many:.0f} ms, {many / small:.2f} x", baseline, "1.5 x"
 
 
 def _with_its_pods(lab: Lab, node: str) -> list[Json]:
