@@ -12,7 +12,7 @@ from pathlib import Path
 from api import kinds, labels
 from controller.kube.cache import Cache
 from hack.bench import baselines
-from hack.bench.baselines import Floors, Install, by_the_operator
+from hack.bench.baselines import Floors, Install, Ratios, by_the_operator
 from hack.bench.builds import builds, built_policy
 from hack.bench.fleet import (
     BUDGET,
@@ -39,6 +39,8 @@ from hack.lab.process import wait_for
 _HEARTBEAT_SECONDS = 300
 # Below about this, the part `changes` runs out of nodes before it has seen its waves.
 _FEWEST_NODES = 200
+# One turn's ratio varies by more than the install's distance from its target.
+_INSTALL_TURNS = 11
 
 
 def _upgrade(size: int) -> Install:
@@ -53,11 +55,14 @@ def _control_plane(ours: Install, floors: Floors) -> Row:
 
 def install(size: int) -> Iterator[Row]:
     scripted = partial(baselines.scripted_install, size)
-    alone, floor, ours = baselines.medians(
-        5, lambda: (scripted(LabelsAlone), scripted(SafeInstall), by_the_operator(size, policy()))
-    )
-    baseline = f"labels alone {alone.seconds:.1f} s; floor {floor.beside(alone)}"
-    yield f"Policy applied to {size} nodes ready", ours.beside(alone), baseline, "1.1 x"
+    turns = [
+        (scripted(SafeInstall), scripted(LabelsAlone), by_the_operator(size, policy())) for _ in range(_INSTALL_TURNS)
+    ]
+    times = Ratios((ours.seconds, alone.seconds) for _, alone, ours in turns)
+    floor = Ratios((safe.seconds, alone.seconds) for safe, alone, _ in turns)
+    baseline = f"labels alone {times.baseline:.1f} s; floor {floor}"
+    yield f"Policy applied to {size} nodes ready", f"{times.figure:.1f} s, {times}", baseline, "1.1 x"
+    ours = next(ours for *_, ours in turns if ours.seconds == times.figure)
     kmm = baselines.kmm_install(size) if KMM_MANAGER else None
     yield (
         "The operator's CPU for that",

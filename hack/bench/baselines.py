@@ -3,7 +3,7 @@
 import statistics
 import subprocess
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
@@ -23,6 +23,7 @@ from hack.bench.fleet import (
     apply_and_wait,
     fleet,
     policy,
+    seconds_until_ready,
     start_operator,
 )
 from hack.bench.scripts import FourWrites, LabelsAlone, SafeInstall, SafeRollout, Script
@@ -49,6 +50,18 @@ class Floors(NamedTuple):
 
     def of_a_rollout(self, baseline: Install) -> str:
         return f"four writes alone {self.four_writes.beside(baseline)}; floor {self.safe_rollout.beside(baseline)}"
+
+
+class Ratios:
+    """Of turns in which a figure and its baseline were measured one after the other, so that drift cancels out."""
+
+    def __init__(self, turns: Iterable[tuple[float, float]]) -> None:
+        self._ratios = sorted((figure / baseline, figure, baseline) for figure, baseline in turns)
+        # Those of the turn with the middle ratio, or with the higher of two.
+        self.ratio, self.figure, self.baseline = self._ratios[len(self._ratios) // 2]
+
+    def __str__(self) -> str:
+        return f"{self.ratio:.2f} x (turns from {self._ratios[0][0]:.2f} to {self._ratios[-1][0]:.2f})"
 
 
 def control_plane_cpu(lab: Lab) -> float:
@@ -99,7 +112,7 @@ def by_the_operator(size: int, *policies: Json) -> Install:
         for earlier in policies[:-1]:
             apply_and_wait(lab, earlier)
         cpu, plane, since = operator.cpu_seconds(), control_plane_cpu(lab), time.time()
-        seconds = apply_and_wait(lab, policies[-1])
+        seconds = seconds_until_ready(lab, policies[-1])
         cpu, plane = operator.cpu_seconds() - cpu, control_plane_cpu(lab) - plane
         return Install(seconds, cpu, len(lab.writes(OPERATOR_USER, since)) / size, plane)
 

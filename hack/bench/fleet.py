@@ -23,6 +23,7 @@ NAMES = labels.Names("bench", NAMESPACE)
 POLICY = kinds.POLICY.path(name=NAMES.policy)
 SETTINGS = Settings(NAMESPACE, AGENT_IMAGE)
 BUDGET = "10%"
+_PATIENCE = 3600
 # The end of its name in the audit log.
 OPERATOR_USER = f":{labels.OPERATOR}"
 _LABELS = {f"feature.node.kubernetes.io/cpu-cpuid.FEATURE{number}": "true" for number in range(57)}
@@ -74,16 +75,27 @@ def start_operator(lab: Lab, *flags: str) -> Operator:
     return operator
 
 
-def apply_and_wait(lab: Lab, wanted: Json) -> float:
-    started, generation = time.monotonic(), lab.client.apply(wanted, "bench")["metadata"]["generation"]
-    wait_ready(lab, generation, name=wanted["metadata"]["name"])
-    return time.monotonic() - started
+def _is_ready(live: Json, generation: int) -> bool:
+    status = live.get("status", {})
+    return bool(status.get("observedGeneration") == generation and status["conditions"][0]["status"] == "True")
+
+
+def apply_and_wait(lab: Lab, wanted: Json) -> None:
+    wait_ready(lab, lab.client.apply(wanted, "bench")["metadata"]["generation"], name=wanted["metadata"]["name"])
+
+
+def seconds_until_ready(lab: Lab, wanted: Json) -> float:
+    """From applying the fleet's only policy. A watch sees the end, as in the scripts: a poll would add to the time."""
+    started, applied = time.monotonic(), lab.client.apply(wanted, "bench")["metadata"]
+    for event in lab.client.watch(kinds.POLICY.path(), applied["resourceVersion"], _PATIENCE):
+        if event["type"] == "MODIFIED" and _is_ready(event["object"], applied["generation"]):
+            return time.monotonic() - started
+    raise TimeoutError("the watch ended before the policy was Ready")
 
 
 def wait_ready(lab: Lab, generation: int, nodes: int = 0, name: str = NAMES.policy) -> None:
     def ready() -> bool:
-        status = lab.client.request("GET", kinds.POLICY.path(name=name))["status"]
-        counted = nodes in (0, status["kernelModule"]["ready"])
-        return counted and (status["observedGeneration"], status["conditions"][0]["status"]) == (generation, "True")
+        live = lab.client.request("GET", kinds.POLICY.path(name=name))
+        return _is_ready(live, generation) and nodes in (0, live["status"]["kernelModule"]["ready"])
 
-    wait_for(ready, "every node", 3600, every=0.2)
+    wait_for(ready, "every node", _PATIENCE, every=0.2)

@@ -5,12 +5,13 @@ import itertools
 import time
 import uuid
 from collections.abc import Iterator
+from functools import partial
 
 import orjson
 import urllib3
 
 from api import Json, kinds
-from hack.bench.baselines import control_plane_cpu
+from hack.bench.baselines import Ratios, control_plane_cpu
 from hack.bench.fleet import KERNELS, POLICY, Row, apply_and_wait, fleet, policy, start_operator, wait_ready
 from hack.lab.lab import NAMESPACE, Lab, Operator
 from hack.lab.process import wait_for
@@ -69,18 +70,15 @@ def _installed(lab: Lab) -> tuple[Lab, Operator]:
 
 
 def changes(size: int) -> Iterator[Row]:
-    """The fleets take turns, since the machine's speed drifts. The turn with the middle ratio is the one reported."""
     with fleet(size // 2) as small_lab, fleet(size * 5) as large_lab:
-        fleets = _installed(small_lab), _installed(large_lab)
-        turns = [[_cpu_for_each_node(*each, _FEW) for each in fleets] for _ in range(size // 2 // _NODES_A_TURN)]
-        many = _cpu_for_each_node(*fleets[1], _FEW * 10)
-    ratios = sorted((large / small, small, large) for small, large in turns)
-    ratio, small, large = ratios[len(ratios) // 2]
+        small, large = (partial(_cpu_for_each_node, *_installed(lab)) for lab in (small_lab, large_lab))
+        turns = [(small(_FEW), large(_FEW)) for _ in range(size // 2 // _NODES_A_TURN)]
+        many = large(_FEW * 10)
+    few = Ratios((ours, baseline) for baseline, ours in turns)
     measure = f"CPU for each node changed, {size * 5} nodes"
-    spread = f"turns from {ratios[0][0]:.2f} to {ratios[-1][0]:.2f} x"
-    baseline = f"{size // 2} nodes, {_FEW} at a time: {small:.0f} ms"
-    yield f"{measure}, {_FEW} at a time", f"{large:.0f} ms, {ratio:.2f} x; {spread}", baseline, "1.5 x"
-    yield f"{measure}, {_FEW * 10} at a time", f"{many:.0f} ms, {many / small:.2f} x", baseline, "1.5 x"
+    baseline = f"{size // 2} nodes, {_FEW} at a time: {few.baseline:.0f} ms"
+    yield f"{measure}, {_FEW} at a time", f"{few.figure:.0f} ms, {few}", baseline, "1.5 x"
+    yield f"{measure}, {_FEW * 10} at a time", f"{many:.0f} ms, {many / few.baseline:.2f} x", baseline, "1.5 x"
 
 
 def _with_its_pods(lab: Lab, node: str) -> list[Json]:
