@@ -22,6 +22,7 @@ from hack.bench.fleet import (
     Row,
     add_nodes,
     apply_and_wait,
+    apply_and_watch,
     fleet,
     policy,
     start_operator,
@@ -55,9 +56,8 @@ def _control_plane(ours: Install, floors: Floors) -> Row:
 
 def install(size: int) -> Iterator[Row]:
     scripted = partial(baselines.scripted_install, size)
-    turns = [
-        (scripted(SafeInstall), scripted(LabelsAlone), by_the_operator(size, policy())) for _ in range(_INSTALL_TURNS)
-    ]
+    operated = partial(by_the_operator, size, policy(), timed_by=apply_and_watch)
+    turns = [(scripted(SafeInstall), scripted(LabelsAlone), operated()) for _ in range(_INSTALL_TURNS)]
     times = Ratios((ours.seconds, alone.seconds) for _, alone, ours in turns)
     floor = Ratios((safe.seconds, alone.seconds) for safe, alone, _ in turns)
     baseline = f"labels alone {times.baseline:.1f} s; floor {floor}"

@@ -23,7 +23,6 @@ from hack.bench.fleet import (
     apply_and_wait,
     fleet,
     policy,
-    seconds_until_ready,
     start_operator,
 )
 from hack.bench.scripts import FourWrites, LabelsAlone, SafeInstall, SafeRollout, Script
@@ -61,7 +60,8 @@ class Ratios:
         self.ratio, self.figure, self.baseline = self._ratios[len(self._ratios) // 2]
 
     def __str__(self) -> str:
-        return f"{self.ratio:.2f} x (turns from {self._ratios[0][0]:.2f} to {self._ratios[-1][0]:.2f})"
+        spread = f"{self._ratios[0][0]:.2f} to {self._ratios[-1][0]:.2f}" if len(self._ratios) > 1 else "one turn"
+        return f"{self.ratio:.2f} x ({spread})"
 
 
 def control_plane_cpu(lab: Lab) -> float:
@@ -105,14 +105,14 @@ def scripted_install(size: int, script: type[Script]) -> Install:
         return _scripted(lab, script, "v1")
 
 
-def by_the_operator(size: int, *policies: Json) -> Install:
+def by_the_operator(size: int, *policies: Json, timed_by: Callable[[Lab, Json], float] = apply_and_wait) -> Install:
     """What the last of these policies takes on a fresh fleet, after each one before it has become Ready."""
     with fleet(size) as lab:
         operator = start_operator(lab)
         for earlier in policies[:-1]:
             apply_and_wait(lab, earlier)
         cpu, plane, since = operator.cpu_seconds(), control_plane_cpu(lab), time.time()
-        seconds = seconds_until_ready(lab, policies[-1])
+        seconds = timed_by(lab, policies[-1])
         cpu, plane = operator.cpu_seconds() - cpu, control_plane_cpu(lab) - plane
         return Install(seconds, cpu, len(lab.writes(OPERATOR_USER, since)) / size, plane)
 

@@ -80,12 +80,15 @@ def _is_ready(live: Json, generation: int) -> bool:
     return bool(status.get("observedGeneration") == generation and status["conditions"][0]["status"] == "True")
 
 
-def apply_and_wait(lab: Lab, wanted: Json) -> None:
-    wait_ready(lab, lab.client.apply(wanted, "bench")["metadata"]["generation"], name=wanted["metadata"]["name"])
+def apply_and_wait(lab: Lab, wanted: Json) -> float:
+    """The seconds until a poll finds the policy Ready, for comparing with a rolling update, which is polled too."""
+    started, generation = time.monotonic(), lab.client.apply(wanted, "bench")["metadata"]["generation"]
+    wait_ready(lab, generation, name=wanted["metadata"]["name"])
+    return time.monotonic() - started
 
 
-def seconds_until_ready(lab: Lab, wanted: Json) -> float:
-    """From applying the fleet's only policy. A watch sees the end, as in the scripts: a poll would add to the time."""
+def apply_and_watch(lab: Lab, wanted: Json) -> float:
+    """The seconds until a watch shows the fleet's only policy Ready, for comparing with a script, which watches too."""
     started, applied = time.monotonic(), lab.client.apply(wanted, "bench")["metadata"]
     for event in lab.client.watch(kinds.POLICY.path(), applied["resourceVersion"], _PATIENCE):
         if event["type"] == "MODIFIED" and _is_ready(event["object"], applied["generation"]):

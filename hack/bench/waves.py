@@ -10,7 +10,7 @@ from api.v1alpha1.common import seconds
 from api.v1alpha1.upgrade import UpgradePolicy
 from controller.kube.client import Client
 from hack.bench import baselines
-from hack.bench.fleet import KERNELS, Row, add_nodes, apply_and_wait, policy, seconds_until_ready, start_operator
+from hack.bench.fleet import KERNELS, Row, add_nodes, apply_and_wait, policy, start_operator
 from hack.lab.harsh_kubelet import HarshKubelet
 from hack.lab.lab import Lab
 
@@ -68,7 +68,7 @@ def soaks(size: int) -> Iterator[Row]:
         add_nodes(lab, range(size))
         start_operator(lab)
         apply_and_wait(lab, policy())
-        ours = seconds_until_ready(lab, policy("v2", soak=_DEFAULTS.soak))
+        ours = apply_and_wait(lab, policy("v2", soak=_DEFAULTS.soak))
     count = _count_waves(size)
     least = count * (seconds(_DEFAULTS.soak) + _RENEWAL_SECONDS + pod_start)
     baseline = f"{count} waves of a soak, a Lease renewal and a pod's start: {least:.0f} s"
