@@ -46,7 +46,9 @@ def test_each_kernel_is_built_once_a_few_at_a_time_and_all_before_any_drain(own)
     own.apply({})
     own.wait_ready()
     own.edit(built(own, "slow"))
-    own.wait(lambda: own.problem("BuildPending") and len(running_jobs(own)) == builds.AT_ONCE)
+    # The Jobs that only ask the registry come and go, so their number proves nothing. A slow build stays.
+    own.wait(lambda: sum(own.kubelet.builds.built[name(own, "slow", each)] for each in kernels) >= builds.AT_ONCE)
+    assert own.problem("BuildPending")
     own.settle()
     assert len(running_jobs(own)) == builds.AT_ONCE
     for kernel in kernels[:2]:
